@@ -1,0 +1,45 @@
+# Each target makes its own environment. PYTHON=python3 uses that interpreter as it is instead.
+# ARGS are passed on, as in: make test ARGS=--require-gpu
+
+DRIVER_CUDA := $(shell python3 -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); print(v.value // 1000)' 2>/dev/null)
+# With no driver, the tests still load cuBLASLt and compile the kernels.
+CUDA ?= $(if $(filter-out 0 11 12,$(DRIVER_CUDA)),cu13,cu12)
+VENV := .venv-$(CUDA)
+
+ifdef PYTHON
+RUN := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+else
+RUN := $(VENV)/bin/python
+demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
+test lint: $(VENV)/with-tools
+bench: $(VENV)/with-peers
+endif
+
+.PHONY: demo test lint bench
+.DEFAULT_GOAL := demo
+
+demo:
+	$(RUN) examples/demo.py $(ARGS)
+
+test:
+	$(RUN) -m pytest $(ARGS)
+
+lint:
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench:
+	$(RUN) -m benchmarks $(ARGS)
+
+$(VENV)/base: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/with-cuda: EXTRAS = $(CUDA)
+$(VENV)/with-tools: EXTRAS = $(CUDA),test,lint
+$(VENV)/with-peers: EXTRAS = $(CUDA),bench
+$(VENV)/with-cuda $(VENV)/with-tools $(VENV)/with-peers: $(VENV)/base
+	$(VENV)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,91 @@
+"""How everything is timed and reported. docs/benchmarks.md states the method."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, field
+
+import cupy
+import torch
+
+COLD_BYTES = 200e6
+
+
+def normal(*shape, dtype=torch.bfloat16, scale=1.0):
+    return (torch.randn(shape, device="cuda") * scale).to(dtype)
+
+
+def as_cupy(tensor):
+    return cupy.from_dlpack(tensor)
+
+
+def cold_copies(weight):
+    return [weight, *(weight.clone() for _ in range(int(COLD_BYTES // weight.nbytes)))]
+
+
+def check(result, expected, limit=1e-2):
+    error = float((result.double() - expected.double()).norm() / expected.double().norm())
+    if not error < limit:
+        raise AssertionError(f"a contestant's result is wrong: relative error {error:.3g}")
+
+
+def device_times(contestants, rows):
+    """Microseconds a call. Each contestant is a function and the list of weights that it rotates over."""
+    graphs, times = {}, {name: [] for name in contestants}
+    for name, (call, weights) in contestants.items():
+        call(weights[0])
+        graphs[name] = torch.cuda.CUDAGraph(), max(24 if rows <= 256 else 4, len(weights))
+        torch.cuda.synchronize()
+        graphs[name][0].capture_begin()
+        for index in range(graphs[name][1]):
+            call(weights[index % len(weights)])
+        graphs[name][0].capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(8):  # in turns; the first round warms up
+        for name, (graph, calls) in graphs.items():
+            torch.cuda._sleep(200_000)  # so that the graph is queued before the clock starts
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) * 1e3 / calls)
+            time.sleep(3e-3 * start.elapsed_time(end))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def host_times(contestants):
+    """Microseconds of wall clock a call, without waiting for the GPU. Each contestant takes the call's number."""
+    times = {name: [] for name in contestants}
+    for _ in range(10):
+        for name, call in contestants.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for index in range(300):
+                call(index)
+            times[name].append((time.perf_counter() - start) / 300 * 1e6)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+@dataclass
+class Report:
+    """A table of measurements, and the targets that they are held to."""
+
+    title: str
+    rows: list = field(default_factory=list)
+    targets: list = field(default_factory=list)
+
+    def target(self, name, value, at_least=-math.inf, at_most=math.inf):
+        goal = f">= {at_least}" if at_least > -math.inf else f"<= {at_most}"
+        self.targets.append({"target": name, "measured": value, "goal": goal, "met": at_least <= value <= at_most})
+
+    def __str__(self):
+        return "\n\n".join([f"## {self.title}", *(table(rows) for rows in (self.rows, self.targets) if rows)])
+
+
+def table(rows):
+    def text(value):
+        return f"{value:.{3 if abs(value) < 2 else 1}f}" if isinstance(value, float) else str(value)
+
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [columns, ["---"] * len(columns), *([text(row.get(name, "")) for name in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

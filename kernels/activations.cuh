@@ -1,0 +1,24 @@
+// The activations, numbered as in pycublaslt/problem.py.
+#pragma once
+#include "numbers.cuh"
+
+enum Activation { IDENTITY, RELU, GELU, GELU_ERF, SILU };
+
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
+
+// GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)), which does not cancel for negative x.
+constexpr double GELU_LINEAR = 1.5957691216057308;  // 2 * sqrt(2 / pi)
+constexpr double GELU_CUBIC = GELU_LINEAR * 0.044715;
+
+template <class Real> DEVICE Real normal_cdf(Real x) { return Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476)); }
+
+template <class Real> DEVICE Real activate(int activation, Real x) {
+  switch (activation) {
+    case RELU: return x < 0 ? Real(0) : x;  // keeps a NaN, as cuBLASLt does
+    case GELU: return x * sigmoid(x * (Real(GELU_LINEAR) + Real(GELU_CUBIC) * x * x));
+    case GELU_ERF: return x * normal_cdf(x);
+    case SILU: return x * sigmoid(x);
+    default: return x;
+  }
+}

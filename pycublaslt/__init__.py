@@ -1,0 +1,53 @@
+"""Linear layers on NVIDIA GPUs: plan once, execute many times. Importing this loads no CUDA library."""
+
+from .dtypes import DType, cuda_data_type, dtype
+from .errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CacheMissError,
+    CublasLtError,
+    CudaError,
+    Error,
+    OutOfMemoryError,
+    UnavailableError,
+    UnsupportedError,
+)
+from .planning.matmul import matmul, plan_matmul
+from .planning.plan import Plan
+from .planning.planner import clear_memory_cache
+from .precision import Precision
+from .routes import registered_routes
+from .runtime.bound import BoundCall
+from .runtime.cuda import gpu_available
+from .runtime.operands import Spec
+from .runtime.scratch import release_scratch, scratch_usage
+from .runtime.store import cache_dir
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "BoundCall",
+    "CacheMissError",
+    "CublasLtError",
+    "CudaError",
+    "DType",
+    "Error",
+    "OutOfMemoryError",
+    "Plan",
+    "Precision",
+    "Spec",
+    "UnavailableError",
+    "UnsupportedError",
+    "cache_dir",
+    "clear_memory_cache",
+    "cuda_data_type",
+    "dtype",
+    "gpu_available",
+    "matmul",
+    "plan_matmul",
+    "registered_routes",
+    "release_scratch",
+    "scratch_usage",
+]

@@ -1,0 +1,1 @@
+"""Candidates, the tuner, the cache, and plans."""

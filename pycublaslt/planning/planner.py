@@ -1,0 +1,81 @@
+"""Decides what runs a problem: a given choice, the cache, the tuner or the rule."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import ArgumentError, CacheMissError, UnsupportedError
+from ..problem import Problem
+from ..runtime import store
+from ..runtime.devices import using
+from ..runtime.programs import Program
+from . import cache, tuner
+from .candidates import Candidate, build, by_rule
+
+Tune: TypeAlias = str | Candidate
+TUNE_MODES = ("auto", "heuristic", "cached", "measure", "exhaustive")
+
+# Tables of what was planned earlier, each keyed by a tuple that starts with `tune`.
+memos: list[store.Memo[Any, Any]] = []
+
+
+class Decision(NamedTuple):
+    choice: Candidate
+    program: Program
+    source: str
+    entry: cache.Entry | None = None
+
+
+def parse_tune(tune: Any) -> Tune:
+    if isinstance(tune, Mapping):
+        return Candidate.from_json(tune)
+    if isinstance(tune, str) and tune.lower() in TUNE_MODES:
+        return tune.lower()
+    raise ArgumentError(f"tune: got {tune!r}; use one of {TUNE_MODES}, or one of plan.candidates()")
+
+
+def decide(problem: Problem, tune: Tune) -> Decision:
+    with using(problem.device):
+        if isinstance(tune, Candidate):
+            try:
+                return Decision(tune, build(problem, tune), "given")
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"tune: the given choice cannot run {problem}: {error}; pass one of this plan's candidates()"
+                ) from None
+        entry = None if tune == "heuristic" else cache.load(problem)
+        if entry and (tune != "exhaustive" or entry.effort == "exhaustive"):
+            try:
+                return Decision(entry.choice, build(problem, entry.choice), "cache", entry)
+            except UnsupportedError:
+                if entry.rows != problem.m:  # it still serves the rest of its bucket, so it is not replaced
+                    tune = "heuristic"
+        if tune == "cached":
+            raise CacheMissError(
+                f'tune="cached", but {store.cache_dir()} has no choice for {problem} on {problem.device.model}; '
+                'plan it once with tune="measure"'
+            )
+        if tune in ("auto", "heuristic"):
+            choice = by_rule(problem)
+            return Decision(choice, build(problem, choice), "heuristic")
+        entry = tuner.tune(problem, tune)
+        cache.save(problem, entry)
+        for memo in memos:
+            memo.forget(lambda key: key[0] in ("auto", "cached"))
+        return Decision(entry.choice, build(problem, entry.choice), "measured", entry)
+
+
+def decide_like(problem: Problem, tune: Tune) -> Decision:
+    """For arrays laid out otherwise than those that were planned with `tune`. It never times anything."""
+    if not isinstance(tune, Candidate):
+        return decide(problem, "heuristic" if tune == "heuristic" else "auto")
+    try:
+        return decide(problem, tune)
+    except UnsupportedError:
+        return decide(problem, tune._replace(bridge=tune.bridge._replace(pad=True)))
+
+
+def clear_memory_cache() -> None:
+    """Forgets the choices and plans kept in memory. Existing plans, and the folder on disk, are unchanged."""
+    cache.forget()
+    for memo in memos:
+        memo.forget()

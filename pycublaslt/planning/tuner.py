@@ -1,0 +1,100 @@
+"""Times candidates against each other."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..errors import CublasLtError, CudaError, OutOfMemoryError, UnsupportedError
+from ..problem import Problem
+from .bench import Bench, DeviceBench
+from .cache import Entry
+from .candidates import Candidate, build, by_rule, candidates, neighbours
+from .verify import Verifier
+
+SEARCH_SECONDS = 3.0  # the budget of an exhaustive search
+PROGRESS_DELAY_SECONDS = 1.0
+_FINALISTS = 6
+_FINAL_ROUNDS = 7
+_LEAST_GAIN = 1.01  # below it the rule's choice stays, so that noise does not change the bits
+
+_one_at_a_time = threading.Lock()  # threads tuning together would time each other
+
+
+class _Contest:
+    def __init__(self, problem: Problem, bench: Bench, progress: Any) -> None:
+        self.problem, self.bench, self.progress = problem, bench, progress
+        self.times: dict[Candidate, float] = {}
+        self.faults: dict[Candidate, str] = {}
+
+    def ranking(self) -> list[Candidate]:
+        return sorted(self.times.keys() - self.faults.keys(), key=self.times.__getitem__)
+
+    def timer(self, candidate: Candidate) -> Callable[[], float]:
+        return self.bench.timer(build(self.problem, candidate))
+
+    def screen(self, entrants: Iterable[Candidate], deadline: float = float("inf")) -> None:
+        """One burst each."""
+        for candidate in entrants:
+            if time.monotonic() > deadline:
+                return
+            if candidate not in self.times and candidate not in self.faults:
+                try:
+                    self.times[candidate] = self.timer(candidate)()
+                except (UnsupportedError, CublasLtError, OutOfMemoryError) as error:
+                    self.faults[candidate] = str(error)
+                self.progress.total = max(self.progress.total, self.progress.n + 1)
+                self.progress.update()
+
+    def search(self) -> None:
+        """Looks around the best so far, then around the next best, until the time is spent."""
+        deadline, visited = time.monotonic() + SEARCH_SECONDS, set()
+        while time.monotonic() < deadline:
+            centre = next((leader for leader in self.ranking()[:3] if leader not in visited), None)
+            if centre is None:
+                return
+            visited.add(centre)
+            self.screen(neighbours(self.problem, centre), deadline)
+
+    def final(self, favourite: Candidate) -> list[Candidate]:
+        """The leaders and the favourite, timed in turns so that drift touches all alike; the winner first."""
+        ranking = self.ranking()
+        timers = {c: self.timer(c) for c in ranking if c in ranking[:_FINALISTS] or c == favourite}
+        rounds = [[burst() for burst in timers.values()] for _ in range(_FINAL_ROUNDS if len(timers) > 1 else 1)]
+        self.times.update(zip(timers, map(statistics.median, zip(*rounds))))
+        order = sorted(timers, key=lambda c: self.times[c] / (_LEAST_GAIN if c == favourite else 1))
+        return order + [candidate for candidate in ranking if candidate not in timers]
+
+
+def tune(problem: Problem, effort: str) -> Entry:
+    """The fastest candidate whose output is right."""
+    from tqdm import tqdm  # slow to import, and a process that finds its plans in the cache never needs it
+
+    favourite, entrants = by_rule(problem), list(candidates(problem))
+    with (
+        _one_at_a_time,
+        (Bench if problem.device.is_host else DeviceBench)(problem) as bench,
+        tqdm(
+            desc=f"tuning ({problem.m}, {problem.n}, {problem.k})",
+            total=len(entrants),
+            unit=" candidates",
+            delay=PROGRESS_DELAY_SECONDS,
+            leave=False,
+            disable=None,  # on a terminal only
+        ) as progress,
+    ):
+        contest = _Contest(problem, bench, progress)
+        contest.screen(entrants)
+        if effort == "exhaustive":
+            contest.search()
+        order, verifier = contest.final(favourite), Verifier(bench) if problem.out.size else None
+        for winner in order:
+            if fault := verifier and verifier.fault(build(problem, winner)):
+                contest.faults[winner] = fault
+                continue
+            losers = [f"{contest.times[c]:.1f} us: {c}" for c in order if c != winner and c not in contest.faults][:5]
+            losers += [f"rejected, {fault}: {c}" for c, fault in list(contest.faults.items())[-3:]]
+            return Entry(winner, effort, problem.m, contest.times[winner], len(contest.times), tuple(losers))
+    candidate, fault = next(iter(contest.faults.items()))
+    raise CudaError(f"no candidate ran {problem} correctly; the first, {candidate}, failed with: {fault}")

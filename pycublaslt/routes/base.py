@@ -1,0 +1,54 @@
+"""What a core tells the engine about itself."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from ..dtypes import DType
+from ..errors import UnsupportedError
+from ..problem import Problem
+from ..runtime.programs import Program
+
+Settings: TypeAlias = Mapping[str, Any]  # JSON-able
+
+
+class Needs(NamedTuple):
+    """The form to which the bridging steps must bring a problem."""
+
+    result_types: tuple[DType, ...]  # the widest first
+    gains_from_padding: bool = False
+    largest_batch: int = 65535  # a grid's limit
+    largest_size: int = 1 << 30  # of M and N, which a core may hold in 32 bits
+
+
+class Route:
+    """A core. It never calls the planner, and sees a problem only after the bridging steps."""
+
+    name: str
+    accepts: str
+
+    def declines(self, problem: Problem) -> str | None:
+        """Why no bridge could bring this problem to the core, if so."""
+        raise NotImplementedError
+
+    def needs(self, problem: Problem) -> Needs | None:
+        """None for a core that takes any problem as it is."""
+        return None
+
+    def offers(self, core: Problem) -> Iterator[Settings]:
+        """Settings that can run it, the likeliest to be fastest first; none if it cannot fuse these stages."""
+        yield {}
+
+    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
+        """Further valid settings near these, for an exhaustive search."""
+        yield from ()
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        """Raises `UnsupportedError` for settings that are malformed or cannot run it."""
+        raise NotImplementedError
+
+    def explain(self, settings: Settings) -> str:
+        return self.name
+
+    def refuse_settings(self, settings: Settings) -> None:
+        if settings:
+            raise UnsupportedError(f"the {self.name} route has no settings")

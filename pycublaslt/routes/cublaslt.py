@@ -1,0 +1,185 @@
+"""The cuBLASLt route: which algorithms to offer, and which never to run."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+
+from .. import binding
+from ..binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme, Tile
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
+from ..precision import Precision
+from ..problem import Problem
+from ..runtime.programs import Program
+from .base import Needs, Route, Settings
+from .gemm import Gemm, gemm_for, handle_for
+
+_HOPPER_ALGO = 66
+_HEURISTIC_COUNT = 8
+_SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
+_CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
+_TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in Tile if tile}
+
+
+def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | None:
+    """Why an algorithm would give wrong or needlessly rounded results. It applies whatever the library's version."""
+    split = config["splitk_num"]
+    if split > 1 and config["reduction_scheme"] not in (ReductionScheme.NONE, ReductionScheme.COMPUTE_TYPE):
+        return "it keeps split-K partial sums in the output's type"
+    if config["id"] == _HOPPER_ALGO:
+        # The fault needs K // split to be a multiple of the stage size, and every stage size is a multiple of 8.
+        if split > 1 and k % split and k // split % 8 == 0:
+            return f"it can drop the last columns when {split} splits do not divide K = {k}"
+        if largest_pitch_bytes >= 1 << 31:
+            return "it overflows on lines that are 2 GiB or more apart"
+    return None
+
+
+def _forbidden_flags(core: Problem) -> int:
+    true_float32 = core.a.dtype is DType.FP32 and core.precision is not Precision.TF32
+    return NumericalImplFlags.ACCUMULATOR_16F | (NumericalImplFlags.TENSOR_OP_MASK if true_float32 else 0)
+
+
+def _workspace_bytes(gemm: Gemm, algo: Algo) -> int:
+    """Raises `UnsupportedError` unless the algorithm is fit for the problem."""
+    core = gemm.core
+    try:
+        size = handle_for(core.device).algo_check(gemm.query_desc, *gemm.layouts, algo).workspace_size
+    except CublasLtError as error:
+        raise UnsupportedError(f"cuBLASLt refuses the algorithm ({binding.status_name(error.status)})") from None
+    caps = algo.caps
+    fault = known_fault(algo.config, core.k, max(matrix.pitch_bytes for matrix in gemm.matrices))
+    if size > core.workspace_limit:
+        fault = f"it needs {size} bytes of workspace, above the limit"
+    elif any(getattr(caps, f"min_alignment_{name}_bytes") > m.alignment for name, m in zip("abcd", gemm.matrices)):
+        fault = "it needs better aligned operands"  # the library's own check never sees the pointers
+    elif caps.numerical_impl_flags & _forbidden_flags(core):
+        fault = "it computes in a narrower type than was asked for"
+    elif (core.c or core.residual) and not caps.out_of_place_result_support:
+        fault = "it needs c and out to be one array"
+    if fault:
+        raise UnsupportedError(f"the algorithm is not used: {fault}")
+    return size
+
+
+def _fit(gemm: Gemm, algo: Algo) -> bool:
+    try:
+        _workspace_bytes(gemm, algo)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _changed(algo: Algo, **config: int) -> Algo:
+    twin = copy.copy(algo)
+    if "splitk_num" in config:
+        twin.reduction_scheme = ReductionScheme.COMPUTE_TYPE if config["splitk_num"] > 1 else ReductionScheme.NONE
+    for name, value in config.items():
+        setattr(twin, name, value)
+    return twin
+
+
+def _algo(gemm: Gemm, settings: Settings) -> Algo:
+    """From its nine numbers, which gives the heuristic's bytes again and, unlike bytes, can be checked."""
+    if settings.keys() != Algo.attributes().keys():
+        raise UnsupportedError(f"the settings of cuBLASLt are {', '.join(Algo.attributes())}")
+    config = dict(settings)
+    try:
+        return handle_for(gemm.core.device).algo_init(*gemm.types, config.pop("id"), **config)
+    except (ArgumentError, ArgumentTypeError, CublasLtError) as error:
+        raise UnsupportedError(f"the settings name no algorithm for these types: {error}") from None
+
+
+class CublasLt(Route):
+    name = "cublaslt"
+    accepts = "GPU arrays of FP64, FP32, FP16 or BF16, in batches; fuses c, bias, ReLU, GELU and a lone residual"
+
+    def declines(self, problem: Problem) -> str | None:
+        if problem.device.is_host:
+            return "the arrays are on the host"
+        if not problem.flops:
+            return "there is nothing to multiply"
+        if problem.k > (1 << 31) - 16:
+            return "K does not fit 32 bits"
+        tensor_type = problem.precision is Precision.TF32 or DType.BF16 in problem.factor_types
+        if tensor_type and problem.device.capability < (8, 0):
+            return "TF32 and BF16 need compute capability 8.0; use FP16 or FP32"
+        return None
+
+    def needs(self, problem: Problem) -> Needs:
+        factor = problem.factor_types[0]
+        return Needs(
+            result_types=(problem.sum_type, factor),
+            gains_from_padding=factor.bits == 16 or problem.precision is Precision.TF32,
+        )
+
+    def offers(self, core: Problem) -> Iterator[Settings]:
+        gemm = gemm_for(core)
+        if gemm is None:
+            return
+        preference = binding.Preference(
+            max_workspace_bytes=core.workspace_limit,
+            reduction_scheme_mask=ReductionScheme.COMPUTE_TYPE,
+            impl_mask=(1 << 64) - 1 & ~int(_forbidden_flags(core)),
+            **{f"min_alignment_{name}_bytes": matrix.alignment for name, matrix in zip("abcd", gemm.matrices)},
+        )
+        results = handle_for(core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, _HEURISTIC_COUNT)
+        refused, seen = [], []
+        for algo in (result.algo for result in results):
+            if not _fit(gemm, algo):
+                refused.append(algo)
+            elif algo not in seen:
+                seen.append(algo)
+                yield algo.config
+        if not seen:  # every one has a fault, which most lose without their split
+            yield from (algo.config for old in refused if _fit(gemm, algo := _changed(old, splitk_num=1)))
+
+    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
+        gemm = gemm_for(core)
+        assert gemm is not None
+        algo = _algo(gemm, settings)
+        caps = algo.caps
+        splits = _SPLITS if caps.splitk_support else (settings["splitk_num"],)
+        changes: list[dict[str, int]] = [{"splitk_num": split} for split in splits]
+        changes += [{"stages_id": stages} for stages in caps.stages_ids if stages in set(binding.Stages)]
+        changes += [{"cta_swizzling": swizzle} for swizzle in range(caps.cta_swizzling_support + 1)]
+        clusters = _CLUSTERS if settings["cluster_shape_id"] else [0]
+        options = range(min(caps.custom_option_max, 128) + 1)
+        changes += [{"cluster_shape_id": c, "custom_option": o} for c, o in itertools.product(clusters, options)]
+        changes += [
+            {"tile_id": tile, "splitk_num": split} for tile, split in _promising_tiles(core, caps.tile_ids, splits)
+        ]
+        for change in changes:
+            if (neighbour := _changed(algo, **change)) != algo and _fit(gemm, neighbour):
+                yield neighbour.config
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        gemm = gemm_for(core)
+        if gemm is None:
+            raise UnsupportedError(f"cuBLASLt cannot fuse {', '.join(core.stages)} here")
+        algo = _algo(gemm, settings)
+        size = _workspace_bytes(gemm, algo)
+        return Program((gemm.launch(algo, scratch_start, size),), scratch_start + size)
+
+    def explain(self, settings: Settings) -> str:
+        parts = [f"cuBLASLt algorithm {settings['id']}"]
+        if tile := _TILE_SIZES.get(settings["tile_id"]):
+            parts.append("tile {}x{}".format(*tile))
+        if settings["splitk_num"] > 1:
+            parts.append(f"split-K {settings['splitk_num']}")
+        if settings["cluster_shape_id"]:
+            parts.append(f"cluster {ClusterShape(settings['cluster_shape_id']).name[6:-2]}")
+        return ", ".join([*parts, f"option {settings['custom_option']}"])
+
+
+def _promising_tiles(core: Problem, tiles: tuple[int, ...], splits: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Of the thousands of tiles and splits, those that should leave the busiest multiprocessor least to do."""
+
+    def cost(option: tuple[int, int]) -> float:
+        (along_n, along_m), split = _TILE_SIZES[option[0]], option[1]
+        blocks = core.batch[0] * -(-core.n // along_n) * -(-core.m // along_m) * split
+        waves = -(-blocks // core.device.multiprocessors)
+        per_step = max(along_n * along_m / 64, along_n + along_m)  # arithmetic or loads, whichever takes longer
+        return waves * (per_step * (core.k / split + 128) + (split > 1) * 4 * along_n * along_m)
+
+    return sorted(itertools.product([tile for tile in tiles if tile in _TILE_SIZES], splits), key=cost)[:160]

@@ -1,0 +1,23 @@
+"""The route for products with nothing to multiply."""
+
+from ..problem import Problem
+from ..runtime.programs import Program
+from .base import Route, Settings
+from .bridge import finish_for
+
+
+class Empty(Route):
+    name = "empty"
+    accepts = "GPU arrays with K = 0, or with an empty result"
+
+    def declines(self, problem: Problem) -> str | None:
+        if problem.device.is_host:
+            return "the arrays are on the host"
+        return "there is a product to form" if problem.flops else None
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        self.refuse_settings(settings)
+        return finish_for(core._replace(a_scale=None, b_scale=None), None).program(core.device)
+
+    def explain(self, settings: Settings) -> str:
+        return "the epilogue alone"

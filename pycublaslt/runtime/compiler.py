@@ -1,0 +1,102 @@
+"""Compiles the sources in `kernels/` with NVRTC, and keeps the cubins on disk. Needs no GPU."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import CudaError, UnavailableError
+from . import cuda, store
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, and beside it in a checkout.
+SOURCE_DIR = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+_CHECKSUM_BYTES = 32
+_LARGEST_CUBIN = 64 << 20
+
+
+class Specialization(NamedTuple):
+    """The kernel `name` in `name.cu`, with values for its named constants."""
+
+    name: str
+    settings: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, name: str, **settings: int | str) -> "Specialization":
+        return cls(name, tuple((key.upper(), v if isinstance(v, str) else int(v)) for key, v in settings.items()))
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+
+
+@functools.cache
+def _sources(file_name: str) -> dict[str, bytes]:
+    """A file, then every header of ours that it reaches."""
+    found = {file_name: (SOURCE_DIR / file_name).read_bytes()}
+    for header in re.findall(rb'^#include "(.+)"', found[file_name], re.MULTILINE):
+        found |= _sources(header.decode())
+    return found
+
+
+@functools.cache
+def source_hash(name: str) -> str:
+    return hashlib.sha256(repr(_sources(f"{name}.cu")).encode()).hexdigest()
+
+
+@functools.cache
+def _include_dir() -> str:
+    folder = cuda.pathfinder().find_nvidia_header_directory("cudart")
+    if folder is None:
+        raise UnavailableError(f"the CUDA runtime's headers were not found; {cuda.INSTALL_HINT}")
+    return folder
+
+
+@functools.cache
+def _toolchain() -> tuple[object, ...]:
+    """The versions of the compiler and of NVIDIA's headers."""
+    headers = re.search(rb"define CUDART_VERSION +(\d+)", Path(_include_dir(), "cuda_runtime_api.h").read_bytes())
+    return *cuda.check(cuda.nvrtc().nvrtcVersion()), headers and int(headers[1])
+
+
+def _options(kernel: Specialization, arch: str) -> list[str]:
+    return [f"-arch={arch}", "-std=c++17", "-default-device", *(f"-D{name}={value}" for name, value in kernel.settings)]
+
+
+def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    nvrtc = cuda.nvrtc()
+    (file_name, source), *headers = _sources(f"{kernel.name}.cu").items()
+    names, texts = [name.encode() for name, _ in headers], [text for _, text in headers]
+    program = cuda.check(nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), texts, names))
+    try:
+        options = [option.encode() for option in (*_options(kernel, arch), f"-I{_include_dir()}", *extra_options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytes(cuda.check(nvrtc.nvrtcGetProgramLogSize(program)) + 1)
+        cuda.check(nvrtc.nvrtcGetProgramLog(program, log))
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if int(status):
+            raise CudaError(f"{file_name} did not compile with {' '.join(_options(kernel, arch))}:\n{text}")
+        cubin = bytes(cuda.check(nvrtc.nvrtcGetCUBINSize(program)))
+        cuda.check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(kernel: Specialization, arch: str) -> tuple[Path | None, bytes]:
+    """An intact cubin's file, or None if the folder cannot be written, and its content."""
+    key = hashlib.sha256(repr((source_hash(kernel.name), _options(kernel, arch), _toolchain())).encode()).hexdigest()
+    name = f"kernels/{kernel.name}-{key[:32]}.cubin"
+
+    def sealed(cubin: bytes) -> bytes:
+        # The loader ignores what follows the ELF image. The key is included, so another kernel's file fails too.
+        return cubin + hashlib.sha256(key.encode() + cubin).digest()
+
+    content = store.read(name, _LARGEST_CUBIN)
+    if content != sealed(content[:-_CHECKSUM_BYTES]):
+        content = sealed(compile_cubin(kernel, arch)[0])
+        if not store.publish(name, content):
+            return None, content
+    return store.cache_dir() / name, content

@@ -1,0 +1,117 @@
+"""Loads CuPy and cuda-python on first use, and turns their failures into ours."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CudaError, Error, OutOfMemoryError, UnavailableError
+
+INSTALL_HINT = (
+    "install pycublaslt with the extra that matches the driver, pycublaslt[cu12] or pycublaslt[cu13] "
+    "(nvidia-smi shows its CUDA version)"
+)
+_OUT_OF_MEMORY = 2  # the same code in the driver and the runtime
+
+
+def _load(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"{module} cannot be imported ({error}); {INSTALL_HINT}") from error
+
+
+@functools.cache
+def cupy() -> Any:
+    return _load("cupy")
+
+
+@functools.cache
+def runtime() -> Any:
+    """CuPy's wrapper of the CUDA runtime, whose calls are the cheapest to make from Python."""
+    return cupy().cuda.runtime
+
+
+@functools.cache
+def pathfinder() -> Any:
+    return _load("cuda.pathfinder")
+
+
+def library_path(name: str) -> str:
+    """Loads one of NVIDIA's libraries, or finds the copy that the process already has."""
+    finder = pathfinder()
+    try:
+        return finder.load_nvidia_dynamic_lib(name).abs_path
+    except finder.DynamicLibNotFoundError as error:
+        raise UnavailableError(f"the {name} library was not found; {INSTALL_HINT}") from error
+
+
+@functools.cache
+def nvrtc() -> Any:
+    library_path("nvrtc")
+    return _load("cuda.bindings.nvrtc")
+
+
+@functools.cache
+def driver() -> Any:
+    module = _load("cuda.bindings.driver")
+    try:
+        check(module.cuInit(0))
+    except (RuntimeError, OSError) as error:
+        raise UnavailableError(
+            f"no NVIDIA driver with a GPU was found ({error}); install one and {INSTALL_HINT}, "
+            "or pass host arrays, which need neither"
+        ) from error
+    return module
+
+
+def gpu_available() -> bool:
+    """Whether a GPU, its driver and the packages that drive it are all present."""
+    try:
+        driver()
+        cupy()
+    except UnavailableError:
+        return False
+    return True
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unpacks what a cuda-python call returned, raising on a failure."""
+    status, *values = result
+    if int(status):
+        kind = OutOfMemoryError if "OUT_OF_MEMORY" in status.name else CudaError
+        raise kind(f"CUDA reported {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def translate(error: Exception) -> Exception:
+    """Our exception for one of CuPy's or torch's; any other is returned as it is."""
+    if isinstance(error, Error):
+        return error
+    name = type(error).__name__
+    from_cuda = name in ("CUDARuntimeError", "CUDADriverError")
+    if isinstance(error, MemoryError) or name == "OutOfMemoryError":
+        return OutOfMemoryError(f"out of memory: {error}")
+    if from_cuda:
+        return (OutOfMemoryError if getattr(error, "status", 0) == _OUT_OF_MEMORY else CudaError)(str(error))
+    return error
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise translate(error) from error.__cause__
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate, load and query without spoiling a graph capture, its own or another's."""
+    cu = driver()
+    previous = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(previous)

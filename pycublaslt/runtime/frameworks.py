@@ -1,0 +1,71 @@
+"""What differs between NumPy, CuPy and torch: making arrays, and the current stream."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from . import cuda
+
+Shape = tuple[int, ...]
+
+
+class Framework(NamedTuple):
+    allocator: Callable[[Shape, DType, int], Callable[[], tuple[Any, int]]]  # whose result makes (array, pointer)
+    stream_getter: Callable[[int], Callable[[], int]]
+
+
+def _numpy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    def allocate() -> tuple[Any, int]:
+        array = np.empty(shape, dtype.numpy)
+        return array, array.ctypes.data
+
+    return allocate
+
+
+def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    ndarray = cuda.cupy().ndarray
+
+    def allocate() -> tuple[Any, int]:
+        # CuPy holds FP8 only as a view of bytes.
+        array = ndarray(shape, np.uint8).view(dtype.numpy) if dtype.is_fp8 else ndarray(shape, dtype.numpy)
+        return array, array.data.ptr
+
+    return allocate
+
+
+def _torch_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    torch = sys.modules["torch"]
+    element = getattr(torch, dtype.numpy.name)
+    device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
+
+    def allocate() -> tuple[Any, int]:
+        tensor = torch.empty(shape, dtype=element, device=device)
+        return tensor, tensor.data_ptr()
+
+    return allocate
+
+
+def _cupy_stream_getter(ordinal: int) -> Callable[[], int]:
+    current = cuda.cupy().cuda.get_current_stream
+    return lambda: current(ordinal).ptr
+
+
+def _torch_stream_getter(ordinal: int) -> Callable[[], int]:
+    # What torch's own compiler calls; the public `current_stream` takes as long as a launch.
+    return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, ordinal)
+
+
+FRAMEWORKS = {
+    "numpy": Framework(_numpy_allocator, lambda ordinal: lambda: 0),
+    "cupy": Framework(_cupy_allocator, _cupy_stream_getter),
+    "torch": Framework(_torch_allocator, _torch_stream_getter),
+}
+
+
+def framework_of(kind: str, ordinal: int) -> Framework:
+    """The framework that makes the results of a call whose first operand is of this kind."""
+    return FRAMEWORKS.get(kind) or FRAMEWORKS["numpy" if ordinal < 0 else "cupy"]

@@ -1,0 +1,83 @@
+"""Loads our kernels and launches them. Each takes one struct: its pointers, alpha and beta, then its constants."""
+
+import ctypes
+import functools
+import struct
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import compiler, cuda
+from .compiler import Specialization
+from .devices import Device, using
+from .programs import Launch
+from .views import View
+
+_CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+# CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, allowed
+_DEPENDENT_LAUNCH = ctypes.create_string_buffer(struct.pack("@I4xi60x", 6, 1))
+
+_loaded: dict[tuple[Specialization, Device], Any] = {}  # never unloaded: a caller's graph may point at any of them
+
+
+def load(kernel: Specialization, device: Device) -> Any:
+    """The kernel as a CuPy `RawKernel`."""
+    if (kernel, device) not in _loaded:
+        path, content = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
+        if path is not None:
+            raw = _load_file(path, kernel.name, device)
+        else:
+            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+                file.write(content)
+                file.flush()
+                raw = _load_file(Path(file.name), kernel.name, device)
+        _loaded.setdefault((kernel, device), raw)
+    return _loaded[kernel, device]
+
+
+def _load_file(path: Path, name: str, device: Device) -> Any:
+    with using(device):
+        return cuda.cupy().RawModule(path=str(path.absolute())).get_function(name)
+
+
+@functools.cache
+def _function_handle(kernel: Specialization, device: Device) -> ctypes.c_void_p:
+    with using(device):
+        return ctypes.c_void_p(load(kernel, device).kernel.ptr)
+
+
+@functools.cache
+def _launch_function() -> Any:
+    # Through ctypes the arguments are immutable bytes, so threads share nothing; cuda-python's are objects to fill in.
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+
+
+@functools.cache
+def _has_dependent_launch(device: Device) -> bool:
+    return device.capability >= (9, 0) and cuda.check(cuda.driver().cuDriverGetVersion()) >= 12030  # in graphs too
+
+
+def kernel_launch(
+    device: Device, kernel: Specialization, blocks: int, threads: int, arrays: Sequence[View | None], constants: bytes
+) -> Launch:
+    """A launch whose kernel calls `wait_for_previous_kernel` before it touches memory."""
+    function, launch_kernel = _function_handle(kernel, device), _launch_function()
+    places = [(view.slot, view.offset) if view else ("", 0) for view in arrays]
+    pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
+    attributes, count = ctypes.addressof(_DEPENDENT_LAUNCH), int(_has_dependent_launch(device))
+    byref, c_char_p = ctypes.byref, ctypes.c_char_p
+
+    def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+        arguments = pack(*[pointers[slot] + offset if slot else 0 for slot, offset in places], alpha, beta) + constants
+        config = pack_config(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, count)
+        if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
+            cuda.check((cuda.driver().CUresult(status),))
+
+    return launch
+
+
+def zeroing_launch(view: View) -> Launch:
+    """Sets a dense array to zero."""
+    memset, size = cuda.runtime().memsetAsync, view.size * view.dtype.itemsize
+    return lambda pointers, stream, alpha, beta: memset(pointers[view.slot] + view.offset, 0, size, stream)

@@ -1,0 +1,75 @@
+"""The cache folder, which tuned choices and cubins share, and a bounded table for what is kept in memory."""
+
+import contextlib
+import os
+import threading
+import uuid
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+_warned_folders: set[Path] = set()
+
+
+def cache_dir() -> Path:
+    """Where tuned choices and compiled kernels are kept: `PYCUBLASLT_CACHE_DIR`, or the user's cache folder."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pycublaslt")
+    return Path(os.path.expanduser(os.environ.get("PYCUBLASLT_CACHE_DIR") or default))
+
+
+def read(name: str, limit: int) -> bytes:
+    """At most `limit` bytes of a file in the folder; none if it cannot be read."""
+    try:
+        with open(cache_dir() / name, "rb") as file:
+            return file.read(limit)
+    except OSError:
+        return b""
+
+
+def publish(name: str, content: bytes) -> bool:
+    """Writes a file that others see whole or not at all, and tells whether that worked."""
+    folder = cache_dir()
+    path = folder / name
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        if folder not in _warned_folders:
+            _warned_folders.add(folder)
+            warnings.warn(
+                f"pycublaslt cannot write to its cache folder {folder} ({error}), so tuned choices and kernels last "
+                "only for this process; set PYCUBLASLT_CACHE_DIR to a writable folder",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return True
+
+
+class Memo(dict[Key, Value]):
+    """Forgets its oldest entry when full. Reading is a plain dictionary's, and takes no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._lock = threading.RLock()
+
+    def keep(self, key: Key, value: Value) -> Value:
+        with self._lock:
+            if key not in self and len(self) >= self.capacity:
+                del self[next(iter(self))]
+            self[key] = value
+        return value
+
+    def forget(self, unwanted: Callable[[Key], bool] = lambda key: True) -> None:
+        with self._lock:
+            for key in list(filter(unwanted, self)):
+                del self[key]

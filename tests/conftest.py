@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from backends import Cuda, Host
+
+import pycublaslt as lt
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, what needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not lt.gpu_available():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("this test needs an NVIDIA GPU, and --require-gpu was given", pytrace=False)
+        pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not lt.gpu_available():
+        terminalreporter.write_line("No GPU was found: the tests that need one did not run.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Keeps the tests out of the user's own cache."""
+    os.environ["PYCUBLASLT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("PYCUBLASLT_CACHE_DIR", str(tmp_path / "cache"))
+    lt.clear_memory_cache()
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    return Host() if request.param == "cpu" else Cuda()
+
+
+@pytest.fixture
+def gpu():
+    return Cuda()
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")

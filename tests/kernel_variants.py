@@ -1,0 +1,47 @@
+"""For each kernel, specialisations that cover every pair of its settings' values."""
+
+import itertools
+import random
+
+from pycublaslt.runtime.compiler import Specialization
+
+FLOATS = ["float", "__half", "__nv_bfloat16"]
+BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
+ADDEND = ["Absent", "__nv_bfloat16", "double"]
+SCALE = ["Absent", "float"]
+
+SETTINGS = {
+    "finish": {
+        "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
+        "out_t": ["double", "int", *FLOATS, *BYTES],
+        **dict.fromkeys(("c_t", "bias_t", "residual_t"), ADDEND),
+        **dict.fromkeys(("a_scale_t", "b_scale_t", "out_scale_t", "amax_out_t"), SCALE),
+        "real": ["float", "double"],
+        "activation": range(5),
+        "use_alpha": (0, 1),
+        "axes": (1, 3),
+        "runs": (1, 2),
+        "bytewise": (0, 1),
+    },
+}
+
+
+def covering(options):
+    """Greedily chosen rows in which every two values of different settings meet."""
+    generator, rows = random.Random(0), []
+    columns = [[(name, value) for value in values] for name, values in options.items()]
+    missing = dict.fromkeys(pair for two in itertools.combinations(columns, 2) for pair in itertools.product(*two))
+    while missing:
+        seed = dict(next(iter(missing)))
+        tries = [
+            {name: seed.get(name, generator.choice(values)) for name, values in options.items()} for _ in range(20)
+        ]
+        rows.append(max(tries, key=lambda row: sum(pair in missing for pair in itertools.combinations(row.items(), 2))))
+        for pair in itertools.combinations(rows[-1].items(), 2):
+            missing.pop(pair, None)
+    return rows
+
+
+def variants(name, architectures):
+    rows = covering({"arch": architectures, **SETTINGS[name]})
+    return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]

@@ -1,0 +1,112 @@
+"""The published formula and error bound, in a wider type. It shares no code with the package."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+TYPES = {
+    "fp64": np.float64,
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+}
+NAMES = {np.dtype(scalar): name for name, scalar in TYPES.items()}
+ACTIVATIONS = [None, "relu", "gelu", "gelu_erf", "silu"]
+
+# From docs/accuracy.md, by how products are formed: u, and the limit on the error's norm.
+LIMITS = {
+    "fp64": (2**-46, 2**-46),
+    "fp32": (2**-17, 2**-17),
+    "16-bit": (2**-12, 2**-12),
+    "to tf32": (2.2e-3, 1.5e-3),
+    "to fp16": (1.25e-3, 8e-4),
+    "to bf16": (8.1e-3, 6e-3),
+}
+ACTIVATION_TERMS = {"fp64": 2**-50, "fp32": 2**-21}  # all others: 2**-16
+
+
+def random(shape, dtype="fp32", seed=0, mean=0.0, scale=1.0):
+    generator = np.random.default_rng([seed, *shape])
+    return np.asarray(generator.standard_normal(shape) * scale + mean).astype(TYPES[dtype])
+
+
+def poisoned(shape, dtype="fp32"):
+    return np.full(shape, np.nan, TYPES[dtype])
+
+
+def products(dtype, precision=None):
+    name = NAMES[np.dtype(dtype)]
+    if precision == "auto":
+        precision = "bf16" if name == "fp32" else None
+    if precision in (None, "default", "fp32", name) or (precision == "tf32" and name != "fp32"):
+        return name if name in ("fp64", "fp32") else "16-bit"
+    return f"to {precision}"
+
+
+def activate(name, z):
+    if name == "relu":
+        return np.where(z < 0, 0, z)
+    if name == "gelu":
+        return z / 2 * (1 + np.tanh(np.sqrt(2 / z.dtype.type(np.pi)) * (z + 0.044715 * z**3)))
+    if name == "gelu_erf":
+        return z / 2 * (1 + np.array([math.erf(x) for x in (z / math.sqrt(2)).flat]).reshape(z.shape))
+    if name == "silu":
+        return z / 2 * (1 + np.tanh(z / 2))
+    return z
+
+
+class Expected:
+    def __init__(self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, **arrays):
+        wide = np.longdouble if a.dtype == np.float64 else np.float64
+
+        def widened(name, absent):
+            return wide(absent) if arrays.get(name) is None else arrays[name].astype(wide)
+
+        self.products = products(a.dtype, precision)
+        self.dtype = np.dtype(TYPES[out_dtype] if out_dtype else a.dtype)
+        left, right = a.astype(wide) * widened("a_scale", 1), b.astype(wide) * widened("b_scale", 1)
+        product, bias = alpha * (left @ right), widened("bias", 0)
+        addend = 0 if beta == 0 else (1 if beta is None else beta) * widened("c", 0)
+        self.preactivation = np.asarray(product + addend + bias)
+        self.unscaled = activate(activation, self.preactivation) + widened("residual", 0)
+        self.divisor = widened("out_scale", 1).reshape(())
+        self.value = np.asarray(self.unscaled / self.divisor)
+        self.terms = abs(product) + abs(addend) + abs(bias)
+        self.slack = LIMITS[self.products][0] * abs(alpha) * (abs(left) @ abs(right))
+        if activation not in (None, "relu"):
+            self.slack = self.slack + ACTIVATION_TERMS.get(self.products, 2**-16) * abs(self.preactivation)
+
+    def check(self, actual):
+        assert (actual.shape, actual.dtype) == (self.value.shape, self.dtype)
+        info = ml_dtypes.finfo(self.dtype)
+        # A float64 result of narrower operands is only as good as its float32 sums.
+        eps = max(float(info.eps), 0 if self.products == "fp64" else 2**-23)
+        error = abs(actual.astype(self.value.dtype) - self.value)
+        sizes = (abs(self.unscaled) + self.terms) / abs(self.divisor)
+        bound = 2 * eps * sizes + self.slack / abs(self.divisor) + float(info.smallest_normal)
+        wrong = ~(error <= bound)
+        assert not wrong.any(), (
+            f"{wrong.sum()} of {wrong.size} elements are wrong, the first at {np.argwhere(wrong)[0]}: "
+            f"{actual[wrong][:3]}, not {self.value[wrong][:3]}"
+        )
+        if actual.size >= 64:  # in a smaller sample, chance cancellation can shrink the norm
+            limit = (eps + LIMITS[self.products][1]) * np.linalg.norm(np.maximum(abs(self.value), sizes / 2).ravel())
+            assert np.linalg.norm(error.ravel()) <= limit + float(info.smallest_normal) * math.sqrt(actual.size)
+
+
+def check_matmul(backend, a, b, **keywords):
+    """Runs `lt.matmul` on copies of the arrays, and checks every element and every input."""
+    import pycublaslt as lt
+
+    placed = backend.put_all({"a": a, "b": b, **keywords})
+    result = lt.matmul(**placed)
+    options = {name: value for name, value in keywords.items() if name not in ("tune", "workspace_limit", "out")}
+    Expected(a, b, **options).check(backend.get(result))
+    for name, value in placed.items():
+        if name == "out":
+            assert result is value
+            backend.assert_guards_intact(value)
+        elif id(value) in backend.images and name != "amax_out":
+            backend.assert_unchanged(value)
+    return result

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+from oracle import random
+from processes import python, start
+
+import pycublaslt as lt
+
+WHERE = "NVIDIA" if lt.gpu_available() else "No GPU"
+
+
+def test_the_demo(cache_dir):
+    output = python("examples/demo.py", "--rows", 64)
+    assert all(word in output for word in (WHERE, "relative error", "measured"))
+
+
+def test_the_gpt2_example_from_a_file_twice(cache_dir, tmp_path):
+    save_file = pytest.importorskip("safetensors.numpy").save_file
+    shapes = {"c_fc.weight": (64, 256), "c_fc.bias": (256,), "c_proj.weight": (256, 64), "c_proj.bias": (64,)}
+    tensors = {f"transformer.h.2.mlp.{name}": random(shape, scale=0.1) for name, shape in shapes.items()}
+    tensors |= {f"transformer.h.2.ln_2.{name}": np.ones(64, np.float32) for name in ("weight", "bias")}
+    save_file(tensors, tmp_path / "model.safetensors")
+    command = ("examples/gpt2_mlp.py", tmp_path / "model.safetensors", "--rows", 32)
+    first, second = (python(*command, "--block", 2) for _ in range(2))
+    assert "from: measured" in first and "from: cache" not in first
+    assert "from: cache" in second and "from: measured" not in second
+    wrong_block = start(*command)
+    assert "h.0.ln_2.weight" in wrong_block.communicate()[1]
+    assert wrong_block.returncode == 1

@@ -1,0 +1,75 @@
+"""Compilation and the cubin cache. No GPU is needed."""
+
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kernel_variants import SETTINGS, variants
+
+import pycublaslt as lt
+from pycublaslt.ops.finish import Finish
+from pycublaslt.runtime import compiler
+from pycublaslt.runtime.views import View
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
+COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("name", sorted(path.stem for path in compiler.SOURCE_DIR.glob("*.cu")))
+def test_every_kernel_compiles_for_every_architecture(name):
+    assert name in SETTINGS
+    jobs = variants(name, ARCHITECTURES)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda job: compiler.compile_cubin(job[1], job[0], "--ptxas-options=-v"), jobs)
+        for job, (cubin, log) in zip(jobs, results):
+            assert cubin.startswith(b"\x7fELF")
+            assert "warning" not in log, (job, log)
+            assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)
+
+
+def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):
+    path, content = compiler.cached_cubin(COPY, "sm_90a")
+    other = compiler.cached_cubin(COPY, "sm_80")[1]
+    for damaged in (content[:-100], content[:500] + bytes([content[500] ^ 1]) + content[501:], other, b""):
+        path.write_bytes(damaged)
+        assert compiler.cached_cubin(COPY, "sm_90a") == (path, path.read_bytes())
+        assert path.read_bytes() == content
+    monkeypatch.delattr(compiler, "compile_cubin")
+    assert compiler.cached_cubin(COPY, "sm_90a") == (path, content)
+
+
+def test_the_key_covers_included_headers(cache_dir, tmp_path, monkeypatch):
+    def forget_sources():
+        compiler._sources.cache_clear()
+        compiler.source_hash.cache_clear()
+
+    before = compiler.cached_cubin(COPY, "sm_80")[0]
+    monkeypatch.setattr(compiler, "SOURCE_DIR", shutil.copytree(compiler.SOURCE_DIR, tmp_path / "kernels"))
+    with open(tmp_path / "kernels" / "numbers.cuh", "a") as header:
+        header.write("// changed\n")
+    forget_sources()
+    try:
+        assert compiler.cached_cubin(COPY, "sm_80")[0] != before
+    finally:
+        forget_sources()
+
+
+def test_a_failed_compilation_shows_the_log():
+    with pytest.raises(lt.CudaError, match="BYTEWISE"):
+        compiler.compile_cubin(compiler.Specialization.of("finish"), "sm_80")
+
+
+@pytest.mark.gpu
+def test_kernels_load_as_raw_kernels_even_without_a_writable_folder(gpu, cache_dir):
+    from pycublaslt.runtime import devices, kernels
+
+    cache_dir.write_text("a file is in the way")
+    unseen = COPY._replace(settings=(*COPY.settings, ("UNUSED", 1)))
+    with pytest.warns(RuntimeWarning, match="cannot write"):
+        kernel = kernels.load(unseen, devices.get_device(0))
+    assert isinstance(kernel, gpu.cupy.RawKernel)
+    assert kernel.max_threads_per_block == 256
