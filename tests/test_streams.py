@@ -205,6 +205,7 @@ def test_a_warm_call_neither_waits_nor_allocates(gpu):
     with stream:
         step = plan.bind(**work.placed)
         step()
+        gc.collect()
         held = lt.scratch_usage(), pool.total_bytes(), pool.used_bytes()
         gpu.stall(stream, 300)
         plan.execute(**work.placed)

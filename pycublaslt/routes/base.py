@@ -17,7 +17,7 @@ class Needs(NamedTuple):
     result_types: tuple[DType, ...]  # the widest first
     gains_from_padding: bool = False
     largest_batch: int = 65535  # a grid's limit
-    largest_size: int = 1 << 30  # of M and N, which a core may hold in 32 bits
+    largest_size: int = 1 << 27  # of M and N, so that a line's bytes fit 32 bits
 
 
 class Route:

@@ -12,7 +12,7 @@ from ..runtime.programs import ScratchLayout
 from ..runtime.views import FULL_ALIGNMENT, View, alignment_of, round_up
 from .base import Needs
 
-_LARGEST_STRIDE = (1 << 31) - 1  # elements
+_LARGEST_PITCH = (1 << 31) - 1  # bytes
 
 
 class Bridge(NamedTuple):
@@ -41,7 +41,7 @@ def lines_of(view: View) -> Lines | None:
     size = view.dtype.itemsize
     for are_rows, matrix in ((True, view), (False, view.T)):
         (count, length), (pitch, step) = matrix.shape[-2:], matrix.steps[-2:]
-        if (length == 1 or step == size) and (count == 1 or length * size <= pitch <= _LARGEST_STRIDE * size):
+        if (length == 1 or step == size) and (count == 1 or length * size <= pitch <= _LARGEST_PITCH):
             return Lines(are_rows, pitch // size or length)
     return None
 
@@ -126,10 +126,13 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     core = problem.only(bridge.fused)
     views = {"a": a, "b": b_t.T, "out": result}
     for role, view in (("c", core.c), ("residual", core.residual)):
-        if view is not None:
-            if not _usable(view, (m, n), result_type, bridge.pad, True):
-                return None
+        if view is not None and _usable(view, (m, n), result_type, bridge.pad, True):
             views[role] = view
+        elif view is not None:
+            # A copy is no dearer than a finish kernel that would do nothing else.
+            if not (bridge.pad and view.dtype is result_type and (direct or rest)):
+                return None
+            views[role] = work.copy(view, (m, n), result_type)
     if core.bias is not None:
         if core.bias.dtype is not result_type and result_type.eps > problem.out.dtype.eps:
             return None

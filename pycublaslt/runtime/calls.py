@@ -33,6 +33,7 @@ class Call:
         _check_operands(operands, written, program.scratch_bytes)
         self.program, self.device, self.ordinal = program, device, device.ordinal
         self.hazards = overlap.hazards({role: item.view for role, item in operands.items()}, written, in_place)
+        self.extents = [hazard[:4] for hazard in self.hazards]
         framework = framework_of(next(iter(operands.values())).kind, device.ordinal)
         self.allocators = [(v.slot, framework.allocator(v.shape, v.dtype, device.ordinal)) for v in results]
         self._given_scratch = operands[SCRATCH].view.extent[1] if SCRATCH in operands else None
@@ -57,7 +58,7 @@ class Call:
         eager: Launch | None = None,
     ) -> None:
         """Adds the results to `held`. `eager` stands in for the program unless the stream is capturing."""
-        for low, high, written, other, _, _, _ in self.hazards:
+        for low, high, written, other in self.extents:
             if low < pointers[written] - pointers[other] < high:
                 self.check_addresses(pointers)
                 break
@@ -99,7 +100,7 @@ class Call:
     def settled(self) -> "Call":
         """The same call for arrays that are already checked and allocated."""
         twin = copy.copy(self)
-        twin.hazards, twin.allocators = [], []
+        twin.extents, twin.allocators = [], []
         return twin
 
     def check_stream(self, stream: StreamLike) -> None:

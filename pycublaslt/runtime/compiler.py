@@ -56,7 +56,8 @@ def _include_dir() -> str:
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
     """The versions of the compiler and of NVIDIA's headers."""
-    headers = re.search(rb"define CUDART_VERSION +(\d+)", Path(_include_dir(), "cuda_runtime_api.h").read_bytes())
+    with open(Path(_include_dir(), "cuda_runtime_api.h"), "rb") as header:
+        headers = re.search(rb"define CUDART_VERSION +(\d+)", header.read(1 << 15))
     return *cuda.check(cuda.nvrtc().nvrtcVersion()), headers and int(headers[1])
 
 

@@ -44,7 +44,9 @@ def get_device(ordinal: int) -> Device:
     handle = cuda.check(cu.cuDeviceGet(ordinal))
 
     def attribute(name: str) -> int:
-        return cuda.check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+        return cuda.check(
+            cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        )
 
     return Device(
         ordinal,

@@ -55,12 +55,6 @@ class Spec:
         return Spec(self.shape[::-1], self.dtype, self.strides[::-1], self.device)
 
 
-def _read_cupy(role: str, array: Array) -> _Reading:
-    data = array.data
-    pointer = data.ptr
-    return array, pointer, (role, "cupy", array.shape, array.strides, array.dtype, data.device_id, pointer & 15, True)
-
-
 def _read_numpy(role: str, array: Array) -> _Reading:
     pointer, writable = array.ctypes.data, array.flags.writeable
     return array, pointer, (role, "numpy", array.shape, array.strides, array.dtype, -1, pointer & 15, writable)
@@ -72,17 +66,16 @@ def _read_torch(role: str, tensor: Array) -> _Reading:
             f"{role} requires a gradient, which this call would not record; pass {role}.detach() or use "
             "torch.no_grad(). Autograd is the job of pycublaslt.torch, which this version does not include"
         )
-    ordinal = tensor.get_device()
-    if not (tensor.is_cpu if ordinal < 0 else tensor.is_cuda):
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"{role} is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
-    negated = tensor.is_neg()
-    if negated:
+    plain = not tensor.is_neg()
+    if not plain:
         tensor = tensor.resolve_neg()
     try:
-        pointer, strides = tensor.data_ptr(), tensor.stride()
+        pointer = tensor.data_ptr()
         if not pointer and tensor.numel():
             raise RuntimeError("it has no memory of its own")
-        facts = (role, "torch", tensor.shape, strides, tensor.dtype, ordinal, pointer & 15, not negated)
+        facts = (role, "torch", tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), pointer & 15, plain)
     except RuntimeError as error:
         raise ArgumentTypeError(f"{role} is not a plain strided tensor ({error}); make it dense first") from None
     return tensor, pointer, facts
@@ -112,15 +105,15 @@ def _refuse_mask(role: str, array: Array) -> _Reading:
     raise ArgumentTypeError(f"{role} has a mask, which a matrix product would ignore; pass {role}.filled(0)")
 
 
-class _Readers(dict[type, Callable[[str, Array], _Reading]]):
+class _Readers(dict[type, Callable[[str, Array], _Reading] | None]):
     _KNOWN = (
         ("numpy.ma", "MaskedArray", _refuse_mask),
         ("numpy", "ndarray", _read_numpy),
-        ("cupy", "ndarray", _read_cupy),
+        ("cupy", "ndarray", None),  # the commonest, which `read` handles without a call
         ("torch", "Tensor", _read_torch),
     )
 
-    def __missing__(self, kind: type) -> Callable[[str, Array], _Reading]:
+    def __missing__(self, kind: type) -> Callable[[str, Array], _Reading] | None:
         # A framework that was never imported cannot have made the array.
         for module, name, reader in self._KNOWN:
             if issubclass(kind, getattr(sys.modules.get(module), name, ())):
@@ -135,9 +128,15 @@ def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> tuple[dict[str
     """For the arrays that are present: what keeps each alive, its address, and a hashable description of all."""
     held, pointers, signature = {}, {}, []
     for role, array in zip(roles, arrays):
-        if array is not None:
-            held[role], pointers[role], facts = _READERS[type(array)](role, array)
-            signature.append(facts)
+        if array is None:
+            continue
+        if reader := _READERS[type(array)]:
+            held[role], pointers[role], facts = reader(role, array)
+        else:
+            held[role], data = array, array.data
+            pointers[role] = pointer = data.ptr
+            facts = (role, "cupy", array.shape, array.strides, array.dtype, data.device_id, pointer & 15, True)
+        signature.append(facts)
     return held, pointers, tuple(signature)
 
 
@@ -180,7 +179,7 @@ def pointer_of(name: str, value: Array | int | None) -> int:
         if not 0 <= int(value) < 1 << 64:
             raise ArgumentError(f"{name}: {value} is not an address")
         return int(value)
-    held, pointer, facts = _READERS[type(value)](name, value)
-    if facts[1] == "spec" or (facts[1] == "torch" and held is not value):
+    held, pointers, ((_, kind, *_),) = read([name], [value])
+    if kind == "spec" or (kind == "torch" and held[name] is not value):
         raise ArgumentTypeError(f"{name}: a Spec or a lazily negated tensor has no address; pass a plain array")
-    return pointer
+    return pointers[name]
