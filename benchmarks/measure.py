@@ -9,6 +9,7 @@ import cupy
 import torch
 
 COLD_BYTES = 200e6
+LAYER_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
 
 
 def normal(*shape, dtype=torch.bfloat16, scale=1.0):

@@ -52,3 +52,11 @@ def report(name, work, reference, limit):
     print(f"{name}: relative error {error:.1e} against float64, {microseconds(work):,.1f} us")
     if not error <= limit:
         sys.exit(f"{name}: the error is above {limit:.0e}")
+
+
+def layer_data():
+    """Seeded x, weight and bias, and the float64 result of the layer. Smaller without a GPU."""
+    m, n, k = (2048, 2048, 2048) if ON_GPU else (64, 256, 512)
+    normal = np.random.default_rng(0).normal
+    x, weight, bias = normal(0, 1, (m, k)), normal(0, k**-0.5, (n, k)), normal(0, 1, n)
+    return x, weight, bias, x @ weight.T + bias

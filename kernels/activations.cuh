@@ -22,3 +22,21 @@ template <class Real> DEVICE Real activate(int activation, Real x) {
     default: return x;
   }
 }
+
+// The derivative. Far from zero, the gate's own slope is an exact 0 that a huge x must not turn into NaN.
+template <class Real> DEVICE Real slope(int activation, Real x) {
+  const Real near = x < -64 ? Real(-64) : x > 64 ? Real(64) : x;
+  switch (activation) {
+    case RELU: return x > 0 ? Real(1) : x <= 0 ? Real(0) : x;
+    case GELU: {
+      const Real gate = sigmoid(x * (Real(GELU_LINEAR) + Real(GELU_CUBIC) * x * x));
+      return gate + gate * (1 - gate) * near * (Real(GELU_LINEAR) + Real(3 * GELU_CUBIC) * near * near);
+    }
+    case GELU_ERF: return normal_cdf(x) + near * Real(0.3989422804014327) * exp(Real(-0.5) * near * near);
+    case SILU: {
+      const Real gate = sigmoid(x);
+      return gate + gate * (1 - gate) * near;
+    }
+    default: return 1;
+  }
+}

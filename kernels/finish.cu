@@ -2,17 +2,19 @@
 // With a source alone it is a copy or a cast. A source smaller than out is padded with zeros.
 //
 // Settings: a type for each operand (SOURCE_T and so on; Absent leaves its term out), REAL for the arithmetic,
-// ACTIVATION, USE_ALPHA, AXES for the number of axes before the columns, and RUNS for the runs a thread takes.
+// ACTIVATION, ALPHA_POWER (1 multiplies by alpha, -1 divides, 0 ignores it), ONE_OUT_SCALE if that has one value,
+// AXES for the number of axes before the columns, and RUNS for the runs that a thread takes.
 #include "activations.cuh"
 #include "runs.cuh"
 
 constexpr int THREADS = 256;
-enum Role { SOURCE, A_SCALE, B_SCALE, C, BIAS, RESIDUAL, OUT_SCALE, AMAX_OUT, OUT, ROLES };
+enum Role { SOURCE, A_SCALE, B_SCALE, C, BIAS, PREACTIVATION, RESIDUAL, OUT_SCALE, AMAX_OUT, OUT, ROLES };
 
 struct Arguments {
   char* base[ROLES];
   double alpha, beta;
   i64 sizes[AXES], columns, source_rows, source_columns;
+  i64 fill;       // stands for an absent source
   i64 lines;      // the product of `sizes`
   i64 parts;      // groups of runs in a row
   i64 lane_bits;  // 2^lane_bits threads interleave their runs, so that unpacked accesses still coalesce
@@ -81,6 +83,10 @@ DEVICE void combine(Values& values, const Arguments& args, Role role, const Plac
   }
 }
 
+template <class T> DEVICE void store(const Values& values, const Arguments& args, Role role, const Place* places) {
+  if constexpr (present<T>) runs_of<T>(args, role, places).store(values);
+}
+
 DEVICE void record_amax(const Values& values, const int* lengths, u32* amax) {
   u32 largest = 0;
   UNROLL for (int r = 0; r < RUNS; ++r)
@@ -100,20 +106,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const __grid_consta
   wait_for_previous_kernel();
 
   Values values = {};
+  if (!present<SOURCE_T>) each(values, [&](REAL) { return REAL(args.fill); });
   combine<SOURCE_T>(values, args, SOURCE, places, [](REAL, REAL x) { return x; });
   combine<A_SCALE_T>(values, args, A_SCALE, places, times);
   combine<B_SCALE_T>(values, args, B_SCALE, places, times);
-  if (USE_ALPHA) each(values, [=](REAL x) { return alpha * x; });
+  if (ALPHA_POWER) each(values, [=](REAL x) { return ALPHA_POWER > 0 ? alpha * x : x / alpha; });
   if (beta != 0) combine<C_T>(values, args, C, places, [=](REAL x, REAL c) { return x + beta * c; });
   combine<BIAS_T>(values, args, BIAS, places, plus);
+  store<PREACTIVATION_T>(values, args, PREACTIVATION, places);
   each(values, [](REAL x) { return activate(ACTIVATION, x); });
   combine<RESIDUAL_T>(values, args, RESIDUAL, places, plus);
 
   const auto out = runs_of<OUT_T>(args, OUT, places);
   if (present<AMAX_OUT_T>) record_amax(values, out.length, reinterpret_cast<u32*>(args.base[AMAX_OUT]));
-  if (present<OUT_SCALE_T>) {
+  if (present<OUT_SCALE_T> && ONE_OUT_SCALE) {
     const REAL scale = read_element<float>(args.base[OUT_SCALE]);
     each(values, [=](REAL x) { return x / scale; });
+  } else {
+    combine<OUT_SCALE_T>(values, args, OUT_SCALE, places, [](REAL x, REAL scale) { return x / scale; });
   }
   out.store(values);
 }

@@ -53,15 +53,15 @@ template <class T, int COUNT> struct Runs {
 
   DEVICE bool packed() const {
     bool whole = packable;
-    UNROLL for (int r = 0; r < COUNT; ++r) whole &= length[r] == RUN;
+    UNROLL for (int r = 0; r < COUNT; ++r) whole &= length[r] % RUN == 0;
     return whole;
   }
 
   // All loads are issued before the first is used, so that enough bytes are in flight.
   template <class Real> DEVICE void load(Real (&values)[COUNT][RUN]) const {
     if (packed()) {
-      Packed<T> runs[COUNT];
-      UNROLL for (int r = 0; r < COUNT; ++r) runs[r].read(start[r]);
+      Packed<T> runs[COUNT] = {};
+      UNROLL for (int r = 0; r < COUNT; ++r) if (length[r]) runs[r].read(start[r]);
       UNROLL for (int r = 0; r < COUNT; ++r) runs[r].unpack(values[r]);
       return;
     }
@@ -75,6 +75,7 @@ template <class T, int COUNT> struct Runs {
 
   template <class Real> DEVICE void store(const Real (&values)[COUNT][RUN]) const {
     UNROLL for (int r = 0; r < COUNT; ++r) {
+      if (!length[r]) continue;
       Packed<T> run;
       run.pack(values[r]);
       if (packable && length[r] == RUN) {
@@ -86,5 +87,19 @@ template <class T, int COUNT> struct Runs {
       UNROLL for (int i = 0; i < RUN; ++i)
         if (i < length[r]) write_element(start[r] + i * step, elements[i]);
     }
+  }
+};
+
+// A strided matrix, as the host describes it in bytes.
+struct Matrix {
+  i64 batch, row, column, packable, rows, columns;
+
+  // The run from (row, column) becomes the r-th of `runs`. It is empty outside the matrix, or if not `wanted`.
+  template <class T, int COUNT>
+  DEVICE void aim(Runs<T, COUNT>& runs, int r, char* base, i64 at_row, i64 at_column, bool wanted = true) const {
+    runs.step = column;
+    runs.packable = packable;
+    runs.start[r] = base + at_row * row + at_column * column;
+    runs.length[r] = wanted && at_row < rows && at_column < columns ? min(columns - at_column, i64(RUN)) : 0;
   }
 };

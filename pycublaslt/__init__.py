@@ -12,10 +12,15 @@ from .errors import (
     UnavailableError,
     UnsupportedError,
 )
+from .layers.linear import Linear, MatmulBiasGelu, linear
+from .layers.mlp import MLP
+from .layers.state import Grads, Saved
+from .ops.elementwise import cast, quantize_blocks, quantize_rows
+from .ops.loss_scaler import LossScaler
 from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
-from .precision import Precision
+from .precision import AMPConfig, Precision
 from .routes import registered_routes
 from .runtime.bound import BoundCall
 from .runtime.cuda import gpu_available
@@ -26,6 +31,8 @@ from .runtime.store import cache_dir
 __version__ = "0.1.0"
 
 __all__ = [
+    "MLP",
+    "AMPConfig",
     "ArgumentError",
     "ArgumentTypeError",
     "BoundCall",
@@ -34,19 +41,28 @@ __all__ = [
     "CudaError",
     "DType",
     "Error",
+    "Grads",
+    "Linear",
+    "LossScaler",
+    "MatmulBiasGelu",
     "OutOfMemoryError",
     "Plan",
     "Precision",
+    "Saved",
     "Spec",
     "UnavailableError",
     "UnsupportedError",
     "cache_dir",
+    "cast",
     "clear_memory_cache",
     "cuda_data_type",
     "dtype",
     "gpu_available",
+    "linear",
     "matmul",
     "plan_matmul",
+    "quantize_blocks",
+    "quantize_rows",
     "registered_routes",
     "release_scratch",
     "scratch_usage",

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .dtypes import DType
-from .precision import NARROWED, Precision
+from .precision import CONVERTED, Precision, sum_type
 from .runtime.devices import Device
 from .runtime.views import View
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_erf", "silu")  # numbered in this order in the kernels
+SCALE_BLOCK = 128
 
 # What each operand's last two axes run along. All have the batch axes before them; "-" is an axis of its own.
 AXES = {
@@ -23,16 +24,22 @@ AXES = {
     "residual": "mn",
     "out_scale": "--",
     "amax_out": "--",
+    "preactivation": "mn",  # receives the activation's argument
+    "saved": "mn",  # such an argument: the product is multiplied by the activation's slope there
+    "activated": "mn",  # receives the activation of `saved`
+    "bias_grad": "-n",  # receives the sum of out's rows
 }
-WRITTEN = ("out", "amax_out")
+WRITTEN = ("out", "amax_out", "preactivation", "activated", "bias_grad")
 
 # What happens to the product, in order, and the fields of a problem that ask for it.
 STAGES = {
     "scale": ("a_scale", "b_scale"),
     "c": ("c",),
     "bias": ("bias",),
-    "activation": ("activation",),
+    "save": ("preactivation",),
+    "activation": ("activation", "saved"),
     "residual": ("residual",),
+    "gradients": ("bias_grad", "activated"),
     "narrow": ("out_scale", "amax_out"),
 }
 
@@ -54,6 +61,14 @@ class Problem(NamedTuple):
     residual: View | None = None
     out_scale: View | None = None
     amax_out: View | None = None
+    preactivation: View | None = None
+    saved: View | None = None
+    activated: View | None = None
+    bias_grad: View | None = None
+    fast_accumulation: bool = False
+    adds_to_bias_grad: bool = False
+    gradient: str | None = None  # "a" or "b", if FP8 must give that factor the wider range of E5M2
+    rows_axis: str = "m"  # which size is the caller's row count: "k" in a weight's gradient
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -72,6 +87,10 @@ class Problem(NamedTuple):
         return self.a.shape[-1]
 
     @property
+    def rows(self) -> int:
+        return self.k if self.rows_axis == "k" else self.m
+
+    @property
     def flops(self) -> int:
         return 2 * self.out.size * self.k
 
@@ -81,17 +100,38 @@ class Problem(NamedTuple):
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return tuple(stage for stage, fields in STAGES.items() if any(getattr(self, field) for field in fields))
+        # Quantizing makes scales, and alpha cannot be applied to integer sums.
+        scaled = self.precision is Precision.FP8 or (self.sum_type is DType.INT32 and self.out.dtype.is_float)
+        return tuple(
+            stage
+            for stage, fields in STAGES.items()
+            if any(getattr(self, field) for field in fields) or (scaled and stage == "scale")
+        )
 
     @property
     def factor_types(self) -> tuple[DType, DType]:
         """The types of a and b when they are multiplied."""
-        narrowed = NARROWED.get(self.precision)
-        return narrowed or self.a.dtype, narrowed or self.b.dtype
+        a, b = (
+            DType.FP8_E5M2 if role == self.gradient else CONVERTED.get(self.precision, view.dtype)
+            for role, view in (("a", self.a), ("b", self.b))
+        )
+        return a, b
 
     @property
     def sum_type(self) -> DType:
-        return DType.FP64 if self.a.dtype is DType.FP64 else DType.FP32
+        return sum_type(self.a.dtype)
+
+    @property
+    def scale_kind(self) -> str | None:
+        """The finer of the two scales: "one", "vector" or "block"."""
+        a_scale, b_scale = self.a_scale, self.b_scale
+        if self.precision is Precision.FP8:
+            return "vector"
+        if (a_scale and a_scale.shape[-1] > 1) or (b_scale and b_scale.shape[-2:] != (1, self.n)):
+            return "block"
+        if any(any(scale.steps) for scale in (a_scale, b_scale) if scale):
+            return "vector"
+        return "one" if a_scale or b_scale else None
 
     def with_views(self, views: dict[str, View]) -> "Problem":
         return self._replace(**views)  # type: ignore[arg-type]
@@ -118,8 +158,13 @@ class Problem(NamedTuple):
         products = (
             "tf32" if self.precision is Precision.TF32 else " x ".join(map(str, dict.fromkeys(self.factor_types)))
         )
-        extras = [self.activation or "" if stage == "activation" else stage for stage in self.stages]
+        names = {
+            "scale": f"{self.scale_kind or 'no'} scale",
+            "activation": f"{self.activation}{' slope' * bool(self.saved)}",
+        }
+        extras = [names.get(stage, stage) for stage in self.stages]
+        sums = "the tensor cores' own width" if self.fast_accumulation else self.sum_type
         return (
             f"{batch}(M, N, K) = ({self.m}, {self.n}, {self.k}), {self.a.dtype} @ {self.b.dtype} -> {self.out.dtype}, "
-            f"products in {products}, sums in {self.sum_type}{''.join(f', {extra}' for extra in extras)}"
+            f"products in {products}, sums in {sums}{''.join(f', {extra}' for extra in extras)}"
         )

@@ -9,16 +9,17 @@ import numpy as np
 
 from . import dtypes
 from .dtypes import DType, DTypeLike
-from .errors import ArgumentError, ArgumentTypeError
-from .precision import Precision, resolve
-from .problem import ACTIVATIONS, AXES, Problem
+from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .precision import AMPConfig, Precision, capability_of, resolve
+from .problem import ACTIVATIONS, AXES, SCALE_BLOCK, Problem
 from .runtime.devices import Device
 from .runtime.overlap import check_distinct_elements
-from .runtime.views import View
+from .runtime.views import View, ceil_div
 
 DEFAULT_WORKSPACE_LIMIT = 32 << 20
 WIDE_FLOATS = (DType.FP64, DType.FP32, DType.FP16, DType.BF16)
-_HOST_CAPABILITY = (9, 0)  # host arrays are narrowed as they would be on this GPU
+FP8_TYPES = (DType.FP8_E4M3, DType.FP8_E5M2)
+_LONGEST_INTEGER_SUM = (1 << 17) - 1  # 2^17 products of -128 and -128 overflow INT32
 
 
 class Request(NamedTuple):
@@ -28,6 +29,12 @@ class Request(NamedTuple):
     out_dtype: DType | None
     precision: Precision
     workspace_limit: int
+    fast_accumulation: bool = False
+    # For layers:
+    mixed_types: bool = False  # a and b may differ, because the precision converts them
+    a_is_gradient: bool = False
+    adds_to_bias_grad: bool = False
+    rows_axis: str = "m"
 
     @classmethod
     def parse(cls, activation: Any, out_dtype: DTypeLike, precision: Any, workspace_limit: Any) -> "Request":
@@ -36,7 +43,10 @@ class Request(NamedTuple):
             raise ArgumentError(f"activation: got {activation!r}; use one of {ACTIVATIONS}")
         limit = DEFAULT_WORKSPACE_LIMIT if workspace_limit is None else count("workspace_limit", workspace_limit)
         element = None if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
-        return cls(name, element, Precision.parse(precision), limit)
+        if precision is None:
+            return cls(name, element, Precision.DEFAULT, limit)
+        amp = precision if isinstance(precision, AMPConfig) else AMPConfig(precision)
+        return cls(name, element, amp.precision, limit, amp.fast_accumulation)
 
 
 def count(name: str, value: Any) -> int:
@@ -56,8 +66,11 @@ def coefficient(name: str, value: Any, problem: Problem) -> float:
                 f"{name}: got {type(value).__name__}; pass a real number, or use a_scale for a factor in an array"
             )
         value = math.inf if isinstance(value, int) and abs(value) > DType.FP64.max else float(value)
-    if not abs(value) <= problem.sum_type.max:
-        raise ArgumentError(f"{name}: got {value}; it must be finite in {problem.sum_type}")
+    real = DType.FP64 if problem.a.dtype is DType.FP64 else DType.FP32
+    if not abs(value) <= real.max:
+        raise ArgumentError(f"{name}: got {value}; it must be finite in {real}")
+    if problem.out.dtype is DType.INT32 and value not in ((1,) if name == "alpha" else (0, 1)):
+        raise ArgumentError(f"{name}: got {value}, but an int32 result is exact and unscaled; pass a float out_dtype")
     if name == "beta" and value and problem.c is None:
         raise ArgumentError(f"beta: got {value}, but there is no c for it to scale; pass c, or leave beta out")
     return value
@@ -75,41 +88,81 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
 
     *batch, m, n = full_shape
     for role, view in {**views, "out": out}.items():
-        if role in ("out", "c", "residual"):
-            matrices[role] = _restore_axes(_broadcast(view, result_shape, "the result's"), a, b)
+        if role in ("out", "c", "residual", "preactivation", "saved", "activated"):
+            matrices[role] = _restore_axes(broadcast(view, result_shape, "the result's"), a, b)
         elif role == "bias":
             if view.shape != (n,):
                 raise ArgumentError(f"bias has shape {view.shape}; it needs one value for each column, ({n},)")
             matrices[role] = view.broadcast_to(full_shape)
         elif role in ("a_scale", "b_scale"):
-            matrices[role] = _scale(view, tuple(batch), (m, 1) if role == "a_scale" else (1, n))
+            blocks = ceil_div(a.shape[-1], SCALE_BLOCK)
+            shapes = (
+                [(m, 1), (m, blocks)]
+                if role == "a_scale"
+                else [(1, n), (blocks, n), (blocks, ceil_div(n, SCALE_BLOCK))]
+            )
+            matrices[role] = _scale(view, tuple(batch), shapes if a.dtype.is_fp8 else shapes[:1])
+        elif role == "bias_grad":
+            matrices[role] = view.broadcast_to((*batch, 1, n))
         elif role in ("out_scale", "amax_out"):
             if view.size != 1 or (role == "amax_out" and view.alignment < 4):
                 raise ArgumentError(f"{role} has shape {view.shape}; it must be one aligned float32 value")
             matrices[role] = view._replace(shape=(), strides=()).broadcast_to((*batch, 1, 1))
 
-    precision = resolve(request.precision, a.dtype, _HOST_CAPABILITY if device.is_host else device.capability)
-    problem = Problem(device, precision, request.workspace_limit, a, b, out, request.activation)
-    return problem.with_views(_simplify_batch(matrices)), out
+    precision = resolve(request.precision, a.dtype, b.dtype, capability_of(device))
+    problem = Problem(
+        *(device, precision, request.workspace_limit, a, b, out, request.activation),
+        fast_accumulation=request.fast_accumulation,
+        adds_to_bias_grad=request.adds_to_bias_grad,
+        gradient="a" if request.a_is_gradient and precision is Precision.FP8 else None,
+        rows_axis=request.rows_axis,
+    ).with_views(_simplify_batch(matrices))
+    _check_arithmetic(problem)
+    return problem, out
 
 
 def _check_types(views: Mapping[str, View], request: Request) -> DType:
     """Returns the result's type."""
     a, b = views["a"].dtype, views["b"].dtype
-    if a is not b:
+    if a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
         raise ArgumentTypeError(f"a is {a} but b is {b}; their types must match, so cast one of them")
-    out_dtype = request.out_dtype or a
-    if "out" in views and views["out"].dtype is not out_dtype:
-        given = views["out"].dtype
+    if not a.is_float and a is not DType.INT8:
+        raise ArgumentTypeError(f"a and b are {a}; they must be of a float type, or int8")
+    out_dtype = request.out_dtype or (DType.BF16 if a.is_fp8 else DType.INT32 if a is DType.INT8 else a)
+    if "out" in views and (given := views["out"].dtype) is not out_dtype:
         raise ArgumentTypeError(
             f"out is {given}, but the result is {out_dtype}; pass out_dtype={str(given)!r} for that"
         )
-    types = {role: view.dtype for role, view in views.items() if role != "out"} | {"out_dtype": out_dtype}
-    for role, dtype in types.items():
-        allowed = (DType.FP32,) if role.endswith(("_scale", "amax_out")) else WIDE_FLOATS
-        if dtype not in allowed:
-            raise ArgumentTypeError(f"{role} is {dtype}; it must be {' or '.join(map(str, allowed))}")
+    if out_dtype is DType.INT32 and a is DType.INT8:
+        for name in sorted(views.keys() - {"a", "b", "c", "out"}) + ["activation"] * bool(request.activation):
+            raise ArgumentError(f"{name} cannot apply to an int32 result, which is exact; pass a float out_dtype")
+    elif not out_dtype.is_float:
+        raise ArgumentTypeError(f"out_dtype is {out_dtype}; it must be a float type, or int32 for int8 operands")
+    for role, view in views.items():
+        allowed: tuple[DType, ...] = WIDE_FLOATS if out_dtype.is_float else (DType.INT32,)
+        if role.endswith(("_scale", "amax_out")):
+            allowed = (DType.FP32,)
+        if role not in ("a", "b", "out") and view.dtype not in allowed:
+            raise ArgumentTypeError(f"{role} is {view.dtype}; it must be {' or '.join(map(str, allowed))}")
     return out_dtype
+
+
+def _check_arithmetic(problem: Problem) -> None:
+    in_fp8, blocks = problem.factor_types[0].is_fp8, problem.scale_kind == "block"
+    if problem.fast_accumulation and (blocks or not in_fp8):
+        raise ArgumentError(
+            "precision: fast_accumulation applies only to FP8 products without block scales; leave it out here"
+        )
+    if blocks and not in_fp8:
+        raise UnsupportedError(
+            "a_scale, b_scale: block scales need FP8 products; leave precision out, and keep one operand in E4M3"
+        )
+    if problem.precision is Precision.FP8 and (problem.a_scale or problem.b_scale):
+        raise ArgumentError('a_scale, b_scale: precision="fp8" makes its own scales; pass FP8 operands to use yours')
+    if problem.sum_type is DType.INT32 and problem.k > _LONGEST_INTEGER_SUM:
+        raise UnsupportedError(
+            f"a has {problem.k} columns, and int32 sums of more than {_LONGEST_INTEGER_SUM} can overflow; split K"
+        )
 
 
 def _as_matrices(a: View, b: View) -> tuple[dict[str, View], tuple[int, ...], tuple[int, ...]]:
@@ -145,22 +198,24 @@ def _restore_axes(view: View, a: View, b: View) -> View:
     return view._replace(shape=shape, strides=strides)
 
 
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in zip(shape[::-1], to[::-1]))
 
 
-def _broadcast(view: View, shape: tuple[int, ...], whose: str) -> View:
-    if not _broadcasts(view.shape, shape):
+def broadcast(view: View, shape: tuple[int, ...], whose: str) -> View:
+    if not broadcasts(view.shape, shape):
         raise ArgumentError(f"{view.slot} has shape {view.shape}, which does not broadcast to {whose}, {shape}")
     return view.broadcast_to(shape)
 
 
-def _scale(view: View, batch: tuple[int, ...], vector: tuple[int, int]) -> View:
+def _scale(view: View, batch: tuple[int, ...], shapes: list[tuple[int, int]]) -> View:
+    """One value counts as the first of the allowed shapes."""
     if view.size == 1:
-        return view._replace(shape=(), strides=()).broadcast_to((*batch, *vector))
-    if view.shape[-2:] != vector or not _broadcasts(view.shape[:-2], batch):
-        raise ArgumentError(f"{view.slot} has shape {view.shape}; it must be one value, or {vector}")
-    return view.broadcast_to((*batch, *vector))
+        return view._replace(shape=(), strides=()).broadcast_to((*batch, *shapes[0]))
+    if view.shape[-2:] not in shapes or not broadcasts(view.shape[:-2], batch):
+        listed = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ArgumentError(f"{view.slot} has shape {view.shape}; it must be one value, or {listed}")
+    return view.broadcast_to((*batch, *view.shape[-2:]))
 
 
 def _simplify_batch(views: dict[str, View]) -> dict[str, View]:

@@ -24,8 +24,11 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
-    """Keeps the tests out of the user's own cache."""
-    os.environ["PYCUBLASLT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Keeps the tests out of the user's own cache. Parallel workers share one, so that kernels compile once."""
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["PYCUBLASLT_CACHE_DIR"] = str(
+        (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"
+    )
 
 
 @pytest.fixture

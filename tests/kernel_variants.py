@@ -10,19 +10,33 @@ BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
 ADDEND = ["Absent", "__nv_bfloat16", "double"]
 SCALE = ["Absent", "float"]
 
+QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "bytewise": (0, 1)}
+
 SETTINGS = {
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
         "out_t": ["double", "int", *FLOATS, *BYTES],
-        **dict.fromkeys(("c_t", "bias_t", "residual_t"), ADDEND),
+        **dict.fromkeys(("c_t", "bias_t", "preactivation_t", "residual_t"), ADDEND),
         **dict.fromkeys(("a_scale_t", "b_scale_t", "out_scale_t", "amax_out_t"), SCALE),
         "real": ["float", "double"],
         "activation": range(5),
-        "use_alpha": (0, 1),
+        "alpha_power": (-1, 0, 1),
+        "one_out_scale": (0, 1),
         "axes": (1, 3),
         "runs": (1, 2),
         "bytewise": (0, 1),
     },
+    "gradient": {
+        "source_t": ["double", *FLOATS],
+        **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
+        "real": ["float", "double"],
+        "activation": range(5),
+        "derive": (0, 1),
+        "bytewise": (0, 1),
+    },
+    "quantize_tiles": QUANTIZER | {"tile_rows": (1, 128)},
+    "quantize_columns": QUANTIZER,
+    "loss_scale": {"update": (0, 1)},
 }
 
 

@@ -10,11 +10,15 @@ TYPES = {
     "fp32": np.float32,
     "fp16": np.float16,
     "bf16": ml_dtypes.bfloat16,
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+    "int8": np.int8,
+    "int32": np.int32,
 }
 NAMES = {np.dtype(scalar): name for name, scalar in TYPES.items()}
 ACTIVATIONS = [None, "relu", "gelu", "gelu_erf", "silu"]
 
-# From docs/accuracy.md, by how products are formed: u, and the limit on the error's norm.
+# From docs/precision.md, by how products are formed: u, and the limit on the error's norm.
 LIMITS = {
     "fp64": (2**-46, 2**-46),
     "fp32": (2**-17, 2**-17),
@@ -22,6 +26,10 @@ LIMITS = {
     "to tf32": (2.2e-3, 1.5e-3),
     "to fp16": (1.25e-3, 8e-4),
     "to bf16": (8.1e-3, 6e-3),
+    "fp8": (2**-8, 2**-8),
+    "to fp8": (0.135, 0.06),
+    "to fp8, gradient": (0.2, 0.09),
+    "int8": (2**-22, 0),
 }
 ACTIVATION_TERMS = {"fp64": 2**-50, "fp32": 2**-21}  # all others: 2**-16
 
@@ -37,6 +45,8 @@ def poisoned(shape, dtype="fp32"):
 
 def products(dtype, precision=None):
     name = NAMES[np.dtype(dtype)]
+    if name == "int8" or name.startswith("fp8"):
+        return name[:4].strip("_")
     if precision == "auto":
         precision = "bf16" if name == "fp32" else None
     if precision in (None, "default", "fp32", name) or (precision == "tf32" and name != "fp32"):
@@ -56,6 +66,23 @@ def activate(name, z):
     return z
 
 
+def slope(name, z):
+    """By a central difference in a wider type, so that no formula for a derivative is shared."""
+    if name in (None, "relu"):
+        return np.ones_like(z) if name is None else (z > 0).astype(z.dtype)
+    z, step = z.astype(np.longdouble), 2.0**-9
+    near, middle, far = (activate(name, z + i * step) - activate(name, z - i * step) for i in (1, 2, 3))
+    return ((45 * near - 9 * middle + far) / (60 * step)).astype(np.float64)
+
+
+def scaled(values, scale):
+    """An axis of `scale` that does not broadcast holds one value for each 128."""
+    for axis in (-2, -1) if scale.ndim > 1 else ():
+        if scale.shape[axis] not in (1, values.shape[axis]):
+            scale = np.delete(np.repeat(scale, 128, axis), np.s_[values.shape[axis] :], axis)
+    return values * scale
+
+
 class Expected:
     def __init__(self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, **arrays):
         wide = np.longdouble if a.dtype == np.float64 else np.float64
@@ -64,8 +91,8 @@ class Expected:
             return wide(absent) if arrays.get(name) is None else arrays[name].astype(wide)
 
         self.products = products(a.dtype, precision)
-        self.dtype = np.dtype(TYPES[out_dtype] if out_dtype else a.dtype)
-        left, right = a.astype(wide) * widened("a_scale", 1), b.astype(wide) * widened("b_scale", 1)
+        self.dtype = np.dtype(TYPES[out_dtype or "bf16"] if out_dtype or self.products == "fp8" else a.dtype)
+        left, right = scaled(a.astype(wide), widened("a_scale", 1)), scaled(b.astype(wide), widened("b_scale", 1))
         product, bias = alpha * (left @ right), widened("bias", 0)
         addend = 0 if beta == 0 else (1 if beta is None else beta) * widened("c", 0)
         self.preactivation = np.asarray(product + addend + bias)
@@ -82,7 +109,8 @@ class Expected:
         info = ml_dtypes.finfo(self.dtype)
         # A float64 result of narrower operands is only as good as its float32 sums.
         eps = max(float(info.eps), 0 if self.products == "fp64" else 2**-23)
-        error = abs(actual.astype(self.value.dtype) - self.value)
+        limit = float(info.max) if info.bits == 8 else np.inf  # FP8 saturates
+        error = abs(actual.astype(self.value.dtype) - np.clip(self.value, -limit, limit))
         sizes = (abs(self.unscaled) + self.terms) / abs(self.divisor)
         bound = 2 * eps * sizes + self.slack / abs(self.divisor) + float(info.smallest_normal)
         wrong = ~(error <= bound)

@@ -6,9 +6,11 @@ import pytest
 from backends import Host
 from problems import random_problem
 
+from pycublaslt.ops.steps import program_of
 from pycublaslt.request import Request, make_problem
 from pycublaslt.routes import ROUTES
-from pycublaslt.routes.bridge import bridges, lines_of, lower, slices
+from pycublaslt.routes.bridge import bridges, lower, slices
+from pycublaslt.routes.layout import lines_of
 from pycublaslt.runtime.devices import HOST
 from pycublaslt.runtime.operands import describe, read
 
@@ -20,10 +22,7 @@ def apply(views, pointers, product, activation, beta):
 
 
 def run_steps(steps, pointers, beta):
-    for step in steps:
-        source, padded = step.views["source"], np.zeros(step.views["out"].shape)
-        padded[tuple(map(slice, source.shape))] = source.at(pointers[source.slot]).astype(np.float64)
-        apply(step.views, pointers, padded, step.activation, beta)
+    program_of(steps, HOST).run(pointers, 0, 1.0, beta)
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -1,7 +1,10 @@
+import re
+import runpy
+
 import numpy as np
 import pytest
 from oracle import random
-from processes import python, start
+from processes import ROOT, python, start
 
 import pycublaslt as lt
 
@@ -26,3 +29,26 @@ def test_the_gpt2_example_from_a_file_twice(cache_dir, tmp_path):
     wrong_block = start(*command)
     assert "h.0.ln_2.weight" in wrong_block.communicate()[1]
     assert wrong_block.returncode == 1
+
+
+def run_in_this_process(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name", ["fp32", "tf32", "fp16", "bf16", "fp8", "int8", pytest.param("bare_binding", marks=pytest.mark.gpu)]
+)
+def test_an_example_stays_within_its_error_limit(name, monkeypatch, capsys):
+    assert re.search(r"relative error \S+ against float64, \S+ us", run_in_this_process(name, monkeypatch, capsys))
+
+
+def test_training_reaches_float32s_accuracy_in_every_precision(monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    results = re.findall(
+        r"(\w+): (\S+)% of held-out digits, (\d+)", run_in_this_process("train_digits", monkeypatch, capsys)
+    )
+    assert [(name, float(accuracy) > 95, skipped != "0") for name, accuracy, skipped in results] == [
+        (name, True, name == "fp16") for name in ("fp32", "bf16", "fp16", "fp8")
+    ]

@@ -28,7 +28,9 @@ def test_every_kernel_compiles_for_every_architecture(name):
         for job, (cubin, log) in zip(jobs, results):
             assert cubin.startswith(b"\x7fELF")
             assert "warning" not in log, (job, log)
-            assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)
+            # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
+            if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
+                assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):

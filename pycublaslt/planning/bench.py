@@ -30,6 +30,8 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
     values = generator.standard_normal(length)
     if role.endswith("_scale"):
         values = 1 + np.tanh(values) / 2
+    elif not view.dtype.is_float:
+        values = np.rint(2 * values)
     elif role in ("a", "b"):
         values /= max(problem.k, 1) ** 0.25
     return values.astype(view.dtype.numpy).view(np.uint8)
@@ -39,7 +41,8 @@ class Bench:
     """Holds one buffer for each operand. This class keeps them on the host, and `DeviceBench` on a GPU."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        # A slot for each role, so that roles which share one in the caller's problem get separate arrays here.
+        self.problem = problem.with_views({role: view._replace(slot=role) for role, view in problem.views.items()})
         self.beta = 1.0 if problem.c else 0.0
         self.pointers: dict[str, int] = {}
         self.spans: dict[str, tuple[int, int]] = {}  # each buffer's address and size
@@ -61,7 +64,7 @@ class Bench:
             lead = round_up(-low, SCRATCH_ALIGNMENT) + (view.base_alignment if view.base_alignment < 16 else 0)
             size = round_up(lead + high, SCRATCH_ALIGNMENT)
             address = self.allocate(size)
-            self.pointers[view.slot], self.spans[role] = address + lead, (address, size)
+            self.pointers[role], self.spans[role] = address + lead, (address, size)
             if role not in WRITTEN and view.size:
                 self.fill(address + lead + low, high - low, _random_bytes(role, view, self.problem))
 
@@ -81,7 +84,7 @@ class Bench:
         view, (address, size) = self.problem.views[role], self.spans[role]
         if not view.size:
             return np.empty(view.shape, view.dtype.numpy)
-        offset = self.pointers[view.slot] - address + view.offset
+        offset = self.pointers[role] - address + view.offset
         return np.ndarray(view.shape, view.dtype.numpy, self.fetch(address, size), offset, view.strides)
 
     def run_on_poison(self, program: Program) -> None:

@@ -44,19 +44,25 @@ def row_bucket(rows: int) -> int:
 
 def key_for(problem: Problem) -> dict[str, Any]:
     """Stored keys must keep matching, so a new field may only appear for problems that could not be stated before."""
-    device = problem.device
+    device, sizes = problem.device, {"m": problem.m, "n": problem.n, "k": problem.k}
     key: dict[str, Any] = {
         "device": [device.model, *device.capability, device.multiprocessors],
-        "sizes": [*problem.batch, row_bucket(problem.m), problem.n, problem.k],
+        "sizes": [
+            *problem.batch,
+            *(row_bucket(size) if axis == problem.rows_axis else size for axis, size in sizes.items()),
+        ],
         "precision": problem.precision.value,
         "activation": problem.activation,
         "workspace_limit": problem.workspace_limit,
         "operands": {
             role: [str(view.dtype), view.alignment, *view.strides]
-            + [size for size, axis in zip(view.shape[-2:], AXES[role]) if axis == "-" and size > 1]
+            + [size for size, axis in zip(view.shape[-2:], AXES[role]) if size != sizes.get(axis, 1)]
             for role, view in problem.views.items()
         },
     }
+    for field in ("fast_accumulation", "adds_to_bias_grad", "gradient", "rows_axis"):
+        if getattr(problem, field) != Problem._field_defaults[field]:
+            key[field] = getattr(problem, field)
     if not device.is_host:
         key["cublaslt"] = binding.version()
         key["environment"] = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}

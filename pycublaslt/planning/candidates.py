@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, UnsupportedError
+from ..ops.steps import program_of
 from ..problem import Problem
 from ..routes import ROUTES
 from ..routes.base import Route
 from ..routes.bridge import Bridge, Lowered, bridges, lower, slices
-from ..runtime.kernels import zeroing_launch
+from ..runtime.kernels import zeroing_program
 from ..runtime.programs import Program
 
 
@@ -91,7 +92,7 @@ def build(problem: Problem, candidate: Candidate) -> Program:
     """Checks the candidate against the problem, and raises `UnsupportedError` if it does not fit."""
     device, parts = problem.device, []
     if problem.amax_out and not device.is_host:
-        parts.append(Program((zeroing_launch(problem.amax_out._replace(shape=(), strides=())),)))
+        parts.append(zeroing_program(device, problem.amax_out))
     for index, lowered in enumerate(lowered_slices(problem, candidate)):
         route = ROUTES[candidate.route]
         try:
@@ -101,6 +102,15 @@ def build(problem: Problem, candidate: Candidate) -> Program:
             if not index or (settings := next(route.offers(lowered.core), None)) is None:
                 raise
             core = route.build(lowered.core, settings, lowered.scratch_bytes)
-        parts += [step.program(device) for step in lowered.prepare]
-        parts += [core, *(step.program(device) for step in lowered.finish)]
+        parts += [program_of(lowered.prepare, device), core, program_of(lowered.finish, device)]
     return Program.chain(parts)
+
+
+def prepare_for_similar(problem: Problem, chosen: Candidate) -> int:
+    """Loads the kernels that another row count might need, and returns the most scratch that it would take."""
+    most = 0
+    for route, bridge, lowered in ways(problem):
+        steps = program_of(lowered.prepare + lowered.finish, problem.device)
+        if route.name != chosen.route or len(bridge.fused) >= len(chosen.bridge.fused):
+            most = max(most, steps.scratch_bytes, lowered.scratch_bytes + route.most_workspace(lowered.core))
+    return most

@@ -8,10 +8,10 @@ from ..errors import ArgumentTypeError
 from ..precision import PrecisionLike
 from ..request import Request
 from ..runtime.calls import Call
-from ..runtime.operands import Array, Operand, Signature, describe, read
+from ..runtime.operands import Array, Operand, Signature, common_device, describe, read
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
-from .plan import ROLES, Plan
+from .plan import ROLES, Plan, views_of
 from .planner import memos, parse_tune
 
 TuneLike: TypeAlias = str | Mapping[str, Any]
@@ -54,7 +54,8 @@ def plan_matmul(
     """
     request, mode = Request.parse(activation, out_dtype, precision, workspace_limit), parse_tune(tune)
     *_, signature = read(ROLES, (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out))
-    return Plan(_factors_and_others(signature), request, mode, alpha, beta)
+    operands = _factors_and_others(signature)
+    return Plan(views_of(operands), common_device(operands), request, mode, alpha, beta)
 
 
 def matmul(
@@ -87,7 +88,7 @@ def matmul(
     key = mode, request, signature
     if (found := _one_shots.get(key)) is None:
         operands = _factors_and_others(signature)
-        plan = Plan(operands, request, mode)
+        plan = Plan(views_of(operands), common_device(operands), request, mode)
         found = _one_shots.keep(key, (plan, plan._call_for(operands)))
     plan, call = found
     call.run(held, pointers, stream, *plan._coefficients(alpha, beta))

@@ -8,11 +8,12 @@ from ..problem import WRITTEN, Problem
 from ..request import Request, coefficient, make_problem
 from ..runtime.bound import BoundCall
 from ..runtime.calls import Call
-from ..runtime.devices import device_name, using
-from ..runtime.operands import Array, Operand, Signature, common_device, describe, read
+from ..runtime.devices import Device, device_name, using
+from ..runtime.operands import Array, Operand, Signature, describe, read
 from ..runtime.programs import SCRATCH, Program
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
+from ..runtime.views import View
 from .candidates import candidates, lowered_slices, refusals
 from .planner import Tune, decide, decide_like
 
@@ -20,20 +21,24 @@ ROLES = ("a", "b", "out", "bias", "c", "residual", "a_scale", "b_scale", "out_sc
 _IN_PLACE = (("out", "c"), ("out", "residual"))
 
 
+def views_of(operands: Mapping[str, Operand]) -> dict[str, View]:
+    return {role: operand.view for role, operand in operands.items() if role != SCRATCH}
+
+
 class Plan:
     """Made by `plan_matmul`. It holds no operands, and may be shared by threads and streams."""
 
     def __init__(
         self,
-        operands: Mapping[str, Operand],
+        views: Mapping[str, View],
+        device: Device,
         request: Request,
         tune: Tune,
         alpha: float | None = None,
         beta: float | None = None,
     ) -> None:
-        views = {role: operand.view for role, operand in operands.items() if role != SCRATCH}
-        self._problem, out = make_problem(views, common_device(operands), request)
-        self._views, self._request, self._tune = views | {"out": out}, request, tune
+        self._problem, out = make_problem(views, device, request)
+        self._views, self._request, self._tune = {**views, "out": out}, request, tune
         self._alpha = 1.0 if alpha is None else coefficient("alpha", alpha, self._problem)
         self._beta = float("c" in views) if beta is None else coefficient("beta", beta, self._problem)
         self._decision = decide(self._problem, tune)
@@ -155,7 +160,7 @@ class Plan:
         return self._calls.keep(signature, self._call_for(describe(signature)))
 
     def _call_for(self, operands: Mapping[str, Operand]) -> Call:
-        views = {role: operand.view for role, operand in operands.items() if role != SCRATCH}
+        views = views_of(operands)
         self._check_fit(operands)
         problem, out = make_problem(views, self._problem.device, self._request)
         program = self._decision.program if problem == self._problem else self._programs.get(problem)

@@ -47,7 +47,7 @@ def decide(problem: Problem, tune: Tune) -> Decision:
             try:
                 return Decision(entry.choice, build(problem, entry.choice), "cache", entry)
             except UnsupportedError:
-                if entry.rows != problem.m:  # it still serves the rest of its bucket, so it is not replaced
+                if entry.rows != problem.rows:  # it still serves the rest of its bucket, so it is not replaced
                     tune = "heuristic"
         if tune == "cached":
             raise CacheMissError(

@@ -23,8 +23,8 @@ _one_at_a_time = threading.Lock()  # threads tuning together would time each oth
 
 
 class _Contest:
-    def __init__(self, problem: Problem, bench: Bench, progress: Any) -> None:
-        self.problem, self.bench, self.progress = problem, bench, progress
+    def __init__(self, bench: Bench, progress: Any) -> None:
+        self.problem, self.bench, self.progress = bench.problem, bench, progress
         self.times: dict[Candidate, float] = {}
         self.faults: dict[Candidate, str] = {}
 
@@ -84,17 +84,17 @@ def tune(problem: Problem, effort: str) -> Entry:
             disable=None,  # on a terminal only
         ) as progress,
     ):
-        contest = _Contest(problem, bench, progress)
+        contest = _Contest(bench, progress)
         contest.screen(entrants)
         if effort == "exhaustive":
             contest.search()
         order, verifier = contest.final(favourite), Verifier(bench) if problem.out.size else None
         for winner in order:
-            if fault := verifier and verifier.fault(build(problem, winner)):
+            if fault := verifier and verifier.fault(build(bench.problem, winner)):
                 contest.faults[winner] = fault
                 continue
             losers = [f"{contest.times[c]:.1f} us: {c}" for c in order if c != winner and c not in contest.faults][:5]
             losers += [f"rejected, {fault}: {c}" for c, fault in list(contest.faults.items())[-3:]]
-            return Entry(winner, effort, problem.m, contest.times[winner], len(contest.times), tuple(losers))
+            return Entry(winner, effort, problem.rows, contest.times[winner], len(contest.times), tuple(losers))
     candidate, fault = next(iter(contest.faults.items()))
     raise CudaError(f"no candidate ran {problem} correctly; the first, {candidate}, failed with: {fault}")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dtypes import DType
+from ..ops.host import saturated
 from ..precision import Precision
-from ..problem import AXES, WRITTEN, Problem
+from ..problem import AXES, SCALE_BLOCK, WRITTEN, Problem
 from ..routes.reference import evaluate
 from ..runtime.programs import Program
 from .bench import POISON, Bench
@@ -23,7 +25,11 @@ def _sample(size: int, count: int) -> NDArray[np.intp]:
 
 def _tolerance(problem: Problem) -> float:
     """For an element, as a share of its own size plus a typical one."""
-    products = 2**-8 if problem.precision is Precision.TF32 else 32 * problem.sum_type.eps * math.sqrt(problem.k + 64)
+    if problem.out.dtype is DType.INT32:
+        return 0
+    products = 32 * (DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32).eps * math.sqrt(problem.k + 64)
+    if problem.precision is Precision.TF32 or problem.factor_types[0].is_fp8:
+        products = 2**-8 * (1 + problem.fast_accumulation * math.sqrt(problem.k) / 8)
     return 2 * problem.out.dtype.eps + products
 
 
@@ -34,20 +40,27 @@ class Verifier:
         self._bench, problem = bench, bench.problem
         self._positions = {"m": _sample(problem.m, _SAMPLES), "n": _sample(problem.n, _SAMPLES)}
         inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
-        self._expected = evaluate(problem, inputs, 1.0, bench.beta)["out"]
-        typical = 1 + np.sqrt(np.mean(self._expected**2))
-        self._bound = _tolerance(problem) * (np.abs(self._expected) + typical)
+        self._expected = evaluate(problem, inputs, 1.0, bench.beta)
 
     def _part(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
-        batch = [_sample(size, 2) for size in array.shape[:-2]]
-        matrix = [self._positions.get(axis, np.arange(size)) for axis, size in zip(AXES[role], array.shape[-2:])]
-        return array[np.ix_(*batch, *matrix)]
+        indices = [_sample(size, 2) for size in array.shape[:-2]]
+        for axis, size in zip(AXES[role], array.shape[-2:]):
+            positions = self._positions.get(axis, np.arange(size))
+            indices.append(positions if positions[-1:].sum() < max(size, 1) else positions // SCALE_BLOCK)
+        return array[np.ix_(*indices)]
 
     def fault(self, program: Program) -> str | None:
+        problem = self._bench.problem
         self._bench.run_on_poison(program)
-        out = self._bench.array("out")
-        poison = int.from_bytes([POISON] * out.itemsize)
-        if self._bench.problem.out.dtype.is_float and out.view(f"u{out.itemsize}").max() == poison:
-            return "it left elements unwritten"
-        wrong = ~(np.abs(self._part("out", out).astype(np.float64) - self._expected) <= self._bound)
-        return f"{wrong.sum()} of {wrong.size} checked elements were wrong" if wrong.any() else None
+        for role in (role for role in WRITTEN if role in problem.views and AXES[role] == "mn"):
+            array, dtype = self._bench.array(role), problem.views[role].dtype
+            if dtype.is_float and array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize):
+                return "it left elements unwritten"
+            expected = saturated(self._expected[role], dtype)
+            bound = _tolerance(problem) * (
+                np.abs(expected) + 1 + np.sqrt(np.mean(self._expected["preactivation"] ** 2))
+            )
+            wrong = ~(np.abs(self._part(role, array).astype(np.float64) - expected) <= bound)
+            if wrong.any():
+                return f"{wrong.sum()} of {wrong.size} checked elements were wrong"
+        return None

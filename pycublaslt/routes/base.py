@@ -16,6 +16,10 @@ class Needs(NamedTuple):
 
     result_types: tuple[DType, ...]  # the widest first
     gains_from_padding: bool = False
+    k_last: bool = False  # both factors contiguous along K, and everything fully aligned
+    row_multiple: int = 1
+    scale_kinds: tuple[str, ...] = ()  # that it can fuse
+    bias_types: Mapping[DType, DType] = {}  # by the result's type, where they differ
     largest_batch: int = 65535  # a grid's limit
     largest_size: int = 1 << 27  # of M and N, so that a line's bytes fit 32 bits
 
@@ -45,6 +49,10 @@ class Route:
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         """Raises `UnsupportedError` for settings that are malformed or cannot run it."""
         raise NotImplementedError
+
+    def most_workspace(self, core: Problem) -> int:
+        """An upper bound over all settings."""
+        return 0
 
     def explain(self, settings: Settings) -> str:
         return self.name

@@ -5,92 +5,178 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..ops.finish import Finish, runs_down
+from ..ops.finish import Finish
+from ..ops.gradient import Gradient
+from ..ops.steps import Step, runs_down
 from ..precision import Precision
 from ..problem import Problem
-from ..runtime.programs import ScratchLayout
-from ..runtime.views import FULL_ALIGNMENT, View, alignment_of, round_up
+from ..runtime.views import FULL_ALIGNMENT, View, round_up
 from .base import Needs
-
-_LARGEST_PITCH = (1 << 31) - 1  # bytes
+from .layout import Preparation, lines_of, usable
 
 
 class Bridge(NamedTuple):
     pad: bool  # copy whatever is not fully aligned, which the fast kernels refuse
-    fused: tuple[str, ...]  # the first stages, which the core takes; the finish kernel takes the rest
+    fused: tuple[str, ...]  # the first stages, which the core takes; the finish steps take the rest
 
 
 class Lowered(NamedTuple):
     """The core's operands each have one batch axis, and lines that `lines_of` can describe."""
 
-    prepare: tuple[Finish, ...]
+    prepare: tuple[Step, ...]
     core: Problem
-    finish: tuple[Finish, ...]
+    finish: tuple[Step, ...]
     scratch_bytes: int
 
 
-class Lines(NamedTuple):
-    """A matrix as contiguous lines, `pitch` elements apart, which are its rows or else its columns."""
+def finish_steps(problem: Problem, rest: tuple[str, ...], source: View | None, scratch_start: int) -> tuple[Step, ...]:
+    """Applies the remaining stages to what the core left in `source`; None stands for zeros."""
+    left, out = problem.only(rest), problem.out
+    views = {role: view for role, view in left.views.items() if role not in ("a", "b")}
+    given = {"source": source} if source else {}
+    if not (problem.saved or problem.bias_grad):
+        broadcast = {role: view.broadcast_to(out.shape) for role, view in views.items()}
+        return (Finish(given | broadcast, left.activation, alpha_power=int(problem.sum_type is DType.INT32)),)
 
-    are_rows: bool
-    pitch: int
-
-
-def lines_of(view: View) -> Lines | None:
-    """Rows are preferred where an axis of length 1 leaves a choice."""
-    size = view.dtype.itemsize
-    for are_rows, matrix in ((True, view), (False, view.T)):
-        (count, length), (pitch, step) = matrix.shape[-2:], matrix.steps[-2:]
-        if (length == 1 or step == size) and (count == 1 or length * size <= pitch <= _LARGEST_PITCH):
-            return Lines(are_rows, pitch // size or length)
-    return None
-
-
-def _usable(view: View, shape: tuple[int, int], dtype: DType, pad: bool, rows_only: bool) -> bool:
-    """Whether a core can use the array in place."""
-    flat, lines = view.merge_axes(0, len(view.shape) - 2), lines_of(view)
-    if flat is None or lines is None or view.dtype is not dtype or view.shape[-2:] != shape or flat.strides[0] < 0:
-        return False
-    if alignment_of(view.alignment, *view.steps) < dtype.itemsize or (rows_only and not lines.are_rows):
-        return False
-    return not pad or alignment_of(view.alignment, flat.steps[0], lines.pitch * dtype.itemsize) == FULL_ALIGNMENT
-
-
-def _flatten(view: View) -> View:
-    flat = view.merge_axes(0, len(view.shape) - 2)
-    assert flat is not None
-    return flat
+    steps: list[Step] = []
+    scales = {role: views.pop(role).broadcast_to(out.shape) for role in ("a_scale", "b_scale") if role in views}
+    if scales or source is None:
+        source = source or out
+        steps.append(Finish(given | scales | {"out": source}))
+    derive = "activation" in rest
+    if problem.saved and problem.activated:
+        views["saved"] = problem.saved
+    if source == out and not derive:
+        del views["out"]
+    if views:
+        steps.append(
+            Gradient({"source": source, **views}, problem.activation, derive, problem.adds_to_bias_grad, scratch_start)
+        )
+    return tuple(steps)
 
 
-class _Lowering:
-    def __init__(self) -> None:
-        self.scratch = ScratchLayout()
-        self.prepare: list[Finish] = []
-
-    def copy(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool = True) -> View:
-        """A dense, padded copy. What the whole batch shares is copied once."""
-        batch = view.shape[:-2]
-        if not any(view.steps[:-2]):
-            view = view._replace(shape=view.shape[-2:], strides=view.strides[-2:])
-        target = self.scratch.take(dtype, (*view.shape[:-2], *(shape if by_rows else shape[::-1])))
-        target = target if by_rows else target.T
-        self.prepare.append(Finish({"source": view, "out": target}))
-        return target.broadcast_to((*batch, *shape))
-
-    def vector(self, view: View, length: int, dtype: DType) -> View:
-        """The first row of `view`, contiguous and aligned: the heuristic cannot be told of any other."""
-        row = view.narrow(-2, 0, 1)
-        if _usable(row, (1, length), dtype, False, True) and row.alignment == FULL_ALIGNMENT:
-            return row
-        return self.copy(row, (1, length), dtype)
+def _transposed(problem: Problem) -> Problem:
+    """out.T = b.T @ a.T, for a problem in which nothing tells rows from columns."""
+    flipped = {role: view.T for role, view in problem.views.items()}
+    gradient = {"a": "b", "b": "a", None: None}[problem.gradient]
+    return problem.with_views(flipped | {"a": flipped["b"], "b": flipped["a"]})._replace(gradient=gradient)
 
 
-def finish_for(problem: Problem, source: View | None) -> Finish:
-    """Applies all the problem's stages to a product."""
-    views = {
-        role: view.broadcast_to(problem.out.shape) for role, view in problem.views.items() if role not in ("a", "b")
-    }
-    return Finish(views if source is None else {"source": source, **views}, problem.activation)
+class _Lowering(Preparation):
+    """One bridge's work. Each method that may find the bridge inapplicable says so by returning None."""
+
+    def __init__(self, problem: Problem, needs: Needs, bridge: Bridge) -> None:
+        super().__init__()
+        self.problem, self.needs, self.fused = problem, needs, bridge.fused
+        self.rest = problem.stages[len(bridge.fused) :]
+        self.pad = bridge.pad or needs.k_last
+
+        # Both factors are handled with K last. Each keeps its orientation, and its contiguous axis gets padded.
+        self.factors = (problem.a, problem.b.T)
+        self.by_rows = [
+            needs.k_last or (lines.are_rows if (lines := lines_of(view)) else not runs_down(view))
+            for view in self.factors
+        ]
+        unit = FULL_ALIGNMENT // problem.factor_types[0].itemsize if self.pad else 1
+        self.m = round_up(problem.m, needs.row_multiple if self.by_rows[0] else unit)
+        self.n = round_up(problem.n, unit if problem.out.dtype.is_fp8 else min(unit, 8))
+        self.k = round_up(problem.k, unit if any(self.by_rows) else 1)
+
+    def lowered(self) -> Lowered | None:
+        a, b = self._factors()
+        problem, fused = self.problem, self.fused
+        if fused[-1:] == ("save",):  # the core's result is itself the pre-activation
+            assert problem.preactivation
+            result, fused = problem.preactivation, fused[:-1]
+            if result.dtype not in self.needs.result_types or not self._usable(result, result.dtype):
+                return None
+        else:
+            result = self._result()
+        direct, core = result == problem.out, problem.only(fused)
+        operands = self._fused_operands(core, result, copies_pay=direct or bool(self.rest))
+        if operands is None:
+            return None
+        core = core.with_views(
+            {role: view.flattened(2) for role, view in (operands | {"a": a, "b": b, "out": result}).items()}
+        )
+        core = core._replace(
+            precision=problem.precision if problem.precision is Precision.TF32 else Precision.DEFAULT, gradient=None
+        )
+        finish: tuple[Step, ...] = ()
+        if self.rest or not direct:
+            finish = finish_steps(problem, self.rest, result._replace(shape=problem.out.shape), self.scratch.size)
+        return Lowered(tuple(self.steps), core, finish, self.scratch.size)
+
+    def _usable(self, view: View, dtype: DType) -> bool:
+        return usable(view, (self.m, self.n), dtype, self.pad)
+
+    def _factors(self) -> tuple[View, View]:
+        shapes, types = ((self.m, self.k), (self.n, self.k)), self.problem.factor_types
+        if self.problem.precision is Precision.FP8:
+            (a, a_scale), (b, b_scale) = map(self.quantize, self.factors, shapes, types)
+            self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale.T)
+        else:
+            a, b = (
+                view if usable(view, shape, dtype, self.pad, self.needs.k_last) else self.copy(view, shape, dtype, rows)
+                for view, shape, dtype, rows in zip(self.factors, shapes, types, self.by_rows)
+            )
+        return a, b.T
+
+    def _result(self) -> View:
+        out, types = self.problem.out, self.needs.result_types
+        # An unfinished result must not overflow, or saturate, where the finished one would not.
+        short_range = out.dtype is DType.FP16 or out.dtype.is_fp8
+        dtype = out.dtype if out.dtype in types and not (self.rest and short_range) else types[0]
+        # out may be c or residual, so it cannot hold an unfinished result while they are unread.
+        if self._usable(out, dtype) and not {"c", "residual"} & set(self.rest):
+            return out
+        return self.scratch.take(dtype, (*self.problem.batch, self.m, self.n))
+
+    def _fused_operands(self, core: Problem, result: View, copies_pay: bool) -> dict[str, View] | None:
+        views = self._scales(core) if "scale" in self.fused else {}
+        if views is None:
+            return None
+        for role in ("c", "residual", "saved", "preactivation"):
+            if (view := getattr(core, role)) and self._usable(view, result.dtype):
+                views[role] = view
+            elif view and self.pad and copies_pay and view.dtype is result.dtype and role != "preactivation":
+                views[role] = self.copy(view, (self.m, self.n), result.dtype)  # no dearer than a finish kernel
+            elif view:
+                return None
+        if core.bias:
+            dtype = self.needs.bias_types.get(result.dtype, result.dtype)
+            if core.bias.dtype is not dtype and dtype.eps > self.problem.out.dtype.eps:
+                return None
+            views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
+        if core.bias_grad or core.activated or ((core.out_scale or core.amax_out) and not result.dtype.is_fp8):
+            return None
+        if core.out_scale:  # cores multiply by it
+            views["out_scale"] = self.ones((1, 1), divisor=core.out_scale)
+        return views | ({"amax_out": core.amax_out} if core.amax_out else {})
+
+    def _scales(self, core: Problem) -> dict[str, View] | None:
+        """Both of one kind, and laid out as cuBLASLt reads them: with M or N contiguous, or square blocks by N."""
+        kind = core.scale_kind
+        if kind not in self.needs.scale_kinds or (kind != "one" and math.prod(core.batch) > 1):
+            return None
+        depth = max(core.a_scale.shape[-1] if core.a_scale else 1, core.b_scale.shape[-2] if core.b_scale else 1)
+        views = {}
+        for role, given, size, length in (
+            ("a_scale", core.a_scale and core.a_scale.T, core.m, self.m),
+            ("b_scale", core.b_scale, core.n, self.n),
+        ):
+            if kind == "one":
+                if given:
+                    views[role] = self.dense(given.narrow(-1, 0, 1), (1, 1), DType.FP32)
+            elif given is None:
+                views[role] = self.ones((depth, length))
+            elif given.shape[-1] < size:
+                views[role] = self.dense(given.T, (given.shape[-1], round_up(depth, 4)), DType.FP32).T
+            else:
+                views[role] = self.dense(
+                    given.broadcast_to((*given.shape[:-2], depth, given.shape[-1])), (depth, length), DType.FP32
+                )
+        return {role: view.T if role == "a_scale" else view for role, view in views.items()}
 
 
 def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | None:
@@ -98,50 +184,11 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     stages = problem.stages
     if needs is None:
         return Lowered((), problem, (), 0) if bridge == (False, stages) else None
-    if bridge.fused != stages[: len(bridge.fused)] or "scale" in bridge.fused or "narrow" in bridge.fused:
+    if bridge.fused != stages[: len(bridge.fused)] or (problem.scale_kind == "block" and not bridge.fused):
         return None
-    rest = stages[len(bridge.fused) :]
-    if runs_down(problem.out) and not (problem.bias or problem.a_scale or problem.b_scale):
-        flipped = {role: view.T for role, view in problem.views.items()}
-        problem = problem.with_views(flipped | {"a": flipped["b"], "b": flipped["a"]})
-
-    # Both factors are handled with K last. Each keeps its orientation, and its contiguous axis is what gets padded.
-    work, factors = _Lowering(), (problem.a, problem.b.T)
-    by_rows = [lines.are_rows if (lines := lines_of(view)) else not runs_down(view) for view in factors]
-    unit = FULL_ALIGNMENT // problem.factor_types[0].itemsize if bridge.pad else 1
-    m = round_up(problem.m, 1 if by_rows[0] else unit)
-    n, k = round_up(problem.n, unit), round_up(problem.k, unit if any(by_rows) else 1)
-    a, b_t = (
-        view if _usable(view, shape, dtype, bridge.pad, False) else work.copy(view, shape, dtype, rows)
-        for view, shape, dtype, rows in zip(factors, ((m, k), (n, k)), problem.factor_types, by_rows)
-    )
-
-    # An unfinished result in FP16 could overflow where the finished one does not.
-    narrow_result = problem.out.dtype in needs.result_types and not (rest and problem.out.dtype is DType.FP16)
-    result_type = problem.out.dtype if narrow_result else needs.result_types[0]
-    # out may be c or residual, so it cannot hold an unfinished result while they are unread.
-    direct = _usable(problem.out, (m, n), result_type, bridge.pad, True) and not {"c", "residual"} & set(rest)
-    result = problem.out if direct else work.scratch.take(result_type, (*problem.batch, m, n))
-
-    core = problem.only(bridge.fused)
-    views = {"a": a, "b": b_t.T, "out": result}
-    for role, view in (("c", core.c), ("residual", core.residual)):
-        if view is not None and _usable(view, (m, n), result_type, bridge.pad, True):
-            views[role] = view
-        elif view is not None:
-            # A copy is no dearer than a finish kernel that would do nothing else.
-            if not (bridge.pad and view.dtype is result_type and (direct or rest)):
-                return None
-            views[role] = work.copy(view, (m, n), result_type)
-    if core.bias is not None:
-        if core.bias.dtype is not result_type and result_type.eps > problem.out.dtype.eps:
-            return None
-        views["bias"] = work.vector(core.bias, n, result_type).broadcast_to(result.shape)
-    core = core.with_views({role: _flatten(view) for role, view in views.items()})
-    core = core._replace(precision=Precision.TF32 if problem.precision is Precision.TF32 else Precision.DEFAULT)
-
-    finish = () if direct and not rest else (finish_for(problem.only(rest), result._replace(shape=problem.out.shape)),)
-    return Lowered(tuple(work.prepare), core, finish, work.scratch.size)
+    if runs_down(problem.out) and not (problem.bias or problem.a_scale or problem.b_scale or problem.bias_grad):
+        problem = _transposed(problem)
+    return _Lowering(problem, needs, bridge).lowered()
 
 
 def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
@@ -177,7 +224,13 @@ def _padding_pays(plain: Lowered, padded: Lowered) -> bool:
     """By an H100's rates: its kernels for unaligned operands reach 100 TFLOP/s, and the others six times that."""
 
     def microseconds(lowered: Lowered, flops_per_microsecond: float) -> float:
-        copies = sum(2 + step.bytes_moved / 2.3e6 for step in lowered.prepare + lowered.finish)
+        views = [
+            view
+            for step in lowered.prepare + lowered.finish
+            for role, view in step.views.items()
+            if role in ("source", "out")
+        ]
+        copies = sum(1 + view.size * view.dtype.itemsize / 2.3e6 for view in views)
         return copies + lowered.core.flops / flops_per_microsecond
 
     return microseconds(padded, 6e8) < microseconds(plain, 1e8)

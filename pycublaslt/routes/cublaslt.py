@@ -8,7 +8,7 @@ from .. import binding
 from ..binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme, Tile
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
-from ..precision import Precision
+from ..precision import LEAST_CAPABILITY, Precision
 from ..problem import Problem
 from ..runtime.programs import Program
 from .base import Needs, Route, Settings
@@ -33,6 +33,10 @@ def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | Non
         if largest_pitch_bytes >= 1 << 31:
             return "it overflows on lines that are 2 GiB or more apart"
     return None
+
+
+def _has_fine_scales(problem: Problem) -> bool:
+    return problem.device.capability == (9, 0) and binding.version() >= 120900
 
 
 def _forbidden_flags(core: Problem) -> int:
@@ -92,7 +96,7 @@ def _algo(gemm: Gemm, settings: Settings) -> Algo:
 
 class CublasLt(Route):
     name = "cublaslt"
-    accepts = "GPU arrays of FP64, FP32, FP16 or BF16, in batches; fuses c, bias, ReLU, GELU and a lone residual"
+    accepts = "GPU arrays of any float type or INT8; fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
@@ -101,17 +105,35 @@ class CublasLt(Route):
             return "there is nothing to multiply"
         if problem.k > (1 << 31) - 16:
             return "K does not fit 32 bits"
-        tensor_type = problem.precision is Precision.TF32 or DType.BF16 in problem.factor_types
-        if tensor_type and problem.device.capability < (8, 0):
-            return "TF32 and BF16 need compute capability 8.0; use FP16 or FP32"
+        factor, capability = problem.factor_types[0], problem.device.capability
+        if factor is DType.BF16 and capability < LEAST_CAPABILITY[Precision.BF16]:
+            return "BF16 needs compute capability 8.0; use FP16 or FP32"
+        if factor.is_fp8 and capability < LEAST_CAPABILITY[Precision.FP8]:
+            return 'FP8 products need compute capability 8.9; pass precision="bf16" to widen the operands'
+        if problem.scale_kind == "block" and not _has_fine_scales(problem):
+            return "block scales need compute capability 9.0 and cuBLASLt 12.9; use row scales"
+        if problem.scale_kind == "block" and problem.n > Needs._field_defaults["largest_size"]:
+            return "N is too large for block scales"
         return None
 
     def needs(self, problem: Problem) -> Needs:
-        factor = problem.factor_types[0]
-        return Needs(
-            result_types=(problem.sum_type, factor),
-            gains_from_padding=factor.bits == 16 or problem.precision is Precision.TF32,
+        factor, blocks = problem.factor_types[0], problem.scale_kind == "block"
+        if factor is DType.INT8:
+            return Needs(result_types=(DType.INT32,), k_last=True)
+        if not factor.is_fp8:
+            tensor_cores = factor.bits == 16 or problem.precision is Precision.TF32
+            return Needs(result_types=(problem.sum_type, factor), gains_from_padding=tensor_cores)
+        narrow_results = problem.factor_types if problem.scale_kind in (None, "one") else ()
+        needs = Needs(
+            result_types=(DType.FP32, DType.BF16, DType.FP16, *narrow_results),
+            k_last=True,
+            scale_kinds=("one", "vector", "block") if _has_fine_scales(problem) else ("one",),
+            bias_types=dict.fromkeys((DType.FP32, *narrow_results), DType.BF16),
         )
+        return needs._replace(row_multiple=4, largest_batch=1) if blocks else needs
+
+    def most_workspace(self, core: Problem) -> int:
+        return core.workspace_limit
 
     def offers(self, core: Problem) -> Iterator[Settings]:
         gemm = gemm_for(core)

@@ -1,9 +1,10 @@
 """The route for products with nothing to multiply."""
 
+from ..ops.steps import program_of
 from ..problem import Problem
 from ..runtime.programs import Program
 from .base import Route, Settings
-from .bridge import finish_for
+from .bridge import finish_steps
 
 
 class Empty(Route):
@@ -17,7 +18,8 @@ class Empty(Route):
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         self.refuse_settings(settings)
-        return finish_for(core._replace(a_scale=None, b_scale=None), None).program(core.device)
+        stages = tuple(stage for stage in core.stages if stage != "scale")
+        return program_of(finish_steps(core, stages, None, scratch_start), core.device)
 
     def explain(self, settings: Settings) -> str:
         return "the epilogue alone"

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 
+import numpy as np
+
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cuda, overlap, scratch, streams
 from .devices import Device
@@ -132,7 +134,10 @@ class Call:
         self.check_stream(stream)
         for role, allocate in self.allocators:
             held[role], pointers[role] = allocate()
-        self.launch(pointers, 0, alpha, beta)
+        if self.arena_bytes:
+            memory = np.empty(self.arena_bytes, np.uint8)
+            pointers[SCRATCH] = memory.ctypes.data
+        self.launch(self.with_aligned_scratch(pointers), 0, alpha, beta)
 
     def _allocate_for_graph(self, held: dict[str, Array], pointers: dict[str, int], stream: int) -> None:
         for role, allocate in self.allocators:

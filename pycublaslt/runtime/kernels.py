@@ -11,7 +11,7 @@ from typing import Any
 from . import compiler, cuda
 from .compiler import Specialization
 from .devices import Device, using
-from .programs import Launch
+from .programs import Program
 from .views import View
 
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
@@ -58,10 +58,15 @@ def _has_dependent_launch(device: Device) -> bool:
     return device.capability >= (9, 0) and cuda.check(cuda.driver().cuDriverGetVersion()) >= 12030  # in graphs too
 
 
-def kernel_launch(
+def integers(values: Sequence[int]) -> bytes:
+    """Constants for a kernel that declares them all as 64-bit."""
+    return struct.pack(f"@{len(values)}q", *values)
+
+
+def kernel_program(
     device: Device, kernel: Specialization, blocks: int, threads: int, arrays: Sequence[View | None], constants: bytes
-) -> Launch:
-    """A launch whose kernel calls `wait_for_previous_kernel` before it touches memory."""
+) -> Program:
+    """One launch, whose kernel calls `wait_for_previous_kernel` before it touches memory."""
     function, launch_kernel = _function_handle(kernel, device), _launch_function()
     places = [(view.slot, view.offset) if view else ("", 0) for view in arrays]
     pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
@@ -74,10 +79,17 @@ def kernel_launch(
         if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
             cuda.check((cuda.driver().CUresult(status),))
 
-    return launch
+    return Program((launch,))
 
 
-def zeroing_launch(view: View) -> Launch:
-    """Sets a dense array to zero."""
-    memset, size = cuda.runtime().memsetAsync, view.size * view.dtype.itemsize
-    return lambda pointers, stream, alpha, beta: memset(pointers[view.slot] + view.offset, 0, size, stream)
+def zeroing_program(device: Device, view: View) -> Program:
+    """Sets to zero all the bytes from an array's first to its last."""
+    start, end = view.extent
+
+    def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+        if device.is_host:
+            ctypes.memset(pointers[view.slot] + start, 0, end - start)
+        else:
+            cuda.runtime().memsetAsync(pointers[view.slot] + start, 0, end - start, stream)
+
+    return Program((launch,))

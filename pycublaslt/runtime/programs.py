@@ -24,6 +24,19 @@ class Program(NamedTuple):
         launches = tuple(launch for part in parts for launch in part.launches)
         return cls(launches, max((part.scratch_bytes for part in parts), default=0))
 
+    def with_temporaries(self, views: Iterable[View]) -> "Program":
+        """Gives each view's slot room in the scratch, beyond what the launches use for themselves."""
+        layout = ScratchLayout(round_up(self.scratch_bytes, SCRATCH_ALIGNMENT))
+        offsets = [(view.slot, layout.take(view.dtype, view.shape).offset) for view in views]
+        if not offsets:
+            return self
+
+        def place(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+            for slot, offset in offsets:
+                pointers[slot] = pointers.get(SCRATCH, 0) + offset
+
+        return Program((place, *self.launches), layout.size)
+
     def run(self, pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         for launch in self.launches:
             launch(pointers, stream, alpha, beta)

@@ -5,7 +5,7 @@ import threading
 from typing import NamedTuple
 
 from . import cuda, streams
-from .devices import Device
+from .devices import Device, using
 from .memory import DeviceMemory
 from .store import Memo
 from .views import round_up
@@ -97,6 +97,15 @@ def arena_for(device: Device, stream: int, capturing: bool) -> Arena:
         with _lock:
             arena = _eager.get(key) or _eager.keep(key, Arena(device, captured=False))
     return arena
+
+
+def reserve(device: Device, stream: int, size: int) -> None:
+    """Grows a stream's eager scratch ahead of its calls."""
+    with using(device):
+        if not cuda.runtime().streamIsCapturing(stream):
+            arena = arena_for(device, stream, False)
+            with arena.lock:
+                arena.reserve(size)
 
 
 class ScratchUsage(NamedTuple):

@@ -95,12 +95,28 @@ class View(NamedTuple):
         for length, step in zip(reversed(self.shape[start:stop]), reversed(self.strides[start:stop])):
             if length != 1 and size == 1:
                 stride = step
-            elif length != 1 and step != size * stride:
+            elif length != 1 and step != size * stride and self.size:
                 return None
             size *= length
         return self._replace(
             shape=(*self.shape[:start], size, *self.shape[stop:]),
             strides=(*self.strides[:start], stride, *self.strides[stop:]),
+        )
+
+    def merge_leading(self, keep: int) -> "View | None":
+        """With all axes but the last `keep` as one."""
+        return self.merge_axes(0, len(self.shape) - keep)
+
+    def flattened(self, keep: int) -> "View":
+        """As `merge_leading`, for a view that is known to allow it."""
+        flat = self.merge_leading(keep)
+        assert flat is not None
+        return flat
+
+    def split_rows(self, sizes: tuple[int, ...]) -> "View":
+        """A matrix with its rows spread over axes of these sizes."""
+        return self._replace(
+            shape=(*sizes, self.shape[1]), strides=(*dense_strides(sizes, self.strides[0]), self.strides[1])
         )
 
     def at(self, pointer: int) -> NDArray[Any]:

@@ -1,0 +1,1 @@
+"""Layers: code that turns a forward or backward pass into ordinary plans."""

@@ -1,0 +1,25 @@
+"""What passes between a forward pass, a backward pass and the optimiser."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..runtime.operands import Array
+
+
+@dataclass(frozen=True)
+class Grads:
+    """A backward pass's results; None where one was not asked for. An `MLP` fills `up` and `down`."""
+
+    input: Array | None = None
+    weight: Array | None = None
+    bias: Array | None = None
+    up: "Grads | None" = None
+    down: "Grads | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """What `forward_train` keeps for `backward`: the caller's own `x`, and the other `arrays` by name."""
+
+    layer: object
+    arrays: Mapping[str, Array]

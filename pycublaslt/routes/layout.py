@@ -1,0 +1,79 @@
+"""Which layouts a core can use in place, and the copies that give it the others."""
+
+from typing import NamedTuple
+
+from ..dtypes import DType
+from ..ops.finish import Finish
+from ..ops.quantize import quantize_steps
+from ..ops.steps import Step
+from ..runtime.programs import ScratchLayout
+from ..runtime.views import FULL_ALIGNMENT, View, alignment_of
+
+_LARGEST_PITCH = (1 << 31) - 1  # bytes
+
+
+class Lines(NamedTuple):
+    """A matrix as contiguous lines, `pitch` elements apart, which are its rows or else its columns."""
+
+    are_rows: bool
+    pitch: int
+
+
+def lines_of(view: View) -> Lines | None:
+    """Rows are preferred where an axis of length 1 leaves a choice."""
+    size = view.dtype.itemsize
+    for are_rows, matrix in ((True, view), (False, view.T)):
+        (count, length), (pitch, step) = matrix.shape[-2:], matrix.steps[-2:]
+        if (length == 1 or step == size) and (count == 1 or length * size <= pitch <= _LARGEST_PITCH):
+            return Lines(are_rows, pitch // size or length)
+    return None
+
+
+def usable(view: View, shape: tuple[int, int], dtype: DType, aligned: bool, rows_only: bool = True) -> bool:
+    """Whether a core can use the array in place. `aligned` asks full alignment of every line."""
+    flat, lines = view.merge_leading(2), lines_of(view)
+    if flat is None or lines is None or view.dtype is not dtype or view.shape[-2:] != shape or flat.strides[0] < 0:
+        return False
+    if alignment_of(view.alignment, *view.steps) < dtype.itemsize or (rows_only and not lines.are_rows):
+        return False
+    return not aligned or alignment_of(view.alignment, flat.steps[0], lines.pitch * dtype.itemsize) == FULL_ALIGNMENT
+
+
+def _shared(view: View) -> View:
+    """Without its batch axes, if one matrix serves them all."""
+    return view if any(view.steps[:-2]) else view._replace(shape=view.shape[-2:], strides=view.strides[-2:])
+
+
+class Preparation:
+    """Collects the steps before a core, and the scratch that they fill."""
+
+    def __init__(self) -> None:
+        self.scratch = ScratchLayout()
+        self.steps: list[Step] = []
+
+    def copy(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool = True) -> View:
+        """A dense copy, padded with zeros."""
+        source = _shared(view)
+        target = self.scratch.take(dtype, (*source.shape[:-2], *(shape if by_rows else shape[::-1])))
+        target = target if by_rows else target.T
+        self.steps.append(Finish({"source": source, "out": target}))
+        return target.broadcast_to((*view.shape[:-2], *shape))
+
+    def dense(self, view: View, shape: tuple[int, int], dtype: DType) -> View:
+        """A bias or scales, contiguous and aligned: the heuristic cannot be told of any other."""
+        fits = view.dtype is dtype and view.shape[-2:] == shape and view.alignment == FULL_ALIGNMENT
+        return view if fits and _shared(view).is_dense else self.copy(view, shape, dtype)
+
+    def ones(self, shape: tuple[int, int], divisor: View | None = None) -> View:
+        target = self.scratch.take(DType.FP32, shape)
+        self.steps.append(Finish({"out": target} | ({"out_scale": _shared(divisor)} if divisor else {}), fill=1))
+        return target
+
+    def quantize(self, view: View, shape: tuple[int, int], dtype: DType) -> tuple[View, View]:
+        """Padded codes, and a scale for each of their rows."""
+        source = _shared(view)
+        codes = self.scratch.take(dtype, (*source.shape[:-2], *shape))
+        scales = self.scratch.take(DType.FP32, (*source.shape[:-2], shape[0], 1))
+        self.steps += quantize_steps(source, codes, scales, self.scratch)
+        batch = view.shape[:-2]
+        return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
