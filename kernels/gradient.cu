@@ -68,7 +68,8 @@ DEVICE void take_rows(const Arguments& args, REAL (&sums)[RUN], i64 row, i64 end
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gradient(const __grid_constant__ Arguments args) {
-  const u32 band = blockIdx.x / u32(args.strips), strip = blockIdx.x - band * u32(args.strips);
+  // Last rows first: a product has just written them, so they may still be in L2.
+  const u32 block = gridDim.x - 1 - blockIdx.x, band = block / u32(args.strips), strip = block - band * u32(args.strips);
   const i64 first_column = i64(strip) * RUN << args.lane_bits;
   const i64 column = first_column + (threadIdx.x & ((1 << args.lane_bits) - 1)) * RUN;
   const i64 end = min((band + 1) * args.band_rows, args.matrix[SOURCE].rows), step = RUNS * (THREADS >> args.lane_bits);

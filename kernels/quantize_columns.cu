@@ -1,64 +1,103 @@
 // Quantizes each column of a matrix by its own largest magnitude, and writes the codes transposed: what FP8 tensor
 // cores need of an operand whose summed axis is not the contiguous one. The codes may be padded with zeros.
 //
-// A block takes a strip of columns and reads it twice. A thread transposes a square of RUN by RUN in registers.
+// A cluster takes a strip of columns and reads it twice; sharing it keeps the strips in flight few enough for L2.
+// Without clusters, one block does. A thread transposes DEPTH rows of one run in registers.
 #include "dynamic_scale.cuh"
 
-constexpr int THREADS = 512, MOST_LANES = 8;
+constexpr int THREADS = 256, LANES = 4, STRIP = LANES * RUN, DEPTH = RUN * (PACKED && sizeof(SOURCE_T) == 2 ? 2 : 1);
+constexpr int PER_WORD = 4 / sizeof(SOURCE_T);
 
 struct Arguments {
   char* base[ROLES];
   double alpha, beta;
-  i64 lane_bits;  // a strip is 2^lane_bits runs wide
-  i64 strips;     // in one matrix of the batch
+  i64 strips;   // in one matrix of the batch
+  i64 cluster;  // blocks for each
   Matrix matrix[ROLES];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantize_columns(const __grid_constant__ Arguments args) {
-  __shared__ u32 strip_largest[MOST_LANES * RUN];
-  const Matrix &source = args.matrix[SOURCE], &codes = args.matrix[CODES], &scales = args.matrix[SCALES];
-  const u32 lanes = 1 << args.lane_bits, lane = threadIdx.x & (lanes - 1), batch = blockIdx.x / u32(args.strips);
-  const i64 column = ((blockIdx.x - batch * args.strips) * lanes + lane) * RUN;
-  const i64 first_row = (threadIdx.x >> args.lane_bits) * RUN, step = (THREADS >> args.lane_bits) * RUN;
+// The largest of one shared word over the cluster's blocks. No block leaves while another may read it.
+DEVICE u32 cluster_max(const u32* word, u32 blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) {
+    u32 largest = 0;
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    for (u32 rank = 0; rank < blocks && threadIdx.x < STRIP; ++rank) {
+      u32 theirs;
+      asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.u32 %0, [at];}"
+                   : "=r"(theirs) : "r"(u32(__cvta_generic_to_shared(word))), "r"(rank) : "memory");
+      largest = max(largest, theirs);
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    return largest;
+  }
+#endif
+  __syncthreads();
+  return *word;
+}
 
-  float square[RUN][RUN];
-  const auto load = [&](i64 row) {
-    Runs<SOURCE_T, RUN> runs;
-    UNROLL for (int r = 0; r < RUN; ++r) source.aim(runs, r, args.base[SOURCE] + batch * source.batch, row + r, column);
-    runs.load(square);
+extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const __grid_constant__ Arguments args) {
+  __shared__ u32 block_largest[STRIP];
+  __shared__ float inverses[STRIP];
+  const Matrix &source = args.matrix[SOURCE], &codes = args.matrix[CODES], &scales = args.matrix[SCALES];
+  const u32 cluster = args.cluster, rank = blockIdx.x % cluster, strip = blockIdx.x / cluster, lane = threadIdx.x % LANES;
+  const u32 batch = strip / u32(args.strips);
+  const i64 first_column = (strip - batch * args.strips) * STRIP, column = first_column + lane * RUN;
+  const int first_row = (rank * THREADS + threadIdx.x) / LANES * DEPTH, step = cluster * THREADS / LANES * DEPTH;
+  const int width = min(source.columns - column, i64(RUN)), rows = source.rows, padded_rows = codes.columns;
+  char* const from = args.base[SOURCE] + batch * source.batch + column * source.column;
+  char* const to = args.base[CODES] + batch * codes.batch + column * codes.row;
+
+  Raw raws[DEPTH];
+  const auto load = [&](int row) {
+    UNROLL for (int r = 0; r < DEPTH; ++r)
+      raws[r] = read_run(from + (row + r) * source.row, source.column, row + r < rows ? width : 0);
   };
-  if (threadIdx.x < MOST_LANES * RUN) strip_largest[threadIdx.x] = 0;
+  if (threadIdx.x < STRIP) block_largest[threadIdx.x] = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
-  u32 largest[RUN] = {};
-  _Pragma("unroll 1") for (i64 row = first_row; row < source.rows; row += step) {
-    load(row);
-    UNROLL for (int r = 0; r < RUN; ++r)
-      UNROLL for (int i = 0; i < RUN; ++i) largest[i] = max(largest[i], magnitude_bits(square[r][i]));
+  u32 largest[Raw::WORDS] = {};
+  int row = first_row - step;
+  _Pragma("unroll 1") while (row + step < padded_rows) {
+    load(row += step);
+    UNROLL for (int r = 0; r < DEPTH; ++r)
+      UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raws[r].words[i]);
   }
   UNROLL for (int i = 0; i < RUN; ++i) {
-    for (u32 distance = 16; distance >= lanes; distance /= 2)
-      largest[i] = max(largest[i], __shfl_xor_sync(~0u, largest[i], distance));
-    if (threadIdx.x % 32 < lanes) atomicMax(strip_largest + lane * RUN + i, largest[i]);
+    u32& word = largest[i / PER_WORD];
+    if (i % PER_WORD == 0)
+      UNROLL for (int distance = 16; distance >= LANES; distance /= 2) word = larger(word, __shfl_xor_sync(~0u, word, distance));
+    if (threadIdx.x % 32 < LANES) atomicMax(block_largest + lane * RUN + i, PER_WORD == 1 ? word : word >> i % 2 * 16 & 0xffff);
+  }
+  const u32 of_column = cluster_max(block_largest + threadIdx.x % STRIP, cluster);
+  if (threadIdx.x < STRIP) {
+    const float scale = scale_for(of_column);
+    inverses[threadIdx.x] = 1 / scale;
+    if (rank == 0 && first_column + threadIdx.x < scales.rows)
+      *scale_address(args.base[SCALES], scales, batch, first_column + threadIdx.x, 0) = scale;
   }
   __syncthreads();
 
-  float inverse[RUN];
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    const float scale = scale_for(strip_largest[lane * RUN + i]);
-    inverse[i] = 1 / scale;
-    if (first_row == 0 && column + i < scales.rows)
-      *scale_address(args.base[SCALES], scales, batch, column + i, 0) = scale;
-  }
-  _Pragma("unroll 1") for (i64 row = first_row; row < codes.columns; row += step) {
-    load(row);
+  // Backwards: the last rows are still in registers, and those before them likeliest to be in L2.
+  _Pragma("unroll 1") while (row >= first_row) {
     UNROLL for (int i = 0; i < RUN; ++i) {
-      float line[1][RUN];
-      UNROLL for (int r = 0; r < RUN; ++r) line[0][r] = square[r][i] * inverse[i];
-      Runs<CODES_T, 1> runs;
-      codes.aim(runs, 0, args.base[CODES] + batch * codes.batch, column + i, row);
-      runs.store(line);
+      const float inverse = inverses[lane * RUN + i];
+      float line[DEPTH / RUN][1][RUN];
+      UNROLL for (int r = 0; r < DEPTH; ++r) {
+        float values[RUN];
+        raws[r].unpack(values);
+        line[r / RUN][0][r % RUN] = values[i] * inverse;
+      }
+      if (column + i >= codes.rows) break;
+      if constexpr (DEPTH == RUN) {
+        write_run(to + i * codes.row + row, padded_rows - row, line[0]);
+      } else {
+        Packed<CODES_T> low, high;
+        low.pack(line[0][0]), high.pack(line[DEPTH / RUN - 1][0]);
+        *reinterpret_cast<uint4*>(to + i * codes.row + row) = {low.words[0], low.words[1], high.words[0], high.words[1]};
+      }
     }
+    if ((row -= step) >= first_row) load(row);
   }
 }

@@ -1,7 +1,11 @@
 // Loads and stores of a run: the RUN elements of one row that a thread handles together.
-// Setting: BYTEWISE is 1 if some element is not aligned to its own size.
+// Settings: BYTEWISE is 1 if some element is not aligned to its own size, and PACKED if every run is whole and packed.
 #pragma once
 #include "numbers.cuh"
+
+#ifndef PACKED
+#define PACKED 0
+#endif
 
 constexpr int RUN = 8;
 
@@ -54,7 +58,7 @@ template <class T, int COUNT> struct Runs {
   DEVICE bool packed() const {
     bool whole = packable;
     UNROLL for (int r = 0; r < COUNT; ++r) whole &= length[r] % RUN == 0;
-    return whole;
+    return PACKED || whole;
   }
 
   // All loads are issued before the first is used, so that enough bytes are in flight.
@@ -78,7 +82,7 @@ template <class T, int COUNT> struct Runs {
       if (!length[r]) continue;
       Packed<T> run;
       run.pack(values[r]);
-      if (packable && length[r] == RUN) {
+      if (PACKED || (packable && length[r] == RUN)) {
         run.write(start[r]);
         continue;
       }

@@ -10,7 +10,7 @@ BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
 ADDEND = ["Absent", "__nv_bfloat16", "double"]
 SCALE = ["Absent", "float"]
 
-QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "bytewise": (0, 1)}
+QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "packed": (0, 1), "bytewise": (0, 1)}
 
 SETTINGS = {
     "finish": {
@@ -31,10 +31,11 @@ SETTINGS = {
         **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
         "real": ["float", "double"],
         "activation": range(5),
+        "packed": (0, 1),
         "derive": (0, 1),
         "bytewise": (0, 1),
     },
-    "quantize_tiles": QUANTIZER | {"tile_rows": (1, 128)},
+    "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "runs": (2, 4)},
     "quantize_columns": QUANTIZER,
     "loss_scale": {"update": (0, 1)},
 }

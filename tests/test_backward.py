@@ -175,6 +175,16 @@ def test_fused_and_unfused_candidates_have_the_same_derivative(gpu, monkeypatch,
         assert (False, ("bias", "save", "activation")[:fused_stages]) in used
 
 
+def test_build_can_plan_the_accumulating_pass(backend, cache_dir):
+    arrays = [backend.put(array) for array in parameters()]
+    lt.Linear(*arrays).build(rows=[32], tune="measure", train=True, accumulate="fp32")
+    layer, buffers = lt.Linear(*arrays, tune="cached"), lt.Grads(None, *map(backend.put, parameters(dtype="fp32")))
+    y, saved = layer.forward_train(backend.put(random((20, 72), "bf16")))
+    assert layer.backward(y, saved, accumulate_into=buffers).weight is buffers.weight
+    with pytest.raises(lt.CacheMissError):
+        layer.backward(y, saved)
+
+
 def test_a_tuned_mlp_accumulates_and_repeats_its_bits(backend, cache_dir):
     up = lt.Linear(*map(backend.put, parameters(256, 64)), activation="gelu")
     mlp = lt.MLP(up, lt.Linear(*map(backend.put, parameters(64, 256)))).build(rows=[1024], tune="measure", train=True)

@@ -197,10 +197,12 @@ class Layer:
         residual: bool = False,
         out_dtype: DTypeLike = None,
         train: bool = False,
+        accumulate: DTypeLike = None,
     ) -> Self:
         """Plans every bucket up to `max_rows`, or just `rows`, for an `x` of `dtype`, by default the weight's.
 
         Afterwards no such call on the current stream compiles, waits or grows scratch. Builds add up.
+        `train` plans the backward pass too, and `accumulate` its form that adds into buffers of that type.
         """
         if (max_rows is None) == (rows is None):
             raise ArgumentError("max_rows, rows: give exactly one, as in build(max_rows=4096) or build(rows=[1, 16])")
@@ -210,8 +212,11 @@ class Layer:
         mode = None if tune is None else parse_tune(tune)
         if rows is None:  # odd counts may take other copies than the buckets' tops
             counts += [size for size in (3, counts[-1] - 1) if 0 < size < counts[-1]]
-        options = dtype, residual, out_dtype
-        passes = [work for size in counts for work in self._passes(size, *options, train, mode)]
+        if accumulate is not None and not train:
+            raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
+        passes = [
+            work for size in counts for work in self._passes(size, dtype, residual, out_dtype, train, mode, accumulate)
+        ]
         if mode is not None:
             self._retune("auto" if mode in ("measure", "exhaustive") else mode)
         for work in passes:
@@ -230,7 +235,14 @@ class Layer:
         self._tune = tune
 
     def _passes(
-        self, rows: int, dtype: DTypeLike, residual: bool, out_dtype: DTypeLike, train: bool, tune: Tune | None
+        self,
+        rows: int,
+        dtype: DTypeLike,
+        residual: bool,
+        out_dtype: DTypeLike,
+        train: bool = False,
+        tune: Tune | None = None,
+        accumulate: DTypeLike = None,
     ) -> list[Pass]:
         """For contiguous arrays: inference, and with `train` also both passes of training."""
         operands = self._operands()
@@ -247,6 +259,12 @@ class Layer:
                 self._forward(passes[-1], result, training)
             if train:
                 kept = {view.slot: view for view in passes[-1].results if view.slot != "out"}
+                if accumulate is not None:
+                    buffers = (
+                        View.dense(f"{slot}_grad", dtypes.dtype(accumulate, "accumulate"), view.shape)
+                        for slot, view in parameters.items()
+                    )
+                    kept |= {view.slot: view for view in buffers}
                 passes.append(Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))}, tune))
                 self._backward(passes[-1], self._gradient_names())
         return passes

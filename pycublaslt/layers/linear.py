@@ -73,7 +73,7 @@ class Linear(Layer):
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None) -> Plan:
         """The plan that a call on a contiguous `x` of that many rows would use."""
-        return self._passes(count("rows", rows), dtype, residual, out_dtype, False, None)[0].plans[0]
+        return self._passes(count("rows", rows), dtype, residual, out_dtype)[0].plans[0]
 
     def _projection(self, work: Pass, prefix: str = "") -> Projection:
         return Projection(work, prefix, self._request, self._tune, self._stored_k_first)

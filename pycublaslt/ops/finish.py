@@ -10,7 +10,7 @@ from ..dtypes import DType
 from ..problem import ACTIVATIONS, WRITTEN
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.kernels import integers, kernel_program
+from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.programs import SCRATCH, Program
 from ..runtime.views import View, ceil_div
 from . import host
@@ -96,7 +96,7 @@ class Finish(NamedTuple):
         for view in arrays:
             constants += [*view.steps, is_packable(view) and not lane_bits] if view else [0] * (len(sizes) + 2)
         return kernel_program(
-            device, self.specialization(), ceil_div(threads, THREADS), THREADS, arrays, integers(constants)
+            device, self.specialization(), Grid(ceil_div(threads, THREADS), THREADS), arrays, integers(constants)
         )
 
     def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:

@@ -9,15 +9,15 @@ from ..dtypes import DType
 from ..problem import ACTIVATIONS, WRITTEN
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.kernels import integers, kernel_program
+from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.programs import Program, ScratchLayout
 from ..runtime.views import View, ceil_div, round_up
 from . import host
-from .steps import RUN, is_bytewise, lane_bits_for, matrix_constants, type_settings
+from .steps import RUN, is_bytewise, is_packed, lane_bits_for, matrix_constants, type_settings
 
 ROLES = ("source", "saved", "out", "activated", "sums")  # as in gradient.cu
 THREADS = 256
-BAND_PASSES = 8  # over its rows that a block makes, with one row for each group of threads
+_THREAD_ROWS = 16  # the fewest that a thread takes, unless the matrix ends first
 _MOST_BANDS = 1024
 
 
@@ -49,7 +49,7 @@ class Gradient(NamedTuple):
         if not columns or not (rows or total):
             return Program()
         lane_bits = lane_bits_for(columns)
-        band_rows = round_up(max(1, ceil_div(rows, _MOST_BANDS)), BAND_PASSES * THREADS >> lane_bits)
+        band_rows = round_up(max(1, ceil_div(rows, _MOST_BANDS)), _THREAD_ROWS * THREADS >> lane_bits)
         bands = ceil_div(rows, band_rows)
         if total is None or bands <= 1:
             return self._pass(device, views | ({"sums": total} if total else {}), lane_bits, band_rows, self.accumulate)
@@ -68,13 +68,16 @@ class Gradient(NamedTuple):
             **type_settings(ROLES, views),
             real=self._real.kernel_name,
             activation=ACTIVATIONS.index(self.activation) if "saved" in views else 0,
+            packed=all(is_packed(view) for role, view in views.items() if role != "sums"),
             derive=self.derive and "saved" in views,
             bytewise=is_bytewise(views.values()),
         )
         (rows, columns), arrays = views["source"].shape, [views.get(role) for role in ROLES]
         strips = ceil_div(columns, RUN << lane_bits)
         constants = integers([lane_bits, strips, band_rows, accumulate, *matrix_constants(arrays)])
-        return kernel_program(device, kernel, strips * max(1, ceil_div(rows, band_rows)), THREADS, arrays, constants)
+        return kernel_program(
+            device, kernel, Grid(strips * max(1, ceil_div(rows, band_rows)), THREADS), arrays, constants
+        )
 
     def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
         inputs = {"saved": arrays["saved"]} if "saved" in arrays else {}

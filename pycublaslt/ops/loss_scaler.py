@@ -15,7 +15,7 @@ from ..runtime import cuda
 from ..runtime.calls import Call
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device, parse_device, using
-from ..runtime.kernels import kernel_program, zeroing_program
+from ..runtime.kernels import Grid, kernel_program, zeroing_program
 from ..runtime.operands import Array, Operand
 from ..runtime.programs import Program
 from ..runtime.streams import StreamLike
@@ -159,7 +159,7 @@ class LossScaler:
         if not device.is_host:
             kernel = Specialization.of("loss_scale", update="scale" in views)
             arrays = [views.get(role) for role in ("flag", "scale", "clean_steps")]
-            return kernel_program(device, kernel, 1, 1, arrays, struct.pack("@ffq", growth, backoff, interval))
+            return kernel_program(device, kernel, Grid(1, 1), arrays, struct.pack("@ffq", growth, backoff, interval))
 
         def compute(arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, Any]:
             if "scale" not in arrays:

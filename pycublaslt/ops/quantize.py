@@ -6,17 +6,17 @@ from typing import NamedTuple
 from ..errors import UnsupportedError
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.kernels import integers, kernel_program
+from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.programs import Program, ScratchLayout
-from ..runtime.views import View, ceil_div, round_up
+from ..runtime.views import View, alignment_of, ceil_div, round_up
 from . import host
 from .finish import Finish
-from .steps import RUN, Step, is_bytewise, matrix_constants, runs_down, type_settings
+from .steps import RUN, Step, is_bytewise, is_packed, matrix_constants, runs_down, type_settings
 
 # As in the two kernels.
 ROLES = ("source", "codes", "scales")
 _MOST_THREADS = 512
-_RUNS = 4
+_COLUMN_THREADS, _STRIP_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
 
 
 class Quantize(NamedTuple):
@@ -41,26 +41,43 @@ class Quantize(NamedTuple):
                 ROLES[1:],
                 lambda arrays, *_: dict(zip(ROLES[1:], host.quantize(arrays["source"], codes.dtype, tile))),
             )
-        if self.block is None and runs_down(source):
-            name, source, threads = "quantize_columns", source.T, _MOST_THREADS
-            # The widest strips that still give every multiprocessor one.
-            runs = codes.shape[0] * ceil_div(codes.shape[1], RUN)
-            lane_bits = min(3, max(1, (runs // device.multiprocessors).bit_length() - 1))
-            strips = ceil_div(codes.shape[1], RUN << lane_bits)
-            blocks, constants = codes.shape[0] * strips, [lane_bits, strips]
-        else:
-            name, row_runs = "quantize_tiles", ceil_div(tile[1], RUN)
-            chunks = ceil_div(tile[0] * row_runs, _RUNS * _MOST_THREADS)
-            team = ceil_div(tile[0] * row_runs, _RUNS * chunks)
-            team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
-            threads = team if team > 32 else 128
-            blocks, constants = ceil_div(scales.size * team, threads), [tile[1], scales.size, team]
+        return self._by_columns(device) if self.block is None and runs_down(source) else self._by_tiles(device, tile)
+
+    def _launch(
+        self, device: Device, name: str, source: View, grid: Grid, constants: list[int], **settings: int
+    ) -> Program:
+        arrays = [source, self.views["codes"], self.views["scales"]]
         types = type_settings(ROLES[:2], self.views)
         kernel = Specialization.of(
-            name, **types, tile_rows=tile[0], largest_code=int(codes.dtype.max), bytewise=is_bytewise([source])
+            name, **types, largest_code=int(arrays[1].dtype.max), bytewise=is_bytewise([source]), **settings
         )
-        arrays = [source, codes, scales]
-        return kernel_program(device, kernel, blocks, threads, arrays, integers(constants + matrix_constants(arrays)))
+        return kernel_program(device, kernel, grid, arrays, integers(constants + matrix_constants(arrays)))
+
+    def _by_tiles(self, device: Device, tile: tuple[int, int]) -> Program:
+        source, codes, scales = (self.views[role] for role in ROLES)
+        packed = is_packed(source) and is_packed(codes)
+        runs = 16 // source.dtype.itemsize if packed else 2  # 128 bytes in flight for each thread
+        rows, columns = tile
+        across = scales.shape[-1]
+        if self.block and rows == 1:
+            team, columns, across = columns // RUN, columns * runs, ceil_div(across, runs)
+        else:
+            tile_runs = rows * ceil_div(columns, RUN)
+            team = ceil_div(tile_runs, runs * ceil_div(tile_runs, runs * _MOST_THREADS))
+            team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
+        tiles, threads = scales.shape[0] * scales.shape[1] * across, team if team > 32 else 128
+        grid, constants = Grid(ceil_div(tiles * team, threads), threads), [columns, across, tiles, team]
+        settings = {"packed": packed, "runs": runs, "block_rows": rows if self.block else 0}
+        return self._launch(device, "quantize_tiles", source, grid, constants, **settings)
+
+    def _by_columns(self, device: Device) -> Program:
+        source, codes = self.views["source"].T, self.views["codes"]
+        count, columns, rows = codes.shape
+        packed = is_packed(source) and alignment_of(codes.alignment, rows) == 16
+        strips = ceil_div(columns, _STRIP_COLUMNS)
+        cluster = min(8, 1 << (ceil_div(rows, _BLOCK_ROWS) - 1).bit_length()) if device.capability >= (9, 0) else 1
+        grid = Grid(count * strips * cluster, _COLUMN_THREADS, cluster=cluster)
+        return self._launch(device, "quantize_columns", source, grid, [strips, cluster], packed=packed)
 
 
 def quantize_steps(

@@ -30,6 +30,11 @@ def is_packable(view: View) -> bool:
     return aligned and view.strides[-1] == size
 
 
+def is_packed(view: View) -> bool:
+    """Whether its rows consist of such runs alone."""
+    return is_packable(view) and view.shape[-1] % RUN == 0
+
+
 def is_bytewise(views: Iterable[View]) -> bool:
     return any(alignment_of(view.alignment, *view.steps) < view.dtype.itemsize for view in views)
 

@@ -60,7 +60,7 @@ def key_for(problem: Problem) -> dict[str, Any]:
             for role, view in problem.views.items()
         },
     }
-    for field in ("fast_accumulation", "adds_to_bias_grad", "gradient", "rows_axis"):
+    for field in ("fast_accumulation", "gradient", "rows_axis"):
         if getattr(problem, field) != Problem._field_defaults[field]:
             key[field] = getattr(problem, field)
     if not device.is_host:

@@ -39,11 +39,11 @@ def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tu
 
 def _torch_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
     torch = sys.modules["torch"]
-    element = getattr(torch, dtype.numpy.name)
+    element, sizes = getattr(torch, dtype.numpy.name), shape or ((),)  # torch parses separate sizes faster
     device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
 
     def allocate() -> tuple[Any, int]:
-        tensor = torch.empty(shape, dtype=element, device=device)
+        tensor = torch.empty(*sizes, dtype=element, device=device)
         return tensor, tensor.data_ptr()
 
     return allocate

@@ -6,7 +6,7 @@ import struct
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import compiler, cuda
 from .compiler import Specialization
@@ -15,8 +15,8 @@ from .programs import Program
 from .views import View
 
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
-# CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, allowed
-_DEPENDENT_LAUNCH = ctypes.create_string_buffer(struct.pack("@I4xi60x", 6, 1))
+_ATTRIBUTE = struct.Struct("@I4x3I52x")  # CUlaunchAttribute: its id, and the first words of its value
+_CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
 
 _loaded: dict[tuple[Specialization, Device], Any] = {}  # never unloaded: a caller's graph may point at any of them
 
@@ -63,14 +63,29 @@ def integers(values: Sequence[int]) -> bytes:
     return struct.pack(f"@{len(values)}q", *values)
 
 
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    cluster: int = 1
+
+
+@functools.cache
+def _attributes(cluster: int, dependent: bool) -> tuple[Any, int]:
+    rows = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+    rows += [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] * dependent
+    return ctypes.create_string_buffer(b"".join(rows)), len(rows)
+
+
 def kernel_program(
-    device: Device, kernel: Specialization, blocks: int, threads: int, arrays: Sequence[View | None], constants: bytes
+    device: Device, kernel: Specialization, grid: Grid, arrays: Sequence[View | None], constants: bytes
 ) -> Program:
     """One launch, whose kernel calls `wait_for_previous_kernel` before it touches memory."""
     function, launch_kernel = _function_handle(kernel, device), _launch_function()
+    blocks, threads, cluster = grid
     places = [(view.slot, view.offset) if view else ("", 0) for view in arrays]
     pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
-    attributes, count = ctypes.addressof(_DEPENDENT_LAUNCH), int(_has_dependent_launch(device))
+    buffer, count = _attributes(cluster, _has_dependent_launch(device))
+    attributes = ctypes.addressof(buffer)
     byref, c_char_p = ctypes.byref, ctypes.c_char_p
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
