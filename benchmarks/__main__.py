@@ -14,7 +14,7 @@ from pathlib import Path
 import pycublaslt as lt
 from pycublaslt import binding
 
-SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels")
+SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats")
 
 
 def versions():
@@ -50,8 +50,11 @@ def main():
     results = {"versions": versions()}
     print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))
     options.json.parent.mkdir(parents=True, exist_ok=True)
+    kernels = lt.cache_dir().absolute() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["PYCUBLASLT_CACHE_DIR"] = folder  # everything is tuned afresh
+        Path(folder, "kernels").symlink_to(kernels)
+        os.environ["PYCUBLASLT_CACHE_DIR"] = folder  # everything is tuned afresh, but not compiled afresh
         for suite in options.suites or SUITES:
             report = importlib.import_module(f"benchmarks.{suite}").run()
             print(f"\n{report}", flush=True)

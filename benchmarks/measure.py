@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import cupy
 import torch
 
+import pycublaslt as lt
+
 COLD_BYTES = 200e6
 LAYER_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
 
@@ -22,6 +24,11 @@ def as_cupy(tensor):
 
 def cold_copies(weight):
     return [weight, *(weight.clone() for _ in range(int(COLD_BYTES // weight.nbytes)))]
+
+
+def cold_quantized(dense, policy):
+    weight = lt.quantize(dense, policy)
+    return [weight, *(lt.QuantizedWeight.concat([weight]) for _ in range(int(COLD_BYTES // weight.nbytes)))]
 
 
 def check(result, expected, limit=1e-2):

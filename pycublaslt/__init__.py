@@ -20,7 +20,10 @@ from .ops.loss_scaler import LossScaler
 from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
+from .policies import NoWeightQuant, PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, QuantPolicy
 from .precision import AMPConfig, Precision
+from .quant.quantizer import quantize
+from .quant.weight import QuantizedWeight
 from .routes import registered_routes
 from .runtime.bound import BoundCall
 from .runtime.cuda import gpu_available
@@ -45,9 +48,16 @@ __all__ = [
     "Linear",
     "LossScaler",
     "MatmulBiasGelu",
+    "NoWeightQuant",
     "OutOfMemoryError",
+    "PerChannelFp8",
+    "PerChannelInt8",
+    "PerGroupFp4",
+    "PerGroupInt4",
     "Plan",
     "Precision",
+    "QuantPolicy",
+    "QuantizedWeight",
     "Saved",
     "Spec",
     "UnavailableError",
@@ -61,6 +71,7 @@ __all__ = [
     "linear",
     "matmul",
     "plan_matmul",
+    "quantize",
     "quantize_blocks",
     "quantize_rows",
     "registered_routes",

@@ -111,11 +111,10 @@ class Problem(NamedTuple):
     @property
     def factor_types(self) -> tuple[DType, DType]:
         """The types of a and b when they are multiplied."""
-        a, b = (
-            DType.FP8_E5M2 if role == self.gradient else CONVERTED.get(self.precision, view.dtype)
-            for role, view in (("a", self.a), ("b", self.b))
-        )
-        return a, b
+        converted = DType.FP32 if self.precision is Precision.FP32 else CONVERTED.get(self.precision)
+        a = converted or self.a.dtype
+        b = converted or (a if self.b.packed else self.b.dtype)
+        return DType.FP8_E5M2 if self.gradient == "a" else a, DType.FP8_E5M2 if self.gradient == "b" else b
 
     @property
     def sum_type(self) -> DType:
@@ -163,8 +162,9 @@ class Problem(NamedTuple):
             "activation": f"{self.activation}{' slope' * bool(self.saved)}",
         }
         extras = [names.get(stage, stage) for stage in self.stages]
+        weight = self.b.packed.policy if self.b.packed else self.b.dtype
         sums = "the tensor cores' own width" if self.fast_accumulation else self.sum_type
         return (
-            f"{batch}(M, N, K) = ({self.m}, {self.n}, {self.k}), {self.a.dtype} @ {self.b.dtype} -> {self.out.dtype}, "
+            f"{batch}(M, N, K) = ({self.m}, {self.n}, {self.k}), {self.a.dtype} @ {weight} -> {self.out.dtype}, "
             f"products in {products}, sums in {sums}{''.join(f', {extra}' for extra in extras)}"
         )

@@ -109,7 +109,7 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
                 raise ArgumentError(f"{role} has shape {view.shape}; it must be one aligned float32 value")
             matrices[role] = view._replace(shape=(), strides=()).broadcast_to((*batch, 1, 1))
 
-    precision = resolve(request.precision, a.dtype, b.dtype, capability_of(device))
+    precision = resolve_for(request.precision, a, b, device)
     problem = Problem(
         *(device, precision, request.workspace_limit, a, b, out, request.activation),
         fast_accumulation=request.fast_accumulation,
@@ -121,10 +121,23 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
     return problem, out
 
 
+def resolve_for(asked: Precision, a: View, b: View, device: Device) -> Precision:
+    if not b.packed:
+        return resolve(asked, a.dtype, b.dtype, capability_of(device))
+    if asked is Precision.FP8:
+        raise UnsupportedError('precision: "fp8" activations are not available with a quantized weight; leave it out')
+    resolved = resolve(asked, a.dtype, a.dtype, capability_of(device))
+    # These two forbid rounding the weight to the activations' 16 bits.
+    return asked if asked in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16 else resolved
+
+
 def _check_types(views: Mapping[str, View], request: Request) -> DType:
     """Returns the result's type."""
     a, b = views["a"].dtype, views["b"].dtype
-    if a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
+    if views["b"].packed:
+        if a not in WIDE_FLOATS:
+            raise ArgumentTypeError(f"a is {a}; a quantized weight takes {' or '.join(map(str, WIDE_FLOATS))}")
+    elif a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
         raise ArgumentTypeError(f"a is {a} but b is {b}; their types must match, so cast one of them")
     if not a.is_float and a is not DType.INT8:
         raise ArgumentTypeError(f"a and b are {a}; they must be of a float type, or int8")

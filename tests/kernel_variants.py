@@ -2,8 +2,14 @@
 
 import itertools
 import random
+import re
 
+from pycublaslt import DType, QuantPolicy
+from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Format
+from pycublaslt.routes import decode
+from pycublaslt.routes.tilings import ROW_CLASSES, tilings
 from pycublaslt.runtime.compiler import Specialization
+from pycublaslt.runtime.devices import Device
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
@@ -12,7 +18,23 @@ SCALE = ["Absent", "float"]
 
 QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "packed": (0, 1), "bytewise": (0, 1)}
 
+WEIGHT = {"code": range(4), "group": (0, 16, 32, 64, 128), "scale_t": FLOATS, "zero_points": (0, 1), "factors": (0, 1)}
+
 SETTINGS = {
+    "pack_codes": WEIGHT,
+    "dequantize": WEIGHT | {"reordered": (0, 1), "out_t": ["double", *FLOATS], "packed": (0, 1), "bytewise": (0,)},
+    "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
+    "gather_columns": {"unused": (0,)},
+    "decode": {
+        "code": list(CODES),
+        "group": (None, *GROUP_SIZES),
+        "scale_type": SCALE_TYPES,
+        "zero_points": (False, True),
+        "activations": (DType.BF16, DType.FP16),
+        "rows": ROW_CLASSES,
+        "n": (4096, 6144, 28672),
+        "offer": (0, 1, 4, -1),
+    },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
         "out_t": ["double", "int", *FLOATS, *BYTES],
@@ -57,6 +79,17 @@ def covering(options):
     return rows
 
 
+def decode_variant(arch, code, group, scale_type, zero_points, activations, rows, n, offer):
+    """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
+    capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
+    device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
+    layout = Format.of(QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, True)
+    offers = list(tilings(rows, layout, device))
+    return decode.specialization(layout, activations, offers[offer % len(offers)])
+
+
 def variants(name, architectures):
     rows = covering({"arch": architectures, **SETTINGS[name]})
+    if name == "decode":
+        return [(row["arch"], decode_variant(**row)) for row in rows]
     return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]

@@ -30,6 +30,8 @@ LIMITS = {
     "to fp8": (0.135, 0.06),
     "to fp8, gradient": (0.2, 0.09),
     "int8": (2**-22, 0),
+    "weight to bf16": (4.2e-3, 3e-3),
+    "weight to fp16": (1.25e-3, 8e-4),
 }
 ACTIVATION_TERMS = {"fp64": 2**-50, "fp32": 2**-21}  # all others: 2**-16
 
@@ -84,13 +86,15 @@ def scaled(values, scale):
 
 
 class Expected:
-    def __init__(self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, **arrays):
+    def __init__(
+        self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, formed=None, **arrays
+    ):
         wide = np.longdouble if a.dtype == np.float64 else np.float64
 
         def widened(name, absent):
             return wide(absent) if arrays.get(name) is None else arrays[name].astype(wide)
 
-        self.products = products(a.dtype, precision)
+        self.products = formed or products(a.dtype, precision)
         self.dtype = np.dtype(TYPES[out_dtype or "bf16"] if out_dtype or self.products == "fp8" else a.dtype)
         left, right = scaled(a.astype(wide), widened("a_scale", 1)), scaled(b.astype(wide), widened("b_scale", 1))
         product, bias = alpha * (left @ right), widened("bias", 0)

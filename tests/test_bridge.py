@@ -35,7 +35,7 @@ def test_every_bridge_keeps_the_result(seed):
     problem, _ = make_problem({role: item.view for role, item in describe(signature).items()}, HOST, request)
     needs = ROUTES["cublaslt"].needs(problem)
     if seed % 3 == 0:
-        needs = needs._replace(largest_batch=2, largest_size=64)
+        needs = needs._replace(largest_batch=2, largest_rows=64, largest_columns=64)
     ways = list(bridges(next(slices(problem, needs)), needs))
     assert ways
     for bridge, _ in ways:

@@ -13,7 +13,7 @@ WHERE = "NVIDIA" if lt.gpu_available() else "No GPU"
 
 def test_the_demo(cache_dir):
     output = python("examples/demo.py", "--rows", 64)
-    assert all(word in output for word in (WHERE, "relative error", "measured"))
+    assert all(word in output for word in (WHERE, "relative error", "measured", "int4"))
 
 
 def test_the_gpt2_example_from_a_file_twice(cache_dir, tmp_path):
@@ -38,7 +38,18 @@ def run_in_this_process(name, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["fp32", "tf32", "fp16", "bf16", "fp8", "int8", pytest.param("bare_binding", marks=pytest.mark.gpu)]
+    "name",
+    [
+        "fp32",
+        "tf32",
+        "fp16",
+        "bf16",
+        "fp8",
+        "int8",
+        "w8a16",
+        "w4a16",
+        pytest.param("bare_binding", marks=pytest.mark.gpu),
+    ],
 )
 def test_an_example_stays_within_its_error_limit(name, monkeypatch, capsys):
     assert re.search(r"relative error \S+ against float64, \S+ us", run_in_this_process(name, monkeypatch, capsys))

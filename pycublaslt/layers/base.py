@@ -1,5 +1,6 @@
 """The methods that all layers share. A subclass says what its passes consist of."""
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Self
 
@@ -65,7 +66,7 @@ class Layer:
 
     @property
     def dtype(self) -> DType:
-        """The weight's type."""
+        """The weight's type; for a quantized one, FP16 if its scales are, else BF16."""
         return next(iter(self._operands().values())).view.dtype
 
     @property
@@ -164,7 +165,10 @@ class Layer:
         asked = [needs] if isinstance(needs, str) or not isinstance(needs, Iterable) else list(needs)
         for name in asked:
             if name not in names:
-                raise ArgumentError(f"needs: {self.name} has no gradient {name!r}; choose among {names}")
+                frozen = ", as a quantized weight is frozen" * any(
+                    o.view.packed is not None for o in self._operands().values()
+                )
+                raise ArgumentError(f"needs: {self.name} has no gradient {name!r}{frozen}; choose among {names}")
         return tuple(name for name in names if name in asked)
 
     def _forward_call(self, signature: Signature, out_dtype: DTypeLike, train: bool) -> Call:
@@ -210,8 +214,8 @@ class Layer:
             raise ArgumentTypeError(f"rows: got {rows!r}; pass a list of row counts")
         counts = _bucket_tops(count("max_rows", max_rows)) if rows is None else [count("rows", item) for item in rows]
         mode = None if tune is None else parse_tune(tune)
-        if rows is None:  # odd counts may take other copies than the buckets' tops
-            counts += [size for size in (3, counts[-1] - 1) if 0 < size < counts[-1]]
+        if rows is None:  # small and odd counts may take other kernels and copies than the buckets' tops
+            counts += [size for size in (2, 3, counts[-1] - 1) if 0 < size < counts[-1]]
         if accumulate is not None and not train:
             raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
         passes = [
@@ -223,11 +227,13 @@ class Layer:
             with using(work.device):
                 alike = [prepare_for_similar(plan._problem, plan._decision.choice) for plan in work.plans]
             self._state_bytes = max(self._state_bytes, work.program(max(alike, default=0)).scratch_bytes)
-        weight, device = next(iter(self._operands().values())), common_device(self._operands())
+        operands = self._operands()
+        device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
         if not device.is_host:
-            scratch.reserve(
-                device, framework_of(weight.kind, device.ordinal).stream_getter(device.ordinal)(), self._state_bytes
-            )
+            if "packed" in kinds and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+                kinds.add("torch")  # a quantized weight does not tell whose arrays will come
+            for stream in {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}:
+                scratch.reserve(device, stream, self._state_bytes)
         self._is_built = True
         return self
 

@@ -17,7 +17,7 @@ from .state import Grads
 
 
 class Linear(Layer):
-    """`activation(x @ weight.T + bias) + residual`, for `weight` [N, K].
+    """`activation(x @ weight.T + bias) + residual`, for `weight` [N, K], dense or a `QuantizedWeight`.
 
     It refers to the caller's weight and bias, so an update in place takes effect at once.
     """
@@ -47,7 +47,7 @@ class Linear(Layer):
                 raise ArgumentTypeError(
                     f"{slot} is {operand.view.dtype}; it must be {' or '.join(map(str, WIDE_FLOATS))}"
                 )
-        shape = operands["weight"].view.shape
+        shape, self._is_quantized = operands["weight"].view.shape, bool(operands["weight"].view.packed)
         if len(shape) != 2:
             raise ArgumentError(f"weight has shape {shape}; it must be a matrix")
         self.out_features, self.in_features = shape[::-1] if self._stored_k_first else shape
@@ -94,7 +94,7 @@ class Linear(Layer):
             layer.weight_gradient(dz, x)
 
     def _gradient_names(self) -> tuple[str, ...]:
-        return ("input", *self._roles[3:])
+        return ("input", *self._roles[3 + self._is_quantized :])
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         given = {name: buffer for name, buffer in vars(grads).items() if buffer is not None and name != "input"}

@@ -101,7 +101,7 @@ class MLP(Layer):
             up.weight_gradient(dz_up, x)
 
     def _gradient_names(self) -> tuple[str, ...]:
-        return "input", "up", "down"
+        return "input", *(role for role, half in self._halves.items() if not half._is_quantized)
 
     def _buffers(self, grads: Grads, needs: Collection[str]) -> dict[str, Array]:
         parts = {role: getattr(grads, role) or Grads() for role in self._halves}

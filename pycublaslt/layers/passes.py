@@ -10,8 +10,8 @@ from ..ops.gradient import Gradient
 from ..ops.steps import Step
 from ..planning.plan import Plan
 from ..planning.planner import Tune, memos
-from ..precision import CONVERTED, Precision, capability_of, resolve
-from ..request import WIDE_FLOATS, Request
+from ..precision import CONVERTED, Precision
+from ..request import WIDE_FLOATS, Request, resolve_for
 from ..runtime.devices import Device
 from ..runtime.programs import Program
 from ..runtime.store import Memo
@@ -113,8 +113,9 @@ class Projection(NamedTuple):
             raise ArgumentTypeError(
                 f"{x.slot} is {x.dtype}; a layer takes floats of 16 bits or more, and lt.matmul others"
             )
-        precision = resolve(asked, x.dtype, weight, capability_of(self.work.device))
-        if x.dtype is not weight and not (weight is DType.FP32 and x.dtype.bits == 16 and precision in CONVERTED):
+        precision = resolve_for(asked, x, self.weight, self.work.device)
+        converted = self.weight.packed or (weight is DType.FP32 and x.dtype.bits == 16 and precision in CONVERTED)
+        if x.dtype is not weight and not converted:
             hint = (
                 f", or give the layer precision={str(x.dtype)!r}" if weight is DType.FP32 and x.dtype.bits == 16 else ""
             )

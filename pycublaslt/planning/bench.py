@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..problem import WRITTEN, Problem
+from ..quant.packing import sample_sections
 from ..runtime import cuda
 from ..runtime.graphs import Graph
 from ..runtime.memory import DeviceMemory
@@ -65,7 +66,11 @@ class Bench:
             size = round_up(lead + high, SCRATCH_ALIGNMENT)
             address = self.allocate(size)
             self.pointers[role], self.spans[role] = address + lead, (address, size)
-            if role not in WRITTEN and view.size:
+            if view.packed:
+                for name, pattern in sample_sections(view.packed, _PATTERN_LENGTH).items():
+                    start, end = view.packed.sections[name].extent
+                    self.fill(address + start, end - start, pattern.view(np.uint8))
+            elif role not in WRITTEN and view.size:
                 self.fill(address + lead + low, high - low, _random_bytes(role, view, self.problem))
 
     def allocate(self, size: int) -> int:
@@ -82,6 +87,8 @@ class Bench:
     def array(self, role: str) -> NDArray[Any]:
         """An operand's present content, on the host."""
         view, (address, size) = self.problem.views[role], self.spans[role]
+        if view.packed:
+            return self.fetch(address, size)
         if not view.size:
             return np.empty(view.shape, view.dtype.numpy)
         offset = self.pointers[role] - address + view.offset

@@ -63,6 +63,9 @@ def key_for(problem: Problem) -> dict[str, Any]:
     for field in ("fast_accumulation", "gradient", "rows_axis"):
         if getattr(problem, field) != Problem._field_defaults[field]:
             key[field] = getattr(problem, field)
+    if layout := problem.b.packed:
+        traits = layout.has_global_scale, layout.reordered, layout.fits_fp16
+        key["weight"] = [*vars(layout.policy).values(), str(layout.scale_type), *traits]
     if not device.is_host:
         key["cublaslt"] = binding.version()
         key["environment"] = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}

@@ -55,8 +55,13 @@ def ways(problem: Problem) -> Iterator[tuple[Route, Bridge, Lowered]]:
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """The first is the default rule's choice."""
+    offered: set[str] = set()
     for route, bridge, lowered in ways(problem):
+        # Our own kernels lose nothing by fusing, and each of their settings costs a compilation.
+        if route.compiles and route.name in offered:
+            continue
         for settings in route.offers(lowered.core):
+            offered.add(route.name)
             yield Candidate.of(route.name, bridge, settings)
 
 
@@ -110,7 +115,9 @@ def prepare_for_similar(problem: Problem, chosen: Candidate) -> int:
     """Loads the kernels that another row count might need, and returns the most scratch that it would take."""
     most = 0
     for route, bridge, lowered in ways(problem):
+        if route.name != chosen.route:
+            continue
         steps = program_of(lowered.prepare + lowered.finish, problem.device)
-        if route.name != chosen.route or len(bridge.fused) >= len(chosen.bridge.fused):
+        if len(bridge.fused) >= len(chosen.bridge.fused):
             most = max(most, steps.scratch_bytes, lowered.scratch_bytes + route.most_workspace(lowered.core))
     return most

@@ -178,9 +178,8 @@ class Plan:
                 raise ArgumentError(f"{role} was given, but the plan was made without it; make a plan that has it")
             if ordinal != device.ordinal:
                 raise ArgumentError(f"{role} is on {device_name(ordinal)}, but the plan is for {device}; move it there")
-            if view.dtype is not planned.dtype:
-                raise ArgumentTypeError(
-                    f"{role} is {view.dtype}, but the plan is for {planned.dtype}; cast it, or plan again"
-                )
+            stored, expected = (each.packed.policy if each.packed else each.dtype for each in (view, planned))
+            if stored != expected:
+                raise ArgumentTypeError(f"{role} is {stored}, but the plan is for {expected}; cast it, or plan again")
             if view.shape != planned.shape:
                 raise ArgumentError(f"{role} has shape {view.shape}, but the plan is for {planned.shape}; plan again")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import ArgumentError, CacheMissError, UnsupportedError
 from ..problem import Problem
+from ..routes.base import LapsedChoiceError
 from ..runtime import store
 from ..runtime.devices import using
 from ..runtime.programs import Program
@@ -46,8 +47,9 @@ def decide(problem: Problem, tune: Tune) -> Decision:
         if entry and (tune != "exhaustive" or entry.effort == "exhaustive"):
             try:
                 return Decision(entry.choice, build(problem, entry.choice), "cache", entry)
-            except UnsupportedError:
-                if entry.rows != problem.rows:  # it still serves the rest of its bucket, so it is not replaced
+            except UnsupportedError as error:
+                # If it still serves the rest of its bucket, it is not replaced.
+                if entry.rows != problem.rows and not isinstance(error, LapsedChoiceError):
                     tune = "heuristic"
         if tune == "cached":
             raise CacheMissError(

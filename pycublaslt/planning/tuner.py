@@ -1,13 +1,18 @@
 """Times candidates against each other."""
 
+import contextlib
+import os
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..errors import CublasLtError, CudaError, OutOfMemoryError, UnsupportedError
 from ..problem import Problem
+from ..routes import ROUTES
+from ..runtime.devices import using
 from .bench import Bench, DeviceBench
 from .cache import Entry
 from .candidates import Candidate, build, by_rule, candidates, neighbours
@@ -34,8 +39,15 @@ class _Contest:
     def timer(self, candidate: Candidate) -> Callable[[], float]:
         return self.bench.timer(build(self.problem, candidate))
 
+    def _compile(self, candidate: Candidate) -> None:
+        with using(self.problem.device), contextlib.suppress(UnsupportedError):
+            build(self.problem, candidate)
+
     def screen(self, entrants: Iterable[Candidate], deadline: float = float("inf")) -> None:
         """One burst each."""
+        entrants = [c for c in entrants if c not in self.times and c not in self.faults]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self._compile, (c for c in entrants if ROUTES[c.route].compiles)))
         for candidate in entrants:
             if time.monotonic() > deadline:
                 return

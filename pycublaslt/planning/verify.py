@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..ops.host import saturated
+from ..policies import is_upright
 from ..precision import Precision
 from ..problem import AXES, SCALE_BLOCK, WRITTEN, Problem
+from ..quant.packing import Packed
 from ..routes.reference import evaluate
 from ..runtime.programs import Program
 from .bench import POISON, Bench
@@ -30,6 +32,8 @@ def _tolerance(problem: Problem) -> float:
     products = 32 * (DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32).eps * math.sqrt(problem.k + 64)
     if problem.precision is Precision.TF32 or problem.factor_types[0].is_fp8:
         products = 2**-8 * (1 + problem.fast_accumulation * math.sqrt(problem.k) / 8)
+    if problem.b.packed:
+        products += 2 * problem.factor_types[1].eps + 2**-10
     return 2 * problem.out.dtype.eps + products
 
 
@@ -43,6 +47,9 @@ class Verifier:
         self._expected = evaluate(problem, inputs, 1.0, bench.beta)
 
     def _part(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
+        if (view := self._bench.problem.views[role]).packed:
+            weight, positions = Packed(view.packed, array), self._positions["n"]
+            return weight.values()[:, positions] if is_upright(view) else weight.values(positions).T
         indices = [_sample(size, 2) for size in array.shape[:-2]]
         for axis, size in zip(AXES[role], array.shape[-2:]):
             positions = self._positions.get(axis, np.arange(size))

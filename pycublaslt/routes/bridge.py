@@ -8,6 +8,7 @@ from ..dtypes import DType
 from ..ops.finish import Finish
 from ..ops.gradient import Gradient
 from ..ops.steps import Step, runs_down
+from ..policies import is_upright
 from ..precision import Precision
 from ..problem import Problem
 from ..runtime.views import FULL_ALIGNMENT, View, round_up
@@ -62,6 +63,12 @@ def _transposed(problem: Problem) -> Problem:
     return problem.with_views(flipped | {"a": flipped["b"], "b": flipped["a"]})._replace(gradient=gradient)
 
 
+def _lies_by_rows(view: View) -> bool:
+    if view.packed:
+        return is_upright(view)
+    return lines.are_rows if (lines := lines_of(view)) else not runs_down(view)
+
+
 class _Lowering(Preparation):
     """One bridge's work. Each method that may find the bridge inapplicable says so by returning None."""
 
@@ -70,16 +77,14 @@ class _Lowering(Preparation):
         self.problem, self.needs, self.fused = problem, needs, bridge.fused
         self.rest = problem.stages[len(bridge.fused) :]
         self.pad = bridge.pad or needs.k_last
+        self.pad_result = self.pad and not needs.reads_packed
 
         # Both factors are handled with K last. Each keeps its orientation, and its contiguous axis gets padded.
         self.factors = (problem.a, problem.b.T)
-        self.by_rows = [
-            needs.k_last or (lines.are_rows if (lines := lines_of(view)) else not runs_down(view))
-            for view in self.factors
-        ]
+        self.by_rows = [needs.k_last or _lies_by_rows(view) for view in self.factors]
         unit = FULL_ALIGNMENT // problem.factor_types[0].itemsize if self.pad else 1
         self.m = round_up(problem.m, needs.row_multiple if self.by_rows[0] else unit)
-        self.n = round_up(problem.n, unit if problem.out.dtype.is_fp8 else min(unit, 8))
+        self.n = round_up(problem.n, min(unit, 16 if problem.out.dtype.is_fp8 else 8) if self.pad_result else 1)
         self.k = round_up(problem.k, unit if any(self.by_rows) else 1)
 
     def lowered(self) -> Lowered | None:
@@ -108,7 +113,7 @@ class _Lowering(Preparation):
         return Lowered(tuple(self.steps), core, finish, self.scratch.size)
 
     def _usable(self, view: View, dtype: DType) -> bool:
-        return usable(view, (self.m, self.n), dtype, self.pad)
+        return usable(view, (self.m, self.n), dtype, self.pad_result)
 
     def _factors(self) -> tuple[View, View]:
         shapes, types = ((self.m, self.k), (self.n, self.k)), self.problem.factor_types
@@ -116,11 +121,15 @@ class _Lowering(Preparation):
             (a, a_scale), (b, b_scale) = map(self.quantize, self.factors, shapes, types)
             self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale.T)
         else:
-            a, b = (
-                view if usable(view, shape, dtype, self.pad, self.needs.k_last) else self.copy(view, shape, dtype, rows)
-                for view, shape, dtype, rows in zip(self.factors, shapes, types, self.by_rows)
-            )
-        return a, b.T
+            a, b = map(self._factor, self.factors, shapes, types, self.by_rows)
+        return self.gather(a, b) if b.packed and b.packed.reordered else a, b.T
+
+    def _factor(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool) -> View:
+        if view.packed:
+            return view if self.needs.reads_packed else self.dequantize(view, shape, dtype)
+        if usable(view, shape, dtype, self.pad, self.needs.k_last):
+            return view
+        return self.copy(view, shape, dtype, by_rows)
 
     def _result(self) -> View:
         out, types = self.problem.out, self.needs.result_types
@@ -139,12 +148,13 @@ class _Lowering(Preparation):
         for role in ("c", "residual", "saved", "preactivation"):
             if (view := getattr(core, role)) and self._usable(view, result.dtype):
                 views[role] = view
-            elif view and self.pad and copies_pay and view.dtype is result.dtype and role != "preactivation":
+            elif view and self.pad_result and copies_pay and view.dtype is result.dtype and role != "preactivation":
                 views[role] = self.copy(view, (self.m, self.n), result.dtype)  # no dearer than a finish kernel
             elif view:
                 return None
         if core.bias:
             dtype = self.needs.bias_types.get(result.dtype, result.dtype)
+            dtype = core.bias.dtype if core.bias.dtype in self.needs.free_bias_types else dtype
             if core.bias.dtype is not dtype and dtype.eps > self.problem.out.dtype.eps:
                 return None
             views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
@@ -186,7 +196,9 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
         return Lowered((), problem, (), 0) if bridge == (False, stages) else None
     if bridge.fused != stages[: len(bridge.fused)] or (problem.scale_kind == "block" and not bridge.fused):
         return None
-    if runs_down(problem.out) and not (problem.bias or problem.a_scale or problem.b_scale or problem.bias_grad):
+    problem = problem._replace(precision=needs.precision or problem.precision)
+    one_sided = problem.bias or problem.a_scale or problem.b_scale or problem.bias_grad or problem.b.packed
+    if runs_down(problem.out) and not one_sided:
         problem = _transposed(problem)
     return _Lowering(problem, needs, bridge).lowered()
 
@@ -199,8 +211,10 @@ def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
     if math.prod(problem.batch) > needs.largest_batch:
         axis = next(axis for axis, size in enumerate(problem.batch) if size > 1)
         parts = problem.slices(axis, max(1, needs.largest_batch // math.prod(problem.batch[axis + 1 :])))
-    elif max(problem.m, problem.n) > needs.largest_size:
-        parts = problem.slices("m" if problem.m > problem.n else "n", needs.largest_size)
+    elif problem.m > needs.largest_rows:
+        parts = problem.slices("m", needs.largest_rows)
+    elif problem.n > needs.largest_columns:
+        parts = problem.slices("n", needs.largest_columns)
     else:
         yield problem
         return

@@ -8,14 +8,17 @@ from .. import binding
 from ..binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme, Tile
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
+from ..policies import CHUNK
 from ..precision import LEAST_CAPABILITY, Precision
 from ..problem import Problem
 from ..runtime.programs import Program
-from .base import Needs, Route, Settings
+from ..runtime.views import ceil_div, round_up
+from .base import LARGEST_SIZE, Needs, Route, Settings
 from .gemm import Gemm, gemm_for, handle_for
 
 _HOPPER_ALGO = 66
 _HEURISTIC_COUNT = 8
+_DEQUANTIZED_BYTES = 56 << 20  # the most of a quantized weight that is dense at once
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
 _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in Tile if tile}
@@ -96,7 +99,10 @@ def _algo(gemm: Gemm, settings: Settings) -> Algo:
 
 class CublasLt(Route):
     name = "cublaslt"
-    accepts = "GPU arrays of any float type or INT8; fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
+    accepts = (
+        "GPU arrays of any float type or INT8, or a quantized weight, dequantized in slices; "
+        "fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
+    )
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
@@ -112,11 +118,20 @@ class CublasLt(Route):
             return 'FP8 products need compute capability 8.9; pass precision="bf16" to widen the operands'
         if problem.scale_kind == "block" and not _has_fine_scales(problem):
             return "block scales need compute capability 9.0 and cuBLASLt 12.9; use row scales"
-        if problem.scale_kind == "block" and problem.n > Needs._field_defaults["largest_size"]:
+        if problem.scale_kind == "block" and problem.n > LARGEST_SIZE:
             return "N is too large for block scales"
         return None
 
     def needs(self, problem: Problem) -> Needs:
+        if not problem.b.packed:
+            return self._dense_needs(problem)
+        if problem.factor_types[0] is DType.FP16 and not problem.b.packed.fits_fp16:
+            problem = problem._replace(precision=Precision.TF32)  # as many digits, and float32's range
+        columns = _DEQUANTIZED_BYTES // (problem.k * problem.factor_types[1].itemsize) // CHUNK * CHUNK
+        even = round_up(ceil_div(problem.n, ceil_div(problem.n, max(columns, CHUNK))), CHUNK)
+        return self._dense_needs(problem)._replace(precision=problem.precision, largest_columns=even)
+
+    def _dense_needs(self, problem: Problem) -> Needs:
         factor, blocks = problem.factor_types[0], problem.scale_kind == "block"
         if factor is DType.INT8:
             return Needs(result_types=(DType.INT32,), k_last=True)
@@ -199,8 +214,8 @@ def _promising_tiles(core: Problem, tiles: tuple[int, ...], splits: tuple[int, .
 
     def cost(option: tuple[int, int]) -> float:
         (along_n, along_m), split = _TILE_SIZES[option[0]], option[1]
-        blocks = core.batch[0] * -(-core.n // along_n) * -(-core.m // along_m) * split
-        waves = -(-blocks // core.device.multiprocessors)
+        blocks = core.batch[0] * ceil_div(core.n, along_n) * ceil_div(core.m, along_m) * split
+        waves = ceil_div(blocks, core.device.multiprocessors)
         per_step = max(along_n * along_m / 64, along_n + along_m)  # arithmetic or loads, whichever takes longer
         return waves * (per_step * (core.k / split + 128) + (split > 1) * 4 * along_n * along_m)
 

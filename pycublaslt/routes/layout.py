@@ -6,6 +6,8 @@ from ..dtypes import DType
 from ..ops.finish import Finish
 from ..ops.quantize import quantize_steps
 from ..ops.steps import Step
+from ..policies import is_upright
+from ..quant.steps import Dequantize, GatherColumns
 from ..runtime.programs import ScratchLayout
 from ..runtime.views import FULL_ALIGNMENT, View, alignment_of
 
@@ -77,3 +79,16 @@ class Preparation:
         self.steps += quantize_steps(source, codes, scales, self.scratch)
         batch = view.shape[:-2]
         return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
+
+    def dequantize(self, view: View, shape: tuple[int, int], dtype: DType) -> View:
+        """A dense copy that lies as the weight does."""
+        source, upright = _shared(view), is_upright(view)
+        target = self.scratch.take(dtype, shape if upright else shape[::-1])
+        self.steps.append(Dequantize({"source": source if upright else source.T, "out": target}))
+        return (target if upright else target.T).broadcast_to((*view.shape[:-2], *shape))
+
+    def gather(self, x: View, weight: View) -> View:
+        """x with its columns in the order in which a quantized weight stores its own."""
+        target, order = self.scratch.take(x.dtype, x.shape), weight.packed.section("order", weight.slot)
+        self.steps.append(GatherColumns({"source": x, "order": order, "out": target}, weight.packed.k))
+        return target

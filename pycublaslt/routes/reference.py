@@ -7,8 +7,10 @@ import numpy as np
 from ..dtypes import DType
 from ..ops import host
 from ..ops.host import Values
+from ..policies import is_upright
 from ..precision import Precision
 from ..problem import SCALE_BLOCK, WRITTEN, Problem
+from ..quant.packing import Packed
 from ..runtime.programs import Program
 from .base import Route, Settings
 
@@ -36,7 +38,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     b_scale = others["b_scale"].mT if "b_scale" in others else None
     with np.errstate(all="ignore"):
         a = _factor(others.pop("a"), others.get("a_scale"), a_type, problem.precision)
-        b = _factor(others.pop("b").mT, b_scale, b_type, problem.precision).mT
+        b = _factor(others.pop("b").mT, b_scale, DType.FP32 if problem.b.packed else b_type, problem.precision).mT
         return host.epilogue(alpha * (a @ b), others, problem.activation, beta)
 
 
@@ -52,6 +54,9 @@ class Reference(Route):
 
         def compute(arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
             inputs = {role: array for role, array in arrays.items() if role not in WRITTEN}
+            if core.b.packed:
+                weight = Packed(core.b.packed, inputs["b"]).values()
+                inputs["b"] = weight if is_upright(core.b) else weight.T
             if core.adds_to_bias_grad:
                 inputs["earlier_bias_grad"] = arrays["bias_grad"]
             return evaluate(core, inputs, alpha, beta)

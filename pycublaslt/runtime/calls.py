@@ -43,11 +43,11 @@ class Call:
         self.launch: Launch = program.launches[0] if len(program.launches) == 1 else program.run
         if device.is_host:
             return
-        kinds = {operand.kind for operand in operands.values()}
+        kinds = {operand.kind for operand in operands.values() if not operand.view.packed}  # those have no stream
         self.current_stream = framework.stream_getter(device.ordinal)
         self._other_streams = [FRAMEWORKS[kind].stream_getter(device.ordinal) for kind in kinds - {"foreign"}]
-        self._foreign = [role for role, operand in operands.items() if operand.kind == "foreign"]
-        self.one_framework = len(kinds) == 1 and not self._foreign
+        self._foreign = [role for role, operand in operands.items() if operand.kind == "foreign" and "foreign" in kinds]
+        self.one_framework = len(kinds) <= 1 and not self._foreign
         self.current_device, self.is_capturing = cuda.runtime().getDevice, cuda.runtime().streamIsCapturing
 
     def run(

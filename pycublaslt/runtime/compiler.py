@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
+import threading
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import CudaError, UnavailableError
 from . import cuda, store
@@ -12,6 +13,7 @@ from . import cuda, store
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed, and beside it in a checkout.
 SOURCE_DIR = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+_start_lock = threading.Lock()
 _CHECKSUM_BYTES = 32
 _LARGEST_CUBIN = 64 << 20
 
@@ -61,13 +63,24 @@ def _toolchain() -> tuple[object, ...]:
     return *cuda.check(cuda.nvrtc().nvrtcVersion()), headers and int(headers[1])
 
 
+@functools.cache
+def _started_nvrtc() -> Any:
+    """Its first compilation opens another library, which can fail when two threads do so at once."""
+    nvrtc = cuda.nvrtc()
+    program = cuda.check(nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], []))
+    nvrtc.nvrtcCompileProgram(program, 0, [])
+    nvrtc.nvrtcDestroyProgram(program)
+    return nvrtc
+
+
 def _options(kernel: Specialization, arch: str) -> list[str]:
     return [f"-arch={arch}", "-std=c++17", "-default-device", *(f"-D{name}={value}" for name, value in kernel.settings)]
 
 
 def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
-    nvrtc = cuda.nvrtc()
+    with _start_lock:
+        nvrtc = _started_nvrtc()
     (file_name, source), *headers = _sources(f"{kernel.name}.cu").items()
     names, texts = [name.encode() for name, _ in headers], [text for _, text in headers]
     program = cuda.check(nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), texts, names))

@@ -44,7 +44,9 @@ def _load_file(path: Path, name: str, device: Device) -> Any:
 @functools.cache
 def _function_handle(kernel: Specialization, device: Device) -> ctypes.c_void_p:
     with using(device):
-        return ctypes.c_void_p(load(kernel, device).kernel.ptr)
+        raw = load(kernel, device)
+        raw.max_dynamic_shared_size_bytes = device.shared_bytes - raw.shared_size_bytes
+        return ctypes.c_void_p(raw.kernel.ptr)
 
 
 @functools.cache
@@ -67,6 +69,8 @@ class Grid(NamedTuple):
     blocks: int
     threads: int
     cluster: int = 1
+    shared_bytes: int = 0
+    dependent: bool = True  # False for a kernel that does not call `wait_for_previous_kernel`
 
 
 @functools.cache
@@ -79,18 +83,17 @@ def _attributes(cluster: int, dependent: bool) -> tuple[Any, int]:
 def kernel_program(
     device: Device, kernel: Specialization, grid: Grid, arrays: Sequence[View | None], constants: bytes
 ) -> Program:
-    """One launch, whose kernel calls `wait_for_previous_kernel` before it touches memory."""
     function, launch_kernel = _function_handle(kernel, device), _launch_function()
-    blocks, threads, cluster = grid
+    blocks, threads, cluster, shared_bytes, dependent = grid
     places = [(view.slot, view.offset) if view else ("", 0) for view in arrays]
     pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
-    buffer, count = _attributes(cluster, _has_dependent_launch(device))
+    buffer, count = _attributes(cluster, dependent and _has_dependent_launch(device))
     attributes = ctypes.addressof(buffer)
     byref, c_char_p = ctypes.byref, ctypes.c_char_p
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         arguments = pack(*[pointers[slot] + offset if slot else 0 for slot, offset in places], alpha, beta) + constants
-        config = pack_config(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, count)
+        config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
         if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
             cuda.check((cuda.driver().CUresult(status),))
 

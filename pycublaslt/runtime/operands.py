@@ -121,7 +121,7 @@ class _Readers(dict[type, Callable[[str, Array], _Reading] | None]):
         return _read_foreign
 
 
-_READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy})
+READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy})
 
 
 def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> tuple[dict[str, Array], dict[str, int], Signature]:
@@ -130,7 +130,7 @@ def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> tuple[dict[str
     for role, array in zip(roles, arrays):
         if array is None:
             continue
-        if reader := _READERS[type(array)]:
+        if reader := READERS[type(array)]:
             held[role], pointers[role], facts = reader(role, array)
         else:
             held[role], data = array, array.data
@@ -152,6 +152,9 @@ class Operand(NamedTuple):
 def describe(signature: Signature) -> dict[str, Operand]:
     operands = {}
     for role, kind, shape, strides, element, ordinal, low_bits, writable in signature:
+        if kind == "packed":
+            operands[role] = Operand(element._replace(slot=role), kind, ordinal, writable)
+            continue
         dtype = dtypes.dtype(element, role)
         if kind == "torch":
             strides = [stride * dtype.itemsize for stride in strides]
@@ -180,6 +183,8 @@ def pointer_of(name: str, value: Array | int | None) -> int:
             raise ArgumentError(f"{name}: {value} is not an address")
         return int(value)
     held, pointers, ((_, kind, *_),) = read([name], [value])
-    if kind == "spec" or (kind == "torch" and held[name] is not value):
-        raise ArgumentTypeError(f"{name}: a Spec or a lazily negated tensor has no address; pass a plain array")
+    if kind in ("spec", "packed") or (kind == "torch" and held[name] is not value):
+        raise ArgumentTypeError(
+            f"{name}: a Spec, a quantized weight or a lazily negated tensor has no address; pass a plain array"
+        )
     return pointers[name]

@@ -1,0 +1,36 @@
+"""Humming's layers, with and without dependent launch."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
+
+from .measure import COLD_BYTES
+
+CONFIGS = {"W4A16": {"dtype": "int4", "group_size": 128}, "W8A16": {"dtype": "float8e4m3"}}
+
+
+def cold_layers(name, dense):
+    layers = []
+    for _ in range(int(COLD_BYTES // (dense.numel() * int(name[1]) / 8)) + 1):
+        layer = HummingLayer(*dense.shape, dict(CONFIGS[name]), None, torch_dtype=dense.dtype).cuda()
+        layer.load_from_unquantized(dense)
+        layer.transform()
+        layers.append(layer)
+    return layers
+
+
+def caller(layers, x, pdl):
+    """Without an explicit config, Humming first compiles for every range of rows."""
+    config = json.dumps(get_heuristics_config(layers[0].humming_config, shape_m=len(x)) | {"use_pdl": pdl})
+    return lambda layer: layer(x, tuning_config=config, use_pdl=pdl)
+
+
+def compile_all(cases):
+    """`cases` are (layers, x). Errors are left for the checks that follow."""
+    jobs = [(caller(layers, x, pdl), layers[0]) for layers, x in cases for pdl in (False, True)]
+    jobs[0][0](jobs[0][1])  # loads its launcher, once, before the threads
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        pool.map(lambda job: job[0](job[1]), jobs)

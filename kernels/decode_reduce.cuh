@@ -1,0 +1,75 @@
+// Adds up the decode kernel's partial sums in a fixed order: over a block's teams, then over a cluster's blocks.
+//
+// Quads are numbered [WARPS_N][SLABS][M_TILES][8][QUAD_COLUMNS]. Each block of a cluster owns a share of them, and the
+// others push their sums to its inbox. A barrier that counts bytes tells the owner when all have come.
+#pragma once
+#include "decode_tiling.cuh"
+
+constexpr u32 OWNER_ROUNDS = ceil_div(OWNED_QUADS, THREADS);
+
+DEVICE u32 owned_quads(u32 rank) { return min(BLOCK_QUADS, (rank + 1) * OWNED_QUADS) - min(BLOCK_QUADS, rank * OWNED_QUADS); }
+
+template <u32 COUNT> DEVICE float4 add_quads(u32 offset, u32 stride) {
+  float4 sum = shared_at<float4>(offset);
+  UNROLL for (u32 i = 1; i < COUNT; ++i) {
+    const float4 quad = shared_at<float4>(offset + i * stride);
+    sum = {sum.x + quad.x, sum.y + quad.y, sum.z + quad.z, sum.w + quad.w};
+  }
+  return sum;
+}
+
+DEVICE float4 block_sum(u32 quad) {
+  return add_quads<TEAMS>(quad / WARP_QUADS * W_RING + quad % WARP_QUADS * 16, WARPS_N * W_RING);
+}
+
+DEVICE void open_inbox(u32 rank) {
+  if constexpr (SPLIT > 1) {
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;"
+                   "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                   "fence.mbarrier_init.release.cluster;"
+                   ::"r"(shared_address(BARRIER_AT)), "r"(SPLIT * owned_quads(rank) * 16) : "memory");
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  }
+}
+
+// Each warp leaves its sums in its own, now idle, ring, so that one block barrier is enough.
+DEVICE void share_sums(const Sums& sums, u32 rank, u32 w_ring, u32 lane) {
+  __syncwarp();
+  if (lane % 4 < QUAD_COLUMNS)
+    UNROLL for (u32 fragment = 0; fragment < SLABS * M_TILES; ++fragment) {
+      const float* s = sums[fragment / M_TILES][fragment % M_TILES];
+      shared_at<float4>(w_ring + ((fragment * 8 + lane / 4) * QUAD_COLUMNS + lane % 4) * 16) = {s[0], s[1], s[2], s[3]};
+    }
+  if constexpr (SPLIT > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // all inboxes are open
+  __syncthreads();
+
+  if constexpr (SPLIT > 1)
+    UNROLL for (u32 round = 0; round < ceil_div(BLOCK_QUADS, THREADS); ++round) {
+      const u32 quad = round * THREADS + threadIdx.x;
+      if (quad >= BLOCK_QUADS) break;
+      const float4 sum = block_sum(quad);
+      asm volatile("{.reg .b32 to, barrier;"
+                   "mapa.shared::cluster.u32 to, %0, %2;"
+                   "mapa.shared::cluster.u32 barrier, %1, %2;"
+                   "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
+                   ::"r"(shared_address(INBOX_AT) + (rank * OWNED_QUADS + quad % OWNED_QUADS) * 16),
+                     "r"(shared_address(BARRIER_AT)), "r"(quad / OWNED_QUADS),
+                     "f"(sum.x), "f"(sum.y), "f"(sum.z), "f"(sum.w) : "memory");
+    }
+}
+
+// The whole sum of this block's i-th quad.
+DEVICE float4 owned_sum(u32 i) {
+  if constexpr (SPLIT > 1) {
+    u32 full, tries = 0;
+    do asm volatile("{.reg .pred p;"
+                    "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
+                    "selp.u32 %0, 1, 0, p;}"
+                    : "=r"(full) : "r"(shared_address(BARRIER_AT)) : "memory");
+    while (!full && ++tries < 1 << 20);
+    return add_quads<SPLIT>(INBOX_AT + i * 16, OWNED_QUADS * 16);
+  }
+  return block_sum(i);
+}

@@ -1,0 +1,53 @@
+// Writes part of a quantized weight as a dense matrix of OUT_T, which zeros pad. A thread takes one run in each of
+// rows r and r + 8, whose codes share words. With REORDERED, `stored_at` says where each column's codes are.
+#include "packed_weight.cuh"
+#include "runs.cuh"
+
+constexpr u32 THREADS = 256;
+
+struct Arguments {
+  const u32* codes;
+  const SCALE_T* scales;
+  const u8* zeros;
+  const float* factors;
+  const int* stored_at;
+  char* out;
+  double alpha, beta;
+  i64 chunks, first_row, first_column, rows, columns;  // the part, which starts at a whole slab and run
+  Matrix matrix;
+};
+
+DEVICE float code_value(u32 code, u32 zero) {
+  if (INTEGER_CODES) return int(code - zero);
+  // Put the fields in a half's places; the product mends the exponent's bias.
+  if (CODE == FP8_E4M3) return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8f;
+  return float(__ushort_as_half((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Arguments args) {
+  const u32 runs = ceil_div(args.matrix.columns, RUN), chunks = args.chunks;
+  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x;
+  const u32 pair = thread / runs, run = thread - u64(pair) * runs;
+  const u32 slab = u32(args.first_row) / 16 + pair / 8, first_column = (u32(args.first_column) / RUN + run) * RUN;
+  const u32 out_row = pair / 8 * 16 + pair % 8;
+  const int width = out_row < args.rows ? min(args.columns - run * RUN, i64(RUN)) : 0;
+  wait_for_previous_kernel();
+
+  // The packed arrays are padded to whole slabs and runs, so a run with one element inside can be read whole.
+  float values[2][RUN] = {};
+  if (width > 0)
+    UNROLL for (u32 half = 0; half < 2; ++half)
+      UNROLL for (u32 i = 0; i < RUN; ++i) {
+        const u32 row = slab * 16 + half * 8 + pair % 8, column = REORDERED ? args.stored_at[first_column + i] : first_column + i;
+        const CodePlace place(row, column, chunks);
+        const u64 group = group_place(row, column, chunks);
+        const u32 code = args.codes[place.word] >> place.bit & ((1 << CODE_BITS) - 1);
+        float value = code_value(code, ZERO_POINTS ? args.zeros[group] : FIXED_ZERO);
+        if (GROUP) value *= float(args.scales[group]);
+        if (FACTORS) value *= args.factors[row];
+        values[half][i] = int(i) < width && out_row + half * 8 < args.rows ? value : 0;
+      }
+  Runs<OUT_T, 2> out;
+  UNROLL for (u32 half = 0; half < 2; ++half) args.matrix.aim(out, half, args.out, out_row + half * 8, run * RUN);
+  out.store(values);
+}

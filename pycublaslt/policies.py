@@ -1,0 +1,170 @@
+"""How a weight is quantized, and the format in which it is then kept: plain data."""
+
+import functools
+import numbers
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .dtypes import DType
+from .errors import ArgumentError, ArgumentTypeError
+from .runtime.programs import ScratchLayout
+from .runtime.views import View, ceil_div, round_up
+
+
+class Code(NamedTuple):
+    bits: int
+    largest: int  # magnitude, without a zero point
+    zero: int | None = None  # the fixed zero point of an integer code
+
+
+# Numbered in this order in the kernels.
+CODES = {"int4": Code(4, 7, 8), "int8": Code(8, 127, 128), "fp8_e4m3": Code(8, 448), "fp4_e2m1": Code(4, 6)}
+GROUP_SIZES = (16, 32, 64, 128)
+SCALE_TYPES = (DType.FP32, DType.FP16, DType.BF16, DType.FP8_E4M3)
+
+# As in packed_weight.cuh.
+STRIP = 64
+CHUNK = 128
+SIZE_LIMIT = 1 << 24  # N and K are below it
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name}: got {value!r}; pass True or False")
+    return value
+
+
+def _group_size(value: object, allowed: tuple[int, ...]) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Integral) or int(value) not in allowed:
+        raise ArgumentError(f"group_size: got {value!r}; use one of {allowed}, or None for one scale a row")
+    return int(value)
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class QuantPolicy:
+    """A code, a scale for each `group_size` columns of a row (None: for the row), and optionally a zero point too."""
+
+    code: str
+    group_size: int | None
+    zero_points: bool
+
+    def __init__(self, code: str, group_size: int | None = None, zero_points: bool = False) -> None:
+        name = code.lower() if isinstance(code, str) else ""
+        if name not in CODES:
+            raise ArgumentError(f"code: got {code!r}; use one of {', '.join(CODES)}")
+        if _flag("zero_points", zero_points) and CODES[name].zero is None:
+            raise ArgumentError(f"zero_points: {name} has a sign of its own; they go with int4 and int8")
+        vars(self).update(code=name, group_size=_group_size(group_size, GROUP_SIZES), zero_points=zero_points)
+
+    # A preset equals the general policy that it stands for.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantPolicy) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __str__(self) -> str:
+        scales = f"groups of {self.group_size}" if self.group_size else "row scales"
+        return f"{self.code} with {scales}{' and zero points' * self.zero_points}"
+
+    @property
+    def symmetric(self) -> bool:
+        return not self.zero_points
+
+    def groups(self, k: int) -> int:
+        return ceil_div(k, self.group_size) if self.group_size else 1
+
+
+@dataclass(frozen=True)
+class NoWeightQuant:
+    """The dense weight itself."""
+
+
+class PerChannelFp8(QuantPolicy):
+    def __init__(self) -> None:
+        super().__init__("fp8_e4m3")
+
+
+class PerChannelInt8(QuantPolicy):
+    def __init__(self) -> None:
+        super().__init__("int8")
+
+
+class PerGroupInt4(QuantPolicy):
+    def __init__(self, group_size: int | None = 128, symmetric: bool = True) -> None:
+        super().__init__("int4", _group_size(group_size, GROUP_SIZES[1:]), not _flag("symmetric", symmetric))
+
+
+class PerGroupFp4(QuantPolicy):
+    def __init__(self, group_size: int | None = 32) -> None:
+        super().__init__("fp4_e2m1", group_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """All that a plan knows of a quantized weight. Equal formats are one object, which is quick to compare."""
+
+    policy: QuantPolicy
+    n: int
+    k: int
+    scale_type: DType
+    has_global_scale: bool
+    reordered: bool
+    fits_fp16: bool  # its values survive a rounding to FP16
+
+    @staticmethod
+    @functools.cache
+    def of(
+        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, fits_fp16: bool
+    ) -> "Format":
+        return Format(policy, n, k, scale_type, has_global_scale, reordered, fits_fp16)
+
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        return round_up(self.n, STRIP), round_up(self.k, CHUNK)
+
+    @functools.cached_property
+    def sections(self) -> dict[str, View]:
+        """The flat arrays in the weight's one buffer; packed_weight.cuh gives their order."""
+        (rows, columns), policy, layout = self.padded_shape, self.policy, ScratchLayout()
+        records = rows * policy.groups(columns)
+        sizes = {
+            "codes": (DType.UINT8, rows * columns * CODES[policy.code].bits // 8),
+            "scales": (self.scale_type, records),
+            "zeros": (DType.UINT8, records * policy.zero_points),
+            "factors": (DType.FP32, rows * (self.has_global_scale or not policy.group_size)),
+            "order": (DType.INT32, columns * self.reordered),  # the column that each stored one stands for
+            "stored_at": (DType.INT32, columns * self.reordered),  # its inverse
+        }
+        return {name: layout.take(dtype, (size,)) for name, (dtype, size) in sizes.items() if size}
+
+    @property
+    def nbytes(self) -> int:
+        return max(section.extent[1] for section in self.sections.values())
+
+    def section(self, name: str, slot: str) -> View | None:
+        return self.sections[name]._replace(slot=slot) if name in self.sections else None
+
+    def view(self, slot: str) -> View:
+        """The weight [N, K]. Its strides only number the elements, so that slices and transposes keep their place."""
+        dtype = DType.FP16 if self.scale_type is DType.FP16 else DType.BF16
+        return View(slot, dtype, (self.n, self.k), (SIZE_LIMIT, 1), packed=self)
+
+    def kernel_settings(self) -> dict[str, int | str]:
+        return policy_settings(self.policy, self.scale_type) | {"factors": "factors" in self.sections}
+
+
+def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:
+    return {
+        "code": list(CODES).index(policy.code),
+        "group": policy.group_size or 0,
+        "scale_t": scale_type.kernel_name,
+        "zero_points": policy.zero_points,
+    }
+
+
+def is_upright(view: View) -> bool:
+    """Whether a view of a quantized weight has N before K."""
+    return view.strides[-2] != 1 and view.strides[-1] != SIZE_LIMIT

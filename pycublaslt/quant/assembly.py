@@ -1,0 +1,193 @@
+"""Checks codes and scales, and packs them into a weight's buffer."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError
+from ..ops.host import Values
+from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, Format, QuantPolicy
+from ..runtime.compiler import Specialization
+from ..runtime.devices import Device
+from ..runtime.kernels import Grid, integers, kernel_program
+from ..runtime.operands import Array
+from ..runtime.programs import Program
+from ..runtime.views import View
+from . import packing, transfers
+from .packing import Parameters
+from .transfers import Buffer, Source
+
+_PACK_THREADS = 256
+_NO_PLACE = np.uint64((1 << 64) - 1)
+
+
+def check_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(shape) != 2 or not all(0 < size < SIZE_LIMIT for size in shape):
+        raise ArgumentError(f"{name} has shape {shape}; it must be one matrix [N, K], with sizes from 1 to 2**24 - 1")
+    return shape[0], shape[1]
+
+
+def _first(name: str, wrong: Values, values: Values, rule: str) -> None:
+    if wrong.any():
+        place = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        raise ArgumentError(f"{name}{list(place)} is {values[place]}; {rule}")
+
+
+def _fetch(name: str, array: Array, beside: Source) -> Values:
+    source = Source(name, array)
+    if source.device != beside.device:
+        raise ArgumentError(f"{name} is on {source.device} but codes is on {beside.device}; put them on one device")
+    return source.fetch()
+
+
+def _small_integers(name: str, array: Array, limit: int) -> Values:
+    """On the host, from integers of any width, which other arguments may not have."""
+    try:
+        values = array if isinstance(array, np.ndarray) else Source(name, array).fetch()
+    except ArgumentTypeError:
+        values = np.asarray(array.tolist() if hasattr(array, "tolist") else array)
+    if values.dtype.kind not in "iu":
+        raise ArgumentTypeError(f"{name} is {values.dtype}; it must hold integers from 0 to {limit - 1}")
+    _first(name, (values < 0) | (values >= limit), values, f"it must be from 0 to {limit - 1}")
+    return values
+
+
+def codes_source(policy: QuantPolicy, codes: Array) -> Source:
+    """The codes as bytes, on their own device."""
+    if not isinstance(policy, QuantPolicy):
+        raise ArgumentTypeError(f"policy: got {policy!r}; pass a QuantPolicy, such as lt.PerGroupInt4()")
+    if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu" and codes.itemsize > 1:
+        codes = _small_integers("codes", codes, 1 << CODES[policy.code].bits).astype(np.uint8)
+    source = Source("codes", codes)
+    dtype, zero = source.view.dtype, CODES[policy.code].zero
+    if dtype is not DType.UINT8 and not (dtype is DType.FP8_E4M3 and policy.code == "fp8_e4m3"):
+        remedy = f"uint8, adding {zero} to signed values" if zero else "their bits as uint8"
+        raise ArgumentTypeError(f"codes is {dtype}; pass {remedy}")
+    check_shape("codes", source.view.shape)
+    return source
+
+
+def checked_parameters(
+    policy: QuantPolicy, codes: Source, scales: Array, zero_points: Array, column_order: Array, global_scale: Any
+) -> Parameters:
+    n, k = codes.view.shape
+    shape = (n, policy.groups(k))
+
+    def by_group(name: str, values: Values) -> Values:
+        if values.shape != shape and (policy.group_size or values.shape != (n,)):
+            raise ArgumentError(f"{name} has shape {values.shape}; for {policy} and codes {n, k} it must be {shape}")
+        return values.reshape(shape)
+
+    scales = by_group("scales", _fetch("scales", scales, codes))
+    if dtypes.dtype(scales.dtype) not in SCALE_TYPES:
+        raise ArgumentTypeError(f"scales is {scales.dtype}; it must be {' or '.join(map(str, SCALE_TYPES))}")
+    if (zero_points is not None) != policy.zero_points:
+        raise ArgumentError(
+            f"zero_points: {policy} {'needs them' if policy.zero_points else 'has none'}; change one or the other"
+        )
+    if policy.zero_points:
+        zero_points = _small_integers("zero_points", zero_points, 1 << CODES[policy.code].bits)
+        zero_points = by_group("zero_points", zero_points).astype(np.uint8)
+    if column_order is not None:
+        column_order = _small_integers("column_order", column_order, k).astype(np.int32)
+        if column_order.shape != (k,) or len(np.unique(column_order)) != k:
+            raise ArgumentError(f"column_order must name each of the {k} columns once, as an argsort of g_idx does")
+    if global_scale is not None:
+        if getattr(global_scale, "shape", None) in ((), (1,)):
+            global_scale = global_scale.item()
+        if (
+            not isinstance(global_scale, numbers.Real)
+            or not DType.FP32.tiny <= abs(float(global_scale)) <= DType.FP32.max
+        ):
+            raise ArgumentError(
+                f"global_scale: got {global_scale!r}; it must be one number, finite and not zero in fp32"
+            )
+        global_scale = float(np.float32(float(global_scale)))
+    return Parameters(scales, zero_points, column_order, global_scale)
+
+
+def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Parameters) -> Format:
+    scales, factor = parameters.scales, abs(parameters.global_scale or 1)
+    sizes = np.abs(scales.astype(np.float32))
+    reach = factor * packing.largest_value(policy)
+    if not float(sizes.max()) * reach <= DType.FP32.max:
+        _first(
+            "scales",
+            ~(sizes.astype(np.float64) * reach <= DType.FP32.max),
+            scales,
+            "the weight's values must be finite in fp32",
+        )
+    scale_type = dtypes.dtype(scales.dtype)
+    # Below FP16's normal range, only multiples of an FP16 scale are exact. FP8 codes under 16 are too small to count.
+    exact = scale_type is DType.FP16 and factor == 1 and CODES[policy.code].zero is not None
+    unit = {"fp8_e4m3": 16, "fp4_e2m1": 0.5}.get(policy.code, 1)
+    underflows = not exact and bool(((sizes > 0) & (sizes < DType.FP16.tiny / unit / factor)).any())
+    fits_fp16 = float(sizes.max()) * reach <= DType.FP16.max and not underflows
+    flags = parameters.global_scale is not None, parameters.column_order is not None, fits_fp16
+    return Format.of(policy, *check_shape("codes", shape), scale_type, *flags)
+
+
+def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffer:
+    """A weight's buffer, complete but for its codes."""
+    buffer = Buffer(device, layout.nbytes, "a quantized weight")
+    for name, values in packing.pack_parameters(layout, parameters).items():
+        buffer.write(layout.sections[name].offset, values)
+    return buffer
+
+
+def pack_program(layout: Format, device: Device, codes: View) -> Program:
+    """Into the slot "weight". The slot "place" receives the index of the first code that is not valid."""
+    kernel = Specialization.of("pack_codes", **layout.kernel_settings())
+    arrays = [codes, layout.section("codes", "weight"), View.dense("place", DType.UINT8, (8,))]
+    grid = Grid(layout.sections["codes"].size // 4 // _PACK_THREADS, _PACK_THREADS)
+    return kernel_program(device, kernel, grid, arrays, integers([*codes.strides, *codes.shape]))
+
+
+def assemble(
+    policy: QuantPolicy, source: Source, parameters: Parameters, plain: Buffer | None = None
+) -> tuple[Format, Buffer]:
+    """The codes are `source` itself or, if they were made from it, the dense bytes in `plain`."""
+    layout, device = format_for(policy, source.view.shape, parameters), source.device
+    codes = View.dense("plain", DType.UINT8, source.view.shape) if plain else source.view._replace(dtype=DType.UINT8)
+    buffer, place = buffer_with(layout, device, parameters), None
+    if device.is_host:
+        values = plain.read(codes) if plain else source.fetch(codes)
+        invalid = values & 0x7F == 0x7F if policy.code == "fp8_e4m3" else values >= 1 << CODES[policy.code].bits
+        place = int(invalid.argmax()) if invalid.any() else None
+        buffer.write(0, packing.pack_codes(layout, values))
+    else:
+        report = Buffer(device, 8, "a report")
+        report.write(0, np.array(_NO_PLACE))
+        source.run(
+            lambda: pack_program(layout, device, codes), {"weight": buffer, "place": report, "plain": plain or report}
+        )
+        found = report.read().view(np.uint64)[0]
+        place = None if found == _NO_PLACE else int(found)
+    if place is not None:
+        fault = (
+            "E4M3's NaN; a weight must be finite"
+            if policy.code == "fp8_e4m3"
+            else "above 15; pass one 4-bit code for each element"
+        )
+        raise ArgumentError(f"codes{list(divmod(place, layout.k))} is {fault}")
+    return layout, buffer
+
+
+def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]:
+    """For weights that end at whole strips, but for the last: each section is then theirs, one after another."""
+    first, device = parts[0][0], parts[0][1].device
+    n, k = check_shape("the joined weight", (sum(layout.n for layout, _ in parts), first.k))
+    fits_fp16 = all(layout.fits_fp16 for layout, _ in parts)
+    joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, fits_fp16)
+    buffer = Buffer(device, joined.nbytes, "a quantized weight")
+    for name, section in joined.sections.items():
+        offset = section.offset
+        for layout, part in parts[:1] if name in ("order", "stored_at") else parts:
+            start, end = layout.sections[name].extent
+            transfers.copy(device, buffer.address + offset, part.address + start, end - start)
+            offset += end - start
+    return joined, buffer

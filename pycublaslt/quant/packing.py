@@ -1,0 +1,138 @@
+"""The packed layout in NumPy. packed_weight.cuh describes it."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import DType
+from ..ops.host import Values
+from ..policies import CODES, STRIP, Format, QuantPolicy
+
+Bytes = NDArray[np.uint8]
+FLOAT_CODES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp4_e2m1": ml_dtypes.float4_e2m1fn}
+
+# A row is (strip, slab, upper 8, lane / 4), and a column (tile, step, upper 8, lane % 4, pair). Packed, a word's eight
+# codes are (pair, upper 8 columns, upper 8 rows).
+_NIBBLE_ORDER = (0, 4, 1, 3, 7, 5, 8, 6, 2)
+_RECORD_ORDER = (0, 4, 1, 3, 2)
+
+
+class Parameters(NamedTuple):
+    """All of a weight but its codes, on the host."""
+
+    scales: Values  # [N, groups]
+    zero_points: Bytes | None = None
+    column_order: NDArray[np.int32] | None = None
+    global_scale: float | None = None
+
+
+def _padded(array: Values, shape: tuple[int, ...]) -> Values:
+    if array.shape == shape:
+        return array
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
+
+
+def pack_codes(layout: Format, codes: Bytes) -> Bytes:
+    padded = _padded(codes, layout.padded_shape)
+    if CODES[layout.policy.code].bits == 8:
+        return padded.ravel()
+    nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)
+    return (nibbles[..., 0] | nibbles[..., 1] << 4).ravel()
+
+
+def _pack_records(layout: Format, values: Values) -> Values:
+    rows, columns = layout.padded_shape
+    bits = _padded(values.view(f"u{values.itemsize}"), (rows, layout.policy.groups(columns)))
+    return bits.reshape(rows // STRIP, 4, 2, 8, -1).transpose(_RECORD_ORDER).ravel()
+
+
+def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]:
+    """Every section but the codes."""
+    scales, zero_points, order, global_scale = parameters
+    rows, columns = layout.padded_shape
+    sections = {"scales": _pack_records(layout, scales)}
+    if zero_points is not None:
+        sections["zeros"] = _pack_records(layout, zero_points)
+    if "factors" in layout.sections:
+        of_rows = np.ones(layout.n, np.float32) if layout.policy.group_size else scales[:, 0].astype(np.float32)
+        sections["factors"] = _padded(of_rows * np.float32(1 if global_scale is None else global_scale), (rows,))
+    if order is not None:
+        sections["order"] = _padded(order, (columns,))
+        sections["stored_at"] = _padded(np.argsort(order).astype(np.int32), (columns,))
+    return sections
+
+
+class Packed(NamedTuple):
+    """A weight's buffer on the host. `strips` picks some strips of rows, or all."""
+
+    layout: Format
+    buffer: Bytes
+
+    def section(self, name: str) -> Values:
+        view = self.layout.sections[name]
+        return self.buffer[slice(*view.extent)].view(view.dtype.numpy)
+
+    def _strips(self, name: str, strips: Any) -> Values:
+        return self.section(name).reshape(self.layout.padded_shape[0] // STRIP, -1)[strips]
+
+    def codes(self, strips: Any = slice(None)) -> Bytes:
+        packed, columns = self._strips("codes", strips), self.layout.padded_shape[1]
+        if CODES[self.layout.policy.code].bits == 4:
+            nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, 4, 8, 4, 4, 2, 2, 2)
+            packed = nibbles.transpose(np.argsort(_NIBBLE_ORDER))
+        return packed.reshape(-1, columns)[:, : self.layout.k]
+
+    def records(self, name: str, strips: Any = slice(None)) -> Values:
+        packed = self._strips(name, strips)
+        rows = packed.reshape(len(packed), -1, 4, 8, 2).transpose(np.argsort(_RECORD_ORDER))
+        return rows.reshape(len(packed) * STRIP, -1)[:, : self.layout.policy.groups(self.layout.k)]
+
+    def values(self, rows: NDArray[np.intp] | None = None) -> Values:
+        """Rows of the weight in float32, rounded as in dequantize.cu."""
+        layout, policy = self.layout, self.layout.policy
+        rows = np.arange(layout.n) if rows is None else rows
+        strips, positions = np.unique(rows // STRIP, return_inverse=True)
+        picked = positions * STRIP + rows % STRIP
+
+        def spread(name: str) -> Values:
+            records = self.records(name, strips)[picked].astype(np.float32)
+            return records.repeat(policy.group_size, axis=1)[:, : layout.k] if policy.group_size else records
+
+        codes = self.codes(strips)[picked]
+        if policy.code in FLOAT_CODES:
+            values = codes.view(FLOAT_CODES[policy.code]).astype(np.float32)
+        else:
+            values = codes - (spread("zeros") if policy.zero_points else np.float32(CODES[policy.code].zero))
+        if policy.group_size:
+            values *= spread("scales")
+        if "factors" in layout.sections:
+            values *= self.section("factors")[rows, None]
+        return values[:, self.section("stored_at")[: layout.k]] if layout.reordered else values
+
+
+def largest_value(policy: QuantPolicy) -> int:
+    """The largest magnitude that a code can stand for, before scaling."""
+    code = CODES[policy.code]
+    return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest
+
+
+def sample_sections(layout: Format, length: int) -> dict[str, Values]:
+    """For each section, a pattern to repeat through it: a random weight whose products are of moderate size."""
+    generator, policy = np.random.default_rng(0), layout.policy
+    scale = 1 if layout.scale_type is DType.FP8_E4M3 else 2 / largest_value(policy) / layout.k**0.25
+    scales = scale * generator.uniform(0.5, 1.5, 1021)
+    noise = generator.integers(256, size=length, dtype=np.uint8)
+    identity = np.minimum(np.arange(layout.padded_shape[1] * layout.reordered), layout.k - 1)
+    patterns = {
+        "codes": noise & 0xFE if policy.code == "fp8_e4m3" else noise,  # no NaN
+        "scales": scales,
+        "zeros": noise >> (8 - CODES[policy.code].bits),
+        "factors": np.ones(1) if policy.group_size else scales,
+        "order": identity,
+        "stored_at": identity,
+    }
+    return {name: patterns[name].astype(view.dtype.numpy) for name, view in layout.sections.items()}

@@ -1,0 +1,105 @@
+"""Quantizes a dense weight to the nearest codes. The host and quantize_weight.cu give the same bits."""
+
+from typing import Any, NoReturn, overload
+
+import numpy as np
+
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError
+from ..ops.host import Values
+from ..ops.steps import is_bytewise
+from ..policies import CODES, NoWeightQuant, QuantPolicy, policy_settings
+from ..request import WIDE_FLOATS
+from ..runtime.compiler import Specialization
+from ..runtime.kernels import Grid, integers, kernel_program
+from ..runtime.operands import Array
+from ..runtime.programs import Program, ScratchLayout
+from ..runtime.views import View, ceil_div
+from .assembly import assemble, check_shape
+from .packing import FLOAT_CODES, Parameters
+from .transfers import Buffer, Source
+from .weight import QuantizedWeight
+
+_THREADS = 256
+_HOST_SLICE = 1 << 22  # elements at a time, which bounds the temporaries
+
+
+def _rounded_scales(exact: Values, scale_type: DType) -> Values:
+    """To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group."""
+    scales = exact.astype(scale_type.numpy)
+    clips = scales.astype(np.float32) < exact * np.float32(1 - 2**-7)
+    return (scales.view(f"u{scales.itemsize}") + clips).view(scales.dtype)
+
+
+def _quantize_rows(rows: Values, policy: QuantPolicy, scale_type: DType) -> tuple[Values, Values, Values]:
+    code, (n, k) = CODES[policy.code], rows.shape
+    top = np.float32((1 << code.bits) - 1)
+    groups = np.zeros((n, policy.groups(k), policy.group_size or k), np.float32)
+    groups.reshape(n, -1)[:, :k] = rows
+    above, below = (np.abs(extreme(groups, axis=2, keepdims=True, initial=0)) for extreme in (np.max, np.min))
+    exact = above / top + below / top if policy.zero_points else np.maximum(above, below) / np.float32(code.largest)
+    scales = _rounded_scales(exact, scale_type)
+    divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
+    zeros = np.minimum(np.rint(below / divisors), top) if policy.zero_points else np.full_like(below, code.zero or 0)
+    if policy.code in FLOAT_CODES:
+        codes = np.clip(groups / divisors, -code.largest, code.largest).astype(FLOAT_CODES[policy.code]).view(np.uint8)
+    else:
+        codes = np.clip(np.rint(groups / divisors) + zeros, 0, top).astype(np.uint8)
+    return codes.reshape(n, -1)[:, :k], scales[..., 0], zeros[..., 0].astype(np.uint8)
+
+
+def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Program:
+    weight, scale_type = source.view, outputs[1].dtype
+    n, k = weight.shape
+    if not source.device.is_host:
+        settings = policy_settings(policy, scale_type) | {"source_t": weight.dtype.kernel_name}
+        kernel = Specialization.of("quantize_weight", **settings, bytewise=is_bytewise([weight]))
+        grid = Grid(ceil_div(outputs[1].size * min(32, policy.group_size or 32), _THREADS), _THREADS)
+        return kernel_program(
+            source.device, kernel, grid, [weight, *outputs], integers([*weight.strides, n, k, policy.groups(k)])
+        )
+
+    def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+        values, *targets = (view.at(pointers[view.slot]) for view in (weight, *outputs))
+        step = ceil_div(_HOST_SLICE, k)
+        with np.errstate(all="ignore"):
+            for start in range(0, n, step):
+                for target, result in zip(targets, _quantize_rows(values[start : start + step], policy, scale_type)):
+                    target[start : start + step] = result
+
+    return Program((launch,))
+
+
+def _refuse(source: Source, row: int) -> NoReturn:
+    values = source.fetch(source.view.narrow(0, row, 1))[0].astype(np.float64)
+    column = int((~(np.abs(values) <= DType.FP32.max)).argmax())
+    raise ArgumentError(f"weight[{row}, {column}] is {values[column]}; a weight must be finite in fp32 to be quantized")
+
+
+@overload
+def quantize(weight: Array, policy: QuantPolicy) -> QuantizedWeight: ...
+@overload
+def quantize(weight: Array, policy: NoWeightQuant) -> Array: ...
+def quantize(weight: Array, policy: Any) -> Any:
+    """Quantizes `weight` [N, K] on its own device, and waits for that. `NoWeightQuant` returns it as it is."""
+    if not isinstance(policy, QuantPolicy | NoWeightQuant):
+        raise ArgumentTypeError(
+            f"policy: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
+        )
+    source = Source("weight", weight)
+    if source.view.packed or source.view.dtype not in WIDE_FLOATS:
+        found = "quantized already" if source.view.packed else source.view.dtype
+        raise ArgumentTypeError(f"weight is {found}; it must be {' or '.join(map(str, WIDE_FLOATS))}")
+    if isinstance(policy, NoWeightQuant):
+        return weight
+    n, k = check_shape("weight", source.view.shape)
+    scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
+    groups, layout = (n, policy.groups(k)), ScratchLayout()
+    parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
+    outputs = [layout.take(*part)._replace(slot="plain") for part in parts]
+    plain = Buffer(source.device, layout.size, "plain codes")
+    source.run(lambda: _program(source, policy, outputs), {"plain": plain})
+    parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
+    if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
+        _refuse(source, int(finite.all(axis=1).argmin()))
+    return QuantizedWeight(*assemble(policy, source, parameters, plain), None, source.kind)

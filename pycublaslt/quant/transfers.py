@@ -1,0 +1,105 @@
+"""Work on a weight that the host waits for: running a kernel at once, and moving bytes either way."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..dtypes import DType
+from ..errors import ArgumentTypeError, UnsupportedError
+from ..ops.elementwise import elementwise
+from ..ops.host import Values
+from ..runtime import cuda
+from ..runtime.calls import Call
+from ..runtime.devices import HOST, Device, using
+from ..runtime.frameworks import framework_of
+from ..runtime.memory import DeviceMemory, own_stream
+from ..runtime.operands import Array, Operand, common_device, describe, read
+from ..runtime.programs import Program
+from ..runtime.views import View
+
+
+class Buffer:
+    """Bytes on the host or a GPU. Copies use a stream of their own, and are complete when they return."""
+
+    def __init__(self, device: Device, size: int, purpose: str) -> None:
+        self.device, self.size = device, size
+        if device.is_host:
+            self._owner: Values | DeviceMemory = np.zeros(size, np.uint8)
+            self.address = self._owner.ctypes.data
+        else:
+            self._owner = DeviceMemory(device, size, purpose, pooled=True)
+            self.address = self._owner.address
+
+    def write(self, offset: int, values: Values) -> None:
+        content = np.ascontiguousarray(values)
+        copy(self.device, self.address + offset, content.ctypes.data, content.nbytes)
+
+    def read(self, view: View | None = None) -> Values:
+        """A dense array in it, or all its bytes."""
+        view = view or View.dense("", DType.UINT8, (self.size,))
+        if isinstance(self._owner, np.ndarray):
+            return self._owner[slice(*view.extent)].view(view.dtype.numpy).reshape(view.shape)
+        content = np.empty(view.shape, view.dtype.numpy)
+        copy(self.device, content.ctypes.data, self.address + view.offset, content.nbytes)
+        return content
+
+
+def copy(device: Device, target: int, source: int, size: int) -> None:
+    """`device` is the GPU among the two places, if either is on one."""
+    if device.is_host:
+        view = View.dense("", DType.UINT8, (size,))
+        view.at(target)[:] = view.at(source)
+    elif size:
+        with using(device):
+            runtime, stream = cuda.runtime(), own_stream(device)
+            runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
+            runtime.streamSynchronize(stream)
+
+
+class Source:
+    """One of the caller's arrays, or what `build` makes of it, on its own device and stream."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        if array is None:
+            raise ArgumentTypeError(f"{name}: got None; pass an array")
+        self._held, self._pointers, signature = read([name], [array])
+        self._operands: dict[str, Operand] = describe(signature)
+        self.view, self.kind = self._operands[name].view, self._operands[name].kind
+        self.device = common_device(self._operands)
+
+    def run(self, program: Callable[[], Program], buffers: Mapping[str, Buffer]) -> None:
+        """Runs a program after the array's writers, and waits for it. `buffers` are its other slots."""
+        with using(self.device):
+            call = Call(program(), self.device, self._operands, [])
+            if not self.device.is_host and call.is_capturing(call.current_stream()):
+                raise UnsupportedError(
+                    "a quantized weight cannot be made while a graph is being captured; make it before"
+                )
+            call.run(dict(self._held), self._pointers | {slot: buffer.address for slot, buffer in buffers.items()})
+            if not self.device.is_host:
+                cuda.runtime().streamSynchronize(call.current_stream())
+
+    def fetch(self, part: View | None = None) -> Values:
+        """A copy on the host."""
+        part = part or self.view
+        if self.device.is_host:
+            Call(Program(), HOST, self._operands, [])  # refuses a Spec
+            return part.at(self._pointers[part.slot]).copy()
+        dense = View.dense("copy", part.dtype, part.shape)
+        buffer = Buffer(self.device, dense.extent[1], "a copy")
+        self.run(lambda: elementwise({"source": part, "out": dense}).program(self.device), {"copy": buffer})
+        return buffer.read(dense)
+
+
+def to_framework(values: Values, kind: str, device: Device) -> Any:
+    """A host array's content as an array of a framework."""
+    content = np.ascontiguousarray(values)
+    framework = framework_of(kind, device.ordinal)
+    with using(device):
+        array, address = framework.allocator(content.shape, dtypes.dtype(content.dtype), device.ordinal)()
+        if not device.is_host:  # its pool may have lent this memory to work that is still running
+            cuda.runtime().streamSynchronize(framework.stream_getter(device.ordinal)())
+    copy(device, address, content.ctypes.data, content.nbytes)
+    return array

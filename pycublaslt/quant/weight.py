@@ -1,0 +1,185 @@
+"""A quantized weight: one packed, immutable copy that serves every row count."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError
+from ..policies import STRIP, Format, QuantPolicy
+from ..runtime import operands
+from ..runtime.calls import Call
+from ..runtime.devices import HOST, parse_device, using
+from ..runtime.operands import Array, Facts
+from ..runtime.streams import StreamLike
+from ..runtime.views import View
+from . import assembly, transfers
+from .packing import Packed, Parameters
+from .steps import Dequantize
+from .transfers import Buffer
+
+
+class Unpacked(NamedTuple):
+    """The arguments of `QuantizedWeight.from_codes`, in its order."""
+
+    policy: QuantPolicy
+    codes: Array
+    scales: Array
+    zero_points: Array | None
+    column_order: Array | None
+    global_scale: float | None
+
+
+class QuantizedWeight:
+    """A weight [N, K], made by `lt.quantize` or `from_codes`. It is complete once made, on every stream."""
+
+    def __init__(self, layout: Format, buffer: Buffer, global_scale: float | None, kind: str) -> None:
+        self._layout, self._buffer, self._global_scale = layout, buffer, global_scale
+        self._kind = kind  # of the array that it came from, which its own results then are
+        self._view = layout.view("weight")
+
+    @classmethod
+    def from_codes(
+        cls,
+        policy: QuantPolicy,
+        codes: Array,
+        scales: Array,
+        zero_points: Array | None = None,
+        column_order: Array | None = None,
+        global_scale: float | None = None,
+    ) -> "QuantizedWeight":
+        """`weight[n, column_order[j]] = (codes[n, j] - zero_points[n, g]) * scales[n, g] * global_scale`
+
+        `g` is the group of `j`. `codes` has one unsigned integer for each element, which for FP8 and FP4 is its bits.
+        """
+        source = assembly.codes_source(policy, codes)
+        parameters = assembly.checked_parameters(policy, source, scales, zero_points, column_order, global_scale)
+        return cls(*assembly.assemble(policy, source, parameters), parameters.global_scale, source.kind)
+
+    @classmethod
+    def concat(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
+        """The weights one below another, exactly, as for a fused projection."""
+        parts = list(weights) if isinstance(weights, Iterable) else []
+        if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
+            raise ArgumentTypeError(f"weights: got {weights!r}; pass a list of quantized weights")
+        first, *others = traits = [part._shared_traits() for part in parts]
+        for name in first:
+            if any(other[name] != first[name] for other in others):
+                found = "" if name == "column_order" else f" ({', '.join(str(each[name]) for each in traits)})"
+                raise ArgumentError(f"weights differ in their {name}{found}, so they cannot be joined exactly")
+        if any(part._layout.n % STRIP for part in parts[:-1]):
+            fields = list(zip(*(part.to("cpu")._plain() for part in parts)))
+            codes, scales = np.concatenate(fields[0]), np.concatenate(fields[1])
+            zero_points = np.concatenate(fields[2]) if parts[0].policy.zero_points else None
+            joined = cls.from_codes(parts[0].policy, codes, scales, zero_points, fields[3][0], fields[4][0])
+            layout, buffer = joined._layout, joined.to(parts[0].device)._buffer
+        else:
+            layout, buffer = assembly.join_strips([(part._layout, part._buffer) for part in parts])
+        return cls(layout, buffer, parts[0]._global_scale, parts[0]._kind)
+
+    def _shared_traits(self) -> dict[str, object]:
+        layout = self._upright("concat")
+        return {
+            "policy": layout.policy,
+            "K": layout.k,
+            "device": self.device,
+            "scales' type": layout.scale_type,
+            "global_scale": self._global_scale,
+            "column_order": layout.reordered and self._buffer.read(layout.sections["order"]).tobytes(),
+        }
+
+    def _upright(self, method: str) -> Format:
+        if self._view != self._layout.view("weight"):
+            raise ArgumentError(f"{method} takes a weight as it was made, not its transpose; use .T again")
+        return self._layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def policy(self) -> QuantPolicy:
+        return self._layout.policy
+
+    @property
+    def nbytes(self) -> int:
+        return self._buffer.size
+
+    @property
+    def device(self) -> str:
+        return str(self._buffer.device)
+
+    @property
+    def T(self) -> "QuantizedWeight":
+        """The transpose, sharing its memory: the `b` of `lt.matmul(x, qw.T)`."""
+        twin = copy.copy(self)
+        twin._view = self._view.T
+        return twin
+
+    def to(self, device: str) -> "QuantizedWeight":
+        target, source = parse_device(device), self._buffer
+        if target == source.device:
+            return self
+        twin = copy.copy(self)
+        twin._buffer = Buffer(target, source.size, "a quantized weight")
+        twin._kind = "torch" if self._kind == "torch" else "foreign"
+        transfers.copy(source.device if target == HOST else target, twin._buffer.address, source.address, source.size)
+        return twin
+
+    def _plain(self) -> tuple[Any, ...]:
+        layout = self._upright("unpack")
+        packed = Packed(layout, self._buffer.read())
+        return packed.codes()[: layout.n], *Parameters(
+            packed.records("scales")[: layout.n],
+            packed.records("zeros")[: layout.n] if layout.policy.zero_points else None,
+            packed.section("order")[: layout.k] if layout.reordered else None,
+            self._global_scale,
+        )
+
+    def unpack(self) -> Unpacked:
+        """Its plain codes and scales, on its device: `from_codes(*qw.unpack())` is the same weight."""
+        *arrays, global_scale = self._plain()
+        codes, scales, zero_points, column_order = (
+            None if array is None else transfers.to_framework(array, self._kind, self._buffer.device)
+            for array in arrays
+        )
+        return Unpacked(self.policy, codes, scales, zero_points, column_order, global_scale)
+
+    def dequantize(self, *, stream: StreamLike = None) -> Array:
+        """The stored values, in float32."""
+        layout, device = self._layout, self._buffer.device
+        upright = layout.view("weight")
+        out = View.dense("out", DType.FP32, upright.shape)
+        held, pointers = {"weight": self}, {"weight": self._buffer.address}
+        with using(device):
+            program = Dequantize({"source": upright, "out": out}).program(device)
+        Call(program, device, {"weight": operands.Operand(upright, self._kind, device.ordinal, False)}, [], [out]).run(
+            held, pointers, stream
+        )
+        return held["out"] if self._view == upright else held["out"].T
+
+    def __repr__(self) -> str:
+        return f"<QuantizedWeight {self.shape}, {self.policy}, on {self.device}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ArgumentTypeError("a QuantizedWeight's packed order is private, so it is not pickled; store its unpack()")
+
+    def __copy__(self) -> "QuantizedWeight":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> "QuantizedWeight":
+        return self
+
+
+def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, Facts]:
+    if role != "b" and not role.endswith("weight"):
+        raise ArgumentTypeError(f"{role} is a QuantizedWeight, which can only be a layer's weight or b; dequantize it")
+    view, buffer = weight._view, weight._buffer
+    return weight, buffer.address, (role, "packed", view.shape, view.strides, view, buffer.device.ordinal, 0, False)
+
+
+operands.READERS[QuantizedWeight] = _read
