@@ -11,11 +11,11 @@ RUN := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 else
 RUN := $(VENV)/bin/python
 demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
-test lint: $(VENV)/with-tools
+test lint sanitize: $(VENV)/with-tools
 bench: $(VENV)/with-peers
 endif
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize
 .DEFAULT_GOAL := demo
 
 demo:
@@ -28,6 +28,10 @@ lint:
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+# Needs compute-sanitizer, from the CUDA toolkit.
+sanitize:
+	$(RUN) tests/sanitize.py $(ARGS)
 
 bench:
 	$(RUN) -m benchmarks $(ARGS)

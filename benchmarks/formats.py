@@ -25,10 +25,11 @@ FORMATS = {
     "INT8": (lt.PerChannelInt8(), BF16, "FP8"),
     "FP8, FP16": (lt.PerChannelFp8(), FP16, "FP8"),
 }
-MODELS = {  # N and K of the joined QKV, the output, the joined gate and up, and the down projection
-    "Qwen2.5 7B": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
-    "Llama 2 13B": [(15360, 5120), (5120, 5120), (27648, 5120), (5120, 13824)],
-    "Llama 3.2 1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
+# N and K of their joined QKV, output, joined gate and up, and down projections. The rule was not fitted on these.
+MODELS = {
+    "Mistral NeMo 12B": [(6144, 5120), (5120, 4096), (28672, 5120), (5120, 14336)],
+    "Gemma 2 9B": [(8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)],
+    "Phi-3 mini": [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)],
 }
 
 

@@ -1,5 +1,6 @@
 """How everything is timed and reported. docs/benchmarks.md states the method."""
 
+import itertools
 import math
 import statistics
 import time
@@ -39,26 +40,24 @@ def check(result, expected, limit=1e-2):
 
 def device_times(contestants, rows):
     """Microseconds a call. Each contestant is a function and the list of weights that it rotates over."""
-    graphs, times = {}, {name: [] for name in contestants}
-    for name, (call, weights) in contestants.items():
-        call(weights[0])
-        graphs[name] = torch.cuda.CUDAGraph(), max(24 if rows <= 256 else 4, len(weights))
-        torch.cuda.synchronize()
-        graphs[name][0].capture_begin()
-        for index in range(graphs[name][1]):
-            call(weights[index % len(weights)])
-        graphs[name][0].capture_end()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(8):  # in turns; the first round warms up
-        for name, (graph, calls) in graphs.items():
-            torch.cuda._sleep(200_000)  # so that the graph is queued before the clock starts
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1e3 / calls)
-            time.sleep(3e-3 * start.elapsed_time(end))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: device_time(call, weights, rows) for name, (call, weights) in contestants.items()}
+
+
+def device_time(call, weights, rows):
+    call(weights[0])
+    graph, calls = torch.cuda.CUDAGraph(), max(24 if rows <= 256 else 4, len(weights))
+    torch.cuda.synchronize()
+    graph.capture_begin()
+    for index in range(calls):
+        call(weights[index % len(weights)])
+    graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+    for event in events:  # the first replay is not timed
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    time.sleep(4e-3 * events[0].elapsed_time(events[-1]))  # or the power limit slows whoever comes next
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / calls
 
 
 def host_times(contestants):

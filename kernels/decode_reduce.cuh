@@ -63,12 +63,12 @@ DEVICE void share_sums(const Sums& sums, u32 rank, u32 w_ring, u32 lane) {
 // The whole sum of this block's i-th quad.
 DEVICE float4 owned_sum(u32 i) {
   if constexpr (SPLIT > 1) {
-    u32 full, tries = 0;
+    u32 full;
     do asm volatile("{.reg .pred p;"
                     "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
                     "selp.u32 %0, 1, 0, p;}"
                     : "=r"(full) : "r"(shared_address(BARRIER_AT)) : "memory");
-    while (!full && ++tries < 1 << 20);
+    while (!full);
     return add_quads<SPLIT>(INBOX_AT + i * 16, OWNED_QUADS * 16);
   }
   return block_sum(i);

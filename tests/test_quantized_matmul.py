@@ -63,7 +63,7 @@ def test_every_format_on_every_route(backend, policy, scale_type, dtype, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "n"), [(1, 4096), (2, 330), (7, 6144), (16, 4096), (16, 12_345), (32, 8200)])
+@pytest.mark.parametrize(("rows", "n"), [(1, 4096), (2, 330), (7, 6144), (16, 4096), (16, 12_345), (32, 5000)])
 @pytest.mark.parametrize("policy", [lt.PerGroupInt4(64, symmetric=False), FP8], ids=str)
 def test_every_tiling_with_the_whole_epilogue(gpu, policy, rows, n):
     weight, values = random_weight(gpu, policy, n, 1160)

@@ -58,52 +58,76 @@ class Tiling(NamedTuple):
 
 def _narrow_blocks(max_rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
     """For one or two rows x is too small to be worth sharing, so there are many blocks of one slab or two."""
-    slabs, sms = ceil_div(layout.n, 16), device.multiprocessors
-    eight_bit = CODES[layout.policy.code].bits == 8
-    for per_warp, teams, depth in [
-        (1, 16, 1) if eight_bit else (1, 16, 2) if slabs <= 2 * sms and layout.k > 8192 else (1, 8, 2),
-        *((1, 8, 2), (1, 16, 1), (1, 16, 2), (1, 8, 1), (1, 4, 2), (2, 4, 1), (2, 8, 1), (2, 8, 2), (1, 4, 3)),
-    ]:
-        yield Tiling(max_rows, per_warp, 1, teams, depth=depth, early=depth, min_blocks=32 // teams)
+    slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
+    if CODES[layout.policy.code].bits == 8:
+        rule = (1, 16, 1) if slabs_each <= 2 or chunks > 96 else (1, 8, 2)
+    elif chunks > (48 if slabs_each <= 2 else 96):
+        rule = 1, 16, 2
+    elif slabs_each <= 2:
+        rule = (1, 16, 1) if chunks < 32 else (1, 8, 2)
+    else:
+        rule = (2, 8, 1) if chunks <= 16 else (1, 4, 3) if slabs_each > 12 else (1, 8, 2)
+    for slabs, teams, depth in (rule, (1, 8, 2), (1, 16, 1), (1, 16, 2), (2, 8, 1), (2, 8, 2), (1, 4, 3), (1, 4, 2)):
+        yield Tiling(max_rows, slabs, 1, teams, depth=depth, early=depth, min_blocks=32 // teams)  # 64 registers
     yield Tiling(max_rows, 1, 1, 8, depth=2, early=2, min_blocks=6)
+
+
+def _block_slabs(layout: Format, device: Device, split: int) -> int:
+    """The fewest that fill the GPU in whole waves. Clusters of 4 leave a tenth of the multiprocessors unused."""
+    slabs, clusters = ceil_div(layout.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
+    return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
+
+
+def _splits(layout: Format, device: Device) -> tuple[int, ...]:
+    """The better first. Splitting K lets fewer blocks read each part of x."""
+    slabs_each = ceil_div(layout.n, 16) / device.multiprocessors
+    if slabs_each > 2.5:
+        return (1, 2) if slabs_each > 5 else (2, 4)
+    balanced = slabs_each < 1.5 or _block_slabs(layout, device, 4) <= 2 * _block_slabs(layout, device, 2)
+    return (4, 2) if balanced or (CODES[layout.policy.code].bits == 4 and layout.k > 40 * CHUNK) else (2, 4)
 
 
 def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[int, ...]) -> Iterator[Tiling]:
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
-    slabs = ceil_div(layout.n, 16)
     for split in splits:
-        places = device.multiprocessors // split if split < 4 else device.multiprocessors * 10 // 11 // split
-        waves = ceil_div(slabs, places * _MOST_BLOCK_SLABS)
-        per_block = ceil_div(slabs, places * waves)
-        widths = (2, 1, 3) if per_block >= 6 and per_block % 2 == 0 else (1, 2, 3)
-        for per_warp in (width for width in widths if round_up(per_block, width) <= per_block * 8 // 7):
-            shapes = [
-                Tiling(max_rows, per_warp, ceil_div(per_block, per_warp), t, split, d)
-                for t in (8, 4, 2, 1)
-                for d in (2, 1)
-            ]
-            fitting = [t for t in shapes if t.warps <= 28 and t._replace(portable=split == 1).fits(layout, device)]
-            yield from fitting[:3]
-            yield from (tiling._replace(early=2) for tiling in fitting[:3] if tiling.depth == 2)
+        per_block, chunks = _block_slabs(layout, device, split), ceil_div(layout.k, CHUNK * split)
+        widths = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
+        for slabs in widths if split == splits[0] else widths[:1]:
+            shapes = (
+                Tiling(
+                    max_rows,
+                    slabs,
+                    ceil_div(per_block, slabs),
+                    teams,
+                    split,
+                    depth,
+                    early=min(depth, 1 + (chunks >= 6 * teams)),
+                )
+                for teams, depth in [(4, 2)] * (chunks >= 16) + [(2, 2), (2, 1), (1, 2), (1, 1)]
+            )
+            if best := next((t for t in shapes if t._replace(portable=int(split == 1)).fits(layout, device)), None):
+                yield from (best, best._replace(early=3 - best.early), best._replace(teams=4, depth=1, early=1))
+                yield best._replace(teams=2, depth=2, early=2)
 
 
 def tilings(rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
     """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
     max_rows = next(size for size in ROW_CLASSES if rows <= size)
-    hopper = device.capability >= (9, 0)
 
-    def options(splits: tuple[int, ...]) -> Iterator[Tiling]:
-        if max_rows <= 2:
-            yield from _narrow_blocks(max_rows, layout, device)
-        else:
-            yield from _wide_blocks(max_rows, layout, device, splits)
-        yield Tiling(max_rows, 1, 1, 2, depth=1)  # fits anywhere
+    def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
+        blocks = (
+            _narrow_blocks(max_rows, layout, device)
+            if max_rows <= 2
+            else _wide_blocks(max_rows, layout, device, splits)
+        )
+        found = [t for option in blocks if (t := option._replace(portable=portable)).fits(layout, device)]
+        return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]
 
-    portable = [t for option in options((1,)) if (t := option._replace(portable=1)).fits(layout, device)]
-    if hopper:
-        narrow = ceil_div(layout.n, 16) <= 5 * device.multiprocessors
-        yield from dict.fromkeys(t for t in options((2, 4) if narrow else (1, 2)) if t.fits(layout, device))
-    yield from portable[:1] if hopper else dict.fromkeys(portable)
+    if device.capability >= (9, 0):
+        yield from fitting(_splits(layout, device), portable=0)
+        yield fitting((1,), portable=1)[0]
+    else:
+        yield from fitting((1,), portable=1)
 
 
 def nearby(tiling: Tiling) -> Iterator[Tiling]:

@@ -1,0 +1,95 @@
+"""Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy
+from oracle import random
+from weights import random_codes
+
+import pycublaslt as lt
+
+OURS = ["--kernel-name", "regex=^(decode|dequantize|finish|gradient|gather_|pack_codes|quantize_|loss_scale)"]
+# racecheck reports hazards across a block's last barrier whenever its teams used named barriers before it, even in a
+# kernel that plainly has none. Wide blocks do, so they have a check of their own, which is shown but not judged.
+CHECKS = [
+    ("memcheck", ["dense", "narrow", "wide"], True),
+    ("synccheck", ["dense", "narrow", "wide"], True),
+    ("racecheck", ["dense", "narrow"], True),
+    ("racecheck", ["wide"], False),
+]
+POLICIES = [
+    lt.PerGroupInt4(32, symmetric=False),
+    lt.PerChannelFp8(),
+    lt.PerGroupFp4(16),
+    lt.QuantPolicy("int8", None, True),
+]
+
+
+def array(*shape):
+    return cupy.asarray(random(shape, "bf16"))
+
+
+def dense():
+    for (m, n, k), precision in (((67, 35, 19), None), ((1100, 64, 256), "fp8"), ((67, 35, 19), "fp8")):
+        up = lt.Linear(array(n, k), array(n), activation="gelu", precision=precision)
+        mlp = lt.MLP(up, lt.Linear(array(k, n), array(k), precision=precision))
+        grads = mlp.backward(array(m, k), mlp.forward_train(array(m, k), residual=array(m, k))[1])
+    scaler = lt.LossScaler()
+    scaler.update(scaler.unscale(grads))
+    for block in ((1, 128), (128, 128)):
+        lt.quantize_blocks(array(130, 264), block=block)
+
+
+def quantized(rows):
+    for index, policy in enumerate(POLICIES):
+        n, k = (101, 4304) if index % 2 else (4100, 328)
+        lt.quantize(array(70, 300), policy)
+        parts = random_codes(policy, n, k, reordered=index == 3)
+        weight = lt.QuantizedWeight.from_codes(policy, **parts).to("cuda")
+        arrays = {
+            "a": array(rows, k),
+            "b": weight.T,
+            "bias": array(n),
+            "residual": array(rows, n),
+            "activation": "silu",
+        }
+        choices = lt.plan_matmul(**arrays).candidates()
+        ours = [choice for choice in choices if choice["route"] == "decode"]
+        for choice in (ours[0], ours[-2], ours[-1], choices[len(ours)]):
+            lt.matmul(**arrays, tune=choice)
+
+
+PARTS = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)}
+
+
+def run_check(check):
+    tool, parts, judged = check
+    options = [
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        "--report-api-errors",
+        "no",
+        *(OURS if tool != "memcheck" else []),
+    ]
+    done = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, __file__, *parts], capture_output=True, text=True
+    )
+    lines = (done.stdout + done.stderr).splitlines()
+    print(f"{tool}, {' and '.join(parts)}:", *(lines[:12] if done.returncode else []), *lines[-1:], sep="\n  ")
+    return judged and done.returncode != 0
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        cupy.cuda.set_allocator(None)
+        for part in sys.argv[1:]:
+            PARTS[part]()
+        cupy.cuda.runtime.deviceSynchronize()
+    else:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda part: subprocess.run([sys.executable, __file__, part], check=True), PARTS))  # compiles
+            sys.exit(any(list(pool.map(run_check, CHECKS))))

@@ -1,0 +1,27 @@
+import re
+
+import pytest
+from processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [
+    pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.gpu] * ("import cupy" in code))
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_a_code_block_runs_and_uses_the_package(code):
+    if "binding" in code:
+        pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
+    names = {}
+    exec(code, names)
+    assert names.keys() & {"lt", "cublaslt"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
