@@ -22,7 +22,7 @@ demo:
 	$(RUN) examples/demo.py $(ARGS)
 
 test:
-	$(RUN) -m pytest --numprocesses=logical --maxprocesses=8 $(ARGS)
+	$(RUN) -m pytest --numprocesses=logical --maxprocesses=12 $(ARGS)
 
 lint:
 	$(RUN) -m ruff check .

@@ -25,10 +25,11 @@ FORMATS = {
     "INT8": (lt.PerChannelInt8(), BF16, "FP8"),
     "FP8, FP16": (lt.PerChannelFp8(), FP16, "FP8"),
 }
-# N and K of their joined QKV, output, joined gate and up, and down projections. The rule was not fitted on these.
+# N and K of their joined QKV, output, up and down projections. Of these, only the last helped to fit the rule.
 MODELS = {
     "Mistral NeMo 12B": [(6144, 5120), (5120, 4096), (28672, 5120), (5120, 14336)],
     "Gemma 2 9B": [(8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)],
+    "StarCoder2 7B": [(5632, 4608), (4608, 4608), (18432, 4608), (4608, 18432)],
     "Phi-3 mini": [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)],
 }
 
@@ -90,6 +91,7 @@ def costs(report):
 
     lt.Linear(weight)(normal(16, dense.shape[1]))
     kernel = next(kernel for kernel, _ in reversed(kernels._loaded) if kernel.name == "decode")
+    kernel = kernel._replace(settings=(*kernel.settings, ("UNSEEN", time.time_ns())))  # NVRTC has a cache too
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PYCUBLASLT_CACHE_DIR"], previous = folder, os.environ["PYCUBLASLT_CACHE_DIR"]
         for name, limit in (("compiling a decode kernel, s", 3), ("then reading it from disk, s", 0.1)):

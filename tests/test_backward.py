@@ -163,7 +163,8 @@ def test_fused_and_unfused_candidates_have_the_same_derivative(gpu, monkeypatch,
     used = set()
 
     def at_most_so_fused(problem):
-        choice = next(c for c in candidates.candidates(problem) if len(c.bridge.fused) <= fused_stages)
+        allowed = (c for c in candidates.candidates(problem) if len(c.bridge.fused) <= fused_stages)
+        choice = max(allowed, key=lambda candidate: len(candidate.bridge.fused))
         used.add((problem.saved is not None, choice.bridge.fused))
         return choice
 

@@ -133,7 +133,7 @@ def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Paramete
 
 def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffer:
     """A weight's buffer, complete but for its codes."""
-    buffer = Buffer(device, layout.nbytes, "a quantized weight")
+    buffer = Buffer(device, layout.nbytes, "a quantized weight", lasting=True)
     for name, values in packing.pack_parameters(layout, parameters).items():
         buffer.write(layout.sections[name].offset, values)
     return buffer
@@ -183,7 +183,7 @@ def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]
     n, k = check_shape("the joined weight", (sum(layout.n for layout, _ in parts), first.k))
     fits_fp16 = all(layout.fits_fp16 for layout, _ in parts)
     joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, fits_fp16)
-    buffer = Buffer(device, joined.nbytes, "a quantized weight")
+    buffer = Buffer(device, joined.nbytes, "a quantized weight", lasting=True)
     for name, section in joined.sections.items():
         offset = section.offset
         for layout, part in parts[:1] if name in ("order", "stored_at") else parts:

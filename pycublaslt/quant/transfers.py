@@ -23,13 +23,15 @@ from ..runtime.views import View
 class Buffer:
     """Bytes on the host or a GPU. Copies use a stream of their own, and are complete when they return."""
 
-    def __init__(self, device: Device, size: int, purpose: str) -> None:
+    def __init__(self, device: Device, size: int, purpose: str, lasting: bool = False) -> None:
         self.device, self.size = device, size
         if device.is_host:
             self._owner: Values | DeviceMemory = np.zeros(size, np.uint8)
             self.address = self._owner.ctypes.data
         else:
-            self._owner = DeviceMemory(device, size, purpose, pooled=True)
+            self._owner = DeviceMemory(
+                device, size, purpose, pooled=lasting
+            )  # passing ones would leave holes in the pool
             self.address = self._owner.address
 
     def write(self, offset: int, values: Values) -> None:

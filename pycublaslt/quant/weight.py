@@ -123,7 +123,7 @@ class QuantizedWeight:
         if target == source.device:
             return self
         twin = copy.copy(self)
-        twin._buffer = Buffer(target, source.size, "a quantized weight")
+        twin._buffer = Buffer(target, source.size, "a quantized weight", lasting=True)
         twin._kind = "torch" if self._kind == "torch" else "foreign"
         transfers.copy(source.device if target == HOST else target, twin._buffer.address, source.address, source.size)
         return twin

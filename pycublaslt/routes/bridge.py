@@ -225,7 +225,10 @@ def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
 def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Lowered]]:
     """Every distinct way to the core, the rule's favourite first: the most fused, and padded if that should pay."""
     stages = problem.stages
-    for count in range(len(stages), -1, -1) if needs else (len(stages),):
+    counts = list(range(len(stages), -1, -1)) if needs else [len(stages)]
+    if needs and problem.activated:  # its kernel reads `saved` anyway, and applies the slope for less than a core does
+        counts.sort(key=lambda count: "activation" in stages[:count])
+    for count in counts:
         options = [Bridge(pad, stages[:count]) for pad in (False, True)]
         plain, padded = (lower(problem, needs, bridge) for bridge in options)
         ways = [(options[0], plain), (options[1], None if padded == plain else padded)]

@@ -27,8 +27,8 @@ _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in 
 def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | None:
     """Why an algorithm would give wrong or needlessly rounded results. It applies whatever the library's version."""
     split = config["splitk_num"]
-    if split > 1 and config["reduction_scheme"] not in (ReductionScheme.NONE, ReductionScheme.COMPUTE_TYPE):
-        return "it keeps split-K partial sums in the output's type"
+    if split > 1 and config["reduction_scheme"] != ReductionScheme.COMPUTE_TYPE:
+        return "it does not keep split-K partial sums in the compute type"
     if config["id"] == _HOPPER_ALGO:
         # The fault needs K // split to be a multiple of the stage size, and every stage size is a multiple of 8.
         if split > 1 and k % split and k // split % 8 == 0:

@@ -56,20 +56,27 @@ class Tiling(NamedTuple):
         )
 
 
-def _narrow_blocks(max_rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
-    """For one or two rows x is too small to be worth sharing, so there are many blocks of one slab or two."""
+def _narrow_rule(layout: Format, device: Device) -> tuple[int, int, int]:
+    """Slabs, teams and depth. Few slabs or a long K want many teams; a short K wants two slabs for each block's start."""
     slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
     if CODES[layout.policy.code].bits == 8:
-        rule = (1, 16, 1) if slabs_each <= 2 or chunks > 96 else (1, 8, 2)
-    elif chunks > (48 if slabs_each <= 2 else 96):
-        rule = 1, 16, 2
-    elif slabs_each <= 2:
-        rule = (1, 16, 1) if chunks < 32 else (1, 8, 2)
-    else:
-        rule = (2, 8, 1) if chunks <= 16 else (1, 4, 3) if slabs_each > 12 else (1, 8, 2)
-    for slabs, teams, depth in (rule, (1, 8, 2), (1, 16, 1), (1, 16, 2), (2, 8, 1), (2, 8, 2), (1, 4, 3), (1, 4, 2)):
-        yield Tiling(max_rows, slabs, 1, teams, depth=depth, early=depth, min_blocks=32 // teams)  # 64 registers
-    yield Tiling(max_rows, 1, 1, 8, depth=2, early=2, min_blocks=6)
+        return (1, 16, 1) if slabs_each <= 2 or chunks > 96 else (1, 8, 2)
+    if chunks > (48 if slabs_each <= 2 else 96):
+        return 1, 16, 2
+    if slabs_each <= 2:
+        return (1, 16, 1) if 24 < chunks < 32 else (1, 8, 2)
+    if slabs_each <= 3 and chunks <= 32:
+        return 1, 12, 1  # three blocks fit a multiprocessor, so all start at once
+    if chunks <= 24:
+        return (2, 8, 1) if chunks % 8 == 0 else (2, 4, 3)
+    return (1, 4, 3) if slabs_each > 12 else (1, 8, 2)
+
+
+def _narrow_blocks(max_rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
+    """For one or two rows x is too small to be worth sharing, so there are many blocks of one slab or two."""
+    others = (1, 8, 2), (1, 12, 1), (1, 16, 1), (1, 16, 2), (2, 8, 1), (2, 8, 2), (1, 4, 3), (2, 4, 3)
+    for slabs, teams, depth in (_narrow_rule(layout, device), *others):
+        yield Tiling(max_rows, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
 def _block_slabs(layout: Format, device: Device, split: int) -> int:
@@ -92,6 +99,10 @@ def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[in
     for split in splits:
         per_block, chunks = _block_slabs(layout, device, split), ceil_div(layout.k, CHUNK * split)
         widths = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
+        if chunks >= 16:
+            preferred = [(4, 1 if split == 4 else 2)]
+        else:
+            preferred = [(4, 1)] * (split == 2 and chunks >= 6)
         for slabs in widths if split == splits[0] else widths[:1]:
             shapes = (
                 Tiling(
@@ -103,7 +114,7 @@ def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[in
                     depth,
                     early=min(depth, 1 + (chunks >= 6 * teams)),
                 )
-                for teams, depth in [(4, 2)] * (chunks >= 16) + [(2, 2), (2, 1), (1, 2), (1, 1)]
+                for teams, depth in [*preferred, (2, 2), (2, 1), (1, 2), (1, 1)]
             )
             if best := next((t for t in shapes if t._replace(portable=int(split == 1)).fits(layout, device)), None):
                 yield from (best, best._replace(early=3 - best.early), best._replace(teams=4, depth=1, early=1))
