@@ -150,7 +150,8 @@ class Problem(NamedTuple):
                     parts[role] = view.narrow(axis, start, step)
                 elif axis in AXES[role]:
                     parts[role] = view.narrow(AXES[role].index(axis) - 2, start, step)
-            yield self.with_views(parts)
+            adds = self.adds_to_bias_grad or (axis == "m" and start > 0 and self.bias_grad is not None)
+            yield self.with_views(parts)._replace(adds_to_bias_grad=adds)
 
     def __str__(self) -> str:
         batch = f"{math.prod(self.batch)} x " if self.batch else ""

@@ -176,6 +176,15 @@ def test_fused_and_unfused_candidates_have_the_same_derivative(gpu, monkeypatch,
         assert (False, ("bias", "save", "activation")[:fused_stages]) in used
 
 
+def test_the_bias_gradient_adds_up_over_slices_of_rows(backend, monkeypatch, cache_dir):
+    from pycublaslt.routes.cublaslt import CublasLt
+
+    needs = CublasLt.needs
+    monkeypatch.setattr(CublasLt, "needs", lambda self, problem: needs(self, problem)._replace(largest_rows=64))
+    check_mlp(backend, (200,), (24, 64, 16), "fp32", ("silu", None))
+    lt.clear_memory_cache()
+
+
 def test_build_can_plan_the_accumulating_pass(backend, cache_dir):
     arrays = [backend.put(array) for array in parameters()]
     lt.Linear(*arrays).build(rows=[32], tune="measure", train=True, accumulate="fp32")

@@ -156,6 +156,18 @@ def test_slices_and_the_gradient_of_a_frozen_layer(backend, monkeypatch, cache_d
         layer.backward(y, saved, needs=["input", "weight"])
 
 
+def test_a_last_slice_that_cannot_fuse_what_the_first_does(backend, monkeypatch):
+    monkeypatch.setattr(cublaslt, "_DEQUANTIZED_BYTES", 200_000)
+    weight, values = random_weight(backend, INT4, 523, 389)
+    x, residual = random((150, 389), "bf16"), random((150, 528), "bf16")[:, :523]
+    arrays = backend.put_all(
+        {"a": x, "b": weight.T, "residual": residual, "out": poisoned((150, 528), "bf16")[:, :523]}
+    )
+    for choice in lt.plan_matmul(**arrays).candidates():
+        expected_on(backend.route, x, values.T, residual=residual).check(backend.get(lt.matmul(**arrays, tune=choice)))
+    backend.assert_guards_intact(arrays["out"])
+
+
 def test_a_frozen_mlp(backend):
     (up, w_up), (down, w_down) = random_weight(backend, INT4, 256, 128), random_weight(backend, FP8, 64, 256)
     mlp, x = lt.MLP(lt.Linear(up, activation="gelu"), lt.Linear(down)), random((9, 128), "bf16")
@@ -173,7 +185,7 @@ def test_tuning(backend, cache_dir, policy, transposed):
     plan = lt.plan_matmul(backend.put(x), b, tune="measure")
     assert plan.source == "measured" and "rejected" not in plan.describe()
     expected_on(plan.route, x, values.T if transposed else values).check(backend.get(plan.execute(backend.put(x), b)))
-    assert lt.plan_matmul(backend.put(x[:3]), b).source == "cache"
+    assert [lt.plan_matmul(backend.put(x[:rows]), b).source for rows in (9, 8)] == ["cache", "heuristic"]
     assert lt.plan_matmul(backend.put(x), random_weight(backend, lt.PerGroupFp4(), 512, 512)[0].T).source == "heuristic"
 
 

@@ -215,7 +215,7 @@ class Layer:
         counts = _bucket_tops(count("max_rows", max_rows)) if rows is None else [count("rows", item) for item in rows]
         mode = None if tune is None else parse_tune(tune)
         if rows is None:  # small and odd counts may take other kernels and copies than the buckets' tops
-            counts += [size for size in (2, 3, counts[-1] - 1) if 0 < size < counts[-1]]
+            counts += [size for size in (2, 8, 3, counts[-1] - 1) if 0 < size < counts[-1]]
         if accumulate is not None and not train:
             raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
         passes = [

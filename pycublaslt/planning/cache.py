@@ -35,10 +35,12 @@ class Entry(NamedTuple):
 _entries: store.Memo[tuple[object, str], Entry] = store.Memo(4096)
 
 
-def row_bucket(rows: int) -> int:
+def row_bucket(rows: int, quantized: bool = False) -> int:
     """The largest row count that shares its tuning with this one."""
-    if rows <= 1:
+    if rows <= (2 if quantized else 1):
         return rows
+    if quantized and rows <= 8:  # the decode kernel has faster forms for these than for 16
+        return 8
     return round_up(rows, 16) if rows <= 128 else 1 << (rows - 1).bit_length()
 
 
@@ -49,7 +51,10 @@ def key_for(problem: Problem) -> dict[str, Any]:
         "device": [device.model, *device.capability, device.multiprocessors],
         "sizes": [
             *problem.batch,
-            *(row_bucket(size) if axis == problem.rows_axis else size for axis, size in sizes.items()),
+            *(
+                row_bucket(size, bool(problem.b.packed)) if axis == problem.rows_axis else size
+                for axis, size in sizes.items()
+            ),
         ],
         "precision": problem.precision.value,
         "activation": problem.activation,

@@ -80,8 +80,10 @@ def lowered_slices(problem: Problem, candidate: Candidate) -> Iterator[Lowered]:
     if reason := route.declines(problem):
         raise UnsupportedError(f"the {route.name} route declines: {reason}")
     needs = route.needs(problem)
-    for part in slices(problem, needs):
+    for index, part in enumerate(slices(problem, needs)):
         lowered = lower(part, needs, candidate.bridge)
+        if lowered is None and index:  # a ragged last slice may not fuse what the first does
+            lowered = lower(part, needs, candidate.bridge._replace(fused=()))
         if lowered is None:
             raise UnsupportedError("its padding or its fused stages do not apply to these arrays")
         yield lowered

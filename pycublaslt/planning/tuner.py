@@ -45,19 +45,18 @@ class _Contest:
 
     def screen(self, entrants: Iterable[Candidate], deadline: float = float("inf")) -> None:
         """One burst each."""
-        entrants = [c for c in entrants if c not in self.times and c not in self.faults]
+        entrants = [c for c in dict.fromkeys(entrants) if c not in self.times and c not in self.faults]
+        self.progress.total = self.progress.n + len(entrants)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self._compile, (c for c in entrants if ROUTES[c.route].compiles)))
         for candidate in entrants:
             if time.monotonic() > deadline:
                 return
-            if candidate not in self.times and candidate not in self.faults:
-                try:
-                    self.times[candidate] = self.timer(candidate)()
-                except (UnsupportedError, CublasLtError, OutOfMemoryError) as error:
-                    self.faults[candidate] = str(error)
-                self.progress.total = max(self.progress.total, self.progress.n + 1)
-                self.progress.update()
+            try:
+                self.times[candidate] = self.timer(candidate)()
+            except (UnsupportedError, CublasLtError, OutOfMemoryError) as error:
+                self.faults[candidate] = str(error)
+            self.progress.update()
 
     def search(self) -> None:
         """Looks around the best so far, then around the next best, until the time is spent."""

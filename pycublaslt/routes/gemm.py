@@ -15,6 +15,7 @@ from ..problem import Problem
 from ..runtime.devices import Device, using
 from ..runtime.programs import SCRATCH, Launch
 from ..runtime.views import FULL_ALIGNMENT, View, alignment_of
+from .base import LARGEST_SIZE
 from .layout import lines_of
 
 _STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
@@ -37,7 +38,8 @@ def epilogue_for(core: Problem) -> Epilogue | None:
     exact_products = core.a.dtype.bits > 16 and core.precision is not Precision.TF32
     if core.activation == "gelu" and exact_products:
         return None  # its tanh is good to 5e-6 in float32 and to 3e-10 in float64
-    if core.out.dtype.is_fp8 and (core.c or core.residual or (core.amax_out and core.batch[0] > 1)):
+    may_be_a_slice = core.batch[0] > 1 or max(core.m, core.n) >= LARGEST_SIZE  # whose amax would replace the others'
+    if core.out.dtype.is_fp8 and (core.c or core.residual or (core.amax_out and may_be_a_slice)):
         return None
     if auxiliary := core.preactivation or core.saved:
         # ReLU's auxiliary array is a bit mask, which the other routes could not share.

@@ -57,7 +57,7 @@ class Tiling(NamedTuple):
 
 
 def _narrow_rule(layout: Format, device: Device) -> tuple[int, int, int]:
-    """Slabs, teams and depth. Few slabs or a long K want many teams; a short K wants two slabs for each block's start."""
+    """Slabs, teams and depth. Few slabs or a long K want many teams, and a short K more work for each block."""
     slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
     if CODES[layout.policy.code].bits == 8:
         return (1, 16, 1) if slabs_each <= 2 or chunks > 96 else (1, 8, 2)
@@ -94,31 +94,27 @@ def _splits(layout: Format, device: Device) -> tuple[int, ...]:
     return (4, 2) if balanced or (CODES[layout.policy.code].bits == 4 and layout.k > 40 * CHUNK) else (2, 4)
 
 
+def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
+    """The best first, for blocks that take this many chunks; the later ones need less shared memory."""
+    smaller = [(2, 2), (2, 1), (1, 2), (1, 1)]
+    if chunks >= 16:
+        return [(4, 1 if split == 4 else 2), *smaller]
+    return [(4, 1), *smaller] if split == 2 and chunks >= 6 else smaller
+
+
 def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[int, ...]) -> Iterator[Tiling]:
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
     for split in splits:
         per_block, chunks = _block_slabs(layout, device, split), ceil_div(layout.k, CHUNK * split)
         widths = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
-        if chunks >= 16:
-            preferred = [(4, 1 if split == 4 else 2)]
-        else:
-            preferred = [(4, 1)] * (split == 2 and chunks >= 6)
         for slabs in widths if split == splits[0] else widths[:1]:
-            shapes = (
-                Tiling(
-                    max_rows,
-                    slabs,
-                    ceil_div(per_block, slabs),
-                    teams,
-                    split,
-                    depth,
-                    early=min(depth, 1 + (chunks >= 6 * teams)),
-                )
-                for teams, depth in [*preferred, (2, 2), (2, 1), (1, 2), (1, 1)]
-            )
-            if best := next((t for t in shapes if t._replace(portable=int(split == 1)).fits(layout, device)), None):
-                yield from (best, best._replace(early=3 - best.early), best._replace(teams=4, depth=1, early=1))
-                yield best._replace(teams=2, depth=2, early=2)
+            for teams, depth in _teams_and_depths(split, chunks):
+                early = depth if chunks >= 6 * teams else 1
+                best = Tiling(max_rows, slabs, ceil_div(per_block, slabs), teams, split, depth, early)
+                if best._replace(portable=int(split == 1)).fits(layout, device):
+                    yield from (best, best._replace(early=3 - early))
+                    yield from (best._replace(teams=4, depth=1, early=1), best._replace(teams=2, depth=2, early=2))
+                    break
 
 
 def tilings(rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
