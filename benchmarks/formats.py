@@ -25,7 +25,7 @@ FORMATS = {
     "INT8": (lt.PerChannelInt8(), BF16, "FP8"),
     "FP8, FP16": (lt.PerChannelFp8(), FP16, "FP8"),
 }
-# N and K of their joined QKV, output, up and down projections. Of these, only the last helped to fit the rule.
+# N and K of their joined QKV, output, up and down projections.
 MODELS = {
     "Mistral NeMo 12B": [(6144, 5120), (5120, 4096), (28672, 5120), (5120, 14336)],
     "Gemma 2 9B": [(8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)],

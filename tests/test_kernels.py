@@ -21,7 +21,7 @@ ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
 
 
-def check_cache_hints(cubin, folder):
+def check_machine_code(cubin, folder):
     """ptxas 13.0 can give a hinted copy an odd descriptor register, which is an illegal instruction."""
     wheels = (Path(entry, "nvidia/cu13/bin") for entry in sys.path)
     disassembler = shutil.which("nvdisasm", path=os.pathsep.join([*map(str, wheels), os.environ["PATH"]]))
@@ -29,6 +29,7 @@ def check_cache_hints(cubin, folder):
     (folder / "decode.cubin").write_bytes(cubin)
     code = subprocess.check_output([disassembler, "-c", folder / "decode.cubin"], text=True)
     assert "LDGSTS" in code and not re.search(r"desc\[UR\d*[13579]\]", code)
+    assert not re.search(r"LDG\S*CONSTANT", code), "a read-only load may be moved ahead of the dependency wait"
 
 
 @pytest.mark.compile
@@ -42,7 +43,7 @@ def test_every_kernel_compiles_for_every_architecture(name, tmp_path):
             assert cubin.startswith(b"\x7fELF")
             assert "warning" not in log, (job, log)
             if name == "decode":
-                check_cache_hints(cubin, tmp_path)
+                check_machine_code(cubin, tmp_path)
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
                 assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)

@@ -151,6 +151,7 @@ class Gemm:
         attributes = [(numbers[name].number, v.slot, v.offset) for name, v in self.pointer_attributes.items()]
         pack = struct.Struct("@P").pack
 
+        # The last parameter keeps alive what the arguments point to.
         def launch(
             pointers: dict[str, int], stream: int, alpha: float, beta: float, _: object = (desc, owners)
         ) -> None:

@@ -1,6 +1,7 @@
 """How the decode kernel may divide a problem, and the rule that picks a way. decode_tiling.cuh explains the fields."""
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from ..policies import CHUNK, CODES, Format
@@ -56,26 +57,36 @@ class Tiling(NamedTuple):
         )
 
 
-def _narrow_rule(layout: Format, device: Device) -> tuple[int, int, int]:
-    """Slabs, teams and depth. Few slabs or a long K want many teams, and a short K more work for each block."""
-    slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
-    if CODES[layout.policy.code].bits == 8:
-        return (1, 16, 1) if slabs_each <= 2 or chunks > 96 else (1, 8, 2)
-    if chunks > (48 if slabs_each <= 2 else 96):
-        return 1, 16, 2
-    if slabs_each <= 2:
-        return (1, 16, 1) if 24 < chunks < 32 else (1, 8, 2)
-    if slabs_each <= 3 and chunks <= 32:
-        return 1, 12, 1  # three blocks fit a multiprocessor, so all start at once
-    if chunks <= 24:
-        return (2, 8, 1) if chunks % 8 == 0 else (2, 4, 3)
-    return (1, 4, 3) if slabs_each > 12 else (1, 8, 2)
+# For one or two rows, by the codes' bits: the most slabs for each multiprocessor, the most chunks, and then slabs,
+# teams and depth. The first that applies is the rule. It favours blocks that all fit at once, with enough to do.
+_NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
+    4: [
+        (2, 32, (1, 8, 2)),
+        (2, 40, (1, 8, 3)),
+        (2, inf, (1, 16, 2)),
+        (3, 20, (1, 4, 3)),
+        (3, 36, (1, 12, 1)),
+        (3, inf, (1, 12, 2)),
+        (inf, 16, (2, 8, 1)),
+        (4, 24, (1, 4, 3)),
+        (4, 96, (1, 8, 2)),
+        (4, inf, (1, 16, 2)),
+        (6, 40, (2, 8, 2)),
+        (12, 40, (2, 4, 3)),
+        (inf, 24, (2, 4, 3)),
+        (inf, 40, (1, 4, 3)),
+        (inf, inf, (1, 12, 2)),
+    ],
+    8: [(2, inf, (1, 16, 1)), (inf, 96, (1, 8, 2)), (inf, inf, (1, 16, 1))],
+}
 
 
 def _narrow_blocks(max_rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
     """For one or two rows x is too small to be worth sharing, so there are many blocks of one slab or two."""
-    others = (1, 8, 2), (1, 12, 1), (1, 16, 1), (1, 16, 2), (2, 8, 1), (2, 8, 2), (1, 4, 3), (2, 4, 3)
-    for slabs, teams, depth in (_narrow_rule(layout, device), *others):
+    slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
+    rules = _NARROW_RULES[CODES[layout.policy.code].bits]
+    rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
+    for slabs, teams, depth in (rule, *(shape for table in _NARROW_RULES.values() for *_, shape in table)):
         yield Tiling(max_rows, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
