@@ -10,7 +10,9 @@ from oracle import Expected, random
 from processes import output_of, python, start
 
 import pycublaslt as lt
+from pycublaslt import binding
 from pycublaslt.planning import cache
+from pycublaslt.runtime.devices import Device
 
 SAMPLES = Path(__file__).parent / "data" / "cache-v1"
 
@@ -193,3 +195,20 @@ for n in itertools.islice(itertools.cycle(range(1, 41)), int(sys.argv[1])):
         specs = lt.Spec((2, 2), "fp32", device="cpu"), lt.Spec((2, n), "fp32", device="cpu")
         assert lt.plan_matmul(*specs, tune="cached").source == "cache"
     assert len(entries(cache_dir)) == 40
+
+
+def test_the_key_of_a_gpu_problem_stays_as_format_1_has_it(monkeypatch):
+    pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
+    for name in cache._ENVIRONMENT:
+        monkeypatch.delenv(name, raising=False)
+    problem = plan(tune="heuristic", rows=200)._problem._replace(device=Device(3, "NVIDIA H100", (9, 0), 132))
+    assert cache.key_for(problem) == {
+        "device": ["NVIDIA H100", 9, 0, 132],
+        "sizes": [256, 48, 64],
+        "precision": "default",
+        "activation": None,
+        "workspace_limit": 32 << 20,
+        "operands": {"a": ["bf16", 16, 128, 2], "b": ["bf16", 16, 2, 128], "out": ["bf16", 16, 96, 2]},
+        "cublaslt": binding.version(),
+        "environment": {},
+    }
