@@ -14,7 +14,7 @@ from pathlib import Path
 import pycublaslt as lt
 from pycublaslt import binding
 
-SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats")
+SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows")
 
 
 def versions():

@@ -1,5 +1,6 @@
 """Humming's layers, with and without dependent launch."""
 
+import copy
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,14 @@ from humming.tune import get_heuristics_config
 
 from .measure import COLD_BYTES
 
-CONFIGS = {"W4A16": {"dtype": "int4", "group_size": 128}, "W8A16": {"dtype": "float8e4m3"}}
+INT4, FP8 = {"dtype": "int4", "group_size": 128}, {"dtype": "float8e4m3"}
+CONFIGS = {"W4A16": (INT4, None), "W8A16": (FP8, None), "W4A8": (INT4, FP8)}  # for the weight and the input
 
 
 def cold_layers(name, dense):
     layers = []
     for _ in range(int(COLD_BYTES // (dense.numel() * int(name[1]) / 8)) + 1):
-        layer = HummingLayer(*dense.shape, dict(CONFIGS[name]), None, torch_dtype=dense.dtype).cuda()
+        layer = HummingLayer(*dense.shape, *copy.deepcopy(CONFIGS[name]), torch_dtype=dense.dtype).cuda()
         layer.load_from_unquantized(dense)
         layer.transform()
         layers.append(layer)

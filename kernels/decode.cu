@@ -41,7 +41,9 @@ struct Results {
       UNROLL for (u32 c = 0; c < 2; ++c)
         UNROLL for (u32 r = 0; r < ROWS; ++r) change(values[c][r], c, r);
     };
-    each([&](float& value, u32 c, u32) { value = columns[c].preactivation(args.options, args.alpha, value); });
+    each([&](float& value, u32 c, u32) {
+      value = value * FRAGMENT_GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
+    });
     with_activation(args.options.activation, [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
     each([&](float value, u32 c, u32 r) {
       const u32 row = corner.x + r, column = corner.y + 8 * c;

@@ -10,33 +10,18 @@ DEVICE void mma(float* c, const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-DEVICE void load_matrices(u32* words, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
-}
-
-// Reads one warp's operands from the rings. Plain rows of 8-bit codes give each lane four neighbouring columns of a
-// step, not the instruction's own two pairs; the sum is the same if x is read in that order too.
+// Reads one warp's operands from the rings.
 struct Operands {
   static constexpr bool ROWS = CODE_BITS == 8;
   u32 x_rows[M_TILES], row_zeros[SLABS], lane;
 
   // Rows past M repeat the last one, so that nothing uninitialised is read.
   DEVICE void aim_at_x(u32 x_ring, u32 m) {
-    UNROLL for (u32 t = 0; t < M_TILES; ++t)
-      x_rows[t] = x_ring + min(t * 8 + (ROWS ? lane / 4 : lane % 8), m - 1) * X_PITCH + (ROWS ? lane % 4 * 8 : lane / 8 * 16);
+    UNROLL for (u32 t = 0; t < M_TILES; ++t) x_rows[t] = x_ring + min(t * 8 + lane % 8, m - 1) * X_PITCH + lane / 8 * 16;
   }
 
   // The B registers of steps `step` and `step + 1`.
-  DEVICE void load_x(u32* b, u32 t, u32 x_slot, u32 step) const {
-    const u32 at = x_rows[t] + x_slot + step * 32;
-    if (ROWS) {
-      const uint2 first = shared_at<uint2>(at), second = shared_at<uint2>(at + 32);
-      b[0] = first.x, b[1] = first.y, b[2] = second.x, b[3] = second.y;
-    } else {
-      load_matrices(b, shared_address(at));
-    }
-  }
+  DEVICE void load_x(u32* b, u32 t, u32 x_slot, u32 step) const { load_matrices(b, shared_address(x_rows[t] + x_slot + step * 32)); }
 
   // Refills `words` when a step needs it: four steps of 4-bit codes, or two of 8-bit.
   DEVICE void load_codes(u32* words, u32 s, u32 w_slot, u32 step) const {

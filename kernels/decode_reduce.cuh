@@ -3,6 +3,7 @@
 // Quads are numbered [WARPS_N][SLABS][M_TILES][8][QUAD_COLUMNS]. Each block of a cluster owns a share of them, and the
 // others push their sums to its inbox. A barrier that counts bytes tells the owner when all have come.
 #pragma once
+#include "barriers.cuh"
 #include "decode_tiling.cuh"
 
 constexpr u32 OWNER_ROUNDS = ceil_div(OWNED_QUADS, THREADS);
@@ -24,11 +25,11 @@ DEVICE float4 block_sum(u32 quad) {
 
 DEVICE void open_inbox(u32 rank) {
   if constexpr (SPLIT > 1) {
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;"
-                   "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   "fence.mbarrier_init.release.cluster;"
-                   ::"r"(shared_address(BARRIER_AT)), "r"(SPLIT * owned_quads(rank) * 16) : "memory");
+    if (threadIdx.x == 0) {
+      barrier_init(shared_address(BARRIER_AT), 1);
+      barrier_expect(shared_address(BARRIER_AT), SPLIT * owned_quads(rank) * 16);
+      publish_barriers();
+    }
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   }
@@ -49,26 +50,15 @@ DEVICE void share_sums(const Sums& sums, u32 rank, u32 w_ring, u32 lane) {
     UNROLL for (u32 round = 0; round < ceil_div(BLOCK_QUADS, THREADS); ++round) {
       const u32 quad = round * THREADS + threadIdx.x;
       if (quad >= BLOCK_QUADS) break;
-      const float4 sum = block_sum(quad);
-      asm volatile("{.reg .b32 to, barrier;"
-                   "mapa.shared::cluster.u32 to, %0, %2;"
-                   "mapa.shared::cluster.u32 barrier, %1, %2;"
-                   "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
-                   ::"r"(shared_address(INBOX_AT) + (rank * OWNED_QUADS + quad % OWNED_QUADS) * 16),
-                     "r"(shared_address(BARRIER_AT)), "r"(quad / OWNED_QUADS),
-                     "f"(sum.x), "f"(sum.y), "f"(sum.z), "f"(sum.w) : "memory");
+      const u32 place = INBOX_AT + (rank * OWNED_QUADS + quad % OWNED_QUADS) * 16;
+      push_to_block(quad / OWNED_QUADS, shared_address(place), block_sum(quad), shared_address(BARRIER_AT));
     }
 }
 
 // The whole sum of this block's i-th quad.
 DEVICE float4 owned_sum(u32 i) {
   if constexpr (SPLIT > 1) {
-    u32 full;
-    do asm volatile("{.reg .pred p;"
-                    "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
-                    "selp.u32 %0, 1, 0, p;}"
-                    : "=r"(full) : "r"(shared_address(BARRIER_AT)) : "memory");
-    while (!full);
+    barrier_wait<FROM_CLUSTER>(shared_address(BARRIER_AT), 0);
     return add_quads<SPLIT>(INBOX_AT + i * 16, OWNED_QUADS * 16);
   }
   return block_sum(i);

@@ -8,9 +8,10 @@
 //   EARLY         how many of those are requested before the previous kernel has finished
 //   MIN_BLOCKS    that must fit one multiprocessor, which caps the registers
 //   PORTABLE      1 does without clusters and dependent launch
-//   SHARED_BYTES  as pycublaslt/routes/tilings.py works them out
+//   SHARED_BYTES  as pycublaslt/routes/decode_tilings.py works them out
 #pragma once
 #include "packed_weight.cuh"
+#include "shared_memory.cuh"
 
 constexpr u32 THREADS = TEAMS * WARPS_N * 32;
 constexpr u32 M_TILES = ceil_div(MAX_ROWS, 8);
@@ -24,7 +25,7 @@ constexpr u32 SCALE_RECORD = 16 * sizeof(SCALE_T);
 constexpr u32 SCALES_AT = SLABS * SLAB_PIECES * PIECE;
 constexpr u32 ZEROS_AT = SCALES_AT + SLABS * GROUPS * SCALE_RECORD;
 constexpr u32 W_SLOT = ceil_div(ZEROS_AT + ZERO_POINTS * SLABS * GROUPS * 16, 128) * 128;
-constexpr u32 X_PITCH = CHUNK * 2 + CODE_BITS * 4;  // the padding spreads a load's rows over all banks
+constexpr u32 X_PITCH = CHUNK * 2 + 16;  // the padding spreads a load's rows over all banks
 constexpr u32 X_SLOT = ceil_div(MAX_ROWS * X_PITCH, 128) * 128;
 constexpr u32 SLOTS = DEPTH + 1;
 constexpr u32 W_RING = SLOTS * W_SLOT;
@@ -45,10 +46,5 @@ static_assert(EARLY <= DEPTH, "early chunks are part of the first fill");
 static_assert(WARP_QUADS * 16 <= W_RING, "partial sums reuse the warp's ring");
 static_assert(WARPS_N == 1 || TEAMS < 16, "each team needs a named barrier");
 static_assert(PORTABLE ? SPLIT == 1 : __CUDA_ARCH__ >= 900, "clusters and dependent launch need sm_90");
-
-extern __shared__ __align__(128) u8 shared[];
-
-template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
-DEVICE u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
 
 using Sums = float[SLABS][M_TILES][4];

@@ -1,5 +1,6 @@
 // Writes part of a quantized weight as a dense matrix of OUT_T, which zeros pad. A thread takes one run in each of
 // rows r and r + 8, whose codes share words. With REORDERED, `stored_at` says where each column's codes are.
+// In E4M3, a row is written as a multiple of its unit, or without groups of its factor.
 #include "packed_weight.cuh"
 #include "runs.cuh"
 
@@ -9,7 +10,7 @@ struct Arguments {
   const u32* codes;
   const SCALE_T* scales;
   const u8* zeros;
-  const float* factors;
+  const float *factors, *units;
   const int* stored_at;
   char* out;
   double alpha, beta;
@@ -36,17 +37,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_co
   // The packed arrays are padded to whole slabs and runs, so a run with one element inside can be read whole.
   float values[2][RUN] = {};
   if (width > 0)
-    UNROLL for (u32 half = 0; half < 2; ++half)
+    UNROLL for (u32 half = 0; half < 2; ++half) {
+      const u32 row = slab * 16 + half * 8 + pair % 8;
+      float factor = FACTORS ? args.factors[row] : 1;
+      if (same<OUT_T, __nv_fp8_e4m3>) factor = GROUP ? factor / args.units[row] : 1;
       UNROLL for (u32 i = 0; i < RUN; ++i) {
-        const u32 row = slab * 16 + half * 8 + pair % 8, column = REORDERED ? args.stored_at[first_column + i] : first_column + i;
+        const u32 column = REORDERED ? args.stored_at[first_column + i] : first_column + i;
         const CodePlace place(row, column, chunks);
         const u64 group = group_place(row, column, chunks);
         const u32 code = args.codes[place.word] >> place.bit & ((1 << CODE_BITS) - 1);
         float value = code_value(code, ZERO_POINTS ? args.zeros[group] : FIXED_ZERO);
         if (GROUP) value *= float(args.scales[group]);
-        if (FACTORS) value *= args.factors[row];
-        values[half][i] = int(i) < width && out_row + half * 8 < args.rows ? value : 0;
+        values[half][i] = int(i) < width && out_row + half * 8 < args.rows ? value * factor : 0;
       }
+    }
   Runs<OUT_T, 2> out;
   UNROLL for (u32 half = 0; half < 2; ++half) args.matrix.aim(out, half, args.out, out_row + half * 8, run * RUN);
   out.store(values);

@@ -1,14 +1,14 @@
 // What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual. All options are run-time.
+// Setting: RESULT_T, the 16-bit type of the residual, and of out unless that is float32.
 #pragma once
 #include "activations.cuh"
-#include "fragments.cuh"
 
-enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/decode.py
+enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/packed.py
 
 struct EpiloguePointers {
   const float* factors;
   const char* bias;     // or null
-  const u16* residual;  // or null; in the activations' type
+  const u16* residual;  // or null
   char* out;
 };
 
@@ -29,10 +29,9 @@ struct ColumnInputs {
     if (exists && at.bias && options.bias_type != FLOAT32) bias = reinterpret_cast<const u16*>(at.bias)[column];
   }
 
-  DEVICE float preactivation(const EpilogueOptions& options, float alpha, float sum) const {
-    const float wide = options.bias_type == FLOAT16 ? float(__ushort_as_half(bias))
-                                                    : __uint_as_float(options.bias_type == FLOAT32 ? bias : bias << 16);
-    return sum * FRAGMENT_GAIN * factor * alpha + wide;
+  DEVICE float wide_bias(const EpilogueOptions& options) const {
+    return options.bias_type == FLOAT16 ? float(__ushort_as_half(bias))
+                                        : __uint_as_float(options.bias_type == FLOAT32 ? bias : bias << 16);
   }
 };
 
@@ -42,9 +41,9 @@ DEVICE u16 load_residual(const EpiloguePointers& at, const EpilogueOptions& opti
 
 DEVICE void store_result(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column, float activated,
                          u16 residual) {
-  Half addend;
+  RESULT_T addend;
   memcpy(&addend, &residual, sizeof(addend));
   const u64 index = u64(row) * options.out_pitch + column;
   if (options.out_is_float32) reinterpret_cast<float*>(at.out)[index] = activated;
-  else reinterpret_cast<Half*>(at.out)[index] = Half(activated + float(addend));
+  else reinterpret_cast<RESULT_T*>(at.out)[index] = RESULT_T(activated + float(addend));
 }

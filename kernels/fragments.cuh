@@ -1,14 +1,12 @@
 // Turns codes into pairs of 16-bit floats for the tensor cores: exact, unscaled, and FRAGMENT_GAIN times too small.
-// Setting: FP16 is 1 for float16 activations, and 0 for bfloat16.
+// Setting: FP16 is 1 for float16, and 0 for bfloat16.
 #pragma once
 #include "packed_weight.cuh"
 
 #if FP16
 #define PTX_HALF "f16"
-using Half = __half;
 #else
 #define PTX_HALF "bf16"
-using Half = __nv_bfloat16;
 #endif
 
 constexpr u32 SIGNS = 0x80008000;
@@ -51,13 +49,18 @@ DEVICE u32 nibble_pair(u32 word, u32 i, u32 minus_zero) {
   return rebiased(insert<0x00070007 << AT>(fields, word << (12 - 4 * i) & SIGNS));
 }
 
-// The lower or upper two of a word's 8-bit codes.
+// The two of a word's 8-bit codes that lie in the lower or upper 8 columns of a step.
 DEVICE u32 byte_pair(u32 word, bool upper, u32 minus_zero) {
-  if (INTEGER_CODES) return fma_pair(__byte_perm(word, MAGIC, upper ? 0x5352 : 0x5150), INTEGER_FACTOR, minus_zero);
+  if (INTEGER_CODES) return fma_pair(__byte_perm(word, MAGIC, upper ? 0x5351 : 0x5250), INTEGER_FACTOR, minus_zero);
   constexpr u32 AT = FP16 ? 7 : 4;
   u32 extended;  // each byte with its sign above it
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb3a2 : 0x9180));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb391 : 0xa280));
   return rebiased(extended << AT & (SIGNS | 0x007f007f << AT));
+}
+
+DEVICE void load_matrices(u32* words, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
 }
 
 // The scales of rows r and r + 8.

@@ -2,7 +2,11 @@
 // The codes may be larger than the source, and are then padded with zeros.
 //
 // A team of threads takes a tile: a row, a square block, or RUNS flat blocks side by side, one in each of a thread's
-// runs. Further settings: BLOCK_ROWS (0 for whole rows, 1 or 128) and RUNS.
+// runs. Further settings:
+//   BLOCK_ROWS   0 for whole rows, 1 or 128
+//   RUNS         for each thread
+//   INTERLEAVED  1 orders aligned rows as a quantized weight's 8-bit codes are; a team then has two threads or more
+//   RELEASES     1 if the next kernel is known to wait before it reads the results
 #include "dynamic_scale.cuh"
 
 constexpr int MOST_THREADS = 512, TILE_ROWS = BLOCK_ROWS ? BLOCK_ROWS : 1, BLOCK_COLUMNS = 128;
@@ -27,6 +31,16 @@ DEVICE u32 team_max(u32 value, u32 team) {
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   return warp_max(threadIdx.x % 32 < team / 32 ? of_warp[threadIdx.x % 32] : 0);
+}
+
+// Two neighbouring threads hold the halves of 16 columns.
+DEVICE void write_interleaved(char* to, int length, const float* values) {
+  Packed<CODES_T> own;
+  own.pack(values);
+  const bool upper = threadIdx.x % 2;
+  const u32 other = __shfl_xor_sync(~0u, upper ? own.words[0] : own.words[1], 1);
+  const u32 low = upper ? other : own.words[0], high = upper ? own.words[1] : other;
+  if (length > 0) *reinterpret_cast<uint2*>(to) = {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
 }
 
 // The part of a tile that lies inside one array.
@@ -72,9 +86,12 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) quantize_tiles(con
     float values[1][RUN];
     raws[r].unpack(values[0]);
     UNROLL for (int i = 0; i < RUN; ++i) values[0][i] *= inverse;
-    write_run(codes.start(first + r * team), codes.length(first + r * team), values);
+    const u32 run = first + r * team;
+    if (INTERLEAVED) write_interleaved(codes.start(run), codes.length(run), values[0]);
+    else write_run(codes.start(run), codes.length(run), values);
   };
   wait_for_previous_kernel();
+  if (RELEASES) release_next_kernel();
 
   if (BLOCK_ROWS == 1) {
     load(member);

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .dtypes import DType
-from .errors import ArgumentError, ArgumentTypeError
+from .errors import ArgumentError, flag
 from .runtime.programs import ScratchLayout
 from .runtime.views import View, ceil_div, round_up
 
@@ -26,12 +26,6 @@ SCALE_TYPES = (DType.FP32, DType.FP16, DType.BF16, DType.FP8_E4M3)
 STRIP = 64
 CHUNK = 128
 SIZE_LIMIT = 1 << 24  # N and K are below it
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ArgumentTypeError(f"{name}: got {value!r}; pass True or False")
-    return value
 
 
 def _group_size(value: object, allowed: tuple[int, ...]) -> int | None:
@@ -54,7 +48,7 @@ class QuantPolicy:
         name = code.lower() if isinstance(code, str) else ""
         if name not in CODES:
             raise ArgumentError(f"code: got {code!r}; use one of {', '.join(CODES)}")
-        if _flag("zero_points", zero_points) and CODES[name].zero is None:
+        if flag("zero_points", zero_points) and CODES[name].zero is None:
             raise ArgumentError(f"zero_points: {name} has a sign of its own; they go with int4 and int8")
         vars(self).update(code=name, group_size=_group_size(group_size, GROUP_SIZES), zero_points=zero_points)
 
@@ -72,6 +66,11 @@ class QuantPolicy:
     @property
     def symmetric(self) -> bool:
         return not self.zero_points
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether it can be multiplied by FP8 activations. E4M3 would keep only half of an INT8 code's bits."""
+        return self.code != "int8"
 
     def groups(self, k: int) -> int:
         return ceil_div(k, self.group_size) if self.group_size else 1
@@ -94,12 +93,20 @@ class PerChannelInt8(QuantPolicy):
 
 class PerGroupInt4(QuantPolicy):
     def __init__(self, group_size: int | None = 128, symmetric: bool = True) -> None:
-        super().__init__("int4", _group_size(group_size, GROUP_SIZES[1:]), not _flag("symmetric", symmetric))
+        super().__init__("int4", _group_size(group_size, GROUP_SIZES[1:]), not flag("symmetric", symmetric))
 
 
 class PerGroupFp4(QuantPolicy):
     def __init__(self, group_size: int | None = 32) -> None:
         super().__init__("fp4_e2m1", group_size)
+
+
+class Ranges(NamedTuple):
+    """What a weight's scales allow; quant/ranges.py has the limits."""
+
+    fits_fp16: bool = True  # its values survive a rounding to FP16
+    usual: bool = True  # no scale is huge or tiny
+    even_rows: bool = True  # each row survives a rounding to E4M3 with one scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,14 +119,14 @@ class Format:
     scale_type: DType
     has_global_scale: bool
     reordered: bool
-    fits_fp16: bool  # its values survive a rounding to FP16
+    ranges: Ranges
 
     @staticmethod
     @functools.cache
     def of(
-        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, fits_fp16: bool
+        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, ranges: Ranges
     ) -> "Format":
-        return Format(policy, n, k, scale_type, has_global_scale, reordered, fits_fp16)
+        return Format(policy, n, k, scale_type, has_global_scale, reordered, ranges)
 
     @property
     def padded_shape(self) -> tuple[int, int]:
@@ -135,6 +142,7 @@ class Format:
             "scales": (self.scale_type, records),
             "zeros": (DType.UINT8, records * policy.zero_points),
             "factors": (DType.FP32, rows * (self.has_global_scale or not policy.group_size)),
+            "units": (DType.FP32, rows * (bool(policy.group_size) and policy.takes_fp8)),
             "order": (DType.INT32, columns * self.reordered),  # the column that each stored one stands for
             "stored_at": (DType.INT32, columns * self.reordered),  # its inverse
         }
@@ -146,6 +154,15 @@ class Format:
 
     def section(self, name: str, slot: str) -> View | None:
         return self.sections[name]._replace(slot=slot) if name in self.sections else None
+
+    @property
+    def is_plain_fp8(self) -> bool:
+        """Whether its codes are an operand for any FP8 product with row scales."""
+        return self.policy.code == "fp8_e4m3" and not self.policy.group_size
+
+    def code_rows(self, slot: str) -> View:
+        """8-bit codes as a padded matrix, whose columns are interleaved."""
+        return View.dense(slot, DType.FP8_E4M3 if self.is_plain_fp8 else DType.UINT8, self.padded_shape)
 
     def view(self, slot: str) -> View:
         """The weight [N, K]. Its strides only number the elements, so that slices and transposes keep their place."""

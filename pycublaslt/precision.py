@@ -8,7 +8,7 @@ from typing import TypeAlias
 from . import dtypes
 from .binding import ComputeType
 from .dtypes import DType, DTypeLike
-from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .errors import ArgumentError, UnsupportedError, flag
 from .runtime import cuda
 from .runtime.devices import Device, parse_device
 
@@ -79,9 +79,7 @@ class AMPConfig:
         except ValueError:
             names = ", ".join(member.value for member in Precision)
             raise ArgumentError(f"precision: got {precision!r}; use an AMPConfig or one of {names}") from None
-        if not isinstance(fast_accumulation, bool):
-            raise ArgumentTypeError(f"fast_accumulation: got {fast_accumulation!r}; pass True or False")
-        vars(self).update(precision=mode, fast_accumulation=fast_accumulation)
+        vars(self).update(precision=mode, fast_accumulation=flag("fast_accumulation", fast_accumulation))
 
     def compute_type(self, dtype: DTypeLike, capability: CapabilityLike = None) -> DType:
         """The type in which products of such operands are formed; FP32 for TF32."""

@@ -117,6 +117,16 @@ class Problem(NamedTuple):
         return DType.FP8_E5M2 if self.gradient == "a" else a, DType.FP8_E5M2 if self.gradient == "b" else b
 
     @property
+    def may_narrow(self) -> bool:
+        """Whether this is a quantized weight's product with FP8 activations, which `kept_wide` may stand in for."""
+        return self.precision is Precision.FP8 and bool(self.b.packed)
+
+    def kept_wide(self) -> "Problem":
+        """With 16-bit activations in place of FP8 ones."""
+        precision = Precision.DEFAULT if self.a.dtype.bits == 16 else Precision.BF16
+        return self._replace(precision=precision, fast_accumulation=False, gradient=None)
+
+    @property
     def sum_type(self) -> DType:
         return sum_type(self.a.dtype)
 

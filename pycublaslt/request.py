@@ -10,6 +10,7 @@ import numpy as np
 from . import dtypes
 from .dtypes import DType, DTypeLike
 from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .policies import is_upright
 from .precision import AMPConfig, Precision, capability_of, resolve
 from .problem import ACTIVATIONS, AXES, SCALE_BLOCK, Problem
 from .runtime.devices import Device
@@ -55,6 +56,11 @@ def count(name: str, value: Any) -> int:
     if not 0 <= int(value) < 1 << 63:
         raise ArgumentError(f"{name}: got {value}; it must be from 0 to 2**63 - 1")
     return int(value)
+
+
+def check_type(name: str, found: DType, allowed: tuple[DType, ...] = WIDE_FLOATS) -> None:
+    if found not in allowed:
+        raise ArgumentTypeError(f"{name} is {found}; it must be {' or '.join(map(str, allowed))}")
 
 
 def coefficient(name: str, value: Any, problem: Problem) -> float:
@@ -124,8 +130,10 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
 def resolve_for(asked: Precision, a: View, b: View, device: Device) -> Precision:
     if not b.packed:
         return resolve(asked, a.dtype, b.dtype, capability_of(device))
-    if asked is Precision.FP8:
-        raise UnsupportedError('precision: "fp8" activations are not available with a quantized weight; leave it out')
+    if asked is Precision.FP8 and not b.packed.policy.takes_fp8:
+        raise UnsupportedError(
+            'precision: "fp8" would round int8 codes to 4 significant bits; leave it out, or use lt.PerChannelFp8()'
+        )
     resolved = resolve(asked, a.dtype, a.dtype, capability_of(device))
     # These two forbid rounding the weight to the activations' 16 bits.
     return asked if asked in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16 else resolved
@@ -155,8 +163,8 @@ def _check_types(views: Mapping[str, View], request: Request) -> DType:
         allowed: tuple[DType, ...] = WIDE_FLOATS if out_dtype.is_float else (DType.INT32,)
         if role.endswith(("_scale", "amax_out")):
             allowed = (DType.FP32,)
-        if role not in ("a", "b", "out") and view.dtype not in allowed:
-            raise ArgumentTypeError(f"{role} is {view.dtype}; it must be {' or '.join(map(str, allowed))}")
+        if role not in ("a", "b", "out"):
+            check_type(role, view.dtype, allowed)
     return out_dtype
 
 
@@ -172,6 +180,8 @@ def _check_arithmetic(problem: Problem) -> None:
         )
     if problem.precision is Precision.FP8 and (problem.a_scale or problem.b_scale):
         raise ArgumentError('a_scale, b_scale: precision="fp8" makes its own scales; pass FP8 operands to use yours')
+    if problem.may_narrow and not is_upright(problem.b.T) and not problem.gradient:
+        raise UnsupportedError('precision: "fp8" needs the sum to run along the weight\'s K; pass b.T, or leave it out')
     if problem.sum_type is DType.INT32 and problem.k > _LONGEST_INTEGER_SUM:
         raise UnsupportedError(
             f"a has {problem.k} columns, and int32 sums of more than {_LONGEST_INTEGER_SUM} can overflow; split K"

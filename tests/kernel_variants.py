@@ -4,10 +4,11 @@ import itertools
 import random
 import re
 
-from pycublaslt import DType, QuantPolicy
-from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Format
-from pycublaslt.routes import decode
-from pycublaslt.routes.tilings import ROW_CLASSES, tilings
+from pycublaslt import DType, QuantPolicy, dtype
+from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Format, Ranges
+from pycublaslt.routes import decode, prefill
+from pycublaslt.routes.decode_tilings import ROW_CLASSES, tilings
+from pycublaslt.routes.prefill_tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
 
@@ -22,7 +23,8 @@ WEIGHT = {"code": range(4), "group": (0, 16, 32, 64, 128), "scale_t": FLOATS, "z
 
 SETTINGS = {
     "pack_codes": WEIGHT,
-    "dequantize": WEIGHT | {"reordered": (0, 1), "out_t": ["double", *FLOATS], "packed": (0, 1), "bytewise": (0,)},
+    "dequantize": WEIGHT
+    | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "packed": (0, 1), "bytewise": (0,)},
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
     "gather_columns": {"unused": (0,)},
     "decode": {
@@ -34,6 +36,15 @@ SETTINGS = {
         "rows": ROW_CLASSES,
         "n": (4096, 6144, 28672),
         "offer": (0, 1, 4, -1),
+    },
+    "prefill": {
+        "code": list(CODES),
+        "group": (None, *GROUP_SIZES),
+        "scale_type": SCALE_TYPES,
+        "zero_points": (False, True),
+        "global_scale": (False, True),
+        "products": ("bf16", "fp16", "fp8_e4m3", "promoted"),
+        "rows": (32, 100, 256, 4096),
     },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
@@ -57,7 +68,8 @@ SETTINGS = {
         "derive": (0, 1),
         "bytewise": (0, 1),
     },
-    "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "runs": (2, 4)},
+    "quantize_tiles": QUANTIZER
+    | {"block_rows": (0, 1, 128), "runs": (2, 4), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER,
     "loss_scale": {"update": (0, 1)},
 }
@@ -83,12 +95,26 @@ def decode_variant(arch, code, group, scale_type, zero_points, activations, rows
     """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
     capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
     device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
-    layout = Format.of(QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, True)
+    layout = Format.of(
+        QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, Ranges()
+    )
     offers = list(tilings(rows, layout, device))
-    return decode.specialization(layout, activations, offers[offer % len(offers)])
+    return decode.specialization(layout, activations, activations, offers[offer % len(offers)])
+
+
+def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows):
+    policy = QuantPolicy(code, group, zero_points and "int" in code)
+    layout = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
+    promote = products == "promoted" and policy.takes_fp8
+    activations = dtype("fp8_e4m3" if promote else products if policy.takes_fp8 or "16" in products else "bf16")
+    arithmetic = Arithmetic(layout, activations, promote)
+    tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
+    return prefill.specialization(arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling)
 
 
 def variants(name, architectures):
+    if name == "prefill":
+        return [("sm_90a", prefill_variant(**row)) for row in covering(SETTINGS[name])]
     rows = covering({"arch": architectures, **SETTINGS[name]})
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]

@@ -46,7 +46,7 @@ def poisoned(shape, dtype="fp32"):
 
 
 def products(dtype, precision=None):
-    name = NAMES[np.dtype(dtype)]
+    name, precision = NAMES[np.dtype(dtype)], getattr(getattr(precision, "precision", None), "value", precision)
     if name == "int8" or name.startswith("fp8"):
         return name[:4].strip("_")
     if precision == "auto":

@@ -26,9 +26,9 @@ def check_machine_code(cubin, folder):
     wheels = (Path(entry, "nvidia/cu13/bin") for entry in sys.path)
     disassembler = shutil.which("nvdisasm", path=os.pathsep.join([*map(str, wheels), os.environ["PATH"]]))
     assert disassembler, "nvdisasm comes with the test extra"
-    (folder / "decode.cubin").write_bytes(cubin)
-    code = subprocess.check_output([disassembler, "-c", folder / "decode.cubin"], text=True)
-    assert "LDGSTS" in code and not re.search(r"desc\[UR\d*[13579]\]", code)
+    (folder / "kernel.cubin").write_bytes(cubin)
+    code = subprocess.check_output([disassembler, "-c", folder / "kernel.cubin"], text=True)
+    assert re.search("LDGSTS|UBLKCP|UTMALDG", code) and not re.search(r"desc\[UR\d*[13579]\]", code)
     assert not re.search(r"LDG\S*CONSTANT", code), "a read-only load may be moved ahead of the dependency wait"
 
 
@@ -42,7 +42,8 @@ def test_every_kernel_compiles_for_every_architecture(name, tmp_path):
         for job, (cubin, log) in zip(jobs, results):
             assert cubin.startswith(b"\x7fELF")
             assert "warning" not in log, (job, log)
-            if name == "decode":
+            assert "serialized" not in log, (job, log)  # ptxas reports a broken wgmma pipeline as mere information
+            if name in ("decode", "prefill"):
                 check_machine_code(cubin, tmp_path)
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":

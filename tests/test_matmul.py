@@ -157,3 +157,11 @@ def test_a_bound_call_follows_its_arrays_and_repeats_its_bits(backend):
     assert backend.get(step()).tobytes() == first.tobytes() == backend.get(plan.execute(x, w)).tobytes()
     lt.matmul(backend.put(random((24, 8), "bf16")), backend.put(random((8, 1001), "bf16")), out=x)
     Expected(backend.get(x), b, activation="silu").check(backend.get(step()))
+
+
+@pytest.mark.parametrize("bias_type", ["fp32", "bf16"])
+def test_a_bias_beyond_the_results_range_is_added_whole(backend, bias_type):
+    a, b = np.full((16, 16), 64, np.float16), np.full((16, 16), -60, np.float16)
+    arrays = backend.put_all({"a": a, "b": b, "bias": np.full(16, 69_632, oracle.TYPES[bias_type])})
+    for choice in lt.plan_matmul(**arrays).candidates():
+        assert (backend.get(lt.matmul(**arrays, tune=choice)) == 8192).all()

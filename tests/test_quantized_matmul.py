@@ -6,13 +6,12 @@ import numpy as np
 import oracle
 import pytest
 from oracle import poisoned, random
-from weights import expected_on, random_weight
+from weights import FP8, INT4, check, expected_on, one_of_each, random_weight
 
 import pycublaslt as lt
 from pycublaslt.planning import cache
 from pycublaslt.routes import cublaslt
 
-INT4, FP8 = lt.PerGroupInt4(128), lt.PerChannelFp8()
 # Each code, group size, scale type and activation type, with zero points or without.
 FORMATS = [
     (INT4, "bf16", "bf16"),
@@ -33,25 +32,7 @@ FORMATS = [
 ]
 
 
-def check(backend, weight, values, x, choices=lambda found: found[:1], **keywords):
-    """Returns the routes that ran."""
-    arrays = backend.put_all({"a": x, "b": weight.T, **keywords})
-    routes = []
-    for choice in choices(lt.plan_matmul(**arrays).candidates()):
-        expected = expected_on(choice["route"], x, values.T, **keywords)
-        out = backend.put(poisoned(expected.value.shape, oracle.NAMES[expected.dtype]))
-        expected.check(backend.get(lt.matmul(**arrays, out=out, tune=choice)))
-        backend.assert_guards_intact(out)
-        routes.append("portable" if choice["settings"].get("portable") else choice["route"])
-    return routes
-
-
-def one_of_each(found):
-    kinds = {(choice["route"], choice["settings"].get("portable")): choice for choice in reversed(found)}
-    return list(kinds.values())
-
-
-@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize("rows", [1, 13, 45])
 @pytest.mark.parametrize(("policy", "scale_type", "dtype"), FORMATS, ids=str)
 def test_every_format_on_every_route(backend, policy, scale_type, dtype, rows):
     """Sizes that fit no tile, fewer chunks than warps, and activations far from zero mean."""
@@ -59,7 +40,8 @@ def test_every_format_on_every_route(backend, policy, scale_type, dtype, rows):
     for n, k, mean in ((101, 4304, 30), (200, 67, 0), (1, 1, 1)):
         weight, values = random_weight(backend, policy, n, k, **options)
         routes = check(backend, weight, values, random((rows, k), dtype, mean=mean), one_of_each)
-        assert set(routes) == ({"decode", "portable", "cublaslt"} if backend.device == "cuda" else {"reference"})
+        on_gpu = {"decode", "portable", "cublaslt"} | ({"prefill"} if rows > 16 else set())
+        assert set(routes) == (on_gpu if backend.device == "cuda" else {"reference"})
 
 
 @pytest.mark.gpu
@@ -92,18 +74,18 @@ def test_any_row_count_through_a_layer(backend, policy):
     "keywords",
     [
         *({"activation": name, "bias": random((72,), "fp32")} for name in oracle.ACTIVATIONS),
-        {"out_dtype": "fp32", "residual": random((5, 72))},
+        {"out_dtype": "fp32", "residual": random((21, 72))},
         {"out_dtype": "fp16", "bias": random((72,), "fp64")},
-        {"c": random((5, 72), "bf16"), "beta": -2.0, "bias": random((72,), "bf16")},
-        {"residual": random((72, 5), "bf16").T, "activation": "relu"},
-        {"a_scale": random((5, 1)), "b_scale": random((1, 72))},
+        {"c": random((21, 72), "bf16"), "beta": -2.0, "bias": random((72,), "bf16")},
+        {"residual": random((72, 21), "bf16").T, "activation": "relu"},
+        {"a_scale": random((21, 1)), "b_scale": random((1, 72))},
         {"precision": "fp32", "out_dtype": "fp32"},
     ],
 )
 def test_epilogues_and_layouts(backend, keywords):
     weight, values = random_weight(backend, INT4, 72, 256)
-    check(backend, weight, values, random((5, 256), "bf16"), one_of_each, **keywords)
-    check(backend, weight, values, random((3, 6, 515), "bf16")[:, :5, 1:513:2], **keywords)
+    check(backend, weight, values, random((21, 256), "bf16"), one_of_each, **keywords)
+    check(backend, weight, values, random((3, 22, 515), "bf16")[:, :21, 1:513:2], **keywords)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("fp32", None), ("fp32", "bf16"), ("fp32", "tf32"), ("fp64", None)])
@@ -148,10 +130,12 @@ def test_slices_and_the_gradient_of_a_frozen_layer(backend, monkeypatch, cache_d
     layer, x = lt.Linear(weight, backend.put(np.zeros(523, np.float32))), random((150, 389), "bf16")
     y, saved = layer.forward_train(backend.put(x))
     expected_on(backend.route, x, values.T).check(backend.get(y))
+    check(backend, weight, values, x, one_of_each)
     grads = layer.backward(y, saved)
     expected_on(backend.route, backend.get(y), values).check(backend.get(grads.input))
     assert grads.weight is None and grads.bias.shape == (523,)
-    assert ("slices" in layer.plan(150).describe()) == (backend.device == "cuda")
+    last = lt.plan_matmul(backend.put(x), weight.T).candidates()[-1]
+    assert ("slices" in lt.plan_matmul(backend.put(x), weight.T, tune=last).describe()) == (backend.device == "cuda")
     with pytest.raises(lt.ArgumentError, match="frozen"):
         layer.backward(y, saved, needs=["input", "weight"])
 
@@ -163,7 +147,7 @@ def test_a_last_slice_that_cannot_fuse_what_the_first_does(backend, monkeypatch)
     arrays = backend.put_all(
         {"a": x, "b": weight.T, "residual": residual, "out": poisoned((150, 528), "bf16")[:, :523]}
     )
-    for choice in lt.plan_matmul(**arrays).candidates():
+    for choice in (each for each in lt.plan_matmul(**arrays).candidates() if each["route"] == backend.route):
         expected_on(backend.route, x, values.T, residual=residual).check(backend.get(lt.matmul(**arrays, tune=choice)))
     backend.assert_guards_intact(arrays["out"])
 
@@ -232,11 +216,13 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits_every_time(gpu, rows)
 
 
 @pytest.mark.gpu
-def test_after_build_no_row_count_compiles_or_grows_scratch(gpu):
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_after_build_no_row_count_compiles_or_grows_scratch(gpu, precision):
     from pycublaslt.runtime import kernels
 
-    layer = lt.Linear(random_weight(gpu, INT4, 4096, 1024)[0], activation="silu").build(max_rows=300)
+    layer = lt.Linear(random_weight(gpu, INT4, 4096, 1024)[0], activation="silu", precision=precision)
+    layer.build(max_rows=300)
     x, before = gpu.put(random((300, 1024), "bf16")), (len(kernels._loaded), lt.scratch_usage().eager_bytes)
-    for rows in (*range(1, 70), *range(70, 301, 23)):
+    for rows in (*range(1, 70), *range(70, 301, 11)):
         layer(x[:rows])
     assert before == (len(kernels._loaded), lt.scratch_usage().eager_bytes)

@@ -204,7 +204,6 @@ def test_other_refusals(backend):
         (lambda: lt.matmul(weight, x.T), "^a is a QuantizedWeight"),
         (lambda: lt.matmul(x, weight), r"pass b\.T"),
         (lambda: lt.matmul(lt.cast(x, "int8"), weight.T), "^a is int8"),
-        (lambda: lt.Linear(weight, precision="fp8")(x), "not available"),
         (lambda: lt.plan_matmul(x, weight.T).execute(x, backend.put(random((64, 8), "bf16"))), "plan is for int4"),
     ):
         with pytest.raises(lt.Error, match=message):

@@ -1,10 +1,11 @@
 """Random quantized weights, and their values by the published formula in float64."""
 
 import numpy as np
-from oracle import TYPES, Expected
+from oracle import NAMES, TYPES, Expected, poisoned
 
 import pycublaslt as lt
 
+INT4, FP8 = lt.PerGroupInt4(128), lt.PerChannelFp8()
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3 = np.array(
     [(-1) ** s * (m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for s in (0, 1) for e in range(16) for m in range(8)]
@@ -47,8 +48,39 @@ def random_weight(backend, policy, n, k, **options):
     return lt.QuantizedWeight.from_codes(policy, **backend.put_all(parts)), values_of(policy, **parts)
 
 
-def expected_on(route, x, values, **keywords):
-    """Only the dequantizing route rounds the weight."""
+def expected_on(route, x, values, formed=None, **keywords):
+    """The routes for many rows may round the weight."""
     narrow = {np.dtype(TYPES[name]): name for name in ("bf16", "fp16")}.get(x.dtype)
-    rounds = route == "cublaslt" and narrow and keywords.get("precision") is None
-    return Expected(x, values, formed=f"weight to {narrow}" if rounds else None, **keywords)
+    if route in ("cublaslt", "prefill") and narrow and keywords.get("precision") is None:
+        formed = f"weight to {narrow}"
+    return Expected(x, values, formed=formed, **keywords)
+
+
+def check(backend, weight, values, x, choices=lambda found: found[:1], formed=None, **keywords):
+    """Runs the candidates that `choices` picks, and returns their routes."""
+    arrays = backend.put_all({"a": x, "b": weight.T, **keywords})
+    routes = []
+    for choice in choices(lt.plan_matmul(**arrays).candidates()):
+        expected = expected_on(choice["route"], x, values.T, formed, **keywords)
+        out = backend.put(poisoned(expected.value.shape, NAMES[expected.dtype]))
+        expected.check(backend.get(lt.matmul(**arrays, out=out, tune=choice)))
+        backend.assert_guards_intact(out)
+        routes.append("portable" if choice["settings"].get("portable") else choice["route"])
+    return routes
+
+
+def one_of_each(found):
+    kinds = {(choice["route"], choice["settings"].get("portable")): choice for choice in reversed(found)}
+    return list(kinds.values())
+
+
+def tiled(warpgroups, tile_m, split):
+    """Picks the prefill kernel with this tiling."""
+
+    def choices(found):
+        choice = next(each for each in found if each["route"] == "prefill" and "wide" not in each)
+        return [
+            choice | {"settings": choice["settings"] | {"warpgroups": warpgroups, "tile_m": tile_m, "split": split}}
+        ]
+
+    return choices

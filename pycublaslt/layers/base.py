@@ -7,7 +7,7 @@ from typing import Self
 from .. import dtypes
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning.cache import row_bucket
+from ..planning.cache import bucket_rows, row_bucket
 from ..planning.candidates import prepare_for_similar
 from ..planning.matmul import TuneLike
 from ..planning.plan import views_of
@@ -212,25 +212,32 @@ class Layer:
             raise ArgumentError("max_rows, rows: give exactly one, as in build(max_rows=4096) or build(rows=[1, 16])")
         if not isinstance(rows, Iterable | None):
             raise ArgumentTypeError(f"rows: got {rows!r}; pass a list of row counts")
-        counts = _bucket_tops(count("max_rows", max_rows)) if rows is None else [count("rows", item) for item in rows]
+        operands = self._operands()
+        device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
+        quantized = "packed" in kinds
+        counts = (
+            _bucket_tops(count("max_rows", max_rows), quantized)
+            if rows is None
+            else [count("rows", item) for item in rows]
+        )
         mode = None if tune is None else parse_tune(tune)
         if rows is None:  # small and odd counts may take other kernels and copies than the buckets' tops
-            counts += [size for size in (2, 8, 3, counts[-1] - 1) if 0 < size < counts[-1]]
+            counts += [size for size in (2, 3, counts[-1] - 1) if 0 < size < counts[-1]]
         if accumulate is not None and not train:
             raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
         passes = [
-            work for size in counts for work in self._passes(size, dtype, residual, out_dtype, train, mode, accumulate)
+            (work, bucket_rows(size, quantized) if rows is None else range(0))
+            for size in counts
+            for work in self._passes(operands, size, dtype, residual, out_dtype, train, mode, accumulate)
         ]
         if mode is not None:
             self._retune("auto" if mode in ("measure", "exhaustive") else mode)
-        for work in passes:
+        for work, others in passes:
             with using(work.device):
-                alike = [prepare_for_similar(plan._problem, plan._decision.choice) for plan in work.plans]
+                alike = [prepare_for_similar(plan._problem, plan._decision.choice, others) for plan in work.plans]
             self._state_bytes = max(self._state_bytes, work.program(max(alike, default=0)).scratch_bytes)
-        operands = self._operands()
-        device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
         if not device.is_host:
-            if "packed" in kinds and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            if quantized and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
                 kinds.add("torch")  # a quantized weight does not tell whose arrays will come
             for stream in {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}:
                 scratch.reserve(device, stream, self._state_bytes)
@@ -242,6 +249,7 @@ class Layer:
 
     def _passes(
         self,
+        operands: Mapping[str, Operand],
         rows: int,
         dtype: DTypeLike,
         residual: bool,
@@ -251,7 +259,6 @@ class Layer:
         accumulate: DTypeLike = None,
     ) -> list[Pass]:
         """For contiguous arrays: inference, and with `train` also both passes of training."""
-        operands = self._operands()
         device, parameters = common_device(operands), views_of(operands)
         element = self.dtype if dtype is None else dtypes.dtype(dtype)
         result = element if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
@@ -276,8 +283,8 @@ class Layer:
         return passes
 
 
-def _bucket_tops(max_rows: int) -> list[int]:
+def _bucket_tops(max_rows: int, quantized: bool) -> list[int]:
     tops = [min(1, max_rows)]
     while tops[-1] < max_rows:
-        tops.append(min(row_bucket(tops[-1] + 1), max_rows))
+        tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))
     return tops

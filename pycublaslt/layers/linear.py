@@ -8,7 +8,7 @@ from ..planning.matmul import TuneLike
 from ..planning.plan import Plan
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
-from ..request import WIDE_FLOATS, Request, count
+from ..request import Request, check_type, count
 from ..runtime.operands import Array, common_device
 from ..runtime.streams import StreamLike
 from .base import Layer
@@ -43,10 +43,7 @@ class Linear(Layer):
         operands = self._operands()
         common_device(operands)
         for slot, operand in operands.items():
-            if operand.view.dtype not in WIDE_FLOATS:
-                raise ArgumentTypeError(
-                    f"{slot} is {operand.view.dtype}; it must be {' or '.join(map(str, WIDE_FLOATS))}"
-                )
+            check_type(slot, operand.view.dtype)
         shape, self._is_quantized = operands["weight"].view.shape, bool(operands["weight"].view.packed)
         if len(shape) != 2:
             raise ArgumentError(f"weight has shape {shape}; it must be a matrix")
@@ -73,7 +70,7 @@ class Linear(Layer):
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None) -> Plan:
         """The plan that a call on a contiguous `x` of that many rows would use."""
-        return self._passes(count("rows", rows), dtype, residual, out_dtype)[0].plans[0]
+        return self._passes(self._operands(), count("rows", rows), dtype, residual, out_dtype)[0].plans[0]
 
     def _projection(self, work: Pass, prefix: str = "") -> Projection:
         return Projection(work, prefix, self._request, self._tune, self._stored_k_first)

@@ -58,7 +58,7 @@ class MLP(Layer):
         self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None
     ) -> tuple[Plan, Plan]:
         """The two plans that a call on a contiguous `x` of that many rows would use."""
-        up, down = self._passes(count("rows", rows), dtype, residual, out_dtype)[0].plans
+        up, down = self._passes(self._operands(), count("rows", rows), dtype, residual, out_dtype)[0].plans
         return up, down
 
     def _projections(self, work: Pass) -> list[Projection]:

@@ -11,7 +11,7 @@ from ..ops.steps import Step
 from ..planning.plan import Plan
 from ..planning.planner import Tune, memos
 from ..precision import CONVERTED, Precision
-from ..request import WIDE_FLOATS, Request, resolve_for
+from ..request import WIDE_FLOATS, Request, check_type, resolve_for
 from ..runtime.devices import Device
 from ..runtime.programs import Program
 from ..runtime.store import Memo
@@ -50,8 +50,7 @@ class Pass:
         dy = self.views["dy"]
         if dy.shape != shape:
             raise ArgumentError(f"dy has shape {dy.shape}, but the forward pass gave {shape}; pass its gradient")
-        if dy.dtype not in WIDE_FLOATS:
-            raise ArgumentTypeError(f"dy is {dy.dtype}; it must be {' or '.join(map(str, WIDE_FLOATS))}")
+        check_type("dy", dy.dtype)
         return dy
 
     def temporary(self, slot: str, dtype: DType, shape: tuple[int, ...]) -> View:
@@ -78,7 +77,7 @@ class Pass:
         self._parts.append(plan._decision.program)
 
     def program(self, least_scratch: int = 0) -> Program:
-        return Program.chain([*self._parts, Program((), least_scratch)]).with_temporaries(self._temporaries)
+        return Program.chain(self._parts).needing(least_scratch).with_temporaries(self._temporaries)
 
 
 class Projection(NamedTuple):

@@ -11,7 +11,7 @@ from ..request import FP8_TYPES, WIDE_FLOATS, broadcast
 from ..runtime.calls import Call
 from ..runtime.devices import Device, using
 from ..runtime.operands import Array, Operand, common_device, describe, read
-from ..runtime.programs import Program, ScratchLayout
+from ..runtime.programs import ScratchLayout
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from ..runtime.views import View, ceil_div
@@ -128,9 +128,7 @@ def _quantize(x: Array, dtype: DTypeLike, block: tuple[int, int] | None, stream:
         scratch = ScratchLayout()
         matrices = [view.broadcast_to((1, *view.shape)) for view in (source, codes, scales)]
         steps = quantize_steps(matrices[0], matrices[1], matrices[2], scratch, block)
-        return Call(
-            Program.chain([program_of(steps, device), Program((), scratch.size)]), device, operands, [], [codes, scales]
-        )
+        return Call(program_of(steps, device).needing(scratch.size), device, operands, [], [codes, scales])
 
     held = run_op(("quantize", element, block), {"x": x}, prepare, stream)
     return held["codes"], held["scales"]

@@ -58,7 +58,7 @@ class Gradient(NamedTuple):
         first = self._pass(device, views | {"sums": partial}, lane_bits, band_rows, False)
         # Narrow strips, so that many blocks share the few rows that are left.
         second = self._pass(device, {"source": partial, "sums": total}, 1, bands, self.accumulate)
-        return Program.chain([first, second, Program((), scratch.size)])
+        return Program.chain([first, second]).needing(scratch.size)
 
     def _pass(
         self, device: Device, views: dict[str, View], lane_bits: int, band_rows: int, accumulate: bool

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .. import dtypes
 from ..dtypes import DType
 from ..runtime.programs import Program
-from ..runtime.views import View
+from ..runtime.views import View, ceil_div
 
 Values: TypeAlias = NDArray[Any]
 
@@ -85,7 +85,7 @@ def quantize(source: Values, dtype: DType, tile: tuple[int, int]) -> tuple[Value
     """Codes, and a float32 scale for each tile of the last two axes, rounded as in the kernels."""
     values = source.astype(np.float32)
     *batch, rows, columns = values.shape
-    down, across = -(-rows // tile[0]), max(1, -(-columns // tile[1]))
+    down, across = ceil_div(rows, tile[0]), max(1, ceil_div(columns, tile[1]))
     padded = np.zeros((*batch, down * tile[0], across * tile[1]), np.float32)
     padded[..., :rows, :columns] = values
     tiles = padded.reshape(*batch, down, tile[0], across, tile[1])

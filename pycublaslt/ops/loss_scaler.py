@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import DType
-from ..errors import ArgumentError, ArgumentTypeError
-from ..request import WIDE_FLOATS, count
+from ..errors import ArgumentError
+from ..request import check_type, count
 from ..runtime import cuda
 from ..runtime.calls import Call
 from ..runtime.compiler import Specialization
@@ -147,10 +147,7 @@ class LossScaler:
 
     @staticmethod
     def _float_view(operand: Operand) -> View:
-        if operand.view.dtype not in WIDE_FLOATS:
-            raise ArgumentTypeError(
-                f"{operand.view.slot} is {operand.view.dtype}; a gradient is a float of 16 bits or more"
-            )
+        check_type(operand.view.slot, operand.view.dtype)
         return operand.view
 
     def _scalar_step(self, device: Device, views: dict[str, View]) -> Program:

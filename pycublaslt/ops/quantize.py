@@ -24,6 +24,8 @@ class Quantize(NamedTuple):
 
     views: Mapping[str, View]
     block: tuple[int, int] | None = None  # None for one scale a row
+    interleaved: bool = False  # on a GPU, in the order of a quantized weight's 8-bit codes
+    releases: bool = False  # the next kernel is ours, and may start early
 
     def __str__(self) -> str:
         return f"quantize {self.views['source'].slot} to {self.views['codes'].dtype}"
@@ -41,7 +43,8 @@ class Quantize(NamedTuple):
                 ROLES[1:],
                 lambda arrays, *_: dict(zip(ROLES[1:], host.quantize(arrays["source"], codes.dtype, tile))),
             )
-        return self._by_columns(device) if self.block is None and runs_down(source) else self._by_tiles(device, tile)
+        by_columns = self.block is None and runs_down(source) and not self.interleaved
+        return self._by_columns(device) if by_columns else self._by_tiles(device, tile)
 
     def _launch(
         self, device: Device, name: str, source: View, grid: Grid, constants: list[int], **settings: int
@@ -64,10 +67,11 @@ class Quantize(NamedTuple):
         else:
             tile_runs = rows * ceil_div(columns, RUN)
             team = ceil_div(tile_runs, runs * ceil_div(tile_runs, runs * _MOST_THREADS))
-            team = round_up(team, 32) if team > 32 else 1 << (team - 1).bit_length()
+            team = round_up(team, 32) if team > 32 else 1 << (max(team, 1 + self.interleaved) - 1).bit_length()
         tiles, threads = scales.shape[0] * scales.shape[1] * across, team if team > 32 else 128
         grid, constants = Grid(ceil_div(tiles * team, threads), threads), [columns, across, tiles, team]
         settings = {"packed": packed, "runs": runs, "block_rows": rows if self.block else 0}
+        settings |= {"interleaved": self.interleaved, "releases": self.releases}
         return self._launch(device, "quantize_tiles", source, grid, constants, **settings)
 
     def _by_columns(self, device: Device) -> Program:
@@ -81,11 +85,19 @@ class Quantize(NamedTuple):
 
 
 def quantize_steps(
-    source: View, codes: View, scales: View, scratch: ScratchLayout, block: tuple[int, int] | None = None
+    source: View,
+    codes: View,
+    scales: View,
+    scratch: ScratchLayout,
+    block: tuple[int, int] | None = None,
+    **options: bool,
 ) -> list[Step]:
     """For any batch axes. `codes` and `scales` are dense."""
     steps: list[Step] = []
     if source.merge_leading(2) is None:
         steps.append(Finish({"source": source, "out": scratch.take(source.dtype, source.shape)}))
         source = steps[0].views["out"]
-    return [*steps, Quantize({role: view.flattened(2) for role, view in zip(ROLES, (source, codes, scales))}, block)]
+    return [
+        *steps,
+        Quantize({role: view.flattened(2) for role, view in zip(ROLES, (source, codes, scales))}, block, **options),
+    ]

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ..runtime.devices import Device
 from ..runtime.programs import Program
-from ..runtime.views import View, alignment_of
+from ..runtime.views import View, alignment_of, ceil_div
 
 RUN = 8  # as in runs.cuh
 
@@ -47,7 +47,7 @@ def runs_down(view: View) -> bool:
 
 def lane_bits_for(columns: int) -> int:
     """The fewest threads, as a power of two up to a warp, whose runs span a row."""
-    return min(5, max(0, -(-columns // RUN) - 1).bit_length())
+    return min(5, max(0, ceil_div(columns, RUN) - 1).bit_length())
 
 
 def type_settings(roles: Iterable[str], views: Mapping[str, View]) -> dict[str, str]:

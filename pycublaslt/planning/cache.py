@@ -1,5 +1,6 @@
 """Tuned choices, in memory and as one small JSON file each. docs/plans.md gives the format."""
 
+import bisect
 import hashlib
 import json
 import os
@@ -44,6 +45,12 @@ def row_bucket(rows: int, quantized: bool = False) -> int:
     return round_up(rows, 16) if rows <= 128 else 1 << (rows - 1).bit_length()
 
 
+def bucket_rows(rows: int, quantized: bool = False) -> range:
+    """The row counts of this one's bucket, up to itself."""
+    top = row_bucket(rows, quantized)
+    return range(bisect.bisect_left(range(rows), top, key=lambda count: row_bucket(count, quantized)), rows + 1)
+
+
 def key_for(problem: Problem) -> dict[str, Any]:
     """Stored keys must keep matching, so a new field may only appear for problems that could not be stated before."""
     device, sizes = problem.device, {"m": problem.m, "n": problem.n, "k": problem.k}
@@ -69,8 +76,10 @@ def key_for(problem: Problem) -> dict[str, Any]:
         if getattr(problem, field) != Problem._field_defaults[field]:
             key[field] = getattr(problem, field)
     if layout := problem.b.packed:
-        traits = layout.has_global_scale, layout.reordered, layout.fits_fp16
+        traits = layout.has_global_scale, layout.reordered, layout.ranges.fits_fp16
         key["weight"] = [*vars(layout.policy).values(), str(layout.scale_type), *traits]
+        if not all(layout.ranges[1:]):
+            key["unusual_scales"] = list(layout.ranges[1:])
     if not device.is_host:
         key["cublaslt"] = binding.version()
         key["environment"] = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}

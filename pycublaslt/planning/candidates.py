@@ -1,14 +1,19 @@
 """The ways to run a problem, as plain data, and the programs that they stand for."""
 
-from collections.abc import Iterator
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, UnsupportedError
-from ..ops.steps import program_of
+from ..ops.steps import Step, program_of
 from ..problem import Problem
-from ..routes import ROUTES
+from ..routes import ROUTES, narrowing
 from ..routes.base import Route
-from ..routes.bridge import Bridge, Lowered, bridges, lower, slices
+from ..routes.bridge import Bridge, Lowered, bridges, lower, slices, slices_for
+from ..runtime.devices import using
 from ..runtime.kernels import zeroing_program
 from ..runtime.programs import Program
 
@@ -17,70 +22,101 @@ class Candidate(NamedTuple):
     route: str
     bridge: Bridge
     settings: tuple[tuple[str, int | str], ...]
+    wide: bool = False  # it keeps 16-bit activations, where FP8 ones are allowed
 
-    @classmethod
-    def of(cls, route: str, bridge: Bridge, settings: Any) -> "Candidate":
-        return cls(route, bridge, tuple(sorted(settings.items())))
+    def having(self, settings: Any) -> "Candidate":
+        return self._replace(settings=tuple(sorted(settings.items())))
+
+    def arithmetic(self, problem: Problem) -> Problem:
+        """The problem as this candidate computes it."""
+        return problem.kept_wide() if self.wide and problem.may_narrow else problem
 
     @classmethod
     def from_json(cls, data: Any) -> "Candidate":
         match data:
             case {"route": str(route), "pad": bool(pad), "fused": [*fused], "settings": dict(settings), **others}:
                 names_are_text = all(isinstance(name, str) for name in (*fused, *settings))
-                if names_are_text and not others and all(type(value) in (int, str) for value in settings.values()):
-                    return cls.of(route, Bridge(pad, tuple(fused)), settings)
+                values_are_plain = all(type(value) in (int, str) for value in settings.values())
+                if names_are_text and values_are_plain and others in ({}, {"wide": True}):
+                    return cls(route, Bridge(pad, tuple(fused)), (), bool(others)).having(settings)
         raise ArgumentError(f"tune: {data!r} is not a choice; pass plan.choice or one of plan.candidates()")
 
     def to_json(self) -> dict[str, Any]:
         pad, fused = self.bridge
-        return {"route": self.route, "pad": pad, "fused": list(fused), "settings": dict(self.settings)}
+        choice = {"route": self.route, "pad": pad, "fused": list(fused), "settings": dict(self.settings)}
+        return choice | {"wide": True} if self.wide else choice
 
     def __str__(self) -> str:
         fused = f", fusing {' + '.join(self.bridge.fused)}" if self.bridge.fused else ""
-        return ROUTES[self.route].explain(dict(self.settings)) + fused + (", padded" if self.bridge.pad else "")
+        remarks = ", padded" * self.bridge.pad + ", keeping 16-bit activations" * self.wide
+        return ROUTES[self.route].explain(dict(self.settings)) + fused + remarks
 
 
-def refusals(problem: Problem) -> dict[str, str]:
-    return {name: reason for name, route in ROUTES.items() if (reason := route.declines(problem))}
+class Option(NamedTuple):
+    """A route with one arithmetic, and what speaks against it."""
+
+    route: Route
+    problem: Problem
+    wide: bool
+
+    @property
+    def refusal(self) -> str | None:
+        return narrowing.declines(self.problem) or self.route.declines(self.problem)
+
+    @property
+    def reservation(self) -> str | None:
+        return narrowing.reservation(self.problem) or self.route.reservation(self.problem)
+
+    def __str__(self) -> str:
+        return self.route.name + " in FP8" * self.problem.may_narrow
 
 
-def ways(problem: Problem) -> Iterator[tuple[Route, Bridge, Lowered]]:
-    """Each route that accepts the problem, with each of its bridges, lowered for the first slice."""
-    for route in ROUTES.values():
-        if route.declines(problem) is None:
-            needs = route.needs(problem)
-            for bridge, lowered in bridges(next(slices(problem, needs)), needs):
-                yield route, bridge, lowered
+def options(problem: Problem) -> list[Option]:
+    arithmetics = [(problem, False), (problem.kept_wide(), True)] if problem.may_narrow else [(problem, False)]
+    return [Option(route, *arithmetic) for arithmetic in arithmetics for route in ROUTES.values()]
+
+
+def accepting(problem: Problem) -> list[Option]:
+    """In the default rule's order."""
+    return sorted((each for each in options(problem) if not each.refusal), key=lambda each: bool(each.reservation))
+
+
+def ways(problem: Problem) -> Iterator[tuple[Candidate, Lowered]]:
+    """Each option that accepts the problem, with each of its bridges but no settings, lowered for the first slice."""
+    for route, variant, wide in accepting(problem):
+        needs = route.needs(variant)
+        for bridge, lowered in bridges(next(slices(variant, needs)), needs):
+            way = Candidate(route.name, bridge, (), wide)
+            yield way, next(lowered_slices(problem, way)) if needs and needs.largest_copied_columns else lowered
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """The first is the default rule's choice."""
-    offered: set[str] = set()
-    for route, bridge, lowered in ways(problem):
+    offered: set[tuple[str, bool]] = set()
+    for way, lowered in ways(problem):
         # Our own kernels lose nothing by fusing, and each of their settings costs a compilation.
-        if route.compiles and route.name in offered:
+        if ROUTES[way.route].compiles and (way.route, way.wide) in offered:
             continue
-        for settings in route.offers(lowered.core):
-            offered.add(route.name)
-            yield Candidate.of(route.name, bridge, settings)
+        for settings in ROUTES[way.route].offers(lowered.core):
+            offered.add((way.route, way.wide))
+            yield way.having(settings)
 
 
 def by_rule(problem: Problem) -> Candidate:
     if found := next(candidates(problem), None):
         return found
-    reasons = refusals(problem)
-    listed = "; ".join(f"{name}: {reasons.get(name, 'it has no algorithm for it')}" for name in ROUTES)
+    listed = "; ".join(f"{each}: {each.refusal or 'it has no algorithm for it'}" for each in options(problem))
     raise UnsupportedError(f"nothing can run {problem} on {problem.device.model}. {listed}")
 
 
 def lowered_slices(problem: Problem, candidate: Candidate) -> Iterator[Lowered]:
-    route = ROUTES.get(candidate.route)
-    if route is None:
+    if candidate.route not in ROUTES:
         raise UnsupportedError(f"there is no route {candidate.route!r}")
-    if reason := route.declines(problem):
-        raise UnsupportedError(f"the {route.name} route declines: {reason}")
-    needs = route.needs(problem)
-    for index, part in enumerate(slices(problem, needs)):
+    option = Option(ROUTES[candidate.route], candidate.arithmetic(problem), candidate.wide)
+    if option.refusal:
+        raise UnsupportedError(f"the route {option} declines: {option.refusal}")
+    needs = option.route.needs(option.problem)
+    for index, part in enumerate(slices_for(option.problem, needs, candidate.bridge)):
         lowered = lower(part, needs, candidate.bridge)
         if lowered is None and index:  # a ragged last slice may not fuse what the first does
             lowered = lower(part, needs, candidate.bridge._replace(fused=()))
@@ -91,8 +127,13 @@ def lowered_slices(problem: Problem, candidate: Candidate) -> Iterator[Lowered]:
 
 def neighbours(problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
     core = next(lowered_slices(problem, candidate)).core
-    for settings in ROUTES[candidate.route].neighbours(core, dict(candidate.settings)):
-        yield Candidate.of(candidate.route, candidate.bridge, settings)
+    return map(candidate.having, ROUTES[candidate.route].neighbours(core, dict(candidate.settings)))
+
+
+def adapted(problem: Problem, candidate: Candidate) -> Candidate:
+    """For a candidate that was tuned at another row count of the problem's bucket."""
+    core = next(lowered_slices(problem, candidate)).core
+    return candidate.having(ROUTES[candidate.route].adapt(core, dict(candidate.settings)))
 
 
 def build(problem: Problem, candidate: Candidate) -> Program:
@@ -100,6 +141,7 @@ def build(problem: Problem, candidate: Candidate) -> Program:
     device, parts = problem.device, []
     if problem.amax_out and not device.is_host:
         parts.append(zeroing_program(device, problem.amax_out))
+    done: tuple[Step, ...] = ()
     for index, lowered in enumerate(lowered_slices(problem, candidate)):
         route = ROUTES[candidate.route]
         try:
@@ -109,17 +151,35 @@ def build(problem: Problem, candidate: Candidate) -> Program:
             if not index or (settings := next(route.offers(lowered.core), None)) is None:
                 raise
             core = route.build(lowered.core, settings, lowered.scratch_bytes)
-        parts += [program_of(lowered.prepare, device), core, program_of(lowered.finish, device)]
+        # Slices along N begin by preparing the same x, which is still in scratch.
+        fresh = itertools.dropwhile(done.__contains__, lowered.prepare)
+        parts += [program_of(fresh, device), core, program_of(lowered.finish, device)]
+        done = lowered.prepare
     return Program.chain(parts)
 
 
-def prepare_for_similar(problem: Problem, chosen: Candidate) -> int:
-    """Loads the kernels that another row count might need, and returns the most scratch that it would take."""
-    most = 0
-    for route, bridge, lowered in ways(problem):
-        if route.name != chosen.route:
+def compile_all(problem: Problem, wanted: Iterable[Candidate]) -> None:
+    """In parallel. A candidate that does not fit is left for its own `build` to refuse."""
+
+    def compile_one(candidate: Candidate) -> None:
+        with using(problem.device), contextlib.suppress(UnsupportedError):
+            build(problem, candidate)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, (each for each in dict.fromkeys(wanted) if ROUTES[each.route].compiles)))
+
+
+def prepare_for_similar(problem: Problem, chosen: Candidate, row_counts: range) -> int:
+    """Loads the kernels that these other row counts might need, and returns the most scratch that they would take."""
+    most, kernels = 0, []
+    leaders = (chosen, by_rule(problem)) if problem.b.packed else (chosen,)
+    for (way, lowered), leader in itertools.product(ways(problem), dict.fromkeys(leaders)):
+        if (way.route, way.wide) != (leader.route, leader.wide):
             continue
-        steps = program_of(lowered.prepare + lowered.finish, problem.device)
-        if len(bridge.fused) >= len(chosen.bridge.fused):
+        route, steps = ROUTES[way.route], program_of(lowered.prepare + lowered.finish, problem.device)
+        if len(way.bridge.fused) >= len(leader.bridge.fused):
             most = max(most, steps.scratch_bytes, lowered.scratch_bytes + route.most_workspace(lowered.core))
+        if way.bridge == leader.bridge:
+            kernels += [way.having(settings) for settings in route.rule_over(lowered.core, row_counts)]
+    compile_all(problem, kernels)
     return most

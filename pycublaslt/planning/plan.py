@@ -14,7 +14,7 @@ from ..runtime.programs import SCRATCH, Program
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from ..runtime.views import View
-from .candidates import candidates, lowered_slices, refusals
+from .candidates import accepting, candidates, lowered_slices, options
 from .planner import Tune, decide, decide_like
 
 ROLES = ("a", "b", "out", "bias", "c", "residual", "a_scale", "b_scale", "out_scale", "amax_out", SCRATCH)
@@ -76,7 +76,7 @@ class Plan:
         first, *later = lowered_slices(problem, choice)
         steps = [*map(str, first.prepare), str(choice), *map(str, first.finish)]
         rows = {
-            "problem": [str(problem)],
+            "problem": [str(choice.arithmetic(problem))],
             "device": [f"{problem.device} ({problem.device.model})"],
             "route": [self.route],
             "steps": steps + [f"repeated over {len(later) + 1} slices"] * bool(later),
@@ -86,7 +86,11 @@ class Plan:
                 f"{entry.microseconds:.1f} us at {entry.rows} rows, of {entry.timed} timed" if entry else "not timed"
             ],
             "lost": list(entry.losers) if entry else [],
-            "declined": [f"{name}: {reason}" for name, reason in refusals(problem).items()],
+            "rule": [
+                f"{each}: {each.reservation or ('a later' if i else 'its first') + ' choice'}"
+                for i, each in enumerate(accepting(problem))
+            ],
+            "declined": [f"{each}: {each.refusal}" for each in options(problem) if each.refusal],
         }
         return "\n".join(
             f"{'' if i else title:9}{line}" for title, lines in rows.items() for i, line in enumerate(lines)

@@ -10,7 +10,7 @@ from ..runtime import store
 from ..runtime.devices import using
 from ..runtime.programs import Program
 from . import cache, tuner
-from .candidates import Candidate, build, by_rule
+from .candidates import Candidate, adapted, build, by_rule
 
 Tune: TypeAlias = str | Candidate
 TUNE_MODES = ("auto", "heuristic", "cached", "measure", "exhaustive")
@@ -46,7 +46,10 @@ def decide(problem: Problem, tune: Tune) -> Decision:
         entry = None if tune == "heuristic" else cache.load(problem)
         if entry and (tune != "exhaustive" or entry.effort == "exhaustive"):
             try:
-                return Decision(entry.choice, build(problem, entry.choice), "cache", entry)
+                choice = entry.choice if entry.rows == problem.rows else adapted(problem, entry.choice)
+                if choice != entry.choice:
+                    return Decision(choice, build(problem, choice), "heuristic")
+                return Decision(choice, build(problem, choice), "cache", entry)
             except UnsupportedError as error:
                 # If it still serves the rest of its bucket, it is not replaced.
                 if entry.rows != problem.rows and not isinstance(error, LapsedChoiceError):

@@ -1,21 +1,16 @@
 """Times candidates against each other."""
 
-import contextlib
-import os
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..errors import CublasLtError, CudaError, OutOfMemoryError, UnsupportedError
 from ..problem import Problem
-from ..routes import ROUTES
-from ..runtime.devices import using
 from .bench import Bench, DeviceBench
 from .cache import Entry
-from .candidates import Candidate, build, by_rule, candidates, neighbours
+from .candidates import Candidate, build, by_rule, candidates, compile_all, neighbours
 from .verify import Verifier
 
 SEARCH_SECONDS = 3.0  # the budget of an exhaustive search
@@ -39,16 +34,11 @@ class _Contest:
     def timer(self, candidate: Candidate) -> Callable[[], float]:
         return self.bench.timer(build(self.problem, candidate))
 
-    def _compile(self, candidate: Candidate) -> None:
-        with using(self.problem.device), contextlib.suppress(UnsupportedError):
-            build(self.problem, candidate)
-
     def screen(self, entrants: Iterable[Candidate], deadline: float = float("inf")) -> None:
         """One burst each."""
         entrants = [c for c in dict.fromkeys(entrants) if c not in self.times and c not in self.faults]
         self.progress.total = self.progress.n + len(entrants)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(self._compile, (c for c in entrants if ROUTES[c.route].compiles)))
+        compile_all(self.problem, entrants)
         for candidate in entrants:
             if time.monotonic() > deadline:
                 return
@@ -82,7 +72,7 @@ def tune(problem: Problem, effort: str) -> Entry:
     """The fastest candidate whose output is right."""
     from tqdm import tqdm  # slow to import, and a process that finds its plans in the cache never needs it
 
-    favourite, entrants = by_rule(problem), list(candidates(problem))
+    entrants = list(candidates(problem)) or [by_rule(problem)]  # which then says why there is none
     with (
         _one_at_a_time,
         (Bench if problem.device.is_host else DeviceBench)(problem) as bench,
@@ -99,9 +89,9 @@ def tune(problem: Problem, effort: str) -> Entry:
         contest.screen(entrants)
         if effort == "exhaustive":
             contest.search()
-        order, verifier = contest.final(favourite), Verifier(bench) if problem.out.size else None
+        order, verifier = contest.final(entrants[0]), Verifier(bench) if problem.out.size else None
         for winner in order:
-            if fault := verifier and verifier.fault(build(bench.problem, winner)):
+            if fault := verifier and verifier.fault(build(bench.problem, winner), winner.arithmetic(problem)):
                 contest.faults[winner] = fault
                 continue
             losers = [f"{contest.times[c]:.1f} us: {c}" for c in order if c != winner and c not in contest.faults][:5]

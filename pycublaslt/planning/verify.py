@@ -32,7 +32,9 @@ def _tolerance(problem: Problem) -> float:
     products = 32 * (DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32).eps * math.sqrt(problem.k + 64)
     if problem.precision is Precision.TF32 or problem.factor_types[0].is_fp8:
         products = 2**-8 * (1 + problem.fast_accumulation * math.sqrt(problem.k) / 8)
-    if problem.b.packed:
+    if problem.may_narrow:
+        products += DType.FP8_E4M3.eps / 2 * bool(problem.b.packed.policy.group_size)
+    elif problem.b.packed:
         products += 2 * problem.factor_types[1].eps + 2**-10
     return 2 * problem.out.dtype.eps + products
 
@@ -43,8 +45,7 @@ class Verifier:
     def __init__(self, bench: Bench) -> None:
         self._bench, problem = bench, bench.problem
         self._positions = {"m": _sample(problem.m, _SAMPLES), "n": _sample(problem.n, _SAMPLES)}
-        inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
-        self._expected = evaluate(problem, inputs, 1.0, bench.beta)
+        self._inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
 
     def _part(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
         if (view := self._bench.problem.views[role]).packed:
@@ -56,17 +57,16 @@ class Verifier:
             indices.append(positions if positions[-1:].sum() < max(size, 1) else positions // SCALE_BLOCK)
         return array[np.ix_(*indices)]
 
-    def fault(self, program: Program) -> str | None:
-        problem = self._bench.problem
+    def fault(self, program: Program, problem: Problem) -> str | None:
+        """`problem` is the bench's, with the program's own arithmetic."""
+        exact = evaluate(problem, self._inputs, 1.0, self._bench.beta)
         self._bench.run_on_poison(program)
         for role in (role for role in WRITTEN if role in problem.views and AXES[role] == "mn"):
             array, dtype = self._bench.array(role), problem.views[role].dtype
             if dtype.is_float and array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize):
                 return "it left elements unwritten"
-            expected = saturated(self._expected[role], dtype)
-            bound = _tolerance(problem) * (
-                np.abs(expected) + 1 + np.sqrt(np.mean(self._expected["preactivation"] ** 2))
-            )
+            expected = saturated(exact[role], dtype)
+            bound = _tolerance(problem) * (np.abs(expected) + 1 + np.sqrt(np.mean(exact["preactivation"] ** 2)))
             wrong = ~(np.abs(self._part(role, array).astype(np.float64) - expected) <= bound)
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} checked elements were wrong"

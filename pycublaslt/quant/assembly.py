@@ -10,7 +10,7 @@ from .. import dtypes
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..ops.host import Values
-from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, Format, QuantPolicy
+from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, Format, QuantPolicy, Ranges
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernels import Grid, integers, kernel_program
@@ -19,6 +19,7 @@ from ..runtime.programs import Program
 from ..runtime.views import View
 from . import packing, transfers
 from .packing import Parameters
+from .ranges import largest_value, ranges_of
 from .transfers import Buffer, Source
 
 _PACK_THREADS = 256
@@ -111,24 +112,13 @@ def checked_parameters(
 
 
 def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Parameters) -> Format:
-    scales, factor = parameters.scales, abs(parameters.global_scale or 1)
-    sizes = np.abs(scales.astype(np.float32))
-    reach = factor * packing.largest_value(policy)
+    scales, _, column_order, global_scale = parameters
+    sizes, reach = np.abs(scales.astype(np.float32)), abs(global_scale or 1) * largest_value(policy)
     if not float(sizes.max()) * reach <= DType.FP32.max:
-        _first(
-            "scales",
-            ~(sizes.astype(np.float64) * reach <= DType.FP32.max),
-            scales,
-            "the weight's values must be finite in fp32",
-        )
-    scale_type = dtypes.dtype(scales.dtype)
-    # Below FP16's normal range, only multiples of an FP16 scale are exact. FP8 codes under 16 are too small to count.
-    exact = scale_type is DType.FP16 and factor == 1 and CODES[policy.code].zero is not None
-    unit = {"fp8_e4m3": 16, "fp4_e2m1": 0.5}.get(policy.code, 1)
-    underflows = not exact and bool(((sizes > 0) & (sizes < DType.FP16.tiny / unit / factor)).any())
-    fits_fp16 = float(sizes.max()) * reach <= DType.FP16.max and not underflows
-    flags = parameters.global_scale is not None, parameters.column_order is not None, fits_fp16
-    return Format.of(policy, *check_shape("codes", shape), scale_type, *flags)
+        too_large = ~(sizes.astype(np.float64) * reach <= DType.FP32.max)
+        _first("scales", too_large, scales, "the weight's values must be finite in fp32")
+    traits = global_scale is not None, column_order is not None, ranges_of(policy, scales, global_scale)
+    return Format.of(policy, *check_shape("codes", shape), dtypes.dtype(scales.dtype), *traits)
 
 
 def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffer:
@@ -181,8 +171,8 @@ def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]
     """For weights that end at whole strips, but for the last: each section is then theirs, one after another."""
     first, device = parts[0][0], parts[0][1].device
     n, k = check_shape("the joined weight", (sum(layout.n for layout, _ in parts), first.k))
-    fits_fp16 = all(layout.fits_fp16 for layout, _ in parts)
-    joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, fits_fp16)
+    ranges = Ranges(*map(all, zip(*(layout.ranges for layout, _ in parts))))
+    joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, ranges)
     buffer = Buffer(device, joined.nbytes, "a quantized weight", lasting=True)
     for name, section in joined.sections.items():
         offset = section.offset

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..ops.host import Values
-from ..policies import CODES, STRIP, Format, QuantPolicy
+from ..policies import CODES, STRIP, Format
+from .ranges import largest_value, powers_to_fit_fp8
 
 Bytes = NDArray[np.uint8]
 FLOAT_CODES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp4_e2m1": ml_dtypes.float4_e2m1fn}
@@ -39,7 +40,7 @@ def _padded(array: Values, shape: tuple[int, ...]) -> Values:
 def pack_codes(layout: Format, codes: Bytes) -> Bytes:
     padded = _padded(codes, layout.padded_shape)
     if CODES[layout.policy.code].bits == 8:
-        return padded.ravel()
+        return padded.reshape(-1, 2, 8).mT.ravel()
     nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)
     return (nibbles[..., 0] | nibbles[..., 1] << 4).ravel()
 
@@ -60,6 +61,10 @@ def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]
     if "factors" in layout.sections:
         of_rows = np.ones(layout.n, np.float32) if layout.policy.group_size else scales[:, 0].astype(np.float32)
         sections["factors"] = _padded(of_rows * np.float32(1 if global_scale is None else global_scale), (rows,))
+    if "units" in layout.sections:
+        with np.errstate(over="ignore"):  # only for scales so unusual that no kernel reads these
+            units = (powers_to_fit_fp8(layout.policy, scales) * (global_scale or 1)).astype(np.float32)
+        sections["units"] = _padded(units, (rows,))
     if order is not None:
         sections["order"] = _padded(order, (columns,))
         sections["stored_at"] = _padded(np.argsort(order).astype(np.int32), (columns,))
@@ -84,6 +89,8 @@ class Packed(NamedTuple):
         if CODES[self.layout.policy.code].bits == 4:
             nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, 4, 8, 4, 4, 2, 2, 2)
             packed = nibbles.transpose(np.argsort(_NIBBLE_ORDER))
+        else:
+            packed = packed.reshape(-1, 8, 2).mT
         return packed.reshape(-1, columns)[:, : self.layout.k]
 
     def records(self, name: str, strips: Any = slice(None)) -> Values:
@@ -114,12 +121,6 @@ class Packed(NamedTuple):
         return values[:, self.section("stored_at")[: layout.k]] if layout.reordered else values
 
 
-def largest_value(policy: QuantPolicy) -> int:
-    """The largest magnitude that a code can stand for, before scaling."""
-    code = CODES[policy.code]
-    return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest
-
-
 def sample_sections(layout: Format, length: int) -> dict[str, Values]:
     """For each section, a pattern to repeat through it: a random weight whose products are of moderate size."""
     generator, policy = np.random.default_rng(0), layout.policy
@@ -132,6 +133,7 @@ def sample_sections(layout: Format, length: int) -> dict[str, Values]:
         "scales": scales,
         "zeros": noise >> (8 - CODES[policy.code].bits),
         "factors": np.ones(1) if policy.group_size else scales,
+        "units": powers_to_fit_fp8(policy, scales[None]),
         "order": identity,
         "stored_at": identity,
     }

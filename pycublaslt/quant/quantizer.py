@@ -9,7 +9,7 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..ops.host import Values
 from ..ops.steps import is_bytewise
 from ..policies import CODES, NoWeightQuant, QuantPolicy, policy_settings
-from ..request import WIDE_FLOATS
+from ..request import check_type
 from ..runtime.compiler import Specialization
 from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.operands import Array
@@ -87,9 +87,9 @@ def quantize(weight: Array, policy: Any) -> Any:
             f"policy: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
         )
     source = Source("weight", weight)
-    if source.view.packed or source.view.dtype not in WIDE_FLOATS:
-        found = "quantized already" if source.view.packed else source.view.dtype
-        raise ArgumentTypeError(f"weight is {found}; it must be {' or '.join(map(str, WIDE_FLOATS))}")
+    if source.view.packed:
+        raise ArgumentTypeError("weight is quantized already; pass a dense array, such as its dequantize()")
+    check_type("weight", source.view.dtype)
     if isinstance(policy, NoWeightQuant):
         return weight
     n, k = check_shape("weight", source.view.shape)

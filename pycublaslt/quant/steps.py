@@ -17,7 +17,10 @@ _THREADS = 256
 
 
 class Dequantize(NamedTuple):
-    """`views` are "source", part of a quantized weight with N before K, and a dense "out", which may be larger."""
+    """`views` are "source", part of a quantized weight with N before K, and a dense "out", which may be larger.
+
+    In E4M3, each row is left to be multiplied by its unit or, without groups, its factor.
+    """
 
     views: Mapping[str, View]
 
@@ -40,7 +43,10 @@ class Dequantize(NamedTuple):
             bytewise=False,
         )
         arrays = [
-            *(layout.section(name, source.slot) for name in ("codes", "scales", "zeros", "factors", "stored_at")),
+            *(
+                layout.section(name, source.slot)
+                for name in ("codes", "scales", "zeros", "factors", "units", "stored_at")
+            ),
             out,
         ]
         part = [ceil_div(layout.k, CHUNK), *divmod(source.offset, SIZE_LIMIT), *source.shape]

@@ -61,7 +61,7 @@ def copy(device: Device, target: int, source: int, size: int) -> None:
 
 
 class Source:
-    """One of the caller's arrays, or what `build` makes of it, on its own device and stream."""
+    """One of the caller's arrays, on its own device and stream."""
 
     def __init__(self, name: str, array: Array) -> None:
         if array is None:

@@ -70,7 +70,7 @@ class QuantizedWeight:
                 found = "" if name == "column_order" else f" ({', '.join(str(each[name]) for each in traits)})"
                 raise ArgumentError(f"weights differ in their {name}{found}, so they cannot be joined exactly")
         if any(part._layout.n % STRIP for part in parts[:-1]):
-            fields = list(zip(*(part.to("cpu")._plain() for part in parts)))
+            fields = list(zip(*(part._plain() for part in parts)))
             codes, scales = np.concatenate(fields[0]), np.concatenate(fields[1])
             zero_points = np.concatenate(fields[2]) if parts[0].policy.zero_points else None
             joined = cls.from_codes(parts[0].policy, codes, scales, zero_points, fields[3][0], fields[4][0])

@@ -4,10 +4,11 @@ from .base import Route
 from .cublaslt import CublasLt
 from .decode import Decode
 from .empty import Empty
+from .prefill import Prefill
 from .reference import Reference
 
 # In the order in which the default rule prefers them.
-ROUTES: dict[str, Route] = {route.name: route for route in (Decode(), CublasLt(), Empty(), Reference())}
+ROUTES: dict[str, Route] = {route.name: route for route in (Prefill(), Decode(), CublasLt(), Empty(), Reference())}
 
 
 def registered_routes() -> dict[str, str]:

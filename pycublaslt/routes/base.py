@@ -34,6 +34,8 @@ class Needs(NamedTuple):
     largest_batch: int = 65535  # a grid's limit
     largest_rows: int = LARGEST_SIZE
     largest_columns: int = LARGEST_SIZE
+    largest_copied_columns: int | None = None  # a lower limit, for when arrays of the result's size are in scratch
+    largest_workspace: int = 1 << 63
 
 
 class Route:
@@ -47,6 +49,10 @@ class Route:
         """Why no bridge could bring this problem to the core, if so."""
         raise NotImplementedError
 
+    def reservation(self, problem: Problem) -> str | None:
+        """Why the default rule should try the other routes first, if so."""
+        return None
+
     def needs(self, problem: Problem) -> Needs | None:
         """None for a core that takes any problem as it is."""
         return None
@@ -57,6 +63,14 @@ class Route:
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         """Further valid settings near these, for an exhaustive search."""
+        yield from ()
+
+    def adapt(self, core: Problem, settings: Settings) -> Settings:
+        """Settings that were tuned at another row count, unless the rule's are clearly better at this one."""
+        return settings
+
+    def rule_over(self, core: Problem, row_counts: range) -> Iterator[Settings]:
+        """The rule's settings at other row counts of the core's bucket, where those are other kernels."""
         yield from ()
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:

@@ -11,6 +11,7 @@ from ..ops.steps import Step, runs_down
 from ..policies import is_upright
 from ..precision import Precision
 from ..problem import Problem
+from ..runtime.programs import SCRATCH
 from ..runtime.views import FULL_ALIGNMENT, View, round_up
 from .base import Needs
 from .layout import Preparation, lines_of, usable
@@ -105,7 +106,9 @@ class _Lowering(Preparation):
             {role: view.flattened(2) for role, view in (operands | {"a": a, "b": b, "out": result}).items()}
         )
         core = core._replace(
-            precision=problem.precision if problem.precision is Precision.TF32 else Precision.DEFAULT, gradient=None
+            precision=problem.precision if problem.precision is Precision.TF32 else Precision.DEFAULT,
+            gradient=None,
+            workspace_limit=min(problem.workspace_limit, self.needs.largest_workspace),
         )
         finish: tuple[Step, ...] = ()
         if self.rest or not direct:
@@ -117,12 +120,25 @@ class _Lowering(Preparation):
 
     def _factors(self) -> tuple[View, View]:
         shapes, types = ((self.m, self.k), (self.n, self.k)), self.problem.factor_types
+        if self.problem.may_narrow:
+            return self._fp8_factors(*shapes)
         if self.problem.precision is Precision.FP8:
             (a, a_scale), (b, b_scale) = map(self.quantize, self.factors, shapes, types)
             self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale.T)
         else:
             a, b = map(self._factor, self.factors, shapes, types, self.by_rows)
         return self.gather(a, b) if b.packed and b.packed.reordered else a, b.T
+
+    def _fp8_factors(self, x_shape: tuple[int, int], weight_shape: tuple[int, int]) -> tuple[View, View]:
+        """For a quantized weight. Where its codes are read in place, x takes on the order of their columns."""
+        (x, weight), own_kernel = self.factors, self.needs.reads_packed
+        in_place = own_kernel or weight.packed.is_plain_fp8
+        if in_place and weight.packed.reordered:
+            x = self.gather(self._factor(x, x_shape, self.problem.kept_wide().factor_types[0], True), weight)
+        a, a_scale = self.quantize(x, x_shape, DType.FP8_E4M3, interleaved=in_place, releases=own_kernel)
+        b, b_scale = (weight, None) if own_kernel else self.fp8_rows(weight, weight_shape)
+        self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale and b_scale.T)
+        return a, b.T
 
     def _factor(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool) -> View:
         if view.packed:
@@ -155,7 +171,8 @@ class _Lowering(Preparation):
         if core.bias:
             dtype = self.needs.bias_types.get(result.dtype, result.dtype)
             dtype = core.bias.dtype if core.bias.dtype in self.needs.free_bias_types else dtype
-            if core.bias.dtype is not dtype and dtype.eps > self.problem.out.dtype.eps:
+            # Rounding it must cost no digit of the result, and must not overflow where the sum would not.
+            if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or dtype is DType.FP16):
                 return None
             views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
         if core.bias_grad or core.activated or ((core.out_scale or core.amax_out) and not result.dtype.is_fp8):
@@ -169,6 +186,8 @@ class _Lowering(Preparation):
         kind = core.scale_kind
         if kind not in self.needs.scale_kinds or (kind != "one" and math.prod(core.batch) > 1):
             return None
+        if self.needs.reads_packed:
+            return {role: view for role, view in core.views.items() if role == "a_scale"}
         depth = max(core.a_scale.shape[-1] if core.a_scale else 1, core.b_scale.shape[-2] if core.b_scale else 1)
         views = {}
         for role, given, size, length in (
@@ -220,6 +239,22 @@ def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
         return
     for part in parts:
         yield from slices(part, needs)
+
+
+def _copies_result(lowered: Lowered | None) -> bool:
+    core = lowered and lowered.core
+    return any(view and view.slot == SCRATCH for view in (core.out, core.c, core.residual)) if core else False
+
+
+def slices_for(problem: Problem, needs: Needs | None, bridge: Bridge) -> Iterator[Problem]:
+    """As `slices`, but narrower if this bridge would put too much in scratch."""
+    if (
+        needs
+        and needs.largest_copied_columns
+        and any(_copies_result(lower(part, needs, bridge)) for part in slices(problem, needs))
+    ):
+        needs = needs._replace(largest_columns=needs.largest_copied_columns)
+    return slices(problem, needs)
 
 
 def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Lowered]]:

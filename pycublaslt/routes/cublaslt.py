@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Iterator
 
 from .. import binding
@@ -18,7 +19,9 @@ from .gemm import Gemm, gemm_for, handle_for
 
 _HOPPER_ALGO = 66
 _HEURISTIC_COUNT = 8
-_DEQUANTIZED_BYTES = 56 << 20  # the most of a quantized weight that is dense at once
+# With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
+_DEQUANTIZED_BYTES, _DEQUANTIZED_WORKSPACE = 56 << 20, 7 << 20
+_DEQUANTIZED_ROWS = 1 << 14  # beside so many, dequantizing again costs little
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
 _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in Tile if tile}
@@ -120,16 +123,34 @@ class CublasLt(Route):
             return "block scales need compute capability 9.0 and cuBLASLt 12.9; use row scales"
         if problem.scale_kind == "block" and problem.n > LARGEST_SIZE:
             return "N is too large for block scales"
+        if problem.may_narrow and not problem.b.packed.is_plain_fp8 and not all(problem.b.packed.ranges[1:]):
+            return "the weight's scales are too unusual, or too uneven within a row, for E4M3"
         return None
 
     def needs(self, problem: Problem) -> Needs:
         if not problem.b.packed:
             return self._dense_needs(problem)
-        if problem.factor_types[0] is DType.FP16 and not problem.b.packed.fits_fp16:
+        layout = problem.b.packed
+        if problem.factor_types[0] is DType.FP16 and not layout.ranges.fits_fp16:
             problem = problem._replace(precision=Precision.TF32)  # as many digits, and float32's range
-        columns = _DEQUANTIZED_BYTES // (problem.k * problem.factor_types[1].itemsize) // CHUNK * CHUNK
-        even = round_up(ceil_div(problem.n, ceil_div(problem.n, max(columns, CHUNK))), CHUNK)
-        return self._dense_needs(problem)._replace(precision=problem.precision, largest_columns=even)
+        needs = self._dense_needs(problem)
+        dense_bytes = 0 if problem.may_narrow and layout.is_plain_fp8 else problem.k * problem.factor_types[1].itemsize
+        rows = min(problem.m, _DEQUANTIZED_ROWS) * math.prod(problem.batch)
+        result_bytes = rows * needs.result_types[0].itemsize * (2 if problem.c or problem.residual else 1)
+
+        def columns(bytes_each: int) -> int:
+            """Of even slices."""
+            most = max(_DEQUANTIZED_BYTES // max(bytes_each, 1) // CHUNK, 1) * CHUNK
+            return round_up(ceil_div(problem.n, ceil_div(problem.n, most)), CHUNK)
+
+        return needs._replace(
+            precision=problem.precision,
+            largest_batch=1 if problem.may_narrow else needs.largest_batch,
+            largest_rows=_DEQUANTIZED_ROWS,
+            largest_columns=columns(dense_bytes),
+            largest_copied_columns=columns(dense_bytes + result_bytes),
+            largest_workspace=_DEQUANTIZED_WORKSPACE,
+        )
 
     def _dense_needs(self, problem: Problem) -> Needs:
         factor, blocks = problem.factor_types[0], problem.scale_kind == "block"

@@ -6,7 +6,7 @@ from ..dtypes import DType
 from ..ops.finish import Finish
 from ..ops.quantize import quantize_steps
 from ..ops.steps import Step
-from ..policies import is_upright
+from ..policies import SIZE_LIMIT, is_upright
 from ..quant.steps import Dequantize, GatherColumns
 from ..runtime.programs import ScratchLayout
 from ..runtime.views import FULL_ALIGNMENT, View, alignment_of
@@ -71,12 +71,12 @@ class Preparation:
         self.steps.append(Finish({"out": target} | ({"out_scale": _shared(divisor)} if divisor else {}), fill=1))
         return target
 
-    def quantize(self, view: View, shape: tuple[int, int], dtype: DType) -> tuple[View, View]:
+    def quantize(self, view: View, shape: tuple[int, int], dtype: DType, **options: bool) -> tuple[View, View]:
         """Padded codes, and a scale for each of their rows."""
         source = _shared(view)
         codes = self.scratch.take(dtype, (*source.shape[:-2], *shape))
         scales = self.scratch.take(DType.FP32, (*source.shape[:-2], shape[0], 1))
-        self.steps += quantize_steps(source, codes, scales, self.scratch)
+        self.steps += quantize_steps(source, codes, scales, self.scratch, None, **options)
         batch = view.shape[:-2]
         return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
 
@@ -86,6 +86,17 @@ class Preparation:
         target = self.scratch.take(dtype, shape if upright else shape[::-1])
         self.steps.append(Dequantize({"source": source if upright else source.T, "out": target}))
         return (target if upright else target.T).broadcast_to((*view.shape[:-2], *shape))
+
+    def fp8_rows(self, weight: View, shape: tuple[int, int]) -> tuple[View, View]:
+        """A quantized weight as E4M3, in place if its codes are that, and a scale for each row."""
+        layout, first_row, batch = weight.packed, weight.offset // SIZE_LIMIT, weight.shape[:-2]
+        scales = layout.section("units" if layout.policy.group_size else "factors", weight.slot)
+        scales = scales._replace(shape=(shape[0], 1), strides=(4, 4), offset=scales.offset + 4 * first_row)
+        if layout.is_plain_fp8:
+            codes = layout.code_rows(weight.slot).narrow(0, first_row, shape[0]).narrow(1, 0, shape[1])
+        else:
+            codes = self.dequantize(weight, shape, DType.FP8_E4M3)
+        return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
 
     def gather(self, x: View, weight: View) -> View:
         """x with its columns in the order in which a quantized weight stores its own."""

@@ -38,7 +38,9 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     b_scale = others["b_scale"].mT if "b_scale" in others else None
     with np.errstate(all="ignore"):
         a = _factor(others.pop("a"), others.get("a_scale"), a_type, problem.precision)
-        b = _factor(others.pop("b").mT, b_scale, DType.FP32 if problem.b.packed else b_type, problem.precision).mT
+        # A quantized weight is taken as it is.
+        arithmetic = (DType.FP32, Precision.DEFAULT) if problem.b.packed else (b_type, problem.precision)
+        b = _factor(others.pop("b").mT, b_scale, *arithmetic).mT
         return host.epilogue(alpha * (a @ b), others, problem.activation, beta)
 
 

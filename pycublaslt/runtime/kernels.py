@@ -1,4 +1,7 @@
-"""Loads our kernels and launches them. Each takes one struct: its pointers, alpha and beta, then its constants."""
+"""Loads our kernels and launches them. Each takes one struct: its pointers, alpha and beta, then its constants.
+
+A kernel that uses the copy engine takes a second struct, of tensor maps.
+"""
 
 import ctypes
 import functools
@@ -12,6 +15,7 @@ from . import compiler, cuda
 from .compiler import Specialization
 from .devices import Device, using
 from .programs import Program
+from .tensor_maps import MAP_BYTES, TensorMap
 from .views import View
 
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
@@ -81,7 +85,12 @@ def _attributes(cluster: int, dependent: bool) -> tuple[Any, int]:
 
 
 def kernel_program(
-    device: Device, kernel: Specialization, grid: Grid, arrays: Sequence[View | None], constants: bytes
+    device: Device,
+    kernel: Specialization,
+    grid: Grid,
+    arrays: Sequence[View | None],
+    constants: bytes,
+    maps: Sequence[TensorMap | None] = (),
 ) -> Program:
     function, launch_kernel = _function_handle(kernel, device), _launch_function()
     blocks, threads, cluster, shared_bytes, dependent = grid
@@ -89,12 +98,18 @@ def kernel_program(
     pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
     buffer, count = _attributes(cluster, dependent and _has_dependent_launch(device))
     attributes = ctypes.addressof(buffer)
-    byref, c_char_p = ctypes.byref, ctypes.c_char_p
+    byref, c_char_p, two_parameters = ctypes.byref, ctypes.c_char_p, ctypes.c_char_p * 2
+    encoders, unused = [(each.matrix.slot, each.encoder()) if each else ("", bytes) for each in maps], bytes(MAP_BYTES)
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         arguments = pack(*[pointers[slot] + offset if slot else 0 for slot, offset in places], alpha, beta) + constants
         config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
-        if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
+        if encoders:
+            encoded = b"".join([encode(pointers[slot]) if slot else unused for slot, encode in encoders])
+            status = launch_kernel(config, function, two_parameters(arguments, encoded), None)
+        else:
+            status = launch_kernel(config, function, byref(c_char_p(arguments)), None)
+        if status:
             cuda.check((cuda.driver().CUresult(status),))
 
     return Program((launch,))

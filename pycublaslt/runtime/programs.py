@@ -24,6 +24,10 @@ class Program(NamedTuple):
         launches = tuple(launch for part in parts for launch in part.launches)
         return cls(launches, max((part.scratch_bytes for part in parts), default=0))
 
+    def needing(self, scratch_bytes: int) -> "Program":
+        """With at least this much scratch."""
+        return self._replace(scratch_bytes=max(self.scratch_bytes, scratch_bytes))
+
     def with_temporaries(self, views: Iterable[View]) -> "Program":
         """Gives each view's slot room in the scratch, beyond what the launches use for themselves."""
         layout = ScratchLayout(round_up(self.scratch_bytes, SCRATCH_ALIGNMENT))

@@ -1,0 +1,9 @@
+// A block's dynamic shared memory, by offsets in bytes.
+#pragma once
+#include "numbers.cuh"
+
+extern __shared__ __align__(1024) u8 shared[];  // the copy engine's swizzle repeats every 1024 bytes
+
+template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
+DEVICE u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
+DEVICE const u8* shared_pointer(u32 address) { return static_cast<const u8*>(__cvta_shared_to_generic(address)); }

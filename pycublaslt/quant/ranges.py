@@ -1,0 +1,52 @@
+"""Which arithmetic a weight's scales allow. The routes that round scaled codes decline outside these ranges."""
+
+import numpy as np
+
+from .. import dtypes
+from ..dtypes import DType
+from ..ops.host import Values
+from ..policies import CODES, QuantPolicy, Ranges
+
+_USUAL_SCALES = (2.0**-70, 8.0)  # the prefill kernel multiplies one by up to 2^125, and sums by as little as 2^-18
+_USUAL_GLOBAL_SCALES = (2.0**-30, 2.0**30)
+_WIDEST_SPREAD = 2.0**10  # beyond it, a row's smallest groups would fall among E4M3's subnormals
+
+
+def largest_value(policy: QuantPolicy) -> int:
+    """The largest magnitude that a code can stand for, before scaling."""
+    code = CODES[policy.code]
+    return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest
+
+
+def row_extremes(scales: Values) -> tuple[Values, Values]:
+    """Each row's least magnitude but zero, or infinity, and its largest, in float64."""
+    sizes = np.abs(scales.astype(np.float32))
+    bits = sizes.view(np.uint32) - np.uint32(1)  # zeros wrap around, to above all else
+    least = (bits.min(axis=1) + np.uint32(1)).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.where(least == 0, np.inf, least).astype(np.float64), sizes.max(axis=1).astype(np.float64)
+
+
+def ranges_of(policy: QuantPolicy, scales: Values, global_scale: float | None) -> Ranges:
+    factor, (row_least, row_largest) = abs(global_scale or 1), row_extremes(scales)
+    least, largest = row_least.min() * factor, row_largest.max() * factor
+    # Below FP16's normal range, only multiples of an FP16 scale are exact. FP8 codes under 16 are too small to count.
+    exact = dtypes.dtype(scales.dtype) is DType.FP16 and factor == 1 and CODES[policy.code].zero is not None
+    least_code = {"fp8_e4m3": 16, "fp4_e2m1": 0.5}.get(policy.code, 1)
+    return Ranges(
+        fits_fp16=bool(
+            largest * largest_value(policy) <= DType.FP16.max and (exact or least * least_code >= DType.FP16.tiny)
+        ),
+        usual=bool(
+            _USUAL_SCALES[0] <= least
+            and largest < _USUAL_SCALES[1]
+            and _USUAL_GLOBAL_SCALES[0] <= factor <= _USUAL_GLOBAL_SCALES[1]
+        ),
+        even_rows=bool((row_largest <= row_least * _WIDEST_SPREAD).all()),
+    )
+
+
+def powers_to_fit_fp8(policy: QuantPolicy, scales: Values) -> Values:
+    """For each row, the least power of two of which all its values are multiples within E4M3's range."""
+    fraction, exponent = np.frexp(row_extremes(scales)[1] * largest_value(policy) / DType.FP8_E4M3.max)
+    return np.ldexp(1.0, exponent - (fraction == 0.5))

@@ -1,0 +1,21 @@
+"""When a quantized weight's activations go to FP8, once the precision allows it. This holds for every route."""
+
+from ..policies import is_upright
+from ..problem import Problem
+
+_FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
+_FEWEST_ROWS_BY_RULE = 129
+
+
+def declines(problem: Problem) -> str | None:
+    if problem.may_narrow and not is_upright(problem.b.T):
+        return "the sum runs along the weight's N"
+    if problem.may_narrow and problem.m < _FEWEST_ROWS:
+        return f"FP8 gains nothing below {_FEWEST_ROWS} rows"
+    return None
+
+
+def reservation(problem: Problem) -> str | None:
+    if problem.may_narrow and problem.m < _FEWEST_ROWS_BY_RULE:
+        return f"below {_FEWEST_ROWS_BY_RULE} rows, quantizing x costs more than FP8 saves"
+    return None
