@@ -14,6 +14,8 @@ from pathlib import Path
 import pycublaslt as lt
 from pycublaslt import binding
 
+from . import picture
+
 SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows")
 
 
@@ -60,6 +62,8 @@ def main():
             print(f"\n{report}", flush=True)
             results[suite] = dataclasses.asdict(report)
             options.json.write_text(json.dumps(results, indent=1))
+    if results.keys() >= picture.SUITES:
+        picture.draw(results, options.json.with_name("speed-up.png"))
 
 
 if __name__ == "__main__":

@@ -24,11 +24,10 @@ template <Scope SCOPE = FROM_BLOCK> DEVICE void barrier_wait(u32 barrier, u32 pa
 #define TRY_WAIT(scope)                                                                                 \
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 p, [%1], %2;" \
                "selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(barrier), "r"(parity) : "memory")
-  u32 done, spins = 0;  //DEV
+  u32 done;
   do {
     if (SCOPE == FROM_CLUSTER) TRY_WAIT("cluster");
     else TRY_WAIT("cta");
-    if (++spins == 1 << 22) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull));  //DEV
   } while (!done);
 }
 

@@ -19,7 +19,7 @@ struct Arguments {
 };
 
 DEVICE float code_value(u32 code, u32 zero) {
-  if (INTEGER_CODES) return int(code - zero);
+  if (INTEGER_CODES) return __uint_as_float(0x4b000000 | code) - __uint_as_float(0x4b000000 | zero);  // a conversion is slower
   // Put the fields in a half's places; the product mends the exponent's bias.
   if (CODE == FP8_E4M3) return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8f;
   return float(__ushort_as_half((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
@@ -27,8 +27,7 @@ DEVICE float code_value(u32 code, u32 zero) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Arguments args) {
   const u32 runs = ceil_div(args.matrix.columns, RUN), chunks = args.chunks;
-  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x;
-  const u32 pair = thread / runs, run = thread - u64(pair) * runs;
+  const u32 thread = blockIdx.x * THREADS + threadIdx.x, pair = thread / runs, run = thread - pair * runs;
   const u32 slab = u32(args.first_row) / 16 + pair / 8, first_column = (u32(args.first_column) / RUN + run) * RUN;
   const u32 out_row = pair / 8 * 16 + pair % 8;
   const int width = out_row < args.rows ? min(args.columns - run * RUN, i64(RUN)) : 0;
@@ -42,13 +41,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_co
       float factor = FACTORS ? args.factors[row] : 1;
       if (same<OUT_T, __nv_fp8_e4m3>) factor = GROUP ? factor / args.units[row] : 1;
       UNROLL for (u32 i = 0; i < RUN; ++i) {
-        const u32 column = REORDERED ? args.stored_at[first_column + i] : first_column + i;
-        const CodePlace place(row, column, chunks);
+        // In their own order, a run's codes lie at fixed distances from the first, and share its group.
+        const u32 column = REORDERED ? args.stored_at[first_column + i] : first_column;
+        CodePlace place(row, column, chunks);
+        if (!REORDERED) place.word += i / 2 * (CODE_BITS == 4 ? 4 : 1), place.bit += i % 2 * 16;
         const u64 group = group_place(row, column, chunks);
         const u32 code = args.codes[place.word] >> place.bit & ((1 << CODE_BITS) - 1);
         float value = code_value(code, ZERO_POINTS ? args.zeros[group] : FIXED_ZERO);
         if (GROUP) value *= float(args.scales[group]);
-        values[half][i] = int(i) < width && out_row + half * 8 < args.rows ? value * factor : 0;
+        values[half][i] = int(i) < (out_row + half * 8 < u32(args.rows) ? width : 0) ? value * factor : 0;
       }
     }
   Runs<OUT_T, 2> out;

@@ -6,6 +6,9 @@
 
 constexpr u32 BATCH = 2;  // steps that are converted together, while the batch before them multiplies
 constexpr u32 SLICES = STAGE_K / 16, STEP_SLICES = STEP_K / 16;
+// Nothing may write a batch's A registers until its previous use has been waited for; ptxas does not check that. So
+// codes that need no conversion are loaded batch by batch.
+constexpr bool CODES_ARE_OPERANDS = FP8 && CODE == FP8_E4M3 && !SCALES_WEIGHTS;
 static_assert(STEPS % (2 * BATCH) == 0, "two sets of A registers alternate within a stage");
 
 // A thread's part of one strip in one slot.
@@ -71,13 +74,14 @@ DEVICE void multiply(Sums& total, const Arguments& args, const Work& work, Ring&
     const bool follows = stage > work.first_stage;
     barrier_wait(ring.full(), ring.parity);
     StripReader strip(ring, warpgroup, row_factors);
-    if (!FP8) strip.load_codes(0, SLICES);
+    if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
     __syncwarp();  // one lane releases the previous slot for all
     UNROLL for (u32 first = 0; first < STEPS; first += BATCH) {
       u32 a[BATCH][4];
-      if (FP8) strip.load_codes(first * STEP_SLICES, BATCH * STEP_SLICES);  // later, as registers are short
+      if (CODES_ARE_OPERANDS) strip.load_codes(first * STEP_SLICES, BATCH * STEP_SLICES);
       UNROLL for (u32 i = 0; i < BATCH; ++i) strip.convert(first + i, a[i]);
       if (PROMOTE && first == 0) {
+        wgmma_fence();  // or ptxas moves the conversion past the wait, where the tensor cores idle
         promote(total, partial, scales);
         if (SCALES_SUMS) scales = scale_pair(shared_pointer(strip.scales_at));
       }

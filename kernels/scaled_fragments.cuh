@@ -90,6 +90,7 @@ struct Group {
     if (CODE == FP4_E2M1) return insert<0x1c1c1c1c>(half ? word >> 2 : word << 2, word << (half ? 0 : 4) & 0x80808080);
     // The E4M3 with bits b <= 15 is b * 2^-9, so an integer needs only its sign and magnitude.
     const u32 codes = word >> 4 * half & 0x0f0f0f0f;
-    return insert<0x80808080>(zeros[half] + 0x7f7f7f7f - codes, __vabsdiffu4(codes, zeros[half]));
+    const u32 signs = ZERO_POINTS ? zeros[half] + 0x7f7f7f7f - codes : ~(word << (half ? 0 : 4));
+    return signs & 0x80808080 | __vabsdiffu4(codes, zeros[half]);
   }
 };

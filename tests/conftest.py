@@ -4,6 +4,7 @@ import pytest
 from backends import Cuda, Host
 
 import pycublaslt as lt
+from pycublaslt.routes import narrowing
 
 
 def pytest_addoption(parser):
@@ -47,6 +48,14 @@ def backend(request):
 @pytest.fixture
 def gpu():
     return Cuda()
+
+
+@pytest.fixture
+def eager_fp8(cache_dir, monkeypatch):
+    """The rule narrows a quantized layer's activations even where the product is too small to repay it."""
+    monkeypatch.setattr(narrowing, "reservation", lambda problem: None)
+    yield
+    lt.clear_memory_cache()
 
 
 @pytest.fixture

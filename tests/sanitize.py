@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 from oracle import random
-from weights import random_codes
+from weights import random_codes, tiled
 
 import pycublaslt as lt
 
-OURS = ["--kernel-name", "regex=^(decode|dequantize|finish|gradient|gather_|pack_codes|quantize_|loss_scale)"]
+OURS = ["--kernel-name", "regex=^(decode|prefill|dequantize|finish|gradient|gather_|pack_codes|quantize_|loss_scale)"]
 # racecheck reports hazards across a block's last barrier whenever its teams used named barriers before it, even in a
 # kernel that plainly has none. Wide blocks do, so they have a check of their own, which is shown but not judged.
 CHECKS = [
-    ("memcheck", ["dense", "narrow", "wide"], True),
-    ("synccheck", ["dense", "narrow", "wide"], True),
+    ("memcheck", ["dense", "narrow", "wide", "prefill"], True),
+    ("synccheck", ["dense", "narrow", "wide", "prefill"], True),
     ("racecheck", ["dense", "narrow"], True),
     ("racecheck", ["wide"], False),
 ]
@@ -61,7 +61,25 @@ def quantized(rows):
             lt.matmul(**arrays, tune=choice)
 
 
-PARTS = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)}
+def prefill():
+    """One tiling with a split, and one with several tiles for each block; stored directly, and through a map."""
+    for index, policy in enumerate(POLICIES):
+        weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, 4100 + index % 2 * 4, 328)).to("cuda")
+        n, precision = weight.shape[0], "fp8" if index in (1, 2) else None
+        for rows, tiling in ((41, (2, 32, 2)), (171, (2, 32, 1))):
+            arrays = {
+                "a": array(rows, 328),
+                "b": weight.T,
+                "bias": array(n),
+                "residual": array(rows, n),
+                "precision": precision,
+            }
+            found = lt.plan_matmul(**arrays).candidates()
+            for choice in (*tiled(*tiling)(found), next(each for each in found[::-1] if "wide" not in each)):
+                lt.matmul(**arrays, tune=choice)
+
+
+PARTS = {"prefill": prefill, "dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)}
 
 
 def run_check(check):

@@ -45,6 +45,7 @@ def run_in_this_process(name, monkeypatch, capsys):
         "fp16",
         "bf16",
         "fp8",
+        "fp8_prefill",
         "int8",
         "w8a16",
         "w4a16",

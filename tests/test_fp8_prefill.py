@@ -112,7 +112,7 @@ def test_a_row_with_very_uneven_scales_is_never_rounded_to_fp8(gpu):
 
 
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
-def test_activations_are_narrowed_only_with_leave_and_many_rows(backend, policy):
+def test_activations_are_narrowed_only_with_leave_and_many_rows(backend, eager_fp8, policy):
     weight, values = random_weight(backend, policy, 72, 256)
     x = random((300, 256), "bf16")
     allowed = lt.Linear(weight, precision="fp8")
@@ -126,7 +126,7 @@ def test_activations_are_narrowed_only_with_leave_and_many_rows(backend, policy)
                 lt.matmul(backend.put(x), weight.T, tune=choice)
 
 
-def test_the_backward_pass_keeps_16_bits(backend):
+def test_the_backward_pass_keeps_16_bits(backend, eager_fp8):
     weight, values = random_weight(backend, INT4, 72, 256)
     layer, x, dy = lt.Linear(weight, precision=FAST), random((300, 256), "bf16"), random((300, 72), "bf16")
     y, saved = layer.forward_train(backend.put(x), out=backend.put(poisoned((300, 72), "bf16")))

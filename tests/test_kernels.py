@@ -3,11 +3,9 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import machine_code
 import pytest
 from kernel_variants import SETTINGS, variants
 
@@ -21,20 +19,9 @@ ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
 
 
-def check_machine_code(cubin, folder):
-    """ptxas 13.0 can give a hinted copy an odd descriptor register, which is an illegal instruction."""
-    wheels = (Path(entry, "nvidia/cu13/bin") for entry in sys.path)
-    disassembler = shutil.which("nvdisasm", path=os.pathsep.join([*map(str, wheels), os.environ["PATH"]]))
-    assert disassembler, "nvdisasm comes with the test extra"
-    (folder / "kernel.cubin").write_bytes(cubin)
-    code = subprocess.check_output([disassembler, "-c", folder / "kernel.cubin"], text=True)
-    assert re.search("LDGSTS|UBLKCP|UTMALDG", code) and not re.search(r"desc\[UR\d*[13579]\]", code)
-    assert not re.search(r"LDG\S*CONSTANT", code), "a read-only load may be moved ahead of the dependency wait"
-
-
 @pytest.mark.compile
 @pytest.mark.parametrize("name", sorted(path.stem for path in compiler.SOURCE_DIR.glob("*.cu")))
-def test_every_kernel_compiles_for_every_architecture(name, tmp_path):
+def test_every_kernel_compiles_for_every_architecture(name):
     assert name in SETTINGS
     jobs = variants(name, ARCHITECTURES)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -44,10 +31,25 @@ def test_every_kernel_compiles_for_every_architecture(name, tmp_path):
             assert "warning" not in log, (job, log)
             assert "serialized" not in log, (job, log)  # ptxas reports a broken wgmma pipeline as mere information
             if name in ("decode", "prefill"):
-                check_machine_code(cubin, tmp_path)
+                code = machine_code.disassemble(cubin)
+                machine_code.check_copies(code)
+                assert name == "decode" or not machine_code.overwritten_operands(code), job
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
                 assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)
+
+
+def test_a_write_to_an_operand_in_flight_is_found():
+    loop = [
+        "LDSM.16.M88.4 R8, [R0]",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x0",
+        "QGMMA.64x64x32.F32.E4M3.E4M3 R24, R8, gdesc[UR8], R24, gsb0",
+        "@P0 BRA `(.L_x_1)",
+        "WARPGROUP.DEPBAR.LE gsb0, 0x0",
+    ]
+    for lines, faults in ((loop, loop[:1]), ([loop[1], loop[0], *loop[2:]], [])):
+        code = ".L_x_1:\n" + "".join(f"  /*0000*/ {line} ;\n" for line in lines)
+        assert machine_code.overwritten_operands(code) == faults
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):

@@ -78,7 +78,7 @@ def test_the_range_of_scales(gpu, policy, scale, dtype, routes):
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
-def test_zero_rows_outliers_and_a_nan(gpu, precision):
+def test_zero_rows_outliers_and_a_nan(gpu, eager_fp8, precision):
     weight, values = random_weight(gpu, INT4, 72, 200)
     x = random((300, 256), "bf16")
     x[:, 200:], x[3, :200], x[5, 17], x[299, 7] = np.nan, 0, 3e4, np.nan  # those past K are not part of x
@@ -88,7 +88,7 @@ def test_zero_rows_outliers_and_a_nan(gpu, precision):
 
 
 @pytest.mark.parametrize(("rows", "precision"), [(50, None), (300, None), (1100, None), (300, "fp8")])
-def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, rows, precision):
+def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, eager_fp8, rows, precision):
     """Each layer reads what the one before wrote, and overwrites what that one read."""
     weights = [random_weight(gpu, INT4, 2048, 2048, scale=0.1, seed=seed)[0] for seed in range(2)]
     layers = [lt.Linear(weight, activation="silu", precision=precision) for weight in weights]
@@ -113,7 +113,7 @@ def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, r
 
 
 def test_the_rule_by_rows_and_its_reasons(gpu):
-    weight, _ = random_weight(gpu, INT4, 256, 512)
+    weight, _ = random_weight(gpu, INT4, 8192, 1024)
     plans = {rows: lt.Linear(weight, precision="fp8").plan(rows) for rows in (8, 64, 1024)}
     assert [(plan.route, "wide" in plan.choice) for plan in plans.values()] == [
         ("decode", True),
@@ -160,7 +160,7 @@ def older_gpu(request, gpu, monkeypatch, cache_dir):
 
 
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
-def test_other_gpus_take_the_portable_kernel_then_dequantize(gpu, older_gpu, monkeypatch, policy):
+def test_other_gpus_take_the_portable_kernel_then_dequantize(gpu, older_gpu, eager_fp8, monkeypatch, policy):
     monkeypatch.setattr(cublaslt, "_DEQUANTIZED_BYTES", 400_000)
     weight, values = random_weight(gpu, policy, 1040, 520)
     extras = {"bias": random((1040,), "bf16"), "activation": "silu"}

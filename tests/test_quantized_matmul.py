@@ -220,7 +220,7 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits_every_time(gpu, rows)
 def test_after_build_no_row_count_compiles_or_grows_scratch(gpu, precision):
     from pycublaslt.runtime import kernels
 
-    layer = lt.Linear(random_weight(gpu, INT4, 4096, 1024)[0], activation="silu", precision=precision)
+    layer = lt.Linear(random_weight(gpu, INT4, 16_384, 1024)[0], activation="silu", precision=precision)
     layer.build(max_rows=300)
     x, before = gpu.put(random((300, 1024), "bf16")), (len(kernels._loaded), lt.scratch_usage().eager_bytes)
     for rows in (*range(1, 70), *range(70, 301, 11)):

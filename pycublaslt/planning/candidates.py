@@ -172,8 +172,9 @@ def compile_all(problem: Problem, wanted: Iterable[Candidate]) -> None:
 def prepare_for_similar(problem: Problem, chosen: Candidate, row_counts: range) -> int:
     """Loads the kernels that these other row counts might need, and returns the most scratch that they would take."""
     most, kernels = 0, []
-    leaders = (chosen, by_rule(problem)) if problem.b.packed else (chosen,)
-    for (way, lowered), leader in itertools.product(ways(problem), dict.fromkeys(leaders)):
+    # The rule takes over where the chosen one does not fit, and may change the arithmetic within a bucket.
+    favourites = {each.wide: each for each in reversed(list(candidates(problem)))} if problem.b.packed else {}
+    for (way, lowered), leader in itertools.product(ways(problem), {chosen, *favourites.values()}):
         if (way.route, way.wide) != (leader.route, leader.wide):
             continue
         route, steps = ROUTES[way.route], program_of(lowered.prepare + lowered.finish, problem.device)

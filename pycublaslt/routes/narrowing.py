@@ -4,7 +4,10 @@ from ..policies import is_upright
 from ..problem import Problem
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
-_FEWEST_ROWS_BY_RULE = 129
+_FEWEST_ROWS_BY_RULE = 97
+# On an H100, quantizing a row of x takes as long as FP8 saves on so many columns of the result, and its launch as long
+# as it saves on so many multiplications.
+_COLUMNS_TO_REPAY, _PRODUCTS_TO_REPAY = 1500, 4.2e9
 
 
 def declines(problem: Problem) -> str | None:
@@ -16,6 +19,7 @@ def declines(problem: Problem) -> str | None:
 
 
 def reservation(problem: Problem) -> str | None:
-    if problem.may_narrow and problem.m < _FEWEST_ROWS_BY_RULE:
-        return f"below {_FEWEST_ROWS_BY_RULE} rows, quantizing x costs more than FP8 saves"
+    saved = problem.m * problem.k * (problem.n - _COLUMNS_TO_REPAY)
+    if problem.may_narrow and (problem.m < _FEWEST_ROWS_BY_RULE or saved < _PRODUCTS_TO_REPAY):
+        return "at this size, quantizing x costs more than FP8 saves"
     return None

@@ -19,6 +19,7 @@ from .packed import PackedRoute, activation_type, epilogue_options, fuses, resul
 from .prefill_tilings import ROW_STEP, Arithmetic, Tiling, rule_rows, schedule, schedules
 
 _FEWEST_ROWS = 17
+_MOST_ROWS_OF_BARE_FP8 = 512
 _OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
 _STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
 
@@ -72,8 +73,9 @@ class Prefill(PackedRoute[Tiling]):
         return None
 
     def reservation(self, problem: Problem) -> str | None:
-        if problem.m <= 32:
-            return "the decode kernel is faster up to 32 rows"
+        bare = problem.stages == ("scale",) and _can_be_staged(problem.out)
+        if problem.may_narrow and problem.b.packed.is_plain_fp8 and bare and problem.m > _MOST_ROWS_OF_BARE_FP8:
+            return f"with no epilogue, cuBLASLt is faster above {_MOST_ROWS_OF_BARE_FP8} rows"
         if math.prod(problem.batch) > 8 and problem.m < 256:
             return "it would read the weight again for each of many small matrices"
         return None

@@ -14,8 +14,8 @@ _TILE_ROWS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _BAND_ROWS = 1024
 _SHARED_BYTES = 227 << 10
 _MOST_STAGES = 16
-# By warpgroups: the largest tile whose sums fit their registers, and the same with two sets of sums.
-_LARGEST_TILES = {1: (256, 128), 2: (256, 192), 3: (192, 128), 4: (128, 64)}
+# By warpgroups, the largest tile that fits their registers: with one set of sums, with two, and with two and rounding.
+_LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4: (128, 64, 64)}
 
 
 class Arithmetic(NamedTuple):
@@ -68,7 +68,7 @@ class Tiling(NamedTuple):
         return (
             self.warpgroups in _LARGEST_TILES
             and self.tile_m in _TILE_ROWS
-            and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote]
+            and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote * (1 + arithmetic.rounds_weights)]
             and self.split in (1, 2, 4)
             and self.tile_m % (8 * self.split) == 0
             and self.split <= ceil_div(arithmetic.layout.k, CHUNK)
@@ -89,14 +89,33 @@ def _clusters_at_once(split: int, device: Device) -> int:
     return device.multiprocessors * (10 if split == 4 else 11) // 11 // split
 
 
-def _microseconds(tiling: Tiling, arithmetic: Arithmetic, waves: int, busiest: int) -> float:
-    """`busiest` is the most strips that one block multiplies."""
-    _, tile_m, split = tiling
-    if arithmetic.activations.is_fp8:
-        step = max(busiest * (tile_m / 4 + 3), 30 * busiest + 28 * waves)
-    else:
-        step = max(busiest * (tile_m / 2 + 1), 32 * busiest + waves * tile_m / 2)
-    return (arithmetic.layout.k / 16 / split * step + 16 * busiest * tile_m * (split - 1) / split + 1000 * waves) / 1700
+class _Costs(NamedTuple):
+    """Of one tile on an H100, in nanoseconds. The first two are for each 1024 columns of K, and the larger decides."""
+
+    multiplying: tuple[float, float]  # each strip: for each row, and whatever the rows
+    feeding: tuple[float, float, float]  # for each strip, for each row, and whatever the tile
+    finishing: float  # for each strip and row
+    exchanging: float  # the same, for the sums that go to other blocks
+
+
+# Fitted to sweeps of tilings from 24 to 4096 rows. By the activations' bits, the codes', and whether sums are promoted.
+_COSTS = {
+    (16, 4, False): _Costs((18.6, 153), (1000, 9.8, 624), 0, 9.9),
+    (16, 8, False): _Costs((17.0, 603), (1090, 9.5, 602), 0, 7.9),
+    (8, 4, True): _Costs((10.1, 407), (988, 9.1, 243), 1.9, 6.9),
+    (8, 4, False): _Costs((6.4, 931), (1200, 8.2, 370), 2.9, 6.9),
+    (8, 8, True): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
+    (8, 8, False): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
+}
+_LAUNCH_MICROSECONDS = 2
+
+
+def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> float:
+    (_, rows, split), costs = tiling, _COSTS[arithmetic.activations.bits, arithmetic.bits, arithmetic.promote]
+    multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
+    feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
+    loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.layout.k / 1024 / split
+    return (loop + strips * rows * (costs.finishing + costs.exchanging * (split - 1) / split)) / 1000
 
 
 def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) -> Schedule:
@@ -106,9 +125,11 @@ def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) 
 
     def with_columns(columns: int) -> Schedule:
         narrow, wide = divmod(strips, columns)
-        busiest, tiles = waves * narrow + ceil_div(wide * row_tiles, room), row_tiles * columns
+        wide_waves, tiles = ceil_div(wide * row_tiles, room), row_tiles * columns
+        counts = {narrow + 1: wide_waves, narrow: waves - wide_waves}  # the busiest block's tiles, by their strips
+        time = sum(count * _tile_microseconds(tiling, arithmetic, width) for width, count in counts.items())
         blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, room)
-        return Schedule(_microseconds(tiling, arithmetic, waves, busiest), tiling, row_tiles, columns, blocks)
+        return Schedule(_LAUNCH_MICROSECONDS + time, tiling, row_tiles, columns, blocks)
 
     # More and narrower tiles can fill the last wave. Only within one band do the narrow ones all come last.
     fills = waves > 1 and rows <= _BAND_ROWS and tiling.split == 1
