@@ -11,7 +11,7 @@ import pycublaslt as lt
 from .measure import LAYER_SHAPES, Report, check, cold_quantized, device_times, normal
 
 # Each edge, where a route, a kernel or a count of tiles or waves changes, comes with one row more.
-EDGES = (1, 2, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 4096)
+EDGES = (1, 2, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 ROW_COUNTS = sorted({*EDGES, *(rows + 1 for rows in EDGES), 99, 333, 777, 1999, 8192})
 
 

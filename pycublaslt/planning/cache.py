@@ -38,7 +38,7 @@ _entries: store.Memo[tuple[object, str], Entry] = store.Memo(4096)
 
 def row_bucket(rows: int, quantized: bool = False) -> int:
     """The largest row count that shares its tuning with this one."""
-    if rows <= (2 if quantized else 1):
+    if rows <= 1:
         return rows
     if quantized and rows <= 8:  # the decode kernel has faster forms for these than for 16
         return 8

@@ -171,8 +171,9 @@ class _Lowering(Preparation):
         if core.bias:
             dtype = self.needs.bias_types.get(result.dtype, result.dtype)
             dtype = core.bias.dtype if core.bias.dtype in self.needs.free_bias_types else dtype
-            # Rounding it must cost no digit of the result, and must not overflow where the sum would not.
-            if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or dtype is DType.FP16):
+            # Rounding it must cost no digit of the result, nor overflow unless the caller asked to narrow to FP16.
+            may_overflow = dtype is DType.FP16 and self.problem.precision is not Precision.FP16
+            if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or may_overflow):
                 return None
             views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
         if core.bias_grad or core.activated or ((core.out_scale or core.amax_out) and not result.dtype.is_fp8):

@@ -8,7 +8,7 @@ from ..policies import CHUNK, CODES, Format
 from ..runtime.devices import Device
 from ..runtime.views import ceil_div, round_up
 
-ROW_CLASSES = (1, 2, 8, 16, 32)
+ROW_CLASSES = (1, 8, 16, 32)
 _MOST_BLOCK_SLABS = 14
 
 
@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
             and self.slabs in (1, 2, 3)
             and min(self.warps_n, self.teams, self.min_blocks) >= 1
             and self.warps <= (32 if self.slabs * self.max_rows <= 16 else 16)  # or registers run out
-            and self.warps * self.min_blocks <= (48 if self.max_rows <= 2 and self.slabs == 1 else 32)
+            and self.warps * self.min_blocks <= (48 if self.max_rows == 1 and self.slabs == 1 else 32)
             and self.min_blocks <= 16
             and (self.warps_n == 1 or self.teams < 16)
             and 1 <= self.early <= self.depth <= 4
@@ -57,7 +57,7 @@ class Tiling(NamedTuple):
         )
 
 
-# For one or two rows, by the codes' bits: the most slabs for each multiprocessor, the most chunks, and then slabs,
+# For one row, by the codes' bits: the most slabs for each multiprocessor, the most chunks, and then slabs,
 # teams and depth. The first that applies is the rule. It favours blocks that all fit at once, with enough to do.
 _NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
     4: [
@@ -81,13 +81,13 @@ _NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
 }
 
 
-def _narrow_blocks(max_rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
-    """For one or two rows x is too small to be worth sharing, so there are many blocks of one slab or two."""
+def _narrow_blocks(layout: Format, device: Device) -> Iterator[Tiling]:
+    """With one row, x is too small to be worth sharing, so there are many blocks of one slab or two."""
     slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
     rules = _NARROW_RULES[CODES[layout.policy.code].bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
     for slabs, teams, depth in (rule, *(shape for table in _NARROW_RULES.values() for *_, shape in table)):
-        yield Tiling(max_rows, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
+        yield Tiling(1, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
 def _block_slabs(layout: Format, device: Device, split: int) -> int:
@@ -133,11 +133,7 @@ def tilings(rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
     max_rows = next(size for size in ROW_CLASSES if rows <= size)
 
     def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
-        blocks = (
-            _narrow_blocks(max_rows, layout, device)
-            if max_rows <= 2
-            else _wide_blocks(max_rows, layout, device, splits)
-        )
+        blocks = _narrow_blocks(layout, device) if max_rows == 1 else _wide_blocks(max_rows, layout, device, splits)
         found = [t for option in blocks if (t := option._replace(portable=portable)).fits(layout, device)]
         return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]
 
