@@ -41,7 +41,7 @@ def draw(results, path):
         axes.set_xticks(counts, map(str, counts))
         axes.minorticks_off()
         axes.label_outer()
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="upper right")
     figure.suptitle(f"{results['versions']['GPU']}, geometric means over five layer shapes", fontsize=9)
     figure.savefig(path, dpi=110)
 
