@@ -1,14 +1,30 @@
-// Packs a strided matrix of one code a byte, a thread for each word, and reports the first code that is not valid.
+// Packs a strided matrix of codes, a thread for each word, and reports the first code that is not valid.
 #include "packed_weight.cuh"
 
 constexpr u32 THREADS = 256;
 
+// How the given codes lie in their words; pycublaslt/quant/fields.py explains it.
+struct Fields {
+  i64 row_step, column_step, row_shift, column_shift, bits;
+  u64 order;
+  i64 flip;
+
+  DEVICE u32 read(const u8* words, u32 row, u32 column) const {
+    const u32 position = row & ((1 << row_shift) - 1) | column & ((1 << column_shift) - 1);
+    const u32 bit = (order >> 4 * position & 15) * bits;
+    const u32 byte = words[(row >> row_shift) * row_step + (column >> column_shift) * column_step + bit / 8];
+    return (byte >> bit % 8 & ((1 << bits) - 1)) ^ flip;
+  }
+};
+
 struct Arguments {
   const u8* codes;
+  const int* column_order;  // or null, if the codes are in that order already
   u32* packed;
   u64* first_invalid;  // row * K + column; all ones to begin with
   double alpha, beta;
-  i64 row_step, column_step, n, k;
+  i64 n, k;
+  Fields fields;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_constant__ Arguments args) {
@@ -23,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
   UNROLL for (u32 i = 0; i < 32 / CODE_BITS; ++i) {
     const u32 row = first_row + (CODE_BITS == 4) * (i % 2 * 8);
     const u32 column = first_column + (CODE_BITS == 8 ? i % 2 * 8 + i / 2 : i / 2 % 2 * 8 + i / 4);
-    const u32 code = row < args.n && column < args.k ? args.codes[row * args.row_step + column * args.column_step] : 0;
+    if (row >= args.n || column >= args.k) continue;
+    const u32 code = args.fields.read(args.codes, row, args.column_order ? args.column_order[column] : column);
     if (code >> CODE_BITS || (CODE == FP8_E4M3 && (code & 0x7f) == 0x7f)) atomicMin(args.first_invalid, row * args.k + column);
     packed |= code << i * CODE_BITS;
   }

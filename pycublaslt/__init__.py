@@ -1,10 +1,13 @@
 """Linear layers on NVIDIA GPUs: plan once, execute many times. Importing this loads no CUDA library."""
 
+from .checkpoints.loading import Checkpoint, load_checkpoint
+from .checkpoints.saving import save_checkpoint
 from .dtypes import DType, cuda_data_type, dtype
 from .errors import (
     ArgumentError,
     ArgumentTypeError,
     CacheMissError,
+    CheckpointError,
     CublasLtError,
     CudaError,
     Error,
@@ -40,6 +43,8 @@ __all__ = [
     "ArgumentTypeError",
     "BoundCall",
     "CacheMissError",
+    "Checkpoint",
+    "CheckpointError",
     "CublasLtError",
     "CudaError",
     "DType",
@@ -69,6 +74,7 @@ __all__ = [
     "dtype",
     "gpu_available",
     "linear",
+    "load_checkpoint",
     "matmul",
     "plan_matmul",
     "quantize",
@@ -76,5 +82,6 @@ __all__ = [
     "quantize_rows",
     "registered_routes",
     "release_scratch",
+    "save_checkpoint",
     "scratch_usage",
 ]

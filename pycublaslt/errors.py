@@ -21,6 +21,10 @@ class CacheMissError(Error, LookupError):
     """`tune="cached"` found no stored choice."""
 
 
+class CheckpointError(Error, ValueError):
+    """A checkpoint is missing, damaged or in a layout that cannot be read, or cannot be saved."""
+
+
 class UnavailableError(Error, RuntimeError):
     """The driver, a GPU or a CUDA library is missing."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from . import dtypes
 from .dtypes import DType, DTypeLike
 from .errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from .policies import is_upright
+from .policies import QuantPolicy, is_upright
 from .precision import AMPConfig, Precision, capability_of, resolve
 from .problem import ACTIVATIONS, AXES, SCALE_BLOCK, Problem
 from .runtime.devices import Device
@@ -127,13 +127,17 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
     return problem, out
 
 
-def resolve_for(asked: Precision, a: View, b: View, device: Device) -> Precision:
-    if not b.packed:
-        return resolve(asked, a.dtype, b.dtype, capability_of(device))
-    if asked is Precision.FP8 and not b.packed.policy.takes_fp8:
+def check_precision_suits(asked: Precision, policy: QuantPolicy) -> None:
+    if asked is Precision.FP8 and not policy.takes_fp8:
         raise UnsupportedError(
             'precision: "fp8" would round int8 codes to 4 significant bits; leave it out, or use lt.PerChannelFp8()'
         )
+
+
+def resolve_for(asked: Precision, a: View, b: View, device: Device) -> Precision:
+    if not b.packed:
+        return resolve(asked, a.dtype, b.dtype, capability_of(device))
+    check_precision_suits(asked, b.packed.policy)
     resolved = resolve(asked, a.dtype, a.dtype, capability_of(device))
     # These two forbid rounding the weight to the activations' 16 bits.
     return asked if asked in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16 else resolved

@@ -23,6 +23,7 @@ WEIGHT = {"code": range(4), "group": (0, 16, 32, 64, 128), "scale_t": FLOATS, "z
 
 SETTINGS = {
     "pack_codes": WEIGHT,
+    "unpack_codes": {"code": range(4), "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
     | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "packed": (0, 1), "bytewise": (0,)},
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},

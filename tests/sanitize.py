@@ -10,7 +10,10 @@ from weights import random_codes, tiled
 
 import pycublaslt as lt
 
-OURS = ["--kernel-name", "regex=^(decode|prefill|dequantize|finish|gradient|gather_|pack_codes|quantize_|loss_scale)"]
+OURS = [
+    "--kernel-name",
+    "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)",
+]
 # racecheck reports hazards across a block's last barrier whenever its teams used named barriers before it, even in a
 # kernel that plainly has none. Wide blocks do, so they have a check of their own, which is shown but not judged.
 CHECKS = [
@@ -45,7 +48,7 @@ def dense():
 def quantized(rows):
     for index, policy in enumerate(POLICIES):
         n, k = (101, 4304) if index % 2 else (4100, 328)
-        lt.quantize(array(70, 300), policy)
+        lt.quantize(array(70, 301), policy).unpack()
         parts = random_codes(policy, n, k, reordered=index == 3)
         weight = lt.QuantizedWeight.from_codes(policy, **parts).to("cuda")
         arrays = {

@@ -115,7 +115,7 @@ def test_a_weight_holds_its_codes_and_scales_and_little_else():
         weight = lt.quantize(np.zeros((128, 4096), np.float16), policy)
         assert 1 <= weight.nbytes / (128 * 4096 * bytes_each) <= 1.002
     assert copy.deepcopy(weight) is weight
-    with pytest.raises(lt.Error, match="unpack"):
+    with pytest.raises(lt.Error, match="save_checkpoint"):
         pickle.dumps(weight)
 
 
@@ -208,3 +208,14 @@ def test_other_refusals(backend):
     ):
         with pytest.raises(lt.Error, match=message):
             attempt()
+
+
+@every_policy
+def test_narrowing_keeps_the_values(backend, policy):
+    weight, values = random_weight(backend, policy, 70, 301, scale_type="fp16")
+    for axis, start, length in ((0, 3, 66), (0, 69, 1), (1, 0, 100), (1, 128, 173), (1, 48, 200)):
+        part = np.take(values, range(start, start + length), axis)
+        assert np.array_equal(backend.get(weight.narrow(axis, start, length).dequantize()), part)
+    for arguments in ((2, 0, 1), (0, 70, 1), (0, 0, 0), (1, 0, 302), *[(1, 8, 16)] * bool(policy.group_size)):
+        with pytest.raises(lt.ArgumentError):
+            weight.narrow(*arguments)

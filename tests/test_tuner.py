@@ -63,7 +63,7 @@ def test_progress_shows_on_a_terminal_only(cache_dir, monkeypatch, terminal):
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(tuner, "PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr("pycublaslt.progress.DELAY_SECONDS", 0)
     lt.plan_matmul(random((4, 5)), random((5, 6)), tune="measure")
     assert ("tuning (4, 6, 5)" in screen.getvalue()) == terminal
 

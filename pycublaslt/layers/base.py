@@ -7,7 +7,7 @@ from typing import Self
 from .. import dtypes
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning.cache import bucket_rows, row_bucket
+from ..planning.cache import bucket_rows, bucket_tops
 from ..planning.candidates import prepare_for_similar
 from ..planning.matmul import TuneLike
 from ..planning.plan import views_of
@@ -36,6 +36,7 @@ class Layer:
     out_features: int
     _tune: Tune
     _settings: Hashable  # all that decides a pass, apart from its arrays and `_tune`
+    _pooled_by_graph = False  # as in `Call`
 
     def __init__(self, name: str | None, parameters: Mapping[str, Array | None]) -> None:
         if not isinstance(name, str | None):
@@ -187,9 +188,9 @@ class Layer:
         work = Pass(common_device(operands), views_of(operands))
         with using(work.device):
             assemble(work)
-        return _calls.keep(
-            key, Call(work.program(), work.device, operands, writes, work.results, [("out", "residual")])
-        )
+        in_place = [("out", "residual")]
+        call = Call(work.program(), work.device, operands, writes, work.results, in_place, self._pooled_by_graph)
+        return _calls.keep(key, call)
 
     def build(
         self,
@@ -216,7 +217,7 @@ class Layer:
         device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
         quantized = "packed" in kinds
         counts = (
-            _bucket_tops(count("max_rows", max_rows), quantized)
+            bucket_tops(count("max_rows", max_rows), quantized)
             if rows is None
             else [count("rows", item) for item in rows]
         )
@@ -281,10 +282,3 @@ class Layer:
                 passes.append(Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))}, tune))
                 self._backward(passes[-1], self._gradient_names())
         return passes
-
-
-def _bucket_tops(max_rows: int, quantized: bool) -> list[int]:
-    tops = [min(1, max_rows)]
-    while tops[-1] < max_rows:
-        tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))
-    return tops

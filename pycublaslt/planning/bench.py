@@ -193,3 +193,7 @@ class DeviceBench(Bench):
             return milliseconds * 1e3 / self._calls
 
         return burst
+
+
+def bench_for(problem: Problem) -> Bench:
+    return (Bench if problem.device.is_host else DeviceBench)(problem)

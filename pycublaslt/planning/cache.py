@@ -51,6 +51,13 @@ def bucket_rows(rows: int, quantized: bool = False) -> range:
     return range(bisect.bisect_left(range(rows), top, key=lambda count: row_bucket(count, quantized)), rows + 1)
 
 
+def bucket_tops(max_rows: int, quantized: bool) -> list[int]:
+    tops = [min(1, max_rows)]
+    while tops[-1] < max_rows:
+        tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))
+    return tops
+
+
 def key_for(problem: Problem) -> dict[str, Any]:
     """Stored keys must keep matching, so a new field may only appear for problems that could not be stated before."""
     device, sizes = problem.device, {"m": problem.m, "n": problem.n, "k": problem.k}
@@ -120,6 +127,14 @@ def _parse(document: dict[str, Any], key: dict[str, Any]) -> Entry | None:
                 return None
             return Entry(choice, effort, rows, time, timed, tuple(map(str, losers)))
     return None
+
+
+def stored(name: str) -> tuple[dict[str, Any], Entry] | None:
+    """An intact file's key and entry, whatever it is for."""
+    document = _read(name)
+    key = document.get("key")
+    entry = _parse(document, key) if isinstance(key, dict) and file_name(key) == name else None
+    return (document["key"], entry) if entry else None
 
 
 def load(problem: Problem) -> Entry | None:

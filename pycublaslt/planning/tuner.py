@@ -8,13 +8,13 @@ from typing import Any
 
 from ..errors import CublasLtError, CudaError, OutOfMemoryError, UnsupportedError
 from ..problem import Problem
-from .bench import Bench, DeviceBench
+from ..progress import progress
+from .bench import Bench, bench_for
 from .cache import Entry
 from .candidates import Candidate, build, by_rule, candidates, compile_all, neighbours
 from .verify import Verifier
 
 SEARCH_SECONDS = 3.0  # the budget of an exhaustive search
-PROGRESS_DELAY_SECONDS = 1.0
 _FINALISTS = 6
 _FINAL_ROUNDS = 7
 _LEAST_GAIN = 1.01  # below it the rule's choice stays, so that noise does not change the bits
@@ -70,22 +70,13 @@ class _Contest:
 
 def tune(problem: Problem, effort: str) -> Entry:
     """The fastest candidate whose output is right."""
-    from tqdm import tqdm  # slow to import, and a process that finds its plans in the cache never needs it
-
     entrants = list(candidates(problem)) or [by_rule(problem)]  # which then says why there is none
     with (
         _one_at_a_time,
-        (Bench if problem.device.is_host else DeviceBench)(problem) as bench,
-        tqdm(
-            desc=f"tuning ({problem.m}, {problem.n}, {problem.k})",
-            total=len(entrants),
-            unit=" candidates",
-            delay=PROGRESS_DELAY_SECONDS,
-            leave=False,
-            disable=None,  # on a terminal only
-        ) as progress,
+        bench_for(problem) as bench,
+        progress(None, f"tuning ({problem.m}, {problem.n}, {problem.k})", "candidates", len(entrants)) as bar,
     ):
-        contest = _Contest(bench, progress)
+        contest = _Contest(bench, bar)
         contest.screen(entrants)
         if effort == "exhaustive":
             contest.search()

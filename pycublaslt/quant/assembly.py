@@ -16,13 +16,14 @@ from ..runtime.devices import Device
 from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.operands import Array
 from ..runtime.programs import Program
-from ..runtime.views import View
+from ..runtime.views import View, ceil_div
 from . import packing, transfers
+from .fields import ONE_A_BYTE, Fields
 from .packing import Parameters
 from .ranges import largest_value, ranges_of
-from .transfers import Buffer, Source
+from .transfers import OWN, Buffer, Source
 
-_PACK_THREADS = 256
+_THREADS = 256
 _NO_PLACE = np.uint64((1 << 64) - 1)
 
 
@@ -38,10 +39,10 @@ def _first(name: str, wrong: Values, values: Values, rule: str) -> None:
         raise ArgumentError(f"{name}{list(place)} is {values[place]}; {rule}")
 
 
-def _fetch(name: str, array: Array, beside: Source) -> Values:
+def _fetch(name: str, array: Array, device: Device) -> Values:
     source = Source(name, array)
-    if source.device != beside.device:
-        raise ArgumentError(f"{name} is on {source.device} but codes is on {beside.device}; put them on one device")
+    if source.device != device:
+        raise ArgumentError(f"{name} is on {source.device} but codes is on {device}; put them on one device")
     return source.fetch()
 
 
@@ -68,14 +69,14 @@ def codes_source(policy: QuantPolicy, codes: Array) -> Source:
     if dtype is not DType.UINT8 and not (dtype is DType.FP8_E4M3 and policy.code == "fp8_e4m3"):
         remedy = f"uint8, adding {zero} to signed values" if zero else "their bits as uint8"
         raise ArgumentTypeError(f"codes is {dtype}; pass {remedy}")
-    check_shape("codes", source.view.shape)
     return source
 
 
 def checked_parameters(
-    policy: QuantPolicy, codes: Source, scales: Array, zero_points: Array, column_order: Array, global_scale: Any
+    policy: QuantPolicy, size: tuple[int, ...], device: Device, given: tuple[Array, Array, Array, Any]
 ) -> Parameters:
-    n, k = codes.view.shape
+    """`given` has the fields of the result, and `device` is where its scales should be."""
+    (n, k), (scales, zero_points, column_order, global_scale) = check_shape("codes", size), given
     shape = (n, policy.groups(k))
 
     def by_group(name: str, values: Values) -> Values:
@@ -83,7 +84,7 @@ def checked_parameters(
             raise ArgumentError(f"{name} has shape {values.shape}; for {policy} and codes {n, k} it must be {shape}")
         return values.reshape(shape)
 
-    scales = by_group("scales", _fetch("scales", scales, codes))
+    scales = by_group("scales", _fetch("scales", scales, device))
     if dtypes.dtype(scales.dtype) not in SCALE_TYPES:
         raise ArgumentTypeError(f"scales is {scales.dtype}; it must be {' or '.join(map(str, SCALE_TYPES))}")
     if (zero_points is not None) != policy.zero_points:
@@ -129,32 +130,31 @@ def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffe
     return buffer
 
 
-def pack_program(layout: Format, device: Device, codes: View) -> Program:
+def _pack_program(layout: Format, device: Device, words: View, fields: Fields) -> Program:
     """Into the slot "weight". The slot "place" receives the index of the first code that is not valid."""
     kernel = Specialization.of("pack_codes", **layout.kernel_settings())
-    arrays = [codes, layout.section("codes", "weight"), View.dense("place", DType.UINT8, (8,))]
-    grid = Grid(layout.sections["codes"].size // 4 // _PACK_THREADS, _PACK_THREADS)
-    return kernel_program(device, kernel, grid, arrays, integers([*codes.strides, *codes.shape]))
+    order = layout.section("order", "weight") if fields.unsorted else None
+    arrays = [words, order, layout.section("codes", "weight"), View.dense("place", DType.UINT8, (8,))]
+    grid = Grid(layout.sections["codes"].size // 4 // _THREADS, _THREADS)
+    return kernel_program(device, kernel, grid, arrays, integers([layout.n, layout.k, *fields.constants(words)]))
 
 
 def assemble(
-    policy: QuantPolicy, source: Source, parameters: Parameters, plain: Buffer | None = None
-) -> tuple[Format, Buffer]:
-    """The codes are `source` itself or, if they were made from it, the dense bytes in `plain`."""
-    layout, device = format_for(policy, source.view.shape, parameters), source.device
-    codes = View.dense("plain", DType.UINT8, source.view.shape) if plain else source.view._replace(dtype=DType.UINT8)
+    layout: Format, parameters: Parameters, holder: Source | Buffer, words: View, fields: Fields = ONE_A_BYTE
+) -> Buffer:
+    """A weight's buffer, on the device of the `holder` of its codes."""
+    policy, device = layout.policy, holder.device
     buffer, place = buffer_with(layout, device, parameters), None
     if device.is_host:
-        values = plain.read(codes) if plain else source.fetch(codes)
+        values = fields.unpack(holder.fetch(words), (layout.n, layout.k)[fields.axis])
+        values = values[:, parameters.column_order] if fields.unsorted and layout.reordered else values
         invalid = values & 0x7F == 0x7F if policy.code == "fp8_e4m3" else values >= 1 << CODES[policy.code].bits
         place = int(invalid.argmax()) if invalid.any() else None
         buffer.write(0, packing.pack_codes(layout, values))
     else:
         report = Buffer(device, 8, "a report")
         report.write(0, np.array(_NO_PLACE))
-        source.run(
-            lambda: pack_program(layout, device, codes), {"weight": buffer, "place": report, "plain": plain or report}
-        )
+        holder.run(lambda: _pack_program(layout, device, words, fields), {"weight": buffer, "place": report})
         found = report.read().view(np.uint64)[0]
         place = None if found == _NO_PLACE else int(found)
     if place is not None:
@@ -164,7 +164,26 @@ def assemble(
             else "above 15; pass one 4-bit code for each element"
         )
         raise ArgumentError(f"codes{list(divmod(place, layout.k))} is {fault}")
-    return layout, buffer
+    return buffer
+
+
+def plain_codes(layout: Format, buffer: Buffer, per_byte: int) -> Values:
+    """On the host. With two in a byte, the even column is the low half."""
+    device, plain = buffer.device, View.dense("codes", DType.UINT8, (layout.n, ceil_div(layout.k, per_byte)))
+    if device.is_host:
+        codes = packing.Packed(layout, buffer.read()).codes()[: layout.n]
+        if per_byte == 1:
+            return codes
+        codes = np.pad(codes, ((0, 0), (0, layout.k % 2)))
+        return codes[:, ::2] | codes[:, 1::2] << 4
+    kernel, grid = (
+        Specialization.of("unpack_codes", **layout.kernel_settings()),
+        Grid(ceil_div(plain.size, _THREADS), _THREADS),
+    )
+    arrays, constants = [layout.section("codes", OWN), plain], integers([layout.n, layout.k, per_byte])
+    target = Buffer(device, plain.size, "plain codes")
+    buffer.run(lambda: kernel_program(device, kernel, grid, arrays, constants), {"codes": target})
+    return target.read(plain)
 
 
 def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]:

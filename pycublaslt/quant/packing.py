@@ -1,5 +1,6 @@
 """The packed layout in NumPy. packed_weight.cuh describes it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -25,8 +26,13 @@ class Parameters(NamedTuple):
 
     scales: Values  # [N, groups]
     zero_points: Bytes | None = None
-    column_order: NDArray[np.int32] | None = None
+    column_order: Values | None = None
     global_scale: float | None = None
+
+    def with_records(self, change: Callable[[Values], Values]) -> "Parameters":
+        """With the same change to the scales and the zero points."""
+        zero_points = None if self.zero_points is None else change(self.zero_points)
+        return self._replace(scales=change(self.scales), zero_points=zero_points)
 
 
 def _padded(array: Values, shape: tuple[int, ...]) -> Values:

@@ -15,9 +15,9 @@ from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.operands import Array
 from ..runtime.programs import Program, ScratchLayout
 from ..runtime.views import View, ceil_div
-from .assembly import assemble, check_shape
+from .assembly import assemble, check_shape, format_for
 from .packing import FLOAT_CODES, Parameters
-from .transfers import Buffer, Source
+from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
 _THREADS = 256
@@ -76,16 +76,20 @@ def _refuse(source: Source, row: int) -> NoReturn:
     raise ArgumentError(f"weight[{row}, {column}] is {values[column]}; a weight must be finite in fp32 to be quantized")
 
 
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, QuantPolicy | NoWeightQuant):
+        raise ArgumentTypeError(
+            f"policy: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
+        )
+
+
 @overload
 def quantize(weight: Array, policy: QuantPolicy) -> QuantizedWeight: ...
 @overload
 def quantize(weight: Array, policy: NoWeightQuant) -> Array: ...
 def quantize(weight: Array, policy: Any) -> Any:
     """Quantizes `weight` [N, K] on its own device, and waits for that. `NoWeightQuant` returns it as it is."""
-    if not isinstance(policy, QuantPolicy | NoWeightQuant):
-        raise ArgumentTypeError(
-            f"policy: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
-        )
+    check_policy(policy)
     source = Source("weight", weight)
     if source.view.packed:
         raise ArgumentTypeError("weight is quantized already; pass a dense array, such as its dequantize()")
@@ -96,10 +100,11 @@ def quantize(weight: Array, policy: Any) -> Any:
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
     groups, layout = (n, policy.groups(k)), ScratchLayout()
     parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
-    outputs = [layout.take(*part)._replace(slot="plain") for part in parts]
+    outputs = [layout.take(*part)._replace(slot=OWN) for part in parts]
     plain = Buffer(source.device, layout.size, "plain codes")
-    source.run(lambda: _program(source, policy, outputs), {"plain": plain})
+    source.run(lambda: _program(source, policy, outputs), {OWN: plain})
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))
-    return QuantizedWeight(*assemble(policy, source, parameters, plain), None, source.kind)
+    packed = format_for(policy, (n, k), parameters)
+    return QuantizedWeight(packed, assemble(packed, parameters, plain, outputs[0]), None, source.kind)

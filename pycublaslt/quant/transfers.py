@@ -1,11 +1,11 @@
 """Work on a weight that the host waits for: running a kernel at once, and moving bytes either way."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes
 from ..dtypes import DType
 from ..errors import ArgumentTypeError, UnsupportedError
 from ..ops.elementwise import elementwise
@@ -18,6 +18,8 @@ from ..runtime.memory import DeviceMemory, own_stream
 from ..runtime.operands import Array, Operand, common_device, describe, read
 from ..runtime.programs import Program
 from ..runtime.views import View
+
+OWN = "buffer"  # the slot of a buffer in the programs that it runs
 
 
 class Buffer:
@@ -34,6 +36,13 @@ class Buffer:
             )  # passing ones would leave holes in the pool
             self.address = self._owner.address
 
+    @classmethod
+    def borrowed(cls, device: Device, address: int, size: int) -> "Buffer":
+        """Another's memory, only to be read by a call. The borrower keeps it alive."""
+        buffer = object.__new__(cls)
+        buffer.device, buffer.address, buffer.size = device, address, size
+        return buffer
+
     def write(self, offset: int, values: Values) -> None:
         content = np.ascontiguousarray(values)
         copy(self.device, self.address + offset, content.ctypes.data, content.nbytes)
@@ -46,6 +55,17 @@ class Buffer:
         content = np.empty(view.shape, view.dtype.numpy)
         copy(self.device, content.ctypes.data, self.address + view.offset, content.nbytes)
         return content
+
+    def fetch(self, view: View) -> Values:
+        """Any array in a buffer on the host, in place."""
+        return view.at(self.address)
+
+    def run(self, program: Callable[[], Program], buffers: Mapping[str, "Buffer"]) -> None:
+        """Runs a program on a GPU, and waits for it. `buffers` are its other slots."""
+        pointers = {slot: buffer.address for slot, buffer in {OWN: self, **buffers}.items()}
+        with using(self.device):
+            program().run(pointers, own_stream(self.device), 1.0, 0.0)
+            cuda.runtime().streamSynchronize(own_stream(self.device))
 
 
 def copy(device: Device, target: int, source: int, size: int) -> None:
@@ -96,12 +116,29 @@ class Source:
 
 
 def to_framework(values: Values, kind: str, device: Device) -> Any:
-    """A host array's content as an array of a framework."""
-    content = np.ascontiguousarray(values)
-    framework = framework_of(kind, device.ordinal)
+    """A copy of a host array of any type, as an array of a framework."""
+    content, framework = np.ascontiguousarray(values), framework_of(kind, device.ordinal)
     with using(device):
-        array, address = framework.allocator(content.shape, dtypes.dtype(content.dtype), device.ordinal)()
+        array, address = framework.allocator((content.nbytes,), DType.UINT8, device.ordinal)()
         if not device.is_host:  # its pool may have lent this memory to work that is still running
             cuda.runtime().streamSynchronize(framework.stream_getter(device.ordinal)())
     copy(device, address, content.ctypes.data, content.nbytes)
-    return array
+    element = getattr(sys.modules["torch"], content.dtype.name) if kind == "torch" else content.dtype
+    return array.view(element).reshape(values.shape)
+
+
+def _is_from(module: str, name: str, array: Array) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def to_host(name: str, array: Array) -> Values:
+    """Unlike an operand, a NumPy, CuPy or torch array may have any type here."""
+    if isinstance(array, np.ndarray):
+        return array
+    if _is_from("torch", "Tensor", array):
+        tensor = array.detach().cpu().resolve_neg().resolve_conj()
+        octets = tensor.reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
+        return octets.view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
+    if _is_from("cupy", "ndarray", array) and array.dtype.kind in "biu":
+        return array.get()
+    return Source(name, array).fetch()

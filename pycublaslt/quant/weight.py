@@ -1,6 +1,7 @@
 """A quantized weight: one packed, immutable copy that serves every row count."""
 
 import copy
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,17 +9,20 @@ import numpy as np
 
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..policies import STRIP, Format, QuantPolicy
+from ..ops.host import Values
+from ..policies import GROUP_SIZES, STRIP, Format, QuantPolicy
+from ..request import count
 from ..runtime import operands
 from ..runtime.calls import Call
-from ..runtime.devices import HOST, parse_device, using
+from ..runtime.devices import HOST, Device, parse_device, using
 from ..runtime.operands import Array, Facts
 from ..runtime.streams import StreamLike
 from ..runtime.views import View
 from . import assembly, transfers
+from .fields import ONE_A_BYTE, Fields
 from .packing import Packed, Parameters
 from .steps import Dequantize
-from .transfers import Buffer
+from .transfers import OWN, Buffer
 
 
 class Unpacked(NamedTuple):
@@ -55,8 +59,30 @@ class QuantizedWeight:
         `g` is the group of `j`. `codes` has one unsigned integer for each element, which for FP8 and FP4 is its bits.
         """
         source = assembly.codes_source(policy, codes)
-        parameters = assembly.checked_parameters(policy, source, scales, zero_points, column_order, global_scale)
-        return cls(*assembly.assemble(policy, source, parameters), parameters.global_scale, source.kind)
+        given, words = (scales, zero_points, column_order, global_scale), source.view._replace(dtype=DType.UINT8)
+        parameters = assembly.checked_parameters(policy, words.shape, source.device, given)
+        layout = assembly.format_for(policy, words.shape, parameters)
+        return cls(layout, assembly.assemble(layout, parameters, source, words), parameters.global_scale, source.kind)
+
+    @classmethod
+    def _from_words(
+        cls,
+        policy: QuantPolicy,
+        shape: tuple[int, int],
+        words: Values,
+        fields: Fields,
+        given: Parameters,
+        device: Device,
+        kind: str,
+    ) -> "QuantizedWeight":
+        """From host arrays. The codes go to the device as a file has them, and are repacked there."""
+        parameters = assembly.checked_parameters(policy, shape, HOST, given)
+        layout, lines = assembly.format_for(policy, shape, parameters), words.T if words.flags.f_contiguous else words
+        holder = Buffer(device, words.nbytes, "a layer's stored codes")
+        holder.write(0, lines)
+        view = View.dense(OWN, DType.INT32 if words.itemsize == 4 else DType.UINT8, lines.shape)
+        buffer = assembly.assemble(layout, parameters, holder, view if lines is words else view.T, fields)
+        return cls(layout, buffer, parameters.global_scale, kind)
 
     @classmethod
     def concat(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
@@ -70,13 +96,11 @@ class QuantizedWeight:
                 found = "" if name == "column_order" else f" ({', '.join(str(each[name]) for each in traits)})"
                 raise ArgumentError(f"weights differ in their {name}{found}, so they cannot be joined exactly")
         if any(part._layout.n % STRIP for part in parts[:-1]):
-            fields = list(zip(*(part._plain() for part in parts)))
-            codes, scales = np.concatenate(fields[0]), np.concatenate(fields[1])
-            zero_points = np.concatenate(fields[2]) if parts[0].policy.zero_points else None
-            joined = cls.from_codes(parts[0].policy, codes, scales, zero_points, fields[3][0], fields[4][0])
-            layout, buffer = joined._layout, joined.to(parts[0].device)._buffer
-        else:
-            layout, buffer = assembly.join_strips([(part._layout, part._buffer) for part in parts])
+            codes, each = zip(*(part._on_host() for part in parts))
+            zero_points = np.concatenate([one.zero_points for one in each]) if parts[0].policy.zero_points else None
+            joined = each[0]._replace(scales=np.concatenate([one.scales for one in each]), zero_points=zero_points)
+            return parts[0]._like(parts[0].policy, np.concatenate(codes), joined)
+        layout, buffer = assembly.join_strips([(part._layout, part._buffer) for part in parts])
         return cls(layout, buffer, parts[0]._global_scale, parts[0]._kind)
 
     def _shared_traits(self) -> dict[str, object]:
@@ -128,22 +152,53 @@ class QuantizedWeight:
         transfers.copy(source.device if target == HOST else target, twin._buffer.address, source.address, source.size)
         return twin
 
-    def _plain(self) -> tuple[Any, ...]:
+    def _on_host(self, per_byte: int = 1) -> tuple[Values, Parameters]:
         layout = self._upright("unpack")
         packed = Packed(layout, self._buffer.read())
-        return packed.codes()[: layout.n], *Parameters(
+        return assembly.plain_codes(layout, self._buffer, per_byte), Parameters(
             packed.records("scales")[: layout.n],
             packed.records("zeros")[: layout.n] if layout.policy.zero_points else None,
             packed.section("order")[: layout.k] if layout.reordered else None,
             self._global_scale,
         )
 
+    def _like(self, policy: QuantPolicy, codes: Values, parameters: Parameters) -> "QuantizedWeight":
+        """Another weight on the same device, from host arrays."""
+        return self._from_words(policy, codes.shape, codes, ONE_A_BYTE, parameters, self._buffer.device, self._kind)
+
+    def narrow(self, axis: int, start: int, length: int) -> "QuantizedWeight":
+        """A copy of `length` rows (axis 0) or columns (axis 1), with exactly their values.
+
+        Grouped columns must start at a multiple of 16, and the copy has smaller groups if that cuts one.
+        """
+        layout = self._upright("narrow")
+        axis, start, length = count("axis", axis), count("start", start), count("length", length)
+        if axis > 1 or not 0 < length <= self.shape[axis] - start:
+            raise ArgumentError(f"axis, start, length: {axis}, {start} and {length} name no part of shape {self.shape}")
+        policy, part = layout.policy, slice(start, start + length)
+        if axis and (layout.reordered or (policy.group_size and start % GROUP_SIZES[0])):
+            raise ArgumentError(
+                f"columns from {start} cannot be taken exactly: they must start at a multiple of {GROUP_SIZES[0]}, "
+                "in a weight without a column_order"
+            )
+        codes, parameters = self._on_host()
+        if axis == 0:
+            return self._like(policy, codes[part], parameters.with_records(lambda records: records[part]))
+        if old := policy.group_size:
+            new = math.gcd(old, start)
+            policy, groups = (
+                QuantPolicy(policy.code, new, policy.zero_points),
+                np.arange(start, start + length, new) // old,
+            )
+            parameters = parameters.with_records(lambda records: records[:, groups])
+        return self._like(policy, codes[:, part], parameters)
+
     def unpack(self) -> Unpacked:
         """Its plain codes and scales, on its device: `from_codes(*qw.unpack())` is the same weight."""
-        *arrays, global_scale = self._plain()
+        plain, (*records, global_scale) = self._on_host()
         codes, scales, zero_points, column_order = (
             None if array is None else transfers.to_framework(array, self._kind, self._buffer.device)
-            for array in arrays
+            for array in (plain, *records)
         )
         return Unpacked(self.policy, codes, scales, zero_points, column_order, global_scale)
 
@@ -164,7 +219,9 @@ class QuantizedWeight:
         return f"<QuantizedWeight {self.shape}, {self.policy}, on {self.device}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise ArgumentTypeError("a QuantizedWeight's packed order is private, so it is not pickled; store its unpack()")
+        raise ArgumentTypeError(
+            "a QuantizedWeight's packed order is private, so it is not pickled; use lt.save_checkpoint"
+        )
 
     def __copy__(self) -> "QuantizedWeight":
         twin = object.__new__(type(self))

@@ -19,7 +19,8 @@ class Call:
     """A program, with all that can be settled once for arrays of one signature.
 
     The first of `operands` decides the kind of the results and the stream. `writes` are the roles that the program
-    writes, and `results` the dense arrays to allocate for those that the caller did not give.
+    writes, and `results` the dense arrays to allocate for those that the caller did not give. A graph that
+    captures the call holds those, unless `pooled_by_graph` says that their framework sees to it.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Call:
         writes: Collection[str],
         results: Collection[View] = (),
         in_place: Collection[tuple[str, str]] = (),
+        pooled_by_graph: bool = False,
     ) -> None:
         written = [role for role in (*writes, SCRATCH) if role in operands]
         _check_operands(operands, written, program.scratch_bytes)
@@ -38,6 +40,7 @@ class Call:
         self.extents = [hazard[:4] for hazard in self.hazards]
         framework = framework_of(next(iter(operands.values())).kind, device.ordinal)
         self.allocators = [(v.slot, framework.allocator(v.shape, v.dtype, device.ordinal)) for v in results]
+        self._pooled_by_graph = pooled_by_graph
         self._given_scratch = operands[SCRATCH].view.extent[1] if SCRATCH in operands else None
         self.arena_bytes = program.scratch_bytes if self._given_scratch is None else 0
         self.launch: Launch = program.launches[0] if len(program.launches) == 1 else program.run
@@ -143,7 +146,8 @@ class Call:
         for role, allocate in self.allocators:
             with cuda.relaxed_capture():
                 held[role], pointers[role] = allocate()
-            scratch.capture_on(stream).arrays.append(held[role])
+            if not self._pooled_by_graph:
+                scratch.capture_on(stream).arrays.append(held[role])
 
     def _order_streams(
         self, held: dict[str, Array], own: int, target: int, capturing: bool, joined: bool

@@ -56,7 +56,7 @@ def _include_dir() -> str:
 
 
 @functools.cache
-def _toolchain() -> tuple[object, ...]:
+def toolchain() -> tuple[object, ...]:
     """The versions of the compiler and of NVIDIA's headers."""
     with open(Path(_include_dir(), "cuda_runtime_api.h"), "rb") as header:
         headers = re.search(rb"define CUDART_VERSION +(\d+)", header.read(1 << 15))
@@ -101,7 +101,7 @@ def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tup
 
 def cached_cubin(kernel: Specialization, arch: str) -> tuple[Path | None, bytes]:
     """An intact cubin's file, or None if the folder cannot be written, and its content."""
-    key = hashlib.sha256(repr((source_hash(kernel.name), _options(kernel, arch), _toolchain())).encode()).hexdigest()
+    key = hashlib.sha256(repr((source_hash(kernel.name), _options(kernel, arch), toolchain())).encode()).hexdigest()
     name = f"kernels/{kernel.name}-{key[:32]}.cubin"
 
     def sealed(cubin: bytes) -> bytes:

@@ -64,7 +64,7 @@ def _read_torch(role: str, tensor: Array) -> _Reading:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
             f"{role} requires a gradient, which this call would not record; pass {role}.detach() or use "
-            "torch.no_grad(). Autograd is the job of pycublaslt.torch, which this version does not include"
+            "torch.no_grad(). For autograd, use pycublaslt.torch.Linear"
         )
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"{role} is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")

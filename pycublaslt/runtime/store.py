@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import threading
 import uuid
 import warnings
@@ -11,6 +12,8 @@ from typing import TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+DRAFT_NAME = r"\.[0-9a-f]{32}\.tmp"  # of a file that a killed writer may leave
 
 _warned_folders: set[Path] = set()
 
@@ -53,6 +56,13 @@ def publish(name: str, content: bytes) -> bool:
         with contextlib.suppress(OSError):
             draft.unlink()
     return True
+
+
+def check_writable() -> None:
+    """For work that is pointless unless its results are kept. Raises `OSError`."""
+    (folder := cache_dir() / "plans").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"\0")
 
 
 class Memo(dict[Key, Value]):

@@ -1,0 +1,1 @@
+"""Published checkpoints, with one reader for each format, and our own saved ones."""

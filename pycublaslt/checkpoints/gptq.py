@@ -1,0 +1,66 @@
+"""GPTQ, as auto-gptq and GPTQModel write it."""
+
+import numpy as np
+
+from ..quant.fields import Fields
+from ..runtime.views import ceil_div
+from .reader import FLOATS, Layer, Quantized, Reader, groups_of
+from .settings import Settings
+
+_BITS, _GROUP_SIZE = ("bits", "w_bit", "wbits"), ("group_size", "q_group_size", "groupsize")
+_WIDTHS = (4, 8, 2)
+
+
+class Gptq(Reader):
+    parts = ("qweight", "qzeros", "scales", "g_idx")
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.bits, self.group_size = settings.one_of(_WIDTHS, *_BITS), settings.group_size(*_GROUP_SIZE, default=128)
+        self.version = settings.one_of(("gptq", "gptq_v2"), "checkpoint_format", "format", default="gptq")
+        settings.one_of((False,), "is_marlin_format", default=False)
+        settings.one_of(("int32", "torch.int32"), "pack_dtype", default="int32")
+        for name in ("adapter", "rotation"):
+            if settings.has(name):
+                settings.refuse(f"{name} is set, so the layers need more than their weights, which is not supported")
+        self.overrides = settings.section("dynamic").sections()
+
+    def _overrides(self, name: str) -> Settings:
+        for pattern, overrides in self.overrides.items():
+            if self.settings.matches(pattern.removeprefix("+:").removeprefix("-:"), name):
+                return overrides
+        return Settings(self.settings.path, {})
+
+    def read(self, layer: Layer) -> Quantized:
+        own = self._overrides(layer.name)
+        bits, group_size = (
+            own.one_of(_WIDTHS, *_BITS, default=self.bits),
+            own.group_size(*_GROUP_SIZE, default=self.group_size or -1),
+        )
+        words, per_word = layer.array("qweight", ("I32",), (None, None)), 32 // bits
+        k, n, group_index = len(words) * per_word, words.shape[1], None
+        if "g_idx" in layer.tensors:  # it alone tells of a last word that is not full
+            group_index = layer.array("g_idx", ("I32", "I64"), *((k - spare,) for spare in range(per_word)))
+            k = len(group_index)
+        elif (
+            self.settings.get(bool, "desc_act", default=False)
+            and group_size
+            and not self.settings.get(bool, "static_groups", default=False)
+        ):
+            layer.refuse("is missing, although the config has desc_act", "g_idx")
+        groups = groups_of(k, group_size)
+        stored = layer.array("qzeros", ("I32",), (groups, ceil_div(n, per_word))).view(np.uint32)
+        if self.version == "gptq":  # one less in each field, subtracted from the whole word, so that a 0 borrows
+            stored = stored + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+        zeros = Fields(bits).unpack(stored, n).T
+        if (
+            own.get(bool, "sym", default=self.settings.get(bool, "sym", default=False))
+            and (zeros != 1 << bits - 1).any()
+        ):
+            layer.refuse(
+                f"is not symmetric, as the config says, in format {self.version}; is that the right one?", "qzeros"
+            )
+        scales = layer.array("scales", FLOATS, (groups, n)).T
+        return Quantized(
+            "int8" if bits == 8 else "int4", (n, k), words.T, Fields(bits), group_size, scales, zeros, group_index
+        )

@@ -1,0 +1,188 @@
+"""`load_checkpoint`, and the lazy mappings that it returns."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..layers.linear import Linear
+from ..ops.host import Values
+from ..planning.matmul import TuneLike
+from ..planning.planner import parse_tune
+from ..precision import PrecisionLike
+from ..quant.transfers import to_framework
+from ..request import Request
+from ..runtime.devices import Device, parse_device
+from ..runtime.operands import Array
+from . import folders, shards
+from .own import Own
+from .reader import FLOATS, Layer
+from .shards import Stored
+
+Value = TypeVar("Value")
+
+_WIDE = (*FLOATS, "F64")
+_CODES = ("qweight", "weight_packed")  # tensors that only a quantized layer has
+_BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", "weight_scale", "weight_scale_inv")
+# A file does not say which matrices belong to linear layers, so tables are told by their names.
+_TABLE = re.compile(
+    r"emb(?!\w*(proj|hidden_mapping))|^(wte|wpe|shared|relative_attention_bias|(tokens|positions)_embed)$"
+)
+_STORED_K_FIRST = ("gpt2", "openai-gpt", "imagegpt")  # model types whose layers are transformers' Conv1D
+
+
+class MissingNameError(CheckpointError, KeyError):
+    __str__ = Exception.__str__  # a KeyError's would quote the message
+
+
+class Lazy(Mapping[str, Value]):
+    """Each lookup loads anew, and keeps nothing alive."""
+
+    def __init__(self, names: Collection[str], load: Callable[[str], Value], owner: str) -> None:
+        self._names, self._load, self._owner = names, load, owner
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._names:
+            raise MissingNameError(f"{self._owner} {name!r}; iterate over the mapping to see its names")
+        return self._load(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _natural(name: str) -> list[str]:
+    """So that layer 10 follows layer 9."""
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in name.split(".")]
+
+
+def _cast(values: Values, dtype: DType | None) -> Values:
+    return values if dtype is None else values.astype(dtype.numpy, copy=False)
+
+
+class Contents:
+    """A checkpoint's tensors, sorted into linear layers and the rest. Nothing is read but the headers."""
+
+    def __init__(self, source: Any, revision: str | None = None) -> None:
+        self.folder = folders.locate(source, revision)
+        files = folders.list_files(self.folder)
+        self.config = folders.read_config(self.folder, files)
+        self.reader = reader = folders.reader_for(self.config, files)
+        self.activations = reader.activations if isinstance(reader, Own) else {}
+        if isinstance(reader, Own):
+            self.stored = shards.open_listed(reader.settings, reader.shards)
+        else:
+            base_name = reader.settings.get(str, "model_file_base_name", default="") if reader else ""
+            self.stored = shards.open_published(self.folder, files, base_name)
+        self._k_first = (
+            not isinstance(reader, Own) and self.config.get(str, "model_type", default="") in _STORED_K_FIRST
+        )
+
+        modules: dict[str, dict[str, Stored]] = {name: {} for name in self.activations}
+        for name, stored in self.stored.items():
+            module, _, part = name.rpartition(".")
+            modules.setdefault(module, {})[part] = stored
+        self.layers = {
+            name: layer for name in sorted(modules, key=_natural) if (layer := self._layer(name, modules[name]))
+        }
+        taken = {stored.name for layer in self.layers.values() for stored in layer.tensors.values()}
+        self.others = {name: self.stored[name] for name in sorted(self.stored.keys() - taken, key=_natural)}
+
+    def _is_layer(self, name: str, tensors: dict[str, Stored], dense: bool) -> bool:
+        if isinstance(self.reader, Own):
+            if name in self.activations and not tensors.keys() & {"weight", *self.reader.parts}:
+                self.reader.settings.refuse(f"the layer {name} is in none of the shards")
+            return name in self.activations
+        if dense:
+            return len(tensors["weight"].shape) == 2 and not _TABLE.search(name.rpartition(".")[2].lower())
+        return bool(tensors.keys() & {"weight", *_CODES, *_BESIDE_CODES})
+
+    def _layer(self, name: str, tensors: dict[str, Stored]) -> Layer | None:
+        reader = self.reader
+        dense = "weight" in tensors and tensors["weight"].dtype in _WIDE and not tensors.keys() & _CODES
+        if not self._is_layer(name, tensors, dense):
+            return None
+        parts = ("weight",) if dense else reader.parts if reader else ()
+        layer = Layer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
+        if not dense and not layer.tensors.keys() & {"weight", "codes", *_CODES}:
+            cause = "is for another format, or its codes are missing" if reader else "has no quantization_config"
+            Layer(name, tensors).refuse(f"it is quantized, but {self.config.path.name} {cause}")
+        if dense and "weight_scale_inv" in tensors:
+            layer.refuse("is not FP8, yet has a scale", "weight")
+        return layer
+
+    def is_dense(self, name: str) -> bool:
+        return (weight := self.layers[name].tensors.get("weight")) is not None and weight.dtype in _WIDE
+
+    def weight(self, name: str, device: Device, kind: str, dtype: DType | None = None) -> Array:
+        """A layer's weight [N, K]. A dense one is an array of the framework `kind`, cast to any `dtype` given."""
+        layer = self.layers[name]
+        if self.is_dense(name):
+            weight = to_framework(_cast(layer.array("weight", _WIDE, (None, None)), dtype), kind, device)
+            return weight.T if self.is_k_first(name) else weight
+        assert self.reader
+        try:
+            return self.reader.weight(layer, device, kind)
+        except (ArgumentError, ArgumentTypeError) as error:
+            layer.refuse(str(error))
+
+    def is_k_first(self, name: str) -> bool:
+        """Whether a dense layer's weight is stored as [K, N]."""
+        return self._k_first and name.endswith(("c_attn", "q_attn", "c_proj", "c_fc"))
+
+    def parameters(self, name: str, device: Device, dtype: DType | None = None) -> tuple[Array, Array | None]:
+        """A layer's weight and bias, for `Linear`."""
+        layer, weight = self.layers[name], self.weight(name, device, "foreign", dtype)
+        if "bias" not in layer.tensors:
+            return weight, None
+        return weight, to_framework(_cast(layer.array("bias", _WIDE, (weight.shape[0],)), dtype), "foreign", device)
+
+    def linear(self, name: str, weight: Array, bias: Array | None, options: dict[str, Any]) -> Linear:
+        """With the activation that it was saved with, unless the options have one."""
+        options = options | {"activation": options.get("activation") or self.activations.get(name), "name": name}
+        return Linear(weight, bias, **options)
+
+
+class Checkpoint(Lazy[Linear]):
+    """Made by `load_checkpoint`: a mapping from names to layers, with all else in `tensors`, `config` and `folder`."""
+
+    def __init__(self, contents: Contents, device: Device, options: dict[str, Any]) -> None:
+        def layer(name: str) -> Linear:
+            return contents.linear(name, *contents.parameters(name, device), options)
+
+        def tensor(name: str) -> Array:
+            return to_framework(contents.others[name].array(), "foreign", device)
+
+        super().__init__(contents.layers, layer, f"{contents.folder}: there is no layer")
+        self.tensors: Mapping[str, Array] = Lazy(
+            contents.others, tensor, f"{contents.folder}: there is no other tensor"
+        )
+        self.config, self.folder, self._contents = contents.config.data, contents.folder, contents
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.folder}: {len(self)} layers, {len(self.tensors)} other tensors>"
+
+
+def load_checkpoint(
+    source: str | os.PathLike[str],
+    device: str = "cuda",
+    *,
+    revision: str | None = None,
+    activation: str | None = None,
+    precision: PrecisionLike = None,
+    tune: TuneLike = "auto",
+    workspace_limit: int | None = None,
+) -> Checkpoint:
+    """Opens a folder, or a model on the Hugging Face hub. The last four options are each layer's, as in `Linear`."""
+    Request.parse(activation, None, precision, workspace_limit)
+    parse_tune(tune)
+    options = {"activation": activation, "precision": precision, "tune": tune, "workspace_limit": workspace_limit}
+    target = parse_device(device)
+    return Checkpoint(Contents(source, revision), target, options)

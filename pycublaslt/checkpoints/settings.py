@@ -1,0 +1,109 @@
+"""A checkpoint's JSON files, read as people really save them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import CheckpointError
+
+_LARGEST_FILE = 64 << 20
+_DEEPEST_NESTING = 64
+_KINDS = {int: "an integer", bool: "true or false", str: "text", list: "a list", dict: "an object"}
+
+
+def _nests_too_deep(document: Any) -> bool:
+    level = [document]
+    for _ in range(_DEEPEST_NESTING):
+        inside = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in inside if isinstance(value, dict | list)]
+    return bool(level)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if not path.is_file():
+            raise CheckpointError(f"{path}: it is not a file, or is a link to a missing one")
+        if path.stat().st_size > _LARGEST_FILE:
+            raise CheckpointError(f"{path}: it is larger than {_LARGEST_FILE >> 20} MB, which no config is")
+        content = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"{path}: it cannot be read ({error.strerror})") from None
+    try:
+        document = json.loads(content)
+        too_deep = isinstance(document, dict) and _nests_too_deep(document)
+    except RecursionError:
+        too_deep = True
+    except ValueError as error:
+        raise CheckpointError(f"{path}: it is not valid JSON ({error})") from None
+    if too_deep:
+        raise CheckpointError(f"{path}: it is nested deeper than {_DEEPEST_NESTING} levels, which no config is")
+    if not isinstance(document, dict):
+        raise CheckpointError(f"{path}: it must hold a JSON object")
+    return document
+
+
+class Settings:
+    """One object of such a file. Keys and words are compared in lower case, and null counts as absent."""
+
+    def __init__(self, path: Path, data: dict[str, Any]) -> None:
+        self.path, self.data = path, data
+        self._values: dict[str, list[Any]] = {}
+        for key, value in data.items():
+            self._values.setdefault(key.lower(), []).extend([] if value is None else [value])
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise CheckpointError(f"{self.path}: {cause}")
+
+    def has(self, *names: str) -> bool:
+        return any(self._values.get(name) for name in names)
+
+    def get(self, kind: type, *names: str, default: Any = ...) -> Any:
+        """The value under any of these names for one setting. Without a default, it must be there."""
+        found = [value for name in names for value in self._values.get(name, ())]
+        for value in (value for value in found if type(value) is not kind):
+            self.refuse(f"{names[0]} is {repr(value)[:80]}; it must be {_KINDS[kind]}")
+        found = [value.lower() for value in found] if kind is str else found
+        if any(value != found[0] for value in found):
+            self.refuse(f"{' and '.join(names)} has different values; keep one")
+        if not found and default is ...:
+            self.refuse(f"{names[0]} is missing")
+        return found[0] if found else default
+
+    def one_of(self, allowed: tuple[Any, ...], *names: str, default: Any = ...) -> Any:
+        value = self.get(type(allowed[0]), *names, default=default)
+        if value not in allowed:
+            self.refuse(
+                f"{names[0]} is {value!r}, which is not supported; it must be {' or '.join(map(repr, allowed))}"
+            )
+        return value
+
+    def group_size(self, *names: str, default: Any = ...) -> int | None:
+        """None for a whole row."""
+        size = self.get(int, *names, default=default)
+        if size != -1 and size < 1:
+            self.refuse(f"{names[0]} is {size}; it must be positive, or -1 for whole rows")
+        return None if size == -1 else size
+
+    def block(self, name: str) -> tuple[int, int]:
+        sizes = self.get(list, name)
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            self.refuse(f"{name} is {repr(sizes)[:80]}; it must be two positive integers")
+        return sizes[0], sizes[1]
+
+    def section(self, *names: str) -> "Settings":
+        """Empty if it is absent."""
+        return Settings(self.path, self.get(dict, *names, default={}))
+
+    def sections(self) -> dict[str, "Settings"]:
+        """For an object whose keys are names, which keep their case."""
+        for key, value in self.data.items():
+            if not isinstance(value, dict | None):
+                self.refuse(f"{key!r} is {repr(value)[:80]}; it must be an object")
+        return {key: Settings(self.path, value or {}) for key, value in self.data.items()}
+
+    def matches(self, pattern: str, name: str) -> bool:
+        try:
+            return bool(re.match(pattern, name))
+        except (re.error, OverflowError, RecursionError) as error:
+            self.refuse(f"{pattern[:80]!r} is not a regular expression ({error})")

@@ -1,0 +1,41 @@
+"""How other programs, and our own files, put several codes in one word."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ops.host import Values
+from ..runtime.views import View
+
+IN_ORDER = tuple(range(16))
+
+
+class Fields(NamedTuple):
+    """For a matrix of little-endian words with N before K. The default is one code in each byte."""
+
+    bits: int = 8
+    axis: int = 1  # along which a word's codes follow each other
+    order: tuple[int, ...] = IN_ORDER  # the field of each of them, from the lowest
+    flip: int = 0  # bits to invert, which turn a signed code into an unsigned one
+    unsorted: bool = False  # the columns are still to be put in the weight's `column_order`
+
+    def unpack(self, words: Values, length: int) -> Values:
+        """One code a byte, `length` of them along the axis."""
+        lines = np.ascontiguousarray(words if self.axis else words.T)
+        octets, per_byte = lines.view(np.uint8), 8 // self.bits
+        codes = np.stack([octets >> self.bits * i & (1 << self.bits) - 1 for i in range(per_byte)], axis=-1)
+        codes = codes.reshape(*lines.shape, -1)
+        if self.order != IN_ORDER:
+            codes = codes[..., self.order]
+        codes = codes.reshape(len(lines), -1)[:, :length] ^ np.uint8(self.flip)
+        return codes if self.axis else codes.T
+
+    def constants(self, words: View) -> list[int]:
+        """The struct of this name in pack_codes.cu."""
+        shift = (words.dtype.bits // self.bits).bit_length() - 1
+        order = sum(field << 4 * index for index, field in enumerate(self.order))
+        signed_order = order - (order >> 63 << 64)
+        return [*words.strides, shift * (1 - self.axis), shift * self.axis, self.bits, signed_order, self.flip]
+
+
+ONE_A_BYTE = Fields()
