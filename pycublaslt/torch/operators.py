@@ -1,0 +1,206 @@
+"""The custom operators `pycublaslt::linear` and `pycublaslt::linear_backward`, and the eager call around them."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..errors import ArgumentError, UnsupportedError
+from ..layers.linear import Linear
+from ..layers.state import Saved
+from ..planning.matmul import TuneLike
+from ..planning.planner import Tune, parse_tune
+from ..policies import Format
+from ..precision import AMPConfig, PrecisionLike
+from ..request import Request
+from ..runtime.store import Memo
+from . import packed
+
+_GRADIENTS = ("input", "weight", "bias")
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+
+
+def as_json(tune: Tune) -> TuneLike:
+    return tune if isinstance(tune, str) else tune.to_json()
+
+
+class Options(NamedTuple):
+    """A layer's settings. An operator takes them as text, since its arguments must be plain."""
+
+    activation: str | None
+    precision: AMPConfig
+    tune: TuneLike
+    workspace_limit: int
+    layout: Format | None = None  # of a quantized weight
+
+    @classmethod
+    def checked(
+        cls, activation: str | None, precision: PrecisionLike, tune: TuneLike, workspace_limit: int | None
+    ) -> "Options":
+        request, mode = Request.parse(activation, None, precision, workspace_limit), parse_tune(tune)
+        amp = AMPConfig(request.precision, request.fast_accumulation)
+        return cls(request.activation, amp, as_json(mode), request.workspace_limit)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For either kind of `Linear`."""
+        return dict(zip(self._fields[:-1], self))
+
+    def to_text(self) -> str:
+        activation, amp, tune, limit, layout = self
+        precision = amp.precision.value, amp.fast_accumulation
+        return json.dumps([activation, precision, tune, limit, layout and packed.format_to_json(layout)])
+
+    @staticmethod
+    @functools.lru_cache(4096)
+    def from_text(text: str) -> "Options":
+        try:
+            activation, precision, tune, limit, layout = json.loads(text)
+            options = Options.checked(activation, AMPConfig(*precision), tune, limit)
+            return options._replace(layout=layout and packed.format_from_json(layout))
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"options: {text[:80]!r} is not a module's `options` ({error})") from None
+
+
+class _Layer(Linear):
+    _pooled_by_graph = True
+
+    def having(self, parameters: tuple[Any, ...]) -> "_Layer":
+        """With other parameters of the same shapes, at a tenth of the constructor's cost."""
+        twin = object.__new__(_Layer)
+        twin.__dict__ = self.__dict__ | {"_parameters": parameters}
+        return twin
+
+
+_blanks: Memo[tuple[Any, ...], tuple[_Layer, Format | None]] = Memo(4096)
+
+
+def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
+    key = options, weight.shape, bias is None or bias.shape
+    if (found := _blanks.get(key)) is None:
+        settings = Options.from_text(options)
+        operand = packed.as_weight(weight, settings.layout) if settings.layout else weight
+        layer = _Layer(operand, bias, **settings.keywords, name="Linear")
+        found = _blanks.keep(key, (layer.having(()), settings.layout))
+    blank, layout = found
+    operand = packed.as_weight(weight, layout) if layout else weight
+    return blank.having((operand,) if bias is None else (operand, bias))
+
+
+@torch.library.custom_op("pycublaslt::linear", mutates_args=())
+def forward_op(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    """The result and, with `keep` and an activation, the pre-activation; otherwise an empty tensor."""
+    with torch.no_grad():
+        layer = layer_for(weight, bias, options)
+        if keep and layer.activation:
+            y, saved = layer.forward_train(x, out_dtype=out_dtype)
+            return y, saved.arrays["preactivation"]
+        return layer(x, out_dtype=out_dtype), x.new_empty(0)
+
+
+@forward_op.register_fake
+def _forward_fake(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    settings = Options.from_text(options)
+    n, k = (settings.layout.n, settings.layout.k) if settings.layout else weight.shape
+    torch._check(x.shape[-1] == k, lambda: f"x has shape {tuple(x.shape)}, but the weight takes {k} features")
+    y = x.new_empty((*x.shape[:-1], n), dtype=out_dtype)
+    if not (keep and settings.activation):
+        return y, x.new_empty(0)
+    return y, torch.empty_like(y, dtype=y.dtype if y.itemsize > 1 else x.dtype)
+
+
+@torch.library.custom_op("pycublaslt::linear_backward", mutates_args=())
+def backward_op(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    preactivation: Tensor | None,
+    options: str,
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    """Those of the gradients of x, the weight and the bias that `needs` marks."""
+    names = [name for name, needed in zip(_GRADIENTS, needs) if needed]
+    with torch.no_grad():
+        layer = layer_for(weight, bias, options)
+        if layer.activation and preactivation is None:
+            saved = layer.forward_train(x, out_dtype=dy.dtype)[1]
+        else:
+            saved = Saved(layer, {"x": x} | ({"preactivation": preactivation} if layer.activation else {}))
+        grads = layer.backward(dy, saved, needs=names)
+    return [getattr(grads, name) for name in names]
+
+
+@backward_op.register_fake
+def _backward_fake(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    preactivation: Tensor | None,
+    options: str,
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    return [like.new_empty(like.shape) for like, needed in zip((x, weight, bias), needs) if needed and like is not None]
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, bias, ctx.options, keep, _ = inputs
+    ctx.save_for_backward(x, weight, bias, output[1] if keep else None)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[:3])
+    grads = iter(() if dy is None else backward_op(dy, *ctx.saved_tensors, ctx.options, needs))
+    return *(next(grads, None) if needed else None for needed in needs), None, None, None
+
+
+forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
+
+
+def _is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing in torch would notice a call that bypasses its dispatcher, which costs as much as the call."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in _PLAIN
+        and type(weight) in _PLAIN
+        and type(bias) in _PLAIN
+        and not x.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and not (
+            torch.is_grad_enabled()
+            and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+        )
+    )
+
+
+def autocast(tensor: Tensor | None) -> Tensor | None:
+    """As autocast converts the arguments of torch's own linear layer."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64 or tensor.is_meta:
+        return tensor
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    if forward_ad._current_level >= 0:  # a custom operator would drop the tangents without a word
+        raise UnsupportedError("forward-mode differentiation is not supported; use backward, or torch.nn.Linear")
+    if torch._C._is_any_autocast_enabled():
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    if _is_unobserved(x, weight, bias):
+        return layer_for(weight, bias, options)(x, out_dtype=out_dtype)
+    return forward_op(x, weight, bias, options, torch.is_grad_enabled(), out_dtype)[0]

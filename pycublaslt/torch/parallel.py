@@ -1,0 +1,193 @@
+"""Tensor-parallel layers on `torch.distributed`: each rank keeps one part of a weight, with exactly its values."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import ArgumentError, ArgumentTypeError, flag
+from ..policies import GROUP_SIZES
+from ..quant.weight import QuantizedWeight
+from ..request import count
+from ..runtime.views import ceil_div
+from . import operators
+from .conversion import check_convertible, is_linear, is_quantized, weight_of
+from .linear import Linear
+from .operators import Options
+
+_ACTIVATIONS = {"relu": F.relu, "gelu": lambda z: F.gelu(z, approximate="tanh"), "gelu_erf": F.gelu, "silu": F.silu}
+
+
+def default_sizes(size: int, ranks: int) -> list[int]:
+    """Equal parts where there are such, as attention heads need. Others end where a quantized weight can be cut."""
+    unit = GROUP_SIZES[0] if size % ranks and size >= ranks * GROUP_SIZES[0] else 1
+    ends = [min(size, unit * (ceil_div(size, unit) * rank // ranks)) for rank in range(ranks + 1)]
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def _summed(part: Tensor, group: Any) -> Tensor:
+    total = part.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _joined(part: Tensor, sizes: list[int], group: Any) -> Tensor:
+    padded = F.pad(part, (0, max(sizes) - part.shape[-1])).contiguous()
+    parts = padded.new_empty((len(sizes), *padded.shape))
+    dist.all_gather_into_tensor(parts.view(-1), padded.view(-1), group=group)
+    return torch.cat([parts[rank, ..., :size] for rank, size in enumerate(sizes)], dim=-1)
+
+
+class _Replicate(torch.autograd.Function):
+    """Every rank uses the same x in its own way, so their gradients add up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _summed(grad, ctx.group), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        return _summed(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, sizes: list[int], start: int, group: Any) -> Tensor:
+        ctx.columns = start, part.shape[-1]
+        return _joined(part, sizes, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return grad.narrow(-1, *ctx.columns), None, None, None
+
+
+def _copy(tensor: Tensor, like: Tensor, device: Any) -> nn.Parameter:
+    return nn.Parameter(
+        tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format), like.requires_grad
+    )
+
+
+class _Parallel(nn.Module):
+    def __init__(self, layer: nn.Module, axis: int, group: Any, sizes: Sequence[int] | None) -> None:
+        super().__init__()
+        if not is_linear(layer):
+            raise ArgumentTypeError(f"layer: got {type(layer).__name__}; pass a Linear, torch's or ours, or a Conv1D")
+        check_convertible("layer", layer)
+        if not dist.is_initialized() or dist.get_rank(group) < 0:
+            raise ArgumentError("group: this process is in none; call torch.distributed.init_process_group first")
+        quantized, ranks, rank = is_quantized(layer), dist.get_world_size(group), dist.get_rank(group)
+        self.out_features, self.in_features = shape = weight_of(layer).shape
+        self.sizes = default_sizes(shape[axis], ranks) if sizes is None else [count("sizes", size) for size in sizes]
+        if len(self.sizes) != ranks or sum(self.sizes) != shape[axis] or not all(self.sizes):
+            raise ArgumentError(
+                f"sizes: {self.sizes} does not give each of {ranks} ranks a part of {shape[axis]} features"
+            )
+        # Every rank checks every cut, since one that went on alone would wait for the others for ever.
+        cuts = list(itertools.accumulate(self.sizes[:-1]))
+        if quantized and axis and layer.weight.policy.group_size and any(cut % GROUP_SIZES[0] for cut in cuts):
+            raise ArgumentError(
+                f"sizes: grouped columns cannot be cut exactly at {cuts}; give both layers of the pair sizes that "
+                f"are multiples of {GROUP_SIZES[0]}"
+            )
+        self.group, self.start, self.length = group, sum(self.sizes[:rank]), self.sizes[rank]
+
+    def _part(self, layer: nn.Module, weight: Any, axis: int, device: Any, activated: bool) -> Linear:
+        options = (
+            Options.from_text(layer.options) if type(layer) is Linear else Options.checked(None, None, "auto", None)
+        )
+        part = weight.narrow(axis, self.start, self.length)
+        part = part.to(device) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
+        return Linear.from_weight(part, **(options if activated else options._replace(activation=None)).keywords)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, sizes={self.sizes}"
+
+
+class ColumnParallelLinear(_Parallel):
+    """This rank's share of a layer's output features, from the whole input. `gather_output` joins the shares."""
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        group: Any = None,
+        *,
+        gather_output: bool = False,
+        sizes: Sequence[int] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(layer, 0, group, sizes)
+        self.gather_output, device = flag("gather_output", gather_output), device or layer.weight.device
+        weight = weight_of(layer)
+        self.local = self._part(layer, weight, 0, device, activated=True)
+        if layer.bias is not None:
+            self.local.bias = _copy(layer.bias.narrow(0, self.start, self.length), layer.bias, device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        part = self.local(_Replicate.apply(input, self.group) if input.requires_grad else input)
+        return _Join.apply(part, self.sizes, self.start, self.group) if self.gather_output else part
+
+
+class RowParallelLinear(_Parallel):
+    """The whole output, from this rank's share of the input's features or, without `input_is_parallel`, all of them.
+
+    The ranks' parts are summed in float32, or with `wide_sums=False` in the input's type, which halves the traffic.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        group: Any = None,
+        *,
+        input_is_parallel: bool = True,
+        wide_sums: bool = True,
+        sizes: Sequence[int] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(layer, 1, group, sizes)
+        self.input_is_parallel, self.wide_sums = (
+            flag("input_is_parallel", input_is_parallel),
+            flag("wide_sums", wide_sums),
+        )
+        self.activation, device, columns = getattr(layer, "activation", None), device or layer.weight.device, None
+        weight = weight_of(layer)
+        if isinstance(weight, QuantizedWeight) and weight._layout.reordered:
+            # Under act-order a group's columns are scattered, so a rank takes whole groups, and picks their inputs.
+            codes, parameters = weight._on_host()
+            columns = torch.tensor(parameters.column_order, device=device).narrow(0, self.start, self.length).clone()
+            weight = weight._like(weight.policy, codes, parameters._replace(column_order=None))
+        self.local = self._part(layer, weight, 1, device, activated=False)
+        self.register_buffer("columns", columns)
+        self.register_parameter("bias", None if layer.bias is None else _copy(layer.bias, layer.bias, device))
+
+    def _own_features(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != (expected := self.length if self.input_is_parallel else self.in_features):
+            raise ArgumentError(f"input has shape {tuple(x.shape)}, but this rank takes {expected} features")
+        if self.input_is_parallel and self.columns is None:
+            return x
+        whole = _Join.apply(x, self.sizes, self.start, self.group) if self.input_is_parallel else x
+        whole = _Replicate.apply(whole, self.group) if whole.requires_grad else whole
+        return (
+            whole.narrow(-1, self.start, self.length) if self.columns is None else whole.index_select(-1, self.columns)
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = self._own_features(operators.autocast(input))
+        part = self.local(x, out_dtype=torch.promote_types(x.dtype, torch.float32) if self.wide_sums else None)
+        total = _Sum.apply(part, self.group)
+        total = total if self.bias is None else total + self.bias
+        return (_ACTIVATIONS[self.activation](total) if self.activation else total).to(x.dtype)
