@@ -1,0 +1,48 @@
+"""The command line. Each command returns plain data, which is printed as tables or as JSON."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import ArgumentError, ArgumentTypeError, Error
+from .arguments import make_parser
+
+FAILED, WRONG_USE, INTERRUPTED = 1, 2, 130
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    text = f"{value:.2f}" if isinstance(value, float) else "" if value is None else str(value)
+    return text if text.isprintable() else ascii(text)  # names come from files
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    cells = [[name.replace("_", " ") for name in rows[0]], *([*map(_text, row.values())] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _render(report: dict[str, Any]) -> str:
+    tables = [_table(value) for value in report.values() if value and isinstance(value, list)]
+    facts = [
+        f"{name.replace('_', ' ')}: {_text(value)}" for name, value in report.items() if not isinstance(value, list)
+    ]
+    return "\n\n".join([*tables, "\n".join(facts)])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    try:
+        report = options.command(options)
+    except KeyboardInterrupt:
+        print("pycublaslt: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except (Error, OSError) as error:
+        if options.json:
+            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+        print(f"pycublaslt: {error}", file=sys.stderr)
+        return WRONG_USE if isinstance(error, ArgumentError | ArgumentTypeError) else FAILED
+    print(json.dumps(report, indent=1) if options.json else _render(report))
+    return FAILED if getattr(options, "require_gpu", False) and not report["gpu_ready"] else 0

@@ -1,0 +1,174 @@
+"""`pycublaslt tune`, `bench` and `quantize`, which all walk a model's layers, one in memory at a time."""
+
+import argparse
+import fnmatch
+import shutil
+import statistics
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..checkpoints import folders
+from ..checkpoints.loading import Contents, Lazy
+from ..checkpoints.saving import save_checkpoint
+from ..dtypes import DType
+from ..errors import ArgumentError, ArgumentTypeError
+from ..layers.linear import Linear
+from ..planning.bench import bench_for
+from ..planning.cache import bucket_tops
+from ..planning.candidates import build
+from ..planning.matmul import plan_matmul
+from ..planning.plan import Plan
+from ..policies import QuantPolicy
+from ..progress import progress
+from ..quant import quantizer
+from ..quant.transfers import to_framework
+from ..quant.weight import QuantizedWeight
+from ..request import Request, check_type
+from ..runtime.cuda import gpu_available
+from ..runtime.devices import Device, parse_device, using
+from ..runtime.operands import Spec
+from ..runtime.store import cache_dir, check_writable
+from ..selection import skipped
+
+# Each name's code, and its usual group size.
+POLICIES = {
+    "int4": ("int4", 128),
+    "int8": ("int8", None),
+    "fp8": ("fp8_e4m3", None),
+    "fp4": ("fp4_e2m1", 32),
+    "none": None,
+}
+_BURSTS = 7
+
+
+def _policy(options: argparse.Namespace) -> QuantPolicy | None:
+    if (preset := POLICIES.get(options.policy)) is None:
+        if options.group_size or options.zero_points or options.skip:
+            raise ArgumentError("--group-size, --zero-points and --skip say how to quantize; give a --policy too")
+        return None
+    code, size = preset
+    if options.group_size:
+        size = None if options.group_size == "row" else int(options.group_size)
+    return QuantPolicy(code, size, options.zero_points)
+
+
+def _layers_of(
+    contents: Contents, options: argparse.Namespace, device: Device, dtype: DType | None, **settings: Any
+) -> Lazy[Linear]:
+    policy, left = _policy(options), skipped(contents.layers, options.skip)
+    if not contents.layers:
+        raise ArgumentError(f"{contents.folder} has no linear layers")
+    if policy and not all(map(contents.is_dense, contents.layers)):
+        raise ArgumentError(f"--policy: {contents.folder} is quantized already, and is never requantized; use none")
+
+    def layer(name: str) -> Linear:
+        weight, bias = contents.parameters(name, device, dtype)
+        try:
+            weight = quantizer.quantize(weight, policy) if policy and name not in left else weight
+        except (ArgumentError, ArgumentTypeError) as error:
+            contents.layers[name].refuse(f"{error}; leave it dense with --skip")
+        return contents.linear(name, weight, bias, settings)
+
+    return Lazy(contents.layers, layer, "")
+
+
+def _shaped_layers(options: argparse.Namespace, device: Device, dtype: DType, **settings: Any) -> Iterator[Linear]:
+    if options.skip or options.revision:
+        raise ArgumentError("--skip and --revision go with a checkpoint, not with --shape")
+    policy, pattern = _policy(options), (np.random.default_rng(0).standard_normal(65521) / 50).astype(dtype.numpy)
+    for n, k in options.shape:
+        with using(device):
+            weight = to_framework(np.resize(pattern, (n, k)), "foreign", device)
+        yield Linear(quantizer.quantize(weight, policy) if policy else weight, **settings, name=f"{n}x{k}")
+
+
+def _distinct_layers(options: argparse.Namespace) -> Iterator[tuple[Linear, DType]]:
+    """The first of each kind that would share its plans, with the activations' type."""
+    settings, device = {"precision": options.precision, "activation": options.activation}, parse_device(options.device)
+    Request.parse(options.activation, None, options.precision, None)
+    contents = None if options.shape else Contents(options.source, options.revision)
+    stored = contents and contents.config.get(str, "dtype", "torch_dtype", default=None)
+    check_type("--dtype", dtype := dtypes.dtype(options.dtype or stored or "bf16", "--dtype"))
+    layers = (
+        _layers_of(contents, options, device, dtype, **settings).values()
+        if contents
+        else _shaped_layers(options, device, dtype, **settings)
+    )
+    seen: set[Hashable] = set()
+    for layer in progress(layers, "layers", "layers"):
+        if (kind := (layer._settings, *layer._operands().values())) not in seen:
+            seen.add(kind)
+            yield layer, dtype
+
+
+def _row(layer: Linear, rows: int, plan: Plan) -> dict[str, Any]:
+    weight = layer.weight.policy if isinstance(layer.weight, QuantizedWeight) else layer.dtype
+    sizes = {"M": rows, "N": layer.out_features, "K": layer.in_features}
+    return {"layer": layer.name, **sizes, "weight": str(weight), "route": plan.route, "source": plan.source}
+
+
+def tune(options: argparse.Namespace) -> dict[str, Any]:
+    results, effort = [], "exhaustive" if options.exhaustive else "measure"
+    check_writable()
+    for layer, dtype in _distinct_layers(options):
+        layer._retune(effort)
+        counts = options.rows or bucket_tops(options.max_rows, isinstance(layer.weight, QuantizedWeight))
+        for rows in progress(counts, layer.name, "row counts"):
+            plan = layer.plan(rows, dtype)
+            entry = plan._decision.entry
+            results.append(_row(layer, rows, plan) | {"microseconds": entry and entry.microseconds})
+    return {
+        "plans": results,
+        "cache": str(cache_dir()),
+        "measured": sum(row["source"] == "measured" for row in results),
+    }
+
+
+def _microseconds(plan: Plan) -> float:
+    with using(plan._problem.device), bench_for(plan._problem) as bench:
+        burst = bench.timer(build(bench.problem, plan._decision.choice))
+        return statistics.median(burst() for _ in range(_BURSTS))
+
+
+def bench(options: argparse.Namespace) -> dict[str, Any]:
+    results = []
+    for layer, dtype in _distinct_layers(options):
+        for rows in progress(options.rows, layer.name, "row counts"):
+            x, weight = (
+                Spec((size, layer.in_features), dtype, device=layer.device) for size in (rows, layer.out_features)
+            )
+            bias = None if layer.bias is None else Spec((layer.out_features,), dtype, device=layer.device)
+            plan, dense = (
+                layer.plan(rows, dtype),
+                plan_matmul(x, weight.T, bias=bias, activation=layer.activation, tune="heuristic"),
+            )
+            ours, theirs = _microseconds(plan), _microseconds(dense)
+            results.append(
+                _row(layer, rows, plan) | {"microseconds": ours, "dense_untuned": theirs, "speed_up": theirs / ours}
+            )
+    return {"times": results, "device": parse_device(options.device).model}
+
+
+def quantize(options: argparse.Namespace) -> dict[str, Any]:
+    device = parse_device(options.device or ("cuda" if gpu_available() else "cpu"))
+    contents, target = Contents(options.source, options.revision), folders.as_path("target", options.target)
+    tensors = Lazy(contents.others, lambda name: contents.others[name].array(), "")
+    save_checkpoint(_layers_of(contents, options, device, None), target, tensors=tensors, config=contents.config.data)
+    if not target.samefile(contents.folder):
+        for name, path in folders.list_files(contents.folder).items():
+            if path.is_file() and any(fnmatch.fnmatchcase(name, pattern) for pattern in folders.COMPANIONS):
+                (target / path.name).unlink(missing_ok=True)  # rather than write through a link
+                shutil.copyfile(path, target / path.name)
+    saved = Contents(target)
+    dense = sum(map(saved.is_dense, saved.layers))
+    sizes = [sum(len(stored.content) for stored in each.stored.values()) for each in (contents, saved)]
+    return {
+        "folder": str(target),
+        "quantized_layers": len(saved.layers) - dense,
+        "dense_layers": dense,
+        "bytes_before": sizes[0],
+        "bytes_after": sizes[1],
+    }
