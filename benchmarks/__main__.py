@@ -17,6 +17,7 @@ from pycublaslt import binding
 from . import picture
 
 SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows")
+SUITES += ("embeddings", "decoder", "loading")
 
 
 def versions():

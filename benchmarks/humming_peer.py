@@ -1,6 +1,7 @@
 """Humming's layers, with and without dependent launch."""
 
 import copy
+import functools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,20 +15,31 @@ INT4, FP8 = {"dtype": "int4", "group_size": 128}, {"dtype": "float8e4m3"}
 CONFIGS = {"W4A16": (INT4, None), "W8A16": (FP8, None), "W4A8": (INT4, FP8)}  # for the weight and the input
 
 
+def layer(name, dense):
+    made = HummingLayer(*dense.shape, *copy.deepcopy(CONFIGS[name]), torch_dtype=dense.dtype).cuda()
+    made.load_from_unquantized(dense)
+    made.transform()
+    return made
+
+
 def cold_layers(name, dense):
-    layers = []
-    for _ in range(int(COLD_BYTES // (dense.numel() * int(name[1]) / 8)) + 1):
-        layer = HummingLayer(*dense.shape, *copy.deepcopy(CONFIGS[name]), torch_dtype=dense.dtype).cuda()
-        layer.load_from_unquantized(dense)
-        layer.transform()
-        layers.append(layer)
-    return layers
+    return [layer(name, dense) for _ in range(int(COLD_BYTES // (dense.numel() * int(name[1]) / 8)) + 1)]
+
+
+def _config(layer, rows, pdl):
+    """Without an explicit one, Humming first compiles for every range of rows."""
+    return json.dumps(get_heuristics_config(layer.humming_config, shape_m=rows) | {"use_pdl": pdl})
 
 
 def caller(layers, x, pdl):
-    """Without an explicit config, Humming first compiles for every range of rows."""
-    config = json.dumps(get_heuristics_config(layers[0].humming_config, shape_m=len(x)) | {"use_pdl": pdl})
+    """A function of the layer."""
+    config = _config(layers[0], len(x), pdl)
     return lambda layer: layer(x, tuning_config=config, use_pdl=pdl)
+
+
+def function(layer, rows, pdl):
+    """A function of x."""
+    return functools.partial(layer, tuning_config=_config(layer, rows, pdl), use_pdl=pdl)
 
 
 def compile_all(cases):

@@ -1,0 +1,124 @@
+"""One token of a decoder with Llama 3 8B's shapes under a CUDA graph, and the host time of the torch module."""
+
+import functools
+from pathlib import Path
+
+import cupy
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import pycublaslt as lt
+import pycublaslt.torch as ltt
+
+from . import humming_peer
+from .measure import check, device_time, host_times, normal
+from .report import Report
+
+BLOCKS, HIDDEN, INNER, VOCABULARY, CONTEXT = 32, 4096, 14336, 128256, 1024
+SHAPES = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]  # qkv, output, gate and up, down
+INT4 = lt.PerGroupInt4(128)
+
+
+class Decoder:
+    """All but the blocks' linear layers. The head is BF16 for every contestant, as in published checkpoints."""
+
+    def __init__(self):
+        self.embeddings, self.head = normal(VOCABULARY, HIDDEN), normal(VOCABULARY, HIDDEN, scale=0.02)
+        self.gains, self.caches = 1 + normal(2 * BLOCKS + 1, HIDDEN, scale=0.1), normal(BLOCKS, 2, 1, 8, CONTEXT, 128)
+        self.angles = (CONTEXT - 1) * 5e5 ** -(torch.arange(64, device="cuda") / 64)
+        self.token = torch.tensor([42], device="cuda")
+        self.kernels = cupy.RawModule(
+            code=Path(__file__).with_suffix(".cu").read_text(), options=(f"-DCONTEXT={CONTEXT}",)
+        )
+        self.kernels.compile()
+
+    def launch(self, name, blocks, threads, *tensors):
+        self.kernels.get_function(name)((blocks,), (threads,), tuple(cupy.uint64(t.data_ptr()) for t in tensors))
+        return tensors[-1]
+
+    def logits(self, blocks):
+        update = self.embeddings[self.token]
+        hidden, normed, gated = torch.zeros_like(update), torch.empty_like(update), update.new_empty(1, INNER)
+        norm, gains = functools.partial(self.launch, "add_and_norm", 1, 1024, hidden), iter(self.gains)
+        for (to_qkv, output, gate_and_up, down), cache in zip(blocks, self.caches):
+            qkv = to_qkv(norm(update, next(gains), normed))
+            self.launch("rotate_and_cache", 48, 64, qkv, self.angles, cache)
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                mixed = F.scaled_dot_product_attention(qkv[:, :HIDDEN].view(1, 32, 1, 128), *cache, enable_gqa=True)
+            both = gate_and_up(norm(output(mixed.reshape(1, HIDDEN)), next(gains), normed))
+            update = down(self.launch("gate", INNER // 256, 256, both, gated))
+        return F.linear(norm(update, next(gains), normed), self.head)
+
+    def plain_logits(self, weights):
+        """The same in float32, without those kernels."""
+        hidden, gains, turn = self.embeddings[self.token].float(), iter(self.gains.float()), torch.exp(1j * self.angles)
+        for (to_qkv, output, gate_and_up, down), cache in zip(weights, self.caches):
+            heads = (F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ to_qkv.float().T).view(48, 128)
+            turned = torch.complex(*heads[:40].chunk(2, -1)) * turn
+            q, k = torch.cat([turned.real, turned.imag], -1).split([32, 8])
+            keys, values = (
+                torch.cat([old[0, :, :-1].float(), new[:, None]], 1) for old, new in zip(cache, (k, heads[40:]))
+            )
+            mixed = (q.view(8, 4, 128) @ keys.mT / 128**0.5).softmax(-1) @ values
+            hidden = hidden + mixed.view(1, HIDDEN) @ output.float().T
+            gate, up = (F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ gate_and_up.float().T).chunk(2, -1)
+            hidden = hidden + (F.silu(gate) * up) @ down.float().T
+        return F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ self.head.float().T
+
+
+def host_time(report):
+    weight, x = normal(256, 256, scale=0.02), normal(1, 256)
+    ours, peer = ltt.Linear.from_weight(lt.quantize(weight, INT4)), humming_peer.layer("W4A16", weight)
+    dense, theirs, call = (
+        ltt.Linear.from_weight(weight),
+        torch.nn.Linear(256, 256, False, "cuda", x.dtype),
+        humming_peer.caller([peer], x, False),
+    )
+    check(call(peer), ours(x), 0.25)
+    times = host_times(
+        {
+            "ours, W4A16": lambda i: ours(x),
+            "Humming": lambda i: call(peer),
+            "ours, dense": lambda i: dense(x),
+            "nn.Linear": lambda i: theirs(x),
+        }
+    )
+    report.rows += [{"": f"host time of an eager call: {name}", "microseconds": time} for name, time in times.items()]
+    report.target("host time over Humming's", times["ours, W4A16"] / times["Humming"], at_most=1)
+
+
+@torch.no_grad()
+def run():
+    report, decoder = Report(f"A decoder with Llama 3 8B's shapes, at position {CONTEXT}"), Decoder()
+    weights = [[normal(*shape, scale=0.02) for shape in SHAPES] for _ in range(BLOCKS)]
+    ours = [[ltt.Linear.from_weight(lt.quantize(weight, INT4)) for weight in block] for block in weights]
+    peers, rows = (
+        [[humming_peer.layer("W4A16", weight) for weight in block] for block in weights],
+        [normal(1, k) for _, k in SHAPES],
+    )
+    humming_peer.compile_all([([peer], x) for peer, x in zip(peers[0], rows)])
+    contestants = {
+        "torch BF16": [[functools.partial(F.linear, weight=weight) for weight in block] for block in weights],
+        "W4A16": ours,
+    }
+    for title, pdl in (("Humming", False), ("Humming PDL", True)):
+        contestants[title] = [[humming_peer.function(peer, 1, pdl) for peer in block] for block in peers]
+
+    # On two blocks, since 32 random ones magnify every rounding. 4 bits lose about 0.11 in each layer.
+    dense, stored = (
+        decoder.plain_logits(weights[:2]),
+        decoder.plain_logits([[layer.weight.dequantize() for layer in block] for block in ours[:2]]),
+    )
+    for title, blocks in contestants.items():
+        check(decoder.logits(blocks[:2]), stored if title == "W4A16" else dense, 0.6 if "Humming" in title else 0.03)
+    times = {
+        title: device_time(lambda blocks: decoder.logits(blocks).argmax(), [blocks], CONTEXT)
+        for title, blocks in contestants.items()
+    }
+    times["Humming"] = min(times["Humming"], times.pop("Humming PDL"))
+    report.rows += [{"": title, "microseconds": time, "tokens a second": 1e6 / time} for title, time in times.items()]
+    report.target("W4A16 over torch BF16", times["torch BF16"] / times["W4A16"], at_least=2)
+    report.target("W4A16 over Humming", times["Humming"] / times["W4A16"], at_least=1)
+    host_time(report)
+    return report
