@@ -64,13 +64,13 @@ def check_pair(kind, hidden, device):
     alone = ltt.RowParallelLinear(down, input_is_parallel=False, device=device)
     check(alone, [down], device)
     check(alone.bfloat16(), [down.bfloat16()], device, torch.bfloat16, 0.03)
-    if kind == "int4":
+    with torch.no_grad():
+        eager = row(column(x := normal(5, 96, device=device).float()))
+    assert torch.equal(eager, row(column(x.requires_grad_())))
+    if kind == "act-order" and hidden == 301:
         torch.compiler.reset()
-        check(
-            torch.compile(lambda x: row(column(x)), fullgraph=True, backend="aot_eager"),
-            [up, whole_layer(kind, 40, hidden, "gelu")],
-            device,
-        )
+        compiled = torch.compile(lambda x: row(column(x)), fullgraph=True, backend="aot_eager")
+        check(compiled, [up, whole_layer(kind, 40, hidden, "gelu")], device)
 
 
 def check_two_ranks():

@@ -184,10 +184,11 @@ def test_each_tensor_missing_cut_or_of_another_type(make, tmp_path):
             refuses(write(tmp_path, named("a", others | changed), settings), "model.safetensors: a")
 
 
-def test_values_that_are_not_finite_and_a_lost_config(backend, tmp_path):
-    parts, settings, _ = fp8(16, 256)
-    parts["weight"].view(np.uint8)[3, 200] = 0xFF
-    with pytest.raises(lt.CheckpointError, match=r"model.safetensors: a: codes\[3, 200\] is E4M3's NaN"):
+def test_values_that_are_not_finite_and_a_lost_config(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr("pycublaslt.quant.assembly._SLICE_BYTES", 1)
+    parts, settings, _ = fp8(80, 256)
+    parts["weight"].view(np.uint8)[73, 200] = 0xFF
+    with pytest.raises(lt.CheckpointError, match=r"model.safetensors: a: codes\[73, 200\] is E4M3's NaN"):
         lt.load_checkpoint(write(tmp_path, named("a", parts), settings), backend.device)["a"]
     refuses(write(tmp_path, named("a", parts)), "has no quantization_config")
     parts, settings, _ = awq(16, 256)

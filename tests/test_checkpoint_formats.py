@@ -65,7 +65,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_rest_of_each_description(backend, form, tmp_path):
+def test_the_rest_of_each_description(backend, form, tmp_path, monkeypatch):
+    monkeypatch.setattr("pycublaslt.quant.assembly._SLICE_BYTES", 1)  # a strip at a time
     parts, settings, values = FORMS[form]()
     bias = random(values.shape[:1], "fp16")
     layers = lt.load_checkpoint(

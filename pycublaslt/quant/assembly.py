@@ -10,13 +10,12 @@ from .. import dtypes
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..ops.host import Values
-from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, Format, QuantPolicy, Ranges
+from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, STRIP, Format, QuantPolicy, Ranges
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernels import Grid, integers, kernel_program
 from ..runtime.operands import Array
-from ..runtime.programs import Program
-from ..runtime.views import View, ceil_div
+from ..runtime.views import View, ceil_div, round_up
 from . import packing, transfers
 from .fields import ONE_A_BYTE, Fields
 from .packing import Parameters
@@ -24,7 +23,8 @@ from .ranges import largest_value, ranges_of
 from .transfers import OWN, Buffer, Source
 
 _THREADS = 256
-_NO_PLACE = np.uint64((1 << 64) - 1)
+_NO_PLACE = (1 << 64) - 1
+_SLICE_BYTES = 8 << 20
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -130,40 +130,73 @@ def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffe
     return buffer
 
 
-def _pack_program(layout: Format, device: Device, words: View, fields: Fields) -> Program:
-    """Into the slot "weight". The slot "place" receives the index of the first code that is not valid."""
-    kernel = Specialization.of("pack_codes", **layout.kernel_settings())
-    order = layout.section("order", "weight") if fields.unsorted else None
-    arrays = [words, order, layout.section("codes", "weight"), View.dense("place", DType.UINT8, (8,))]
-    grid = Grid(layout.sections["codes"].size // 4 // _THREADS, _THREADS)
-    return kernel_program(device, kernel, grid, arrays, integers([layout.n, layout.k, *fields.constants(words)]))
-
-
-def assemble(
-    layout: Format, parameters: Parameters, holder: Source | Buffer, words: View, fields: Fields = ONE_A_BYTE
-) -> Buffer:
-    """A weight's buffer, on the device of the `holder` of its codes."""
-    policy, device = layout.policy, holder.device
-    buffer, place = buffer_with(layout, device, parameters), None
+def _pack_rows(
+    layout: Format,
+    parameters: Parameters,
+    buffer: Buffer,
+    rows: range,
+    holder: Source | Buffer,
+    words: View,
+    fields: Fields,
+) -> None:
+    """`words` hold the codes of `rows`, which start at a whole strip."""
+    policy, device, codes = layout.policy, buffer.device, layout.sections["codes"]
+    row_bytes = codes.size // layout.padded_shape[0]
+    target = codes._replace(slot="weight").narrow(0, rows.start * row_bytes, round_up(len(rows), STRIP) * row_bytes)
     if device.is_host:
-        values = fields.unpack(holder.fetch(words), (layout.n, layout.k)[fields.axis])
+        values = fields.unpack(holder.fetch(words), (len(rows), layout.k)[fields.axis])
         values = values[:, parameters.column_order] if fields.unsorted and layout.reordered else values
         invalid = values & 0x7F == 0x7F if policy.code == "fp8_e4m3" else values >= 1 << CODES[policy.code].bits
-        place = int(invalid.argmax()) if invalid.any() else None
-        buffer.write(0, packing.pack_codes(layout, values))
+        place = int(invalid.argmax()) if invalid.any() else _NO_PLACE
+        buffer.write(target.offset, packing.pack_codes(layout, values))
     else:
+        kernel, grid = (
+            Specialization.of("pack_codes", **layout.kernel_settings()),
+            Grid(target.size // 4 // _THREADS, _THREADS),
+        )
+        order, first_invalid = (
+            layout.section("order", "weight") if fields.unsorted else None,
+            View.dense("place", DType.UINT8, (8,)),
+        )
+        arrays, constants = (
+            [words, order, target, first_invalid],
+            integers([len(rows), layout.k, *fields.constants(words)]),
+        )
         report = Buffer(device, 8, "a report")
-        report.write(0, np.array(_NO_PLACE))
-        holder.run(lambda: _pack_program(layout, device, words, fields), {"weight": buffer, "place": report})
-        found = report.read().view(np.uint64)[0]
-        place = None if found == _NO_PLACE else int(found)
-    if place is not None:
+        report.write(0, np.array(_NO_PLACE, np.uint64))
+        holder.run(lambda: kernel_program(device, kernel, grid, arrays, constants), {"weight": buffer, "place": report})
+        place = int(report.read().view(np.uint64)[0])
+    if place != _NO_PLACE:
         fault = (
             "E4M3's NaN; a weight must be finite"
             if policy.code == "fp8_e4m3"
             else "above 15; pass one 4-bit code for each element"
         )
-        raise ArgumentError(f"codes{list(divmod(place, layout.k))} is {fault}")
+        raise ArgumentError(f"codes[{rows.start + place // layout.k}, {place % layout.k}] is {fault}")
+
+
+def assemble(layout: Format, parameters: Parameters, holder: Source | Buffer, codes: View) -> Buffer:
+    """A weight's buffer, on the device of the `holder` of its codes, which are one in a byte."""
+    buffer = buffer_with(layout, holder.device, parameters)
+    _pack_rows(layout, parameters, buffer, range(layout.n), holder, codes, ONE_A_BYTE)
+    return buffer
+
+
+def assemble_from_host(layout: Format, parameters: Parameters, words: Values, fields: Fields, device: Device) -> Buffer:
+    """The words go to the device as they are, a slice at a time, and are repacked there."""
+    rows_in_word = 1 if fields.axis else 8 * words.itemsize // fields.bits
+    step = STRIP * max(1, _SLICE_BYTES * rows_in_word // (STRIP * words[0].nbytes))
+    buffer, holder = (
+        buffer_with(layout, device, parameters),
+        Buffer(device, words[: step // rows_in_word].nbytes, "stored codes"),
+    )
+    for start in range(0, layout.n, step):
+        part, transposed = words[start // rows_in_word :][: step // rows_in_word], words.flags.f_contiguous
+        holder.write(0, lines := part.T if transposed else part)
+        view = View.dense(OWN, DType.INT32 if words.itemsize == 4 else DType.UINT8, lines.shape)
+        _pack_rows(
+            layout, parameters, buffer, range(layout.n)[start:][:step], holder, view.T if transposed else view, fields
+        )
     return buffer
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..dtypes import DType
 from ..ops.host import Values
 from ..policies import CODES, STRIP, Format
+from ..runtime.views import round_up
 from .ranges import largest_value, powers_to_fit_fp8
 
 Bytes = NDArray[np.uint8]
@@ -44,7 +45,8 @@ def _padded(array: Values, shape: tuple[int, ...]) -> Values:
 
 
 def pack_codes(layout: Format, codes: Bytes) -> Bytes:
-    padded = _padded(codes, layout.padded_shape)
+    """All the rows, or some that start at a whole strip."""
+    padded = _padded(codes, (round_up(len(codes), STRIP), layout.padded_shape[1]))
     if CODES[layout.policy.code].bits == 8:
         return padded.reshape(-1, 2, 8).mT.ravel()
     nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)

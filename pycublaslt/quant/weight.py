@@ -22,7 +22,7 @@ from . import assembly, transfers
 from .fields import ONE_A_BYTE, Fields
 from .packing import Packed, Parameters
 from .steps import Dequantize
-from .transfers import OWN, Buffer
+from .transfers import Buffer
 
 
 class Unpacked(NamedTuple):
@@ -75,13 +75,10 @@ class QuantizedWeight:
         device: Device,
         kind: str,
     ) -> "QuantizedWeight":
-        """From host arrays. The codes go to the device as a file has them, and are repacked there."""
+        """From host arrays, with the codes as a file has them."""
         parameters = assembly.checked_parameters(policy, shape, HOST, given)
-        layout, lines = assembly.format_for(policy, shape, parameters), words.T if words.flags.f_contiguous else words
-        holder = Buffer(device, words.nbytes, "a layer's stored codes")
-        holder.write(0, lines)
-        view = View.dense(OWN, DType.INT32 if words.itemsize == 4 else DType.UINT8, lines.shape)
-        buffer = assembly.assemble(layout, parameters, holder, view if lines is words else view.T, fields)
+        layout = assembly.format_for(policy, shape, parameters)
+        buffer = assembly.assemble_from_host(layout, parameters, words, fields, device)
         return cls(layout, buffer, parameters.global_scale, kind)
 
     @classmethod

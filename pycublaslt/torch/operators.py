@@ -168,7 +168,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
 forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
-def _is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing in torch would notice a call that bypasses its dispatcher, which costs as much as the call."""
     return (
         not torch.compiler.is_compiling()
@@ -201,6 +201,6 @@ def linear(
         raise UnsupportedError("forward-mode differentiation is not supported; use backward, or torch.nn.Linear")
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    if _is_unobserved(x, weight, bias):
+    if is_unobserved(x, weight, bias):
         return layer_for(weight, bias, options)(x, out_dtype=out_dtype)
     return forward_op(x, weight, bias, options, torch.is_grad_enabled(), out_dtype)[0]

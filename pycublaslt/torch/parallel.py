@@ -14,7 +14,7 @@ from ..policies import GROUP_SIZES
 from ..quant.weight import QuantizedWeight
 from ..request import count
 from ..runtime.views import ceil_div
-from . import operators
+from . import collectives, operators
 from .conversion import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .operators import Options
@@ -27,53 +27,6 @@ def default_sizes(size: int, ranks: int) -> list[int]:
     unit = GROUP_SIZES[0] if size % ranks and size >= ranks * GROUP_SIZES[0] else 1
     ends = [min(size, unit * (ceil_div(size, unit) * rank // ranks)) for rank in range(ranks + 1)]
     return [end - start for start, end in itertools.pairwise(ends)]
-
-
-def _summed(part: Tensor, group: Any) -> Tensor:
-    total = part.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-def _joined(part: Tensor, sizes: list[int], group: Any) -> Tensor:
-    padded = F.pad(part, (0, max(sizes) - part.shape[-1])).contiguous()
-    parts = padded.new_empty((len(sizes), *padded.shape))
-    dist.all_gather_into_tensor(parts.view(-1), padded.view(-1), group=group)
-    return torch.cat([parts[rank, ..., :size] for rank, size in enumerate(sizes)], dim=-1)
-
-
-class _Replicate(torch.autograd.Function):
-    """Every rank uses the same x in its own way, so their gradients add up."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, ctx.group), None
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
-        return _summed(part, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _Join(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, sizes: list[int], start: int, group: Any) -> Tensor:
-        ctx.columns = start, part.shape[-1]
-        return _joined(part, sizes, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return grad.narrow(-1, *ctx.columns), None, None, None
 
 
 def _copy(tensor: Tensor, like: Tensor, device: Any) -> nn.Parameter:
@@ -104,7 +57,11 @@ class _Parallel(nn.Module):
                 f"sizes: grouped columns cannot be cut exactly at {cuts}; give both layers of the pair sizes that "
                 f"are multiples of {GROUP_SIZES[0]}"
             )
-        self.group, self.start, self.length = group, sum(self.sizes[:rank]), self.sizes[rank]
+        self.rank, self.start, self.length = rank, sum(self.sizes[:rank]), self.sizes[rank]
+        self.group_name = (group or dist.group.WORLD).group_name
+
+    def _exchange(self, x: Tensor, kind: str) -> Tensor:
+        return collectives.exchange(x, kind, self.sizes, self.rank, self.group_name)
 
     def _part(self, layer: nn.Module, weight: Any, axis: int, device: Any, activated: bool) -> Linear:
         options = (
@@ -138,8 +95,8 @@ class ColumnParallelLinear(_Parallel):
             self.local.bias = _copy(layer.bias.narrow(0, self.start, self.length), layer.bias, device)
 
     def forward(self, input: Tensor) -> Tensor:
-        part = self.local(_Replicate.apply(input, self.group) if input.requires_grad else input)
-        return _Join.apply(part, self.sizes, self.start, self.group) if self.gather_output else part
+        part = self.local(self._exchange(input, "share"))
+        return self._exchange(part, "join") if self.gather_output else part
 
 
 class RowParallelLinear(_Parallel):
@@ -177,17 +134,14 @@ class RowParallelLinear(_Parallel):
     def _own_features(self, x: Tensor) -> Tensor:
         if x.shape[-1] != (expected := self.length if self.input_is_parallel else self.in_features):
             raise ArgumentError(f"input has shape {tuple(x.shape)}, but this rank takes {expected} features")
-        if self.input_is_parallel and self.columns is None:
-            return x
-        whole = _Join.apply(x, self.sizes, self.start, self.group) if self.input_is_parallel else x
-        whole = _Replicate.apply(whole, self.group) if whole.requires_grad else whole
-        return (
-            whole.narrow(-1, self.start, self.length) if self.columns is None else whole.index_select(-1, self.columns)
-        )
+        if self.columns is None:
+            return x if self.input_is_parallel else self._exchange(x, "split")
+        whole = self._exchange(x, "join") if self.input_is_parallel else x
+        return self._exchange(whole, "share").index_select(-1, self.columns)
 
     def forward(self, input: Tensor) -> Tensor:
         x = self._own_features(operators.autocast(input))
         part = self.local(x, out_dtype=torch.promote_types(x.dtype, torch.float32) if self.wide_sums else None)
-        total = _Sum.apply(part, self.group)
+        total = self._exchange(part, "sum")
         total = total if self.bias is None else total + self.bias
         return (_ACTIVATIONS[self.activation](total) if self.activation else total).to(x.dtype)
