@@ -42,7 +42,7 @@ struct Results {
         UNROLL for (u32 r = 0; r < ROWS; ++r) change(values[c][r], c, r);
     };
     each([&](float& value, u32 c, u32) {
-      value = value * FRAGMENT_GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
+      value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
     });
     with_activation(args.options.activation, [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
     each([&](float value, u32 c, u32 r) {

@@ -46,7 +46,7 @@ DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32
     UNROLL for (u32 s = 0; s < SLABS; ++s) {
       const u32 at = w_slot + ZEROS_AT + (s * GROUPS + group) * 16 + row * 2;
       const u32 zeros = !ZERO_POINTS ? 0 : GROUP ? shared_at<u16>(at) : operands.row_zeros[s];
-      UNROLL for (u32 half = 0; half < 2; ++half) minus_zero[s][half] = minus_zero_pair(zeros, half);
+      UNROLL for (u32 half = 0; half < 2; ++half) minus_zero[s][half] = Code::minus_zero(zeros, half);
     }
     UNROLL for (u32 step = group * SPAN / 16; step < (group + 1) * SPAN / 16; ++step) {
       if (step % 2 == 0) UNROLL for (u32 t = 0; t < M_TILES; ++t) operands.load_x(b[t], t, x_slot, step);
@@ -54,8 +54,7 @@ DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32
         operands.load_codes(words[s], s, w_slot, step);
         u32 a[4];
         UNROLL for (u32 i = 0; i < 4; ++i)
-          a[i] = CODE_BITS == 4 ? nibble_pair(words[s][step % 4], i, minus_zero[s][i % 2])
-                                : byte_pair(words[s][step % 2 * 2 + i % 2], i / 2, minus_zero[s][i % 2]);
+          a[i] = Code::pair(words[s][CODE_BITS == 4 ? step % 4 : step % 2 * 2 + i % 2], i, minus_zero[s][i % 2]);
         UNROLL for (u32 t = 0; t < M_TILES; ++t) mma(GROUP ? unscaled[s][t] : sums[s][t], a, b[t] + step % 2 * 2);
       }
     }

@@ -18,13 +18,6 @@ struct Arguments {
   Matrix matrix;
 };
 
-DEVICE float code_value(u32 code, u32 zero) {
-  if (INTEGER_CODES) return __uint_as_float(0x4b000000 | code) - __uint_as_float(0x4b000000 | zero);  // a conversion is slower
-  // Put the fields in a half's places; the product mends the exponent's bias.
-  if (CODE == FP8_E4M3) return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8f;
-  return float(__ushort_as_half((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_constant__ Arguments args) {
   const u32 runs = ceil_div(args.matrix.columns, RUN), chunks = args.chunks;
   const u32 thread = blockIdx.x * THREADS + threadIdx.x, pair = thread / runs, run = thread - pair * runs;
@@ -47,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_co
         if (!REORDERED) place.word += i / 2 * (CODE_BITS == 4 ? 4 : 1), place.bit += i % 2 * 16;
         const u64 group = group_place(row, column, chunks);
         const u32 code = args.codes[place.word] >> place.bit & ((1 << CODE_BITS) - 1);
-        float value = code_value(code, ZERO_POINTS ? args.zeros[group] : FIXED_ZERO);
+        float value = Code::value(code, ZERO_POINTS ? args.zeros[group] : Code::FIXED_ZERO);
         if (GROUP) value *= float(args.scales[group]);
         values[half][i] = int(i) < (out_row + half * 8 < u32(args.rows) ? width : 0) ? value * factor : 0;
       }

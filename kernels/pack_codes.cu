@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
     const u32 column = first_column + (CODE_BITS == 8 ? i % 2 * 8 + i / 2 : i / 2 % 2 * 8 + i / 4);
     if (row >= args.n || column >= args.k) continue;
     const u32 code = args.fields.read(args.codes, row, args.column_order ? args.column_order[column] : column);
-    if (code >> CODE_BITS || (CODE == FP8_E4M3 && (code & 0x7f) == 0x7f)) atomicMin(args.first_invalid, row * args.k + column);
+    if (code >> CODE_BITS || !Code::is_finite(code)) atomicMin(args.first_invalid, row * args.k + column);
     packed |= code << i * CODE_BITS;
   }
   args.packed[word] = packed;

@@ -10,18 +10,13 @@
 //   factors      [N] floats: a row's scale, and the global one
 //   units        [N] floats, with groups: the factor times the least power of two in which the row fits E4M3
 //
-// Settings: CODE, GROUP (columns for each scale, or 0 for a whole row), SCALE_T, ZERO_POINTS and FACTORS.
+// Settings: those of codes.cuh, GROUP (columns for each scale, or 0 for a whole row), SCALE_T, ZERO_POINTS and FACTORS.
 #pragma once
-#include "numbers.cuh"
-
-enum Code { INT4, INT8, FP8_E4M3, FP4_E2M1 };  // as in pycublaslt/policies.py
+#include "codes.cuh"
 
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 constexpr u32 STRIP = 64, CHUNK = 128;
-constexpr u32 CODE_BITS = CODE == INT4 || CODE == FP4_E2M1 ? 4 : 8;
-constexpr bool INTEGER_CODES = CODE == INT4 || CODE == INT8;
-constexpr u32 FIXED_ZERO = INTEGER_CODES ? 1 << (CODE_BITS - 1) : 0;
 
 // Where a code is: its 32-bit word, and its first bit there.
 struct CodePlace {

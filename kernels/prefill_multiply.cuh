@@ -8,7 +8,7 @@ constexpr u32 BATCH = 2;  // steps that are converted together, while the batch 
 constexpr u32 SLICES = STAGE_K / 16, STEP_SLICES = STEP_K / 16;
 // Nothing may write a batch's A registers until its previous use has been waited for; ptxas does not check that. So
 // codes that need no conversion are loaded batch by batch.
-constexpr bool CODES_ARE_OPERANDS = FP8 && CODE == FP8_E4M3 && !SCALES_WEIGHTS;
+constexpr bool CODES_ARE_OPERANDS = FP8 && Code::IS_E4M3 && !SCALES_WEIGHTS;
 static_assert(STEPS % (2 * BATCH) == 0, "two sets of A registers alternate within a stage");
 
 // A thread's part of one strip in one slot.

@@ -5,7 +5,7 @@
 
 constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
 constexpr float TOP = (1 << CODE_BITS) - 1;
-constexpr float STEPS = ZERO_POINTS ? TOP : CODE == FP8_E4M3 ? 448 : CODE == FP4_E2M1 ? 6 : FIXED_ZERO - 1;
+constexpr float STEPS = ZERO_POINTS ? TOP : Code::LARGEST;
 
 struct Arguments {
   const char* source;
@@ -26,14 +26,6 @@ DEVICE SCALE_T rounded_scale(float exact) {
     memcpy(&scale, &bits, sizeof(scale));
   }
   return scale;
-}
-
-DEVICE u32 encode(float steps, float zero) {
-  if (INTEGER_CODES) return min(max(rintf(steps) + zero, 0.0f), TOP);
-  if (CODE == FP8_E4M3) return __nv_fp8_e4m3(steps).__x;
-  // E2M1 has steps of 0.5 up to 2, of 1 up to 4, then 6. Ties go to the even code.
-  const float size = min(abs(steps), 6.0f);
-  return u32(size < 2 ? rintf(2 * size) : size < 4 ? rintf(size) + 2 : rintf(size / 2) + 4) | __float_as_uint(steps) >> 31 << 3;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __grid_constant__ Arguments args) {
@@ -57,10 +49,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
   }
   const SCALE_T stored = rounded_scale(ZERO_POINTS ? above / STEPS + below / STEPS : max(above, below) / STEPS);
   const float scale = float(stored) == 0 ? 1 : float(stored);
-  const float zero = ZERO_POINTS ? min(rintf(below / scale), TOP) : FIXED_ZERO;
+  const float zero = ZERO_POINTS ? min(rintf(below / scale), TOP) : Code::FIXED_ZERO;
   if (threadIdx.x % TEAM == 0 && row < args.n) {
     args.scales[group] = stored;
     if (ZERO_POINTS) args.zeros[group] = zero;
   }
-  for (int column = first; column < end; column += TEAM) args.codes[row * args.k + column] = encode(value(column) / scale, zero);
+  for (int column = first; column < end; column += TEAM) args.codes[row * args.k + column] = Code::encode(value(column) / scale, zero);
 }

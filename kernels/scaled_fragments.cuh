@@ -8,19 +8,20 @@
 
 constexpr bool SCALES_SUMS = PROMOTE && GROUP == CHUNK;
 constexpr bool SCALES_WEIGHTS = GROUP && !SCALES_SUMS;
-static_assert(!FP8 || (FP16 && CODE != INT8), "weights pass through float16 on their way to E4M3");
+static_assert(!FP8 || FP16, "weights pass through float16 on their way to E4M3");
 
 // The bfloat16 with bits b <= 255 is b * 2^-133, so a masked code is a number already, and one FMA gives
 // (code - 8) * scale. The slope would overflow without a factor of 2^-8.
-constexpr bool ONE_FMA = SCALES_WEIGHTS && CODE == INT4 && !FP16 && same<SCALE_T, __nv_bfloat16> && !ZERO_POINTS && !FACTORS;
+constexpr bool ONE_FMA = SCALES_WEIGHTS && Code::IS_INTEGER && CODE_BITS == 4 && !FP16 && same<SCALE_T, __nv_bfloat16> &&
+                         !ZERO_POINTS && !FACTORS;
 // Rounding a wider scale to bfloat16 would double the error, so it is applied in two parts.
 constexpr bool TWO_PARTS = !FP16 && (same<SCALE_T, float> || same<SCALE_T, __half>);
 // Float16 has too short a range for the group's scale alone, so the row's factor goes in too; for E4M3, over its unit.
 constexpr bool INCLUDES_FACTOR = SCALES_WEIGHTS && FP16;
 
 // How many times too small the tensor cores see the weights.
-constexpr float WEIGHT_GAIN = ONE_FMA ? 0x1p8f : INCLUDES_FACTOR ? 1 : !FP8 ? FRAGMENT_GAIN
-                            : CODE == INT4 ? 0x1p9f : CODE == FP4_E2M1 ? 0x1p6f : 1;
+constexpr float WEIGHT_GAIN = ONE_FMA ? 0x1p8f : INCLUDES_FACTOR ? 1 : !FP8 ? Code::GAIN : Code::E4M3_GAIN;
+constexpr float GAIN_IN_SCALE = INCLUDES_FACTOR ? Code::GAIN / (1 << Code::GAIN_BEFORE_SCALE) : 1;
 
 DEVICE u32 mul_pair(u32 a, u32 b) {
   asm("mul.rn." PTX_HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -53,9 +54,9 @@ struct Group {
   u32 zeros[2];
 
   DEVICE void load(const u8* scales, const u8* zero_points, float2 row_factors) {
-    const u32 two_zeros = ZERO_POINTS ? *reinterpret_cast<const u16*>(zero_points) : FIXED_ZERO * 0x101;
+    const u32 two_zeros = ZERO_POINTS ? *reinterpret_cast<const u16*>(zero_points) : Code::FIXED_ZERO * 0x101;
     UNROLL for (u32 half = 0; half < 2; ++half)
-      zeros[half] = FP8 && !SCALES_WEIGHTS ? __byte_perm(two_zeros, 0, half * 0x1111) : minus_zero_pair(two_zeros, half);
+      zeros[half] = FP8 && !SCALES_WEIGHTS ? __byte_perm(two_zeros, 0, half * 0x1111) : Code::minus_zero(two_zeros, half);
     if (!SCALES_WEIGHTS) return;
     if (ONE_FMA) {
       const u32 pair = *reinterpret_cast<const u32*>(scales);
@@ -65,7 +66,7 @@ struct Group {
     }
     float2 wide = scale_pair(scales);
     if (INCLUDES_FACTOR) wide = {wide.x * row_factors.x, wide.y * row_factors.y};
-    if (FP16 && CODE == FP8_E4M3) wide = {wide.x * FRAGMENT_GAIN, wide.y * FRAGMENT_GAIN};
+    if (GAIN_IN_SCALE != 1) wide = {wide.x * GAIN_IN_SCALE, wide.y * GAIN_IN_SCALE};
     slopes = to_pair(wide);
     if (TWO_PARTS) offsets = to_pair({wide.x - __uint_as_float(slopes << 16), wide.y - __uint_as_float(slopes & 0xffff0000)});
   }
@@ -74,9 +75,9 @@ struct Group {
   DEVICE u32 pair(u32 word, u32 i) const {
     const u32 half = i % 2;
     if (ONE_FMA) return fma_pair(word >> i / 2 * 8 & 0x000f000f << 4 * half, both(slopes, half), both(offsets, half));
-    u32 exact = CODE_BITS == 4 ? nibble_pair(word, i, zeros[half]) : byte_pair(word, i / 2, zeros[half]);
+    u32 exact = Code::pair(word, i, zeros[half]);
     if (!SCALES_WEIGHTS) return exact;
-    if (FP16 && CODE == FP4_E2M1) exact = mul_pair(exact, power_pair(14));  // the scale could not hold this gain
+    if (Code::GAIN_BEFORE_SCALE) exact = mul_pair(exact, power_pair(Code::GAIN_BEFORE_SCALE));
     return TWO_PARTS ? fma_pair(exact, both(slopes, half), mul_pair(exact, both(offsets, half))) : mul_pair(exact, both(slopes, half));
   }
 
@@ -86,11 +87,6 @@ struct Group {
       const u32 regrouped = __byte_perm(word, 0, 0x3120);  // so that each pair has the two codes that become neighbours
       return to_e4m3(pair(regrouped, half), pair(regrouped, half + 2));
     }
-    if (CODE == FP8_E4M3) return word;
-    if (CODE == FP4_E2M1) return insert<0x1c1c1c1c>(half ? word >> 2 : word << 2, word << (half ? 0 : 4) & 0x80808080);
-    // The E4M3 with bits b <= 15 is b * 2^-9, so an integer needs only its sign and magnitude.
-    const u32 codes = word >> 4 * half & 0x0f0f0f0f;
-    const u32 signs = ZERO_POINTS ? zeros[half] + 0x7f7f7f7f - codes : ~(word << (half ? 0 : 4));
-    return signs & 0x80808080 | __vabsdiffu4(codes, zeros[half]);
+    return Code::e4m3(word, half, zeros[half]);
   }
 };

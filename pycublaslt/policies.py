@@ -3,7 +3,11 @@
 import functools
 import numbers
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
 
 from .dtypes import DType
 from .errors import ArgumentError, flag
@@ -12,13 +16,27 @@ from .runtime.views import View, ceil_div, round_up
 
 
 class Code(NamedTuple):
+    header: str  # in kernels/; codes.cuh says what it defines
     bits: int
     largest: int  # magnitude, without a zero point
     zero: int | None = None  # the fixed zero point of an integer code
+    float_type: Any = None  # whose bits any other code is
+    least: float = 1  # the least magnitude that must survive a rounding of the weight to FP16
+    takes_fp8: bool = True  # whether E4M3 holds each code exactly, so that FP8 activations can multiply it
+
+    def are_valid(self, codes: NDArray[Any]) -> NDArray[np.bool_]:
+        every = np.arange(256, dtype=np.uint8)
+        finite = np.isfinite(every.view(self.float_type or np.uint8).astype(np.float32))
+        return (finite & (np.arange(256) >> self.bits == 0))[codes]
 
 
-# Numbered in this order in the kernels.
-CODES = {"int4": Code(4, 7, 8), "int8": Code(8, 127, 128), "fp8_e4m3": Code(8, 448), "fp4_e2m1": Code(4, 6)}
+# Saved checkpoints hold their positions, so new ones go last.
+CODES = {
+    "int4": Code("codes_integer", 4, 7, zero=8),
+    "int8": Code("codes_integer", 8, 127, zero=128, takes_fp8=False),
+    "fp8_e4m3": Code("codes_e4m3", 8, 448, float_type=ml_dtypes.float8_e4m3fn, least=16),
+    "fp4_e2m1": Code("codes_e2m1", 4, 6, float_type=ml_dtypes.float4_e2m1fn, least=0.5),
+}
 GROUP_SIZES = (16, 32, 64, 128)
 SCALE_TYPES = (DType.FP32, DType.FP16, DType.BF16, DType.FP8_E4M3)
 
@@ -68,9 +86,8 @@ class QuantPolicy:
         return not self.zero_points
 
     @property
-    def takes_fp8(self) -> bool:
-        """Whether it can be multiplied by FP8 activations. E4M3 would keep only half of an INT8 code's bits."""
-        return self.code != "int8"
+    def _code(self) -> Code:
+        return CODES[self.code]
 
     def groups(self, k: int) -> int:
         return ceil_div(k, self.group_size) if self.group_size else 1
@@ -138,11 +155,11 @@ class Format:
         (rows, columns), policy, layout = self.padded_shape, self.policy, ScratchLayout()
         records = rows * policy.groups(columns)
         sizes = {
-            "codes": (DType.UINT8, rows * columns * CODES[policy.code].bits // 8),
+            "codes": (DType.UINT8, rows * columns * policy._code.bits // 8),
             "scales": (self.scale_type, records),
             "zeros": (DType.UINT8, records * policy.zero_points),
             "factors": (DType.FP32, rows * (self.has_global_scale or not policy.group_size)),
-            "units": (DType.FP32, rows * (bool(policy.group_size) and policy.takes_fp8)),
+            "units": (DType.FP32, rows * (bool(policy.group_size) and policy._code.takes_fp8)),
             "order": (DType.INT32, columns * self.reordered),  # the column that each stored one stands for
             "stored_at": (DType.INT32, columns * self.reordered),  # its inverse
         }
@@ -175,7 +192,8 @@ class Format:
 
 def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:
     return {
-        "code": list(CODES).index(policy.code),
+        "code_header": policy._code.header,
+        "code_bits": policy._code.bits,
         "group": policy.group_size or 0,
         "scale_t": scale_type.kernel_name,
         "zero_points": policy.zero_points,

@@ -128,9 +128,9 @@ def make_problem(views: Mapping[str, View], device: Device, request: Request) ->
 
 
 def check_precision_suits(asked: Precision, policy: QuantPolicy) -> None:
-    if asked is Precision.FP8 and not policy.takes_fp8:
+    if asked is Precision.FP8 and not policy._code.takes_fp8:
         raise UnsupportedError(
-            'precision: "fp8" would round int8 codes to 4 significant bits; leave it out, or use lt.PerChannelFp8()'
+            f'precision: "fp8" would round {policy.code} codes to E4M3; leave it out, or use lt.PerChannelFp8()'
         )
 
 

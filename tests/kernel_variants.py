@@ -19,11 +19,17 @@ SCALE = ["Absent", "float"]
 
 QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "packed": (0, 1), "bytewise": (0, 1)}
 
-WEIGHT = {"code": range(4), "group": (0, 16, 32, 64, 128), "scale_t": FLOATS, "zero_points": (0, 1), "factors": (0, 1)}
+WEIGHT = {
+    "code": list(CODES),
+    "group": (0, 16, 32, 64, 128),
+    "scale_t": FLOATS,
+    "zero_points": (0, 1),
+    "factors": (0, 1),
+}
 
 SETTINGS = {
     "pack_codes": WEIGHT,
-    "unpack_codes": {"code": range(4), "group": (0,), "scale_t": ["float"]},
+    "unpack_codes": {"code": list(CODES), "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
     | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "packed": (0, 1), "bytewise": (0,)},
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
@@ -106,8 +112,8 @@ def decode_variant(arch, code, group, scale_type, zero_points, activations, rows
 def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows):
     policy = QuantPolicy(code, group, zero_points and "int" in code)
     layout = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
-    promote = products == "promoted" and policy.takes_fp8
-    activations = dtype("fp8_e4m3" if promote else products if policy.takes_fp8 or "16" in products else "bf16")
+    promote = products == "promoted" and policy._code.takes_fp8
+    activations = dtype("fp8_e4m3" if promote else products if policy._code.takes_fp8 or "16" in products else "bf16")
     arithmetic = Arithmetic(layout, activations, promote)
     tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
     return prefill.specialization(arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling)
@@ -119,4 +125,6 @@ def variants(name, architectures):
     rows = covering({"arch": architectures, **SETTINGS[name]})
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
+    for row in (row for row in rows if "code" in row):
+        row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
     return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]

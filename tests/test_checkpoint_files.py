@@ -188,7 +188,7 @@ def test_values_that_are_not_finite_and_a_lost_config(backend, tmp_path, monkeyp
     monkeypatch.setattr("pycublaslt.quant.assembly._SLICE_BYTES", 1)
     parts, settings, _ = fp8(80, 256)
     parts["weight"].view(np.uint8)[73, 200] = 0xFF
-    with pytest.raises(lt.CheckpointError, match=r"model.safetensors: a: codes\[73, 200\] is E4M3's NaN"):
+    with pytest.raises(lt.CheckpointError, match=r"model.safetensors: a: codes\[73, 200\] is a NaN"):
         lt.load_checkpoint(write(tmp_path, named("a", parts), settings), backend.device)["a"]
     refuses(write(tmp_path, named("a", parts)), "has no quantization_config")
     parts, settings, _ = awq(16, 256)

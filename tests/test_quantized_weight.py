@@ -155,7 +155,7 @@ FP8_PARTS = random_codes(FP8, 6, 70, "fp32") | {"policy": FP8}
     ("parts", "message"),
     [
         (PARTS | {"codes": changed(PARTS["codes"], (4, 69), 16)}, r"codes\[4, 69\] is above 15"),
-        (FP8_PARTS | {"codes": changed(FP8_PARTS["codes"], (2, 3), 0xFF)}, r"codes\[2, 3\] is E4M3's NaN"),
+        (FP8_PARTS | {"codes": changed(FP8_PARTS["codes"], (2, 3), 0xFF)}, r"codes\[2, 3\] is a NaN"),
         (PARTS | {"codes": PARTS["codes"].astype(np.int8)}, "adding 8"),
         (PARTS | {"codes": PARTS["codes"][None]}, "one matrix"),
         (PARTS | {"scales": PARTS["scales"][:, :2]}, r"scales has shape \(6, 2\).*\(6, 3\)"),

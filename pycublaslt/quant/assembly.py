@@ -10,7 +10,7 @@ from .. import dtypes
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..ops.host import Values
-from ..policies import CODES, SCALE_TYPES, SIZE_LIMIT, STRIP, Format, QuantPolicy, Ranges
+from ..policies import SCALE_TYPES, SIZE_LIMIT, STRIP, Format, QuantPolicy, Ranges
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernels import Grid, integers, kernel_program
@@ -63,10 +63,10 @@ def codes_source(policy: QuantPolicy, codes: Array) -> Source:
     if not isinstance(policy, QuantPolicy):
         raise ArgumentTypeError(f"policy: got {policy!r}; pass a QuantPolicy, such as lt.PerGroupInt4()")
     if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu" and codes.itemsize > 1:
-        codes = _small_integers("codes", codes, 1 << CODES[policy.code].bits).astype(np.uint8)
+        codes = _small_integers("codes", codes, 1 << policy._code.bits).astype(np.uint8)
     source = Source("codes", codes)
-    dtype, zero = source.view.dtype, CODES[policy.code].zero
-    if dtype is not DType.UINT8 and not (dtype is DType.FP8_E4M3 and policy.code == "fp8_e4m3"):
+    dtype, zero = source.view.dtype, policy._code.zero
+    if dtype is not DType.UINT8 and dtype.numpy.type is not policy._code.float_type:
         remedy = f"uint8, adding {zero} to signed values" if zero else "their bits as uint8"
         raise ArgumentTypeError(f"codes is {dtype}; pass {remedy}")
     return source
@@ -92,7 +92,7 @@ def checked_parameters(
             f"zero_points: {policy} {'needs them' if policy.zero_points else 'has none'}; change one or the other"
         )
     if policy.zero_points:
-        zero_points = _small_integers("zero_points", zero_points, 1 << CODES[policy.code].bits)
+        zero_points = _small_integers("zero_points", zero_points, 1 << policy._code.bits)
         zero_points = by_group("zero_points", zero_points).astype(np.uint8)
     if column_order is not None:
         column_order = _small_integers("column_order", column_order, k).astype(np.int32)
@@ -146,7 +146,7 @@ def _pack_rows(
     if device.is_host:
         values = fields.unpack(holder.fetch(words), (len(rows), layout.k)[fields.axis])
         values = values[:, parameters.column_order] if fields.unsorted and layout.reordered else values
-        invalid = values & 0x7F == 0x7F if policy.code == "fp8_e4m3" else values >= 1 << CODES[policy.code].bits
+        invalid = ~policy._code.are_valid(values)
         place = int(invalid.argmax()) if invalid.any() else _NO_PLACE
         buffer.write(target.offset, packing.pack_codes(layout, values))
     else:
@@ -168,8 +168,8 @@ def _pack_rows(
         place = int(report.read().view(np.uint64)[0])
     if place != _NO_PLACE:
         fault = (
-            "E4M3's NaN; a weight must be finite"
-            if policy.code == "fp8_e4m3"
+            "a NaN; a weight must be finite"
+            if policy._code.bits == 8
             else "above 15; pass one 4-bit code for each element"
         )
         raise ArgumentError(f"codes[{rows.start + place // layout.k}, {place % layout.k}] is {fault}")

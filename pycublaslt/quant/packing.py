@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..ops.host import Values
-from ..policies import CODES, STRIP, Format
+from ..policies import STRIP, Format
 from ..runtime.views import round_up
 from .ranges import largest_value, powers_to_fit_fp8
 
 Bytes = NDArray[np.uint8]
-FLOAT_CODES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp4_e2m1": ml_dtypes.float4_e2m1fn}
 
 # A row is (strip, slab, upper 8, lane / 4), and a column (tile, step, upper 8, lane % 4, pair). Packed, a word's eight
 # codes are (pair, upper 8 columns, upper 8 rows).
@@ -47,7 +45,7 @@ def _padded(array: Values, shape: tuple[int, ...]) -> Values:
 def pack_codes(layout: Format, codes: Bytes) -> Bytes:
     """All the rows, or some that start at a whole strip."""
     padded = _padded(codes, (round_up(len(codes), STRIP), layout.padded_shape[1]))
-    if CODES[layout.policy.code].bits == 8:
+    if layout.policy._code.bits == 8:
         return padded.reshape(-1, 2, 8).mT.ravel()
     nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)
     return (nibbles[..., 0] | nibbles[..., 1] << 4).ravel()
@@ -94,7 +92,7 @@ class Packed(NamedTuple):
 
     def codes(self, strips: Any = slice(None)) -> Bytes:
         packed, columns = self._strips("codes", strips), self.layout.padded_shape[1]
-        if CODES[self.layout.policy.code].bits == 4:
+        if self.layout.policy._code.bits == 4:
             nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, 4, 8, 4, 4, 2, 2, 2)
             packed = nibbles.transpose(np.argsort(_NIBBLE_ORDER))
         else:
@@ -118,10 +116,10 @@ class Packed(NamedTuple):
             return records.repeat(policy.group_size, axis=1)[:, : layout.k] if policy.group_size else records
 
         codes = self.codes(strips)[picked]
-        if policy.code in FLOAT_CODES:
-            values = codes.view(FLOAT_CODES[policy.code]).astype(np.float32)
+        if policy._code.float_type:
+            values = codes.view(policy._code.float_type).astype(np.float32)
         else:
-            values = codes - (spread("zeros") if policy.zero_points else np.float32(CODES[policy.code].zero))
+            values = codes - (spread("zeros") if policy.zero_points else np.float32(policy._code.zero))
         if policy.group_size:
             values *= spread("scales")
         if "factors" in layout.sections:
@@ -137,9 +135,9 @@ def sample_sections(layout: Format, length: int) -> dict[str, Values]:
     noise = generator.integers(256, size=length, dtype=np.uint8)
     identity = np.minimum(np.arange(layout.padded_shape[1] * layout.reordered), layout.k - 1)
     patterns = {
-        "codes": noise & 0xFE if policy.code == "fp8_e4m3" else noise,  # no NaN
+        "codes": noise * policy._code.are_valid(noise >> 8 - policy._code.bits),
         "scales": scales,
-        "zeros": noise >> (8 - CODES[policy.code].bits),
+        "zeros": noise >> (8 - policy._code.bits),
         "factors": np.ones(1) if policy.group_size else scales,
         "units": powers_to_fit_fp8(policy, scales[None]),
         "order": identity,

@@ -16,13 +16,12 @@ from .weight import QuantizedWeight
 VERSION = 1
 REQUIRED = ("format", "codes", "scales")
 NAMES = (*REQUIRED, "zero_points", "column_order", "global_scale")
-_CODES = ("int4", "int8", "fp8_e4m3", "fp4_e2m1")  # their positions are stored, so new ones go last
 
 
 def to_arrays(weight: QuantizedWeight) -> dict[str, Values]:
     policy = weight.policy
-    codes, (scales, zero_points, column_order, global_scale) = weight._on_host(8 // CODES[policy.code].bits)
-    header = [VERSION, _CODES.index(policy.code), policy.group_size or 0, policy.zero_points, *weight.shape]
+    codes, (scales, zero_points, column_order, global_scale) = weight._on_host(8 // policy._code.bits)
+    header = [VERSION, list(CODES).index(policy.code), policy.group_size or 0, policy.zero_points, *weight.shape]
     header += [column_order is not None, global_scale is not None]
     factor = None if global_scale is None else np.array([global_scale], np.float32)
     arrays = zip(NAMES, (np.array(header, np.int32), codes, scales, zero_points, column_order, factor))
@@ -35,14 +34,14 @@ def from_arrays(arrays: Mapping[str, Values], device: Device, kind: str = "forei
     header = arrays["format"].ravel().tolist() if arrays["format"].dtype == np.int32 else []
     if header[:1] > [VERSION]:
         raise ArgumentError(f"its format is version {header[0]}, and this release reads {VERSION}; upgrade pycublaslt")
-    if len(header) != 8 or header[0] != VERSION or not 0 <= header[1] < len(_CODES):
+    if len(header) != 8 or header[0] != VERSION or not 0 <= header[1] < len(CODES):
         raise ArgumentError(f"format is {arrays['format']}, which describes no weight")
     _, code, group_size, zero_points, n, k, *present = header
     for name, expected in zip(NAMES[-2:], present):
         if (name in arrays) != bool(expected):
             raise ArgumentError(f"{name} is {'missing' if expected else 'present'}, against what format says")
-    policy, codes = QuantPolicy(_CODES[code], group_size or None, bool(zero_points)), arrays["codes"]
-    fields = Fields(CODES[policy.code].bits)
+    policy, codes = QuantPolicy(list(CODES)[code], group_size or None, bool(zero_points)), arrays["codes"]
+    fields = Fields(policy._code.bits)
     if codes.shape != (shape := (n, ceil_div(k * fields.bits, 8))) or codes.dtype != np.uint8:
         raise ArgumentError(f"codes is {codes.dtype} {codes.shape}; for {policy} it must be uint8 {shape}")
     parameters = Parameters(arrays["scales"], *map(arrays.get, NAMES[3:]))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..ops.host import Values
 from ..ops.steps import is_bytewise
-from ..policies import CODES, NoWeightQuant, QuantPolicy, policy_settings
+from ..policies import NoWeightQuant, QuantPolicy, policy_settings
 from ..request import check_type
 from ..runtime.compiler import Specialization
 from ..runtime.kernels import Grid, integers, kernel_program
@@ -16,7 +16,7 @@ from ..runtime.operands import Array
 from ..runtime.programs import Program, ScratchLayout
 from ..runtime.views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
-from .packing import FLOAT_CODES, Parameters
+from .packing import Parameters
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
@@ -32,7 +32,7 @@ def _rounded_scales(exact: Values, scale_type: DType) -> Values:
 
 
 def _quantize_rows(rows: Values, policy: QuantPolicy, scale_type: DType) -> tuple[Values, Values, Values]:
-    code, (n, k) = CODES[policy.code], rows.shape
+    code, (n, k) = policy._code, rows.shape
     top = np.float32((1 << code.bits) - 1)
     groups = np.zeros((n, policy.groups(k), policy.group_size or k), np.float32)
     groups.reshape(n, -1)[:, :k] = rows
@@ -41,8 +41,8 @@ def _quantize_rows(rows: Values, policy: QuantPolicy, scale_type: DType) -> tupl
     scales = _rounded_scales(exact, scale_type)
     divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
     zeros = np.minimum(np.rint(below / divisors), top) if policy.zero_points else np.full_like(below, code.zero or 0)
-    if policy.code in FLOAT_CODES:
-        codes = np.clip(groups / divisors, -code.largest, code.largest).astype(FLOAT_CODES[policy.code]).view(np.uint8)
+    if code.float_type:
+        codes = np.clip(groups / divisors, -code.largest, code.largest).astype(code.float_type).view(np.uint8)
     else:
         codes = np.clip(np.rint(groups / divisors) + zeros, 0, top).astype(np.uint8)
     return codes.reshape(n, -1)[:, :k], scales[..., 0], zeros[..., 0].astype(np.uint8)

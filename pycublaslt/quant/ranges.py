@@ -5,7 +5,7 @@ import numpy as np
 from .. import dtypes
 from ..dtypes import DType
 from ..ops.host import Values
-from ..policies import CODES, QuantPolicy, Ranges
+from ..policies import QuantPolicy, Ranges
 
 _USUAL_SCALES = (2.0**-70, 8.0)  # the prefill kernel multiplies one by up to 2^125, and sums by as little as 2^-18
 _USUAL_GLOBAL_SCALES = (2.0**-30, 2.0**30)
@@ -14,7 +14,7 @@ _WIDEST_SPREAD = 2.0**10  # beyond it, a row's smallest groups would fall among 
 
 def largest_value(policy: QuantPolicy) -> int:
     """The largest magnitude that a code can stand for, before scaling."""
-    code = CODES[policy.code]
+    code = policy._code
     return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest
 
 
@@ -30,12 +30,12 @@ def row_extremes(scales: Values) -> tuple[Values, Values]:
 def ranges_of(policy: QuantPolicy, scales: Values, global_scale: float | None) -> Ranges:
     factor, (row_least, row_largest) = abs(global_scale or 1), row_extremes(scales)
     least, largest = row_least.min() * factor, row_largest.max() * factor
-    # Below FP16's normal range, only multiples of an FP16 scale are exact. FP8 codes under 16 are too small to count.
-    exact = dtypes.dtype(scales.dtype) is DType.FP16 and factor == 1 and CODES[policy.code].zero is not None
-    least_code = {"fp8_e4m3": 16, "fp4_e2m1": 0.5}.get(policy.code, 1)
+    # Below FP16's normal range, only multiples of an FP16 scale are exact.
+    exact = dtypes.dtype(scales.dtype) is DType.FP16 and factor == 1 and policy._code.zero is not None
     return Ranges(
         fits_fp16=bool(
-            largest * largest_value(policy) <= DType.FP16.max and (exact or least * least_code >= DType.FP16.tiny)
+            largest * largest_value(policy) <= DType.FP16.max
+            and (exact or least * policy._code.least >= DType.FP16.tiny)
         ),
         usual=bool(
             _USUAL_SCALES[0] <= least

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from ..policies import CHUNK, CODES, Format
+from ..policies import CHUNK, Format
 from ..runtime.devices import Device
 from ..runtime.views import ceil_div, round_up
 
@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
         return ceil_div(n, 16 * self.slabs * self.warps_n) * self.split
 
     def shared_bytes(self, layout: Format) -> int:
-        bits = CODES[layout.policy.code].bits
+        bits = layout.policy._code.bits
         groups = CHUNK // layout.policy.group_size if layout.policy.group_size else 0
         records = groups * 16 * (layout.scale_type.itemsize + layout.policy.zero_points)
         weight_slot = round_up(self.slabs * (256 * bits + records), 128)
@@ -84,7 +84,7 @@ _NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
 def _narrow_blocks(layout: Format, device: Device) -> Iterator[Tiling]:
     """With one row, x is too small to be worth sharing, so there are many blocks of one slab or two."""
     slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
-    rules = _NARROW_RULES[CODES[layout.policy.code].bits]
+    rules = _NARROW_RULES[layout.policy._code.bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
     for slabs, teams, depth in (rule, *(shape for table in _NARROW_RULES.values() for *_, shape in table)):
         yield Tiling(1, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
@@ -102,7 +102,7 @@ def _splits(layout: Format, device: Device) -> tuple[int, ...]:
     if slabs_each > 2.5:
         return (1, 2) if slabs_each > 5 else (2, 4)
     balanced = slabs_each < 1.5 or _block_slabs(layout, device, 4) <= 2 * _block_slabs(layout, device, 2)
-    return (4, 2) if balanced or (CODES[layout.policy.code].bits == 4 and layout.k > 40 * CHUNK) else (2, 4)
+    return (4, 2) if balanced or (layout.policy._code.bits == 4 and layout.k > 40 * CHUNK) else (2, 4)
 
 
 def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:

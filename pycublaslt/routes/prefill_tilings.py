@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..policies import CHUNK, CODES, STRIP, Format
+from ..policies import CHUNK, STRIP, Format
 from ..runtime.devices import Device
 from ..runtime.views import ceil_div, round_up
 
@@ -27,7 +27,7 @@ class Arithmetic(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return CODES[self.layout.policy.code].bits
+        return self.layout.policy._code.bits
 
     @property
     def rounds_weights(self) -> bool:

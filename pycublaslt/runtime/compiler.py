@@ -37,8 +37,11 @@ def architecture(capability: tuple[int, int]) -> str:
 def _sources(file_name: str) -> dict[str, bytes]:
     """A file, then every header of ours that it reaches."""
     found = {file_name: (SOURCE_DIR / file_name).read_bytes()}
-    for header in re.findall(rb'^#include "(.+)"', found[file_name], re.MULTILINE):
-        found |= _sources(header.decode())
+    headers = [name.decode() for name in re.findall(rb'^#include "(.+)"', found[file_name], re.MULTILINE)]
+    if b"#include HEADER_NAMED" in found[file_name]:  # a setting picks one of the files that are named after this one
+        headers += sorted(path.name for path in SOURCE_DIR.glob(f"{Path(file_name).stem}_*.cuh"))
+    for header in headers:
+        found |= _sources(header)
     return found
 
 
