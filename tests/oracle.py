@@ -126,6 +126,11 @@ class Expected:
             limit = (eps + LIMITS[self.products][1]) * np.linalg.norm(np.maximum(abs(self.value), sizes / 2).ravel())
             assert np.linalg.norm(error.ravel()) <= limit + float(info.smallest_normal) * math.sqrt(actual.size)
 
+    def check_amax(self, actual):
+        """It is taken before the result is rounded, but may follow one rounding to BF16."""
+        bound = np.max(2**-6 * (abs(self.unscaled) + self.terms) + self.slack, initial=0)
+        assert abs(actual.item() - np.max(abs(self.unscaled), initial=0)) <= bound, "amax_out is wrong"
+
 
 def check_matmul(backend, a, b, **keywords):
     """Runs `lt.matmul` on copies of the arrays, and checks every element and every input."""

@@ -53,14 +53,13 @@ def test_a_write_to_an_operand_in_flight_is_found():
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):
-    path, content = compiler.cached_cubin(COPY, "sm_90a")
-    other = compiler.cached_cubin(COPY, "sm_80")[1]
+    content = compiler.cached_cubin(COPY, "sm_90a")
+    (path,), other = cache_dir.glob("kernels/*"), compiler.cached_cubin(COPY, "sm_80")
     for damaged in (content[:-100], content[:500] + bytes([content[500] ^ 1]) + content[501:], other, b""):
         path.write_bytes(damaged)
-        assert compiler.cached_cubin(COPY, "sm_90a") == (path, path.read_bytes())
-        assert path.read_bytes() == content
+        assert compiler.cached_cubin(COPY, "sm_90a") == content == path.read_bytes()
     monkeypatch.delattr(compiler, "compile_cubin")
-    assert compiler.cached_cubin(COPY, "sm_90a") == (path, content)
+    assert compiler.cached_cubin(COPY, "sm_90a") == content
 
 
 def test_the_key_covers_included_headers(cache_dir, tmp_path, monkeypatch):
@@ -68,13 +67,14 @@ def test_the_key_covers_included_headers(cache_dir, tmp_path, monkeypatch):
         compiler._sources.cache_clear()
         compiler.source_hash.cache_clear()
 
-    before = compiler.cached_cubin(COPY, "sm_80")[0]
+    compiler.cached_cubin(COPY, "sm_80")
     monkeypatch.setattr(compiler, "SOURCE_DIR", shutil.copytree(compiler.SOURCE_DIR, tmp_path / "kernels"))
     with open(tmp_path / "kernels" / "numbers.cuh", "a") as header:
         header.write("// changed\n")
     forget_sources()
     try:
-        assert compiler.cached_cubin(COPY, "sm_80")[0] != before
+        compiler.cached_cubin(COPY, "sm_80")
+        assert len(list(cache_dir.glob("kernels/*"))) == 2
     finally:
         forget_sources()
 

@@ -1,11 +1,11 @@
 """The descriptors. Each class body is its table of attributes."""
 
 import ctypes
-import weakref
 from ctypes import c_float, c_int8, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any, Self
 
 from ..errors import ArgumentError
+from ..runtime import cuda
 from . import enums
 from .attributes import Attribute, Attributed, OptionalType, Pointer, integer, member
 from .enums import ComputeType, DataType, MatrixScale, Operation, PointerMode
@@ -19,8 +19,7 @@ class Resource:
         address = ctypes.c_void_p()
         call(f"{prefix}Create", ctypes.byref(address), *arguments)
         self._address = address.value or 0
-        self._finalizer = weakref.finalize(self, function(f"{prefix}Destroy"), self._address)
-        self._finalizer.atexit = False  # CUDA may be gone by then
+        self._finalizer = cuda.release_with(self, function(f"{prefix}Destroy"), self._address)
 
     @property
     def address(self) -> int:

@@ -1,5 +1,7 @@
 """compressed-tensors, as llm-compressor writes it: packed and plain integers, FP8, NVFP4 and MXFP4."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..ops.host import Values
@@ -13,6 +15,7 @@ _FORMATS = (
     "mixed-precision",
     "dense",
 )
+_ANY_ZEROS = ("F8_E4M3", "I8", "U8", *FLOATS)
 
 
 def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
@@ -21,13 +24,9 @@ def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
     strategy = scheme.one_of(("tensor", "channel", "group", "tensor_group", "block"), "strategy", default=implied)
     if strategy == "block":
         return scheme.block("block_structure")
-    return (
-        (n, k)
-        if strategy == "tensor"
-        else (1, k)
-        if strategy == "channel"
-        else (1, scheme.group_size("group_size") or k)
-    )
+    if strategy == "tensor":
+        return n, k
+    return 1, k if strategy == "channel" else scheme.group_size("group_size") or k
 
 
 def _zero_points(layer: Layer, bits: int, shape: tuple[int, int], block: tuple[int, int]) -> Values:
@@ -60,41 +59,34 @@ class CompressedTensors(Reader):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.groups = list(settings.section("config_groups").sections().values())
-        for each in (settings, *self.groups):
+        groups = list(settings.section("config_groups").sections().values())
+        for each in (settings, *groups):
             each.one_of(_FORMATS, "format", default="dense")
         if (sparsity := settings.section("sparsity_config").get(str, "format", default="dense")) != "dense":
             settings.refuse(f"sparsity_config stores the weights as {sparsity!r}, which is not supported")
         if settings.section("transform_config").data:
             settings.refuse("transform_config may need the activations rotated, which is not supported")
+        self.by_name: dict[str, Settings] = {}
+        self.by_pattern: list[tuple[Callable[[str], bool], Settings]] = []
+        for group in (group for group in groups if group.has("weights")):
+            scheme = group.section("weights")
+            for target in group.get(list, "targets"):
+                if not isinstance(target, str):
+                    settings.refuse(f"targets holds {repr(target)[:80]}; it must hold names and patterns")
+                if target.startswith("re:"):
+                    self.by_pattern.append((settings.matcher(target[3:]), scheme))
+                else:
+                    self.by_name.setdefault(target, scheme)
+        # A class is not stored with its tensors. Any other than Linear is the last resort.
+        classes = [name for name in self.by_name if name.lower() == "linear"]
+        classes += [name for name in self.by_name if name[:1].isupper() and "." not in name]
+        self.by_class = self.by_name[classes[0]] if classes else None
 
     def _scheme(self, layer: Layer) -> Settings:
         """A layer's name beats a pattern, which beats a class."""
-
-        def rank(target: object) -> int:
-            if not isinstance(target, str):
-                self.settings.refuse(f"targets holds {repr(target)[:80]}; it must hold names and patterns")
-            if target.startswith("re:"):
-                return 3 * self.settings.matches(target[3:], layer.name)
-            # A class is not stored with its tensors. Any other than Linear is the last resort.
-            return (
-                4
-                if target == layer.name
-                else 2
-                if target.lower() == "linear"
-                else int(target[:1].isupper() and "." not in target)
-            )
-
-        ranked = [
-            (rank(target), group)
-            for group in self.groups
-            if group.has("weights")
-            for target in group.get(list, "targets")
-        ]
-        best, group = max(ranked, key=lambda pair: pair[0], default=(0, self.settings))
-        if not best:
-            layer.refuse(f"it is quantized, but no group of {self.settings.path.name} targets it")
-        return group.section("weights")
+        matching = (scheme for matches, scheme in self.by_pattern if matches(layer.name))
+        scheme = self.by_name.get(layer.name) or next(matching, self.by_class)
+        return scheme or layer.refuse(f"it is quantized, but no group of {self.settings.path.name} targets it")
 
     def read(self, layer: Layer) -> Quantized:
         scheme = self._scheme(layer)
@@ -104,11 +96,7 @@ class CompressedTensors(Reader):
         if "weight_zero_point" in layer.tensors or not scheme.get(bool, "symmetric", default=True):
             if code.startswith("int"):
                 zeros = _zero_points(layer, fields.bits, shape, block)
-            elif (
-                layer.by_block("weight_zero_point", ("F8_E4M3", "I8", "U8", *FLOATS), shape, block)
-                .astype(np.float32)
-                .any()
-            ):
+            elif layer.by_block("weight_zero_point", _ANY_ZEROS, shape, block).astype(np.float32).any():
                 layer.refuse("is not zero, which float codes do not support", "weight_zero_point")
         reorders = str(scheme.data.get("actorder")).lower() in ("group", "dynamic", "true")
         if "weight_g_idx" in layer.tensors or (reorders and block[1] < shape[1]):

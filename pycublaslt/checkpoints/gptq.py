@@ -23,40 +23,31 @@ class Gptq(Reader):
         for name in ("adapter", "rotation"):
             if settings.has(name):
                 settings.refuse(f"{name} is set, so the layers need more than their weights, which is not supported")
-        self.overrides = settings.section("dynamic").sections()
+        self.overrides = [
+            (settings.matcher(pattern.removeprefix("+:").removeprefix("-:")), overrides)
+            for pattern, overrides in settings.section("dynamic").sections().items()
+        ]
 
-    def _overrides(self, name: str) -> Settings:
-        for pattern, overrides in self.overrides.items():
-            if self.settings.matches(pattern.removeprefix("+:").removeprefix("-:"), name):
-                return overrides
-        return Settings(self.settings.path, {})
+    def _setting(self, own: Settings, flag: str) -> bool:
+        return own.get(bool, flag, default=self.settings.get(bool, flag, default=False))
 
     def read(self, layer: Layer) -> Quantized:
-        own = self._overrides(layer.name)
-        bits, group_size = (
-            own.one_of(_WIDTHS, *_BITS, default=self.bits),
-            own.group_size(*_GROUP_SIZE, default=self.group_size or -1),
-        )
+        own = next((overrides for matches, overrides in self.overrides if matches(layer.name)), self.settings)
+        bits = own.one_of(_WIDTHS, *_BITS, default=self.bits)
+        group_size = own.group_size(*_GROUP_SIZE, default=self.group_size or -1)
         words, per_word = layer.array("qweight", ("I32",), (None, None)), 32 // bits
         k, n, group_index = len(words) * per_word, words.shape[1], None
         if "g_idx" in layer.tensors:  # it alone tells of a last word that is not full
             group_index = layer.array("g_idx", ("I32", "I64"), *((k - spare,) for spare in range(per_word)))
             k = len(group_index)
-        elif (
-            self.settings.get(bool, "desc_act", default=False)
-            and group_size
-            and not self.settings.get(bool, "static_groups", default=False)
-        ):
+        elif group_size and self._setting(own, "desc_act") and not self._setting(own, "static_groups"):
             layer.refuse("is missing, although the config has desc_act", "g_idx")
         groups = groups_of(k, group_size)
         stored = layer.array("qzeros", ("I32",), (groups, ceil_div(n, per_word))).view(np.uint32)
         if self.version == "gptq":  # one less in each field, subtracted from the whole word, so that a 0 borrows
             stored = stored + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
         zeros = Fields(bits).unpack(stored, n).T
-        if (
-            own.get(bool, "sym", default=self.settings.get(bool, "sym", default=False))
-            and (zeros != 1 << bits - 1).any()
-        ):
+        if self._setting(own, "sym") and (zeros != 1 << bits - 1).any():
             layer.refuse(
                 f"is not symmetric, as the config says, in format {self.version}; is that the right one?", "qzeros"
             )

@@ -1,7 +1,9 @@
 """A checkpoint's JSON files, read as people really save them."""
 
 import json
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,6 +11,7 @@ from ..errors import CheckpointError
 
 _LARGEST_FILE = 64 << 20
 _DEEPEST_NESTING = 64
+_MOST_REPEATS, _MOST_SECONDS = 10_000, 1  # for a pattern of layers' names
 _KINDS = {int: "an integer", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
@@ -102,8 +105,24 @@ class Settings:
                 self.refuse(f"{key!r} is {repr(value)[:80]}; it must be an object")
         return {key: Settings(self.path, value or {}) for key, value in self.data.items()}
 
-    def matches(self, pattern: str, name: str) -> bool:
+    def matcher(self, pattern: str) -> Callable[[str], bool]:
+        """Whether a name starts with a regular expression. Unlike `re`, this library can be stopped."""
+        import regex
+
+        def refuse(cause: str) -> NoReturn:
+            self.refuse(f"the pattern {pattern[:80]!r} {cause}")
+
+        if math.prod(int(count[:9]) + 1 for count in re.findall(r"[{,]\s*(\d+)", pattern)) > _MOST_REPEATS:
+            refuse("repeats too much")  # the library would write each repetition out
         try:
-            return bool(re.match(pattern, name))
-        except (re.error, OverflowError, RecursionError) as error:
-            self.refuse(f"{pattern[:80]!r} is not a regular expression ({error})")
+            compiled = regex.compile(pattern)
+        except Exception as error:  # its failures have no common class
+            refuse(f"is not a regular expression ({error})")
+
+        def matches(name: str) -> bool:
+            try:
+                return bool(compiled.match(name, timeout=_MOST_SECONDS))
+            except (TimeoutError, MemoryError):
+                refuse(f"takes too long to match {name[:80]!r}")
+
+        return matches

@@ -7,18 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import __version__, binding
+from ..binding.library import version_text
 from ..errors import Error, UnavailableError
 from ..runtime import compiler, cuda
 from ..runtime.devices import get_device
 from ..runtime.store import cache_dir
 
 
-def _dotted(version: int, major: int, minor: int) -> str:
-    return f"{version // major}.{version % major // minor}"
+def _cuda_text(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
 def _driver() -> str:
-    return "CUDA " + _dotted(cuda.check(cuda.driver().cuDriverGetVersion()), 1000, 10)
+    return _cuda_text(cuda.check(cuda.driver().cuDriverGetVersion()))
 
 
 def _cupy() -> str:
@@ -26,7 +27,7 @@ def _cupy() -> str:
         runtime = cuda.cupy().cuda.get_local_runtime_version()
     if cuda.gpu_available() and runtime // 1000 > cuda.check(cuda.driver().cuDriverGetVersion()) // 1000:
         raise UnavailableError(f"it is built for CUDA {runtime // 1000}, which the driver lacks; {cuda.INSTALL_HINT}")
-    return f"{cuda.cupy().__version__}, CUDA {_dotted(runtime, 1000, 10)}"
+    return f"{cuda.cupy().__version__}, {_cuda_text(runtime)}"
 
 
 def _package(name: str, remedy: str) -> Callable[[], str]:
@@ -42,7 +43,7 @@ def _package(name: str, remedy: str) -> Callable[[], str]:
 _FOR_A_GPU = {
     "driver": _driver,
     "CuPy": _cupy,
-    "cuBLASLt": lambda: f"{_dotted(binding.version(), 10000, 100)}.{binding.version() % 100}",
+    "cuBLASLt": lambda: version_text(binding.version()),
     "NVRTC": lambda: "{}.{}".format(*compiler.toolchain()),
 }
 _OPTIONAL = {

@@ -108,4 +108,4 @@ class Finish(NamedTuple):
         value = value / alpha if self.alpha_power < 0 else value * alpha**self.alpha_power
         if "amax_out" in arrays:
             arrays["earlier_amax_out"] = arrays["amax_out"]
-        return host.epilogue(value, arrays, self.activation, beta)
+        return host.epilogue(value, arrays, self.views, self.activation, beta)

@@ -84,4 +84,4 @@ class Gradient(NamedTuple):
         if self.accumulate:
             inputs["earlier_bias_grad"] = arrays["bias_grad"]
         activation = self.activation if "saved" in arrays else None
-        return host.epilogue(arrays["source"].astype(np.float64), inputs, activation, 0, self.derive)
+        return host.epilogue(arrays["source"].astype(np.float64), inputs, self.views, activation, 0, self.derive)

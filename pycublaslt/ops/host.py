@@ -1,7 +1,7 @@
 """The kernels' arithmetic in NumPy, for host arrays."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,9 +58,14 @@ def saturated(values: Values, dtype: DType) -> Values:
 
 
 def epilogue(
-    value: Values, inputs: Mapping[str, Values], activation: str | None, beta: float, derive: bool = True
+    value: Values,
+    inputs: Mapping[str, Values],
+    wanted: Container[str],
+    activation: str | None,
+    beta: float,
+    derive: bool = True,
 ) -> dict[str, Values]:
-    """All that follows a scaled product, in `value`'s type: what each written role would receive."""
+    """All that follows a scaled product, in `value`'s type: what each written role among `wanted` receives."""
     wide = {role: array.astype(value.dtype) for role, array in inputs.items() if role != "c" or beta}
     if "c" in wide:
         value = value + beta * wide["c"]
@@ -74,11 +79,11 @@ def epilogue(
         value = value * slope(activation, wide["saved"]) if derive and activation else value
     if "residual" in wide:
         value = value + wide["residual"]
-    results["bias_grad"] = value.sum(axis=-2, keepdims=True) + wide.get("earlier_bias_grad", 0)
-    results["amax_out"] = np.maximum(
-        np.abs(value).max(initial=0), wide.get("earlier_amax_out", value[:0]).max(initial=0)
-    )
-    return results | {"out": value / wide.get("out_scale", 1)}
+    if "bias_grad" in wanted:
+        results["bias_grad"] = value.sum(axis=-2, keepdims=True) + wide.get("earlier_bias_grad", 0)
+    if "amax_out" in wanted:
+        results["amax_out"] = np.maximum(np.abs(value).max(initial=0), np.max(wide.get("earlier_amax_out", 0)))
+    return results | {"out": value / wide["out_scale"] if "out_scale" in wide else value}
 
 
 def quantize(source: Values, dtype: DType, tile: tuple[int, int]) -> tuple[Values, Values]:

@@ -26,7 +26,7 @@ class _Contest:
     def __init__(self, bench: Bench, progress: Any) -> None:
         self.problem, self.bench, self.progress = bench.problem, bench, progress
         self.times: dict[Candidate, float] = {}
-        self.faults: dict[Candidate, str] = {}
+        self.faults: dict[Candidate, str | Exception] = {}
 
     def ranking(self) -> list[Candidate]:
         return sorted(self.times.keys() - self.faults.keys(), key=self.times.__getitem__)
@@ -45,7 +45,7 @@ class _Contest:
             try:
                 self.times[candidate] = self.timer(candidate)()
             except (UnsupportedError, CublasLtError, OutOfMemoryError) as error:
-                self.faults[candidate] = str(error)
+                self.faults[candidate] = error.with_traceback(None)
             self.progress.update()
 
     def search(self) -> None:
@@ -88,5 +88,6 @@ def tune(problem: Problem, effort: str) -> Entry:
             losers = [f"{contest.times[c]:.1f} us: {c}" for c in order if c != winner and c not in contest.faults][:5]
             losers += [f"rejected, {fault}: {c}" for c, fault in list(contest.faults.items())[-3:]]
             return Entry(winner, effort, problem.rows, contest.times[winner], len(contest.times), tuple(losers))
-    candidate, fault = next(iter(contest.faults.items()))
-    raise CudaError(f"no candidate ran {problem} correctly; the first, {candidate}, failed with: {fault}")
+    candidate, cause = next(iter(contest.faults.items()))
+    kind = OutOfMemoryError if isinstance(cause, OutOfMemoryError) else CudaError
+    raise kind(f"no candidate ran {problem} correctly; the first, {candidate}, failed with: {cause}")

@@ -12,10 +12,10 @@ from ..ops.elementwise import elementwise
 from ..ops.host import Values
 from ..runtime import cuda
 from ..runtime.calls import Call
-from ..runtime.devices import HOST, Device, using
+from ..runtime.devices import Device, using
 from ..runtime.frameworks import framework_of
 from ..runtime.memory import DeviceMemory, own_stream
-from ..runtime.operands import Array, Operand, common_device, describe, read
+from ..runtime.operands import Array, Operand, common_device, describe, read, refuse_specs
 from ..runtime.programs import Program
 from ..runtime.views import View
 
@@ -107,7 +107,7 @@ class Source:
         """A copy on the host."""
         part = part or self.view
         if self.device.is_host:
-            Call(Program(), HOST, self._operands, [])  # refuses a Spec
+            refuse_specs(self._operands)
             return part.at(self._pointers[part.slot]).copy()
         dense = View.dense("copy", part.dtype, part.shape)
         buffer = Buffer(self.device, dense.extent[1], "a copy")

@@ -41,7 +41,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
         # A quantized weight is taken as it is.
         arithmetic = (DType.FP32, Precision.DEFAULT) if problem.b.packed else (b_type, problem.precision)
         b = _factor(others.pop("b").mT, b_scale, *arithmetic).mT
-        return host.epilogue(alpha * (a @ b), others, problem.activation, beta)
+        return host.epilogue(alpha * (a @ b), others, problem.views, problem.activation, beta)
 
 
 class Reference(Route):

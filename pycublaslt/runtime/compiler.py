@@ -102,8 +102,8 @@ def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tup
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(kernel: Specialization, arch: str) -> tuple[Path | None, bytes]:
-    """An intact cubin's file, or None if the folder cannot be written, and its content."""
+def cached_cubin(kernel: Specialization, arch: str) -> bytes:
+    """From the cache folder if it is intact there, and otherwise compiled."""
     key = hashlib.sha256(repr((source_hash(kernel.name), _options(kernel, arch), toolchain())).encode()).hexdigest()
     name = f"kernels/{kernel.name}-{key[:32]}.cubin"
 
@@ -114,6 +114,5 @@ def cached_cubin(kernel: Specialization, arch: str) -> tuple[Path | None, bytes]
     content = store.read(name, _LARGEST_CUBIN)
     if content != sealed(content[:-_CHECKSUM_BYTES]):
         content = sealed(compile_cubin(kernel, arch)[0])
-        if not store.publish(name, content):
-            return None, content
-    return store.cache_dir() / name, content
+        store.publish(name, content)
+    return content

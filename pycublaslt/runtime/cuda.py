@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
+import os
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import CudaError, Error, OutOfMemoryError, UnavailableError
@@ -12,7 +14,11 @@ INSTALL_HINT = (
     "install pycublaslt with the extra that matches the driver, pycublaslt[cu12] or pycublaslt[cu13] "
     "(nvidia-smi shows its CUDA version)"
 )
-_OUT_OF_MEMORY = 2  # the same code in the driver and the runtime
+_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3  # the same codes in the driver and the runtime
+_FORKED = (
+    "CUDA cannot be used in a process that was forked after its parent had used it; start workers with "
+    'multiprocessing.get_context("spawn"), or pass host arrays'
+)
 
 
 def _load(module: str) -> Any:
@@ -58,12 +64,31 @@ def driver() -> Any:
     module = _load("cuda.bindings.driver")
     try:
         check(module.cuInit(0))
+    except UnavailableError:
+        raise
     except (RuntimeError, OSError) as error:
         raise UnavailableError(
             f"no NVIDIA driver with a GPU was found ({error}); install one and {INSTALL_HINT}, "
             "or pass host arrays, which need neither"
         ) from error
     return module
+
+
+os.register_at_fork(after_in_child=driver.cache_clear)
+
+
+def release_with(owner: object, release: Callable[..., object], *arguments: object) -> "weakref.finalize[Any, Any]":
+    """Frees a resource when its owner goes, but not at exit, when CUDA may be gone, nor in a forked child."""
+    process = os.getpid()
+    finalizer = weakref.finalize(owner, lambda: os.getpid() == process and release(*arguments))
+    finalizer.atexit = False
+    return finalizer
+
+
+def _failure(status: int, text: str) -> Error:
+    if status == _NOT_INITIALIZED:
+        return UnavailableError(f"{text}: {_FORKED}")
+    return (OutOfMemoryError if status == _OUT_OF_MEMORY else CudaError)(text)
 
 
 def gpu_available() -> bool:
@@ -80,8 +105,9 @@ def check(result: tuple[Any, ...]) -> Any:
     """Unpacks what a cuda-python call returned, raising on a failure."""
     status, *values = result
     if int(status):
-        kind = OutOfMemoryError if "OUT_OF_MEMORY" in status.name else CudaError
-        raise kind(f"CUDA reported {status.name}")
+        # NVRTC numbers its failures in its own way.
+        code = _OUT_OF_MEMORY if "OUT_OF_MEMORY" in status.name else int(status) * status.name.startswith("CUDA_")
+        raise _failure(code, f"CUDA reported {status.name}")
     return values[0] if len(values) == 1 else values
 
 
@@ -94,7 +120,7 @@ def translate(error: Exception) -> Exception:
     if isinstance(error, MemoryError) or name == "OutOfMemoryError":
         return OutOfMemoryError(f"out of memory: {error}")
     if from_cuda:
-        return (OutOfMemoryError if getattr(error, "status", 0) == _OUT_OF_MEMORY else CudaError)(str(error))
+        return _failure(getattr(error, "status", 0), str(error))
     return error
 
 

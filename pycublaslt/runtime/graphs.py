@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 
 from . import cuda
@@ -29,15 +28,12 @@ class Graph:
         runtime = cuda.runtime()
         with using(device), _capture_lock:
             stream = _capture_stream(device)
-            runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
-            graph = None
             try:
-                try:
-                    work(stream)
-                finally:
-                    graph = runtime.streamEndCapture(stream)
-                self.handle: int = runtime.graphInstantiate(graph)
-            finally:
-                if graph is not None:
-                    runtime.graphDestroy(graph)
-        weakref.finalize(self, _destroy, device, self.handle).atexit = False
+                runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+                work(stream)
+            finally:  # also after Ctrl-C, since an open capture would fail every later wait for the device
+                graph = runtime.streamEndCapture(stream)
+                drop_graph = cuda.release_with(self, runtime.graphDestroy, graph)
+            self.handle: int = runtime.graphInstantiate(graph)
+            drop_graph()
+        cuda.release_with(self, _destroy, device, self.handle)

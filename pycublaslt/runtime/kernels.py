@@ -5,10 +5,10 @@ A kernel that uses the copy engine takes a second struct, of tensor maps.
 
 import ctypes
 import functools
+import itertools
+import os
 import struct
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import compiler, cuda
@@ -22,27 +22,26 @@ _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes
 _ATTRIBUTE = struct.Struct("@I4x3I52x")  # CUlaunchAttribute: its id, and the first words of its value
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
 
+_loads = itertools.count()
 _loaded: dict[tuple[Specialization, Device], Any] = {}  # never unloaded: a caller's graph may point at any of them
 
 
 def load(kernel: Specialization, device: Device) -> Any:
     """The kernel as a CuPy `RawKernel`."""
     if (kernel, device) not in _loaded:
-        path, content = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
-        if path is not None:
-            raw = _load_file(path, kernel.name, device)
-        else:
-            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-                file.write(content)
-                file.flush()
-                raw = _load_file(Path(file.name), kernel.name, device)
-        _loaded.setdefault((kernel, device), raw)
+        cubin = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
+        _loaded.setdefault((kernel, device), _load_cubin(cubin, kernel.name, device))
     return _loaded[kernel, device]
 
 
-def _load_file(path: Path, name: str, device: Device) -> Any:
-    with using(device):
-        return cuda.cupy().RawModule(path=str(path.absolute())).get_function(name)
+def _load_cubin(cubin: bytes, name: str, device: Device) -> Any:
+    """From a file in memory, which needs no disk, and which nobody can change after its checksum was checked."""
+    # CuPy remembers modules by path, and descriptors are reused, so each load spells the path in another way.
+    spelling = "".join("/." if bit == "1" else "/" for bit in f"{next(_loads):b}")
+    with open(os.memfd_create(name), "wb") as file, using(device):
+        file.write(cubin)
+        file.flush()
+        return cuda.cupy().RawModule(path=f"/proc/self/fd{spelling}/{file.fileno()}").get_function(name)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """GPU memory of our own. It bypasses the frameworks' pools, so that what is freed really returns to the device."""
 
 import functools
-import weakref
 from typing import Self
 
 from ..errors import OutOfMemoryError
@@ -31,8 +30,7 @@ class DeviceMemory:
     def __init__(self, device: Device, size: int, purpose: str, pooled: bool = False) -> None:
         cu = cuda.driver()
         blocks: list[int] = []
-        self._finalizer = weakref.finalize(self, _free, device, blocks)
-        self._finalizer.atexit = False
+        self._finalizer = cuda.release_with(self, _free, device, blocks)
         with using(device):
             try:
                 # Only a plain block waits when it is freed, so a pooled one has a byte of that kind before it.

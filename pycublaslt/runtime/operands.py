@@ -163,6 +163,12 @@ def describe(signature: Signature) -> dict[str, Operand]:
     return operands
 
 
+def refuse_specs(operands: Mapping[str, Operand]) -> None:
+    for role, operand in operands.items():
+        if operand.kind == "spec":
+            raise ArgumentTypeError(f"{role}: a Spec only stands for an array in planning; pass the array itself")
+
+
 def common_device(operands: Mapping[str, Operand]) -> Device:
     (first, leader), *others = operands.items()
     for role, operand in others:

@@ -33,8 +33,8 @@ def read(name: str, limit: int) -> bytes:
         return b""
 
 
-def publish(name: str, content: bytes) -> bool:
-    """Writes a file that others see whole or not at all, and tells whether that worked."""
+def publish(name: str, content: bytes) -> None:
+    """Writes a file that others see whole or not at all. A folder that cannot take it costs one warning."""
     folder = cache_dir()
     path = folder / name
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -51,11 +51,9 @@ def publish(name: str, content: bytes) -> bool:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return False
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-    return True
 
 
 def check_writable() -> None:
