@@ -11,11 +11,11 @@ RUN := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 else
 RUN := $(VENV)/bin/python
 demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
-test lint sanitize: $(VENV)/with-tools
+test lint sanitize fuzz stress: $(VENV)/with-tools
 bench: $(VENV)/with-peers
 endif
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test lint bench sanitize fuzz stress
 .DEFAULT_GOAL := demo
 
 demo:
@@ -32,6 +32,14 @@ lint:
 # Needs compute-sanitizer, from the CUDA toolkit.
 sanitize:
 	$(RUN) tests/sanitize.py $(ARGS)
+
+fuzz:
+	$(RUN) tests/fuzz.py $(ARGS)
+
+# The second fills the GPU's memory, so nothing else may be using it.
+stress:
+	$(RUN) tests/fuzz_readers.py $(ARGS)
+	$(RUN) tests/stress.py
 
 bench:
 	$(RUN) -m benchmarks $(ARGS)

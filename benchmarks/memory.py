@@ -28,18 +28,23 @@ def run():
     sizes = [(m, n) for m in range(1, 201, 4) for n in range(64, 1024, 48)]
     calls = [(x[:m], weight[:n].T, block[: m * n].view(m, n)) for m, n in sizes]
     assert len(calls) == 1000
+    layer, few = lt.Linear(lt.quantize(weight[:256, :256], lt.PerGroupInt4()), activation="silu"), x[:3, :256]
+    steps = [layer.bind(x[:m, :256]) for m in (1, 16, 40)]
     report = Report("Memory, MiB")
-    for round_number in range(1, 102):
-        for a, b, out in calls:
+    for round_number in range(1, 202):
+        for a, b, out in calls:  # five calls each: a one-shot product, a layer that allocates, and three bound ones
             lt.matmul(a, b, out=out)
-        if round_number in (1, 101):
+            layer(few)
+            for step in steps:
+                step()
+        if round_number in (1, 201):
             gpu, host = used_mib()
             scratch = lt.scratch_usage().eager_bytes / MIB
-            report.rows.append({"calls": round_number * 1000, "GPU": gpu, "host": host, "scratch": scratch})
+            report.rows.append({"calls": round_number * 5000, "GPU": gpu, "host": host, "scratch": scratch})
     first, last = report.rows
     report.target("scratch for 1,000 shapes", last["scratch"], at_most=32)
-    report.target("GPU growth over 100,000 calls", last["GPU"] - first["GPU"], at_most=0)
-    report.target("host growth over 100,000 calls", last["host"] - first["host"], at_most=1)
+    report.target("GPU growth over a million calls", last["GPU"] - first["GPU"], at_most=0)
+    report.target("host growth over a million calls", last["host"] - first["host"], at_most=1)
 
     a, b, out = max(calls[::10], key=lambda call: lt.plan_matmul(*call[:2]).scratch_bytes)
     plan, graph, before = lt.plan_matmul(a, b), torch.cuda.CUDAGraph(), lt.scratch_usage().captured_bytes

@@ -18,7 +18,7 @@ from .runtime.views import View, ceil_div, round_up
 class Code(NamedTuple):
     header: str  # in kernels/; codes.cuh says what it defines
     bits: int
-    largest: int  # magnitude, without a zero point
+    largest: float  # magnitude, without a zero point
     zero: int | None = None  # the fixed zero point of an integer code
     float_type: Any = None  # whose bits any other code is
     least: float = 1  # the least magnitude that must survive a rounding of the weight to FP16

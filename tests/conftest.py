@@ -1,10 +1,13 @@
+import functools
 import os
+import shutil
 
 import pytest
 from backends import Cuda, Host
 
 import pycublaslt as lt
 from pycublaslt.routes import narrowing
+from pycublaslt.runtime import compiler
 
 
 def pytest_addoption(parser):
@@ -56,6 +59,15 @@ def eager_fp8(cache_dir, monkeypatch):
     monkeypatch.setattr(narrowing, "reservation", lambda problem: None)
     yield
     lt.clear_memory_cache()
+
+
+@pytest.fixture
+def kernel_sources(tmp_path, monkeypatch):
+    """A copy of the kernels' folder, to be changed before anything is compiled."""
+    monkeypatch.setattr(compiler, "SOURCE_DIR", shutil.copytree(compiler.SOURCE_DIR, tmp_path / "kernels"))
+    for name in ("_sources", "source_hash"):
+        monkeypatch.setattr(compiler, name, functools.cache(getattr(compiler, name).__wrapped__))
+    return compiler.SOURCE_DIR
 
 
 @pytest.fixture

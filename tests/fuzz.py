@@ -18,7 +18,7 @@ from problems import any_problem
 from weights import expected_on
 
 import pycublaslt as lt
-from pycublaslt.planning.candidates import Candidate, neighbours
+from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
 from pycublaslt.runtime.devices import using
 
 SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
@@ -71,6 +71,7 @@ class Case:
             with using(plan._problem.device):
                 further = list(neighbours(plan._problem, Candidate.from_json(found[0])))
             found += [further[index].to_json() for index in self.generator.permutation(len(further))[:SEARCHED_CHOICES]]
+        compile_all(plan._problem, map(Candidate.from_json, found))
         return found
 
     def expected(self, choice):

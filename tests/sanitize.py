@@ -9,19 +9,35 @@ from oracle import random
 from weights import random_codes, tiled
 
 import pycublaslt as lt
+from pycublaslt.runtime import compiler
 
 OURS = [
     "--kernel-name",
-    "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)",
+    "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale|control)",
 ]
-# racecheck reports hazards across a block's last barrier whenever its teams used named barriers before it, even in a
-# kernel that plainly has none. Wide blocks do, so they have a check of their own, which is shown but not judged.
+EVERY_FAMILY = ["dense", "narrow", "wide", "prefill"]
+# A tool, what it runs, and whether it must be clean. racecheck reports hazards across `__syncthreads` in a block that
+# used named barriers before it. "control" shows that on a kernel without a race, and "wide, unnamed" is the wide form
+# of the decode kernel with its one named barrier replaced.
 CHECKS = [
-    ("memcheck", ["dense", "narrow", "wide", "prefill"], True),
-    ("synccheck", ["dense", "narrow", "wide", "prefill"], True),
+    ("memcheck", EVERY_FAMILY, True),
+    ("synccheck", EVERY_FAMILY, True),
     ("racecheck", ["dense", "narrow"], True),
+    ("racecheck", ["prefill"], True),
+    ("racecheck", ["wide, unnamed"], True),
+    ("racecheck", ["control, unnamed"], True),
+    ("racecheck", ["control"], False),
     ("racecheck", ["wide"], False),
 ]
+NAMED_BARRIER = b"""asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")"""
+CONTROL = """extern "C" __global__ void control(int* out, int turns) {
+  __shared__ int values[256];
+  const int team = threadIdx.x / 64;
+  for (int turn = team; turn < turns; turn += 4) BARRIER;
+  values[threadIdx.x] = threadIdx.x;
+  __syncthreads();
+  out[threadIdx.x] = values[255 - threadIdx.x];
+}"""
 POLICIES = [
     lt.PerGroupInt4(32, symmetric=False),
     lt.PerChannelFp8(),
@@ -45,9 +61,9 @@ def dense():
         lt.quantize_blocks(array(130, 264), block=block)
 
 
-def quantized(rows):
-    for index, policy in enumerate(POLICIES):
-        n, k = (101, 4304) if index % 2 else (4100, 328)
+def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
+    for index, policy in enumerate(policies):
+        n, k = shapes[index % 2]
         lt.quantize(array(70, 301), policy).unpack()
         parts = random_codes(policy, n, k, reordered=index == 3)
         weight = lt.QuantizedWeight.from_codes(policy, **parts).to("cuda")
@@ -82,7 +98,29 @@ def prefill():
                 lt.matmul(**arrays, tune=choice)
 
 
-PARTS = {"prefill": prefill, "dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)}
+def wide_without_named_barriers():
+    """Every team has as many turns at this K, so a barrier for the whole block can stand in for a team's."""
+    sources = compiler._sources("decode.cu")
+    assert sources["decode_copies.cuh"].count(NAMED_BARRIER) == 1
+    sources["decode_copies.cuh"] = sources["decode_copies.cuh"].replace(NAMED_BARRIER, b"__syncthreads()")
+    quantized(13, [(101, 2048), (4100, 2048)], POLICIES[:2])
+
+
+def control(barrier):
+    source = CONTROL.replace("BARRIER", barrier.decode().replace("WARPS_N", "2"))
+    for turns in (8, 9):
+        cupy.RawKernel(source, "control")((1,), (256,), (cupy.empty(256, "i4"), cupy.int32(turns)))
+
+
+PARTS = {
+    "prefill": prefill,
+    "dense": dense,
+    "narrow": lambda: quantized(1),
+    "wide": lambda: quantized(13),
+    "wide, unnamed": wide_without_named_barriers,
+    "control": lambda: control(NAMED_BARRIER),
+    "control, unnamed": lambda: control(b"__syncwarp()"),
+}
 
 
 def run_check(check):
@@ -100,7 +138,7 @@ def run_check(check):
         ["compute-sanitizer", *options, sys.executable, __file__, *parts], capture_output=True, text=True
     )
     lines = (done.stdout + done.stderr).splitlines()
-    print(f"{tool}, {' and '.join(parts)}:", *(lines[:12] if done.returncode else []), *lines[-1:], sep="\n  ")
+    print(f"{tool}, {' and '.join(parts)}:", *(lines[:40] if done.returncode else []), *lines[-1:], sep="\n  ")
     return judged and done.returncode != 0
 
 

@@ -244,3 +244,17 @@ def test_refusals(backend):
         with pytest.raises(lt.Error, match=message):
             attempt()
     backend.assert_unchanged(x, buffer)
+
+
+@pytest.mark.parametrize("misalign", [2, 4])
+def test_a_saved_array_at_any_address(backend, misalign):
+    x, w_up, w_down, dy = (
+        oracle.random(shape, "bf16", scale=0.3) for shape in ((40, 64), (128, 64), (64, 128), (40, 64))
+    )
+    mlp = lt.MLP(lt.Linear(backend.put(w_up), activation="gelu"), lt.Linear(backend.put(w_down)))
+    _, saved = mlp.forward_train(backend.put(x))
+    moved = {name: backend.put(backend.get(array), misalign) for name, array in saved.arrays.items()}
+    z = backend.get(saved.arrays["up.preactivation"]).astype("f8")
+    dz = dy.astype("f8") @ w_down.astype("f8") * oracle.slope("gelu", z)
+    found = backend.get(mlp.backward(backend.put(dy), lt.Saved(mlp, moved), needs="input").input)
+    assert (abs(found - dz @ w_up.astype("f8")) <= 2**-6 * abs(dz) @ abs(w_up.astype("f8"))).all()

@@ -174,7 +174,7 @@ def test_an_unwritable_folder_is_one_warning(cache_dir, monkeypatch, fault):
     assert not [path for path in cache_dir.rglob("*") if path.is_file()]
 
 
-def test_many_writers_some_of_them_killed(cache_dir):
+def test_sixteen_writers_some_of_them_killed(cache_dir):
     code = """
 import itertools, sys, pycublaslt as lt
 for n in itertools.islice(itertools.cycle(range(1, 41)), int(sys.argv[1])):
@@ -182,10 +182,11 @@ for n in itertools.islice(itertools.cycle(range(1, 41)), int(sys.argv[1])):
     if sys.argv[1] != "40":
         lt.planning.cache._parse = lambda *arguments: None  # so that it rewrites entries without end
         lt.clear_memory_cache()"""
-    doomed, workers = [start("-c", code, 10**6) for _ in range(2)], [start("-c", code, 40) for _ in range(3)]
+    doomed, workers = [start("-c", code, 10**6) for _ in range(6)], [start("-c", code, 40) for _ in range(10)]
     try:
-        for worker in workers:
+        for worker, victim in zip(workers, doomed * 2):  # so that the others are still at work
             output_of(worker)
+            victim.kill()
         time.sleep(0.1)
     finally:
         for process in doomed:

@@ -139,6 +139,7 @@ def refuses(folder, pattern):
         (gptq, {"pack_dtype": "int16"}, "pack_dtype"),
         (gptq, {"group_size": 0}, "group_size is 0"),
         (gptq, {"dynamic": {"(": {}}}, "not a regular expression"),
+        (gptq, {"dynamic": {"(a{9999}){9999}": {}}}, "repeats too much"),
         (gptq, {"bits": 8}, "model.safetensors: a.g_idx has shape"),
         (gptq, {"group_size": 64}, "model.safetensors: a.qzeros has shape"),
         (gptq, {"group_size": 144}, "does not put 144 columns in each group"),
@@ -256,6 +257,11 @@ def test_the_limits_of_a_config(tmp_path):
     (folder / "config.json").unlink()
     os.mkfifo(folder / "config.json")
     refuses(folder, "config.json: it is not a file")
+
+
+def test_a_pattern_that_would_never_finish_is_stopped(tmp_path):
+    parts, settings, _ = gptq(16, 256)
+    refuses(write(tmp_path, named("a" * 60, parts), settings | {"dynamic": {r"(a|aa)+\d": {}}}), "takes too long")
 
 
 def test_no_pickle_is_loaded(tmp_path):

@@ -1,7 +1,10 @@
-"""A quick slice of the differential fuzzer, and faults that it must catch."""
+"""Quick slices of the fuzzers, and faults that the differential one must catch."""
+
+import ast
 
 import pytest
 from fuzz import run_seed
+from processes import python
 
 import pycublaslt as lt
 from pycublaslt.planning import planner
@@ -55,3 +58,8 @@ def test_a_planted_fault_is_caught(backend, fault, symptoms, monkeypatch):
     monkeypatch.setattr(planner, "build", fault)
     report = "".join(run_seed(SEED, backend)[1])
     assert all(symptom in report for symptom in symptoms), report
+
+
+def test_damaged_checkpoints_and_cache_entries_raise_only_our_errors():
+    outcomes = ast.literal_eval(python("tests/fuzz_readers.py", "--cases", 600))
+    assert outcomes.keys() == {"read", "refused"} and min(outcomes.values()) > 100

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import machine_code
@@ -54,7 +53,7 @@ def test_a_write_to_an_operand_in_flight_is_found():
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):
     content = compiler.cached_cubin(COPY, "sm_90a")
-    (path,), other = cache_dir.glob("kernels/*"), compiler.cached_cubin(COPY, "sm_80")
+    (path,), other = list(cache_dir.glob("kernels/*")), compiler.cached_cubin(COPY, "sm_80")
     for damaged in (content[:-100], content[:500] + bytes([content[500] ^ 1]) + content[501:], other, b""):
         path.write_bytes(damaged)
         assert compiler.cached_cubin(COPY, "sm_90a") == content == path.read_bytes()
@@ -62,21 +61,14 @@ def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch
     assert compiler.cached_cubin(COPY, "sm_90a") == content
 
 
-def test_the_key_covers_included_headers(cache_dir, tmp_path, monkeypatch):
-    def forget_sources():
-        compiler._sources.cache_clear()
-        compiler.source_hash.cache_clear()
-
+def test_the_key_covers_included_headers(cache_dir, kernel_sources):
     compiler.cached_cubin(COPY, "sm_80")
-    monkeypatch.setattr(compiler, "SOURCE_DIR", shutil.copytree(compiler.SOURCE_DIR, tmp_path / "kernels"))
-    with open(tmp_path / "kernels" / "numbers.cuh", "a") as header:
+    with open(kernel_sources / "numbers.cuh", "a") as header:
         header.write("// changed\n")
-    forget_sources()
-    try:
-        compiler.cached_cubin(COPY, "sm_80")
-        assert len(list(cache_dir.glob("kernels/*"))) == 2
-    finally:
-        forget_sources()
+    compiler._sources.cache_clear()
+    compiler.source_hash.cache_clear()
+    compiler.cached_cubin(COPY, "sm_80")
+    assert len(list(cache_dir.glob("kernels/*"))) == 2
 
 
 def test_a_failed_compilation_shows_the_log():

@@ -6,7 +6,6 @@ import numpy as np
 import oracle
 import pytest
 from oracle import Expected, check_matmul, poisoned, random
-from problems import random_problem
 
 import pycublaslt as lt
 
@@ -88,18 +87,6 @@ def test_either_output_order(backend, order, extra):
     addend = random((32,) if extra == "bias" else (32, 32), "bf16", 2).copy(order)
     out = poisoned((32, 32), "bf16").copy(order)
     check_matmul(backend, random((32, 32), "bf16"), random((32, 32), "bf16", 1), out=out, **{extra: addend})
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_problems(backend, seed):
-    keywords, misalignments = random_problem(seed)
-    expected = Expected(**{name: value for name, value in keywords.items() if name != "out"})
-    options = {name: value for name, value in keywords.items() if name not in misalignments}
-    arrays = {name: backend.put(keywords[name], shift) for name, shift in misalignments.items()}
-    for choice in lt.plan_matmul(**arrays, **options).candidates():
-        arrays["out"] = backend.put(keywords["out"], misalignments["out"])
-        expected.check(backend.get(lt.matmul(**arrays, **options, tune=choice)))
-        backend.assert_guards_intact(arrays["out"])
 
 
 @pytest.mark.parametrize(("a_shape", "b_shape"), [((), ()), ((24, 1), (1, 40)), ((1,), (1, 40)), ((2, 24, 1), (1, 1))])

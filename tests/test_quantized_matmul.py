@@ -226,3 +226,11 @@ def test_after_build_no_row_count_compiles_or_grows_scratch(gpu, precision):
     for rows in (*range(1, 70), *range(70, 301, 11)):
         layer(x[:rows])
     assert before == (len(kernels._loaded), lt.scratch_usage().eager_bytes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 70])
+def test_the_same_call_a_hundred_times(gpu, rows):
+    layer, x = lt.Linear(random_weight(gpu, INT4, 2048, 2048)[0]), gpu.put(random((rows, 2048), "bf16"))
+    results = [layer(x) for _ in range(100)]
+    assert len({gpu.get(result).tobytes() for result in results}) == 1

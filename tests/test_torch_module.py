@@ -152,6 +152,21 @@ def test_torchs_own_graphs_of_both_passes(policy):
         check_gradients(module, compiled, normal(8, 96, device="cuda", seed=seed), 0.02)
 
 
+@pytest.mark.gpu
+def test_a_weight_that_was_written_a_moment_earlier(gpu):
+    """Our kernels read a weight before the kernel ahead of them has finished."""
+    sources, x = [make("cuda", INT4, seed=seed) for seed in range(3)], normal(1, 96, device="cuda")
+    module, copied, states = make("cuda", INT4), sources[0].packed.clone(), [each.state_dict() for each in sources]
+    with torch.no_grad():
+        for source, state in zip(sources * 3, states * 3):
+            gpu.stall(gpu.cupy.cuda.Stream.null, 2)
+            torch.add(source.packed, 0, out=copied)
+            by_copy = torch.func.functional_call(source, {"packed": copied}, x)
+            module.load_state_dict(state)
+            for y in (by_copy, module(x), copy.deepcopy(source).cpu().cuda()(x)):
+                check_output(source, x, y)
+
+
 def test_moving_casting_copying_and_pickling(device):
     module = make("cpu", INT4, activation="relu")
     values, stream = values_of(module), io.BytesIO()

@@ -12,7 +12,7 @@ _USUAL_GLOBAL_SCALES = (2.0**-30, 2.0**30)
 _WIDEST_SPREAD = 2.0**10  # beyond it, a row's smallest groups would fall among E4M3's subnormals
 
 
-def largest_value(policy: QuantPolicy) -> int:
+def largest_value(policy: QuantPolicy) -> float:
     """The largest magnitude that a code can stand for, before scaling."""
     code = policy._code
     return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest

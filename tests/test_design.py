@@ -1,0 +1,110 @@
+"""The public surface, the direction of imports, and what it takes to add a route or a code type."""
+
+import ast
+import re
+
+import ml_dtypes
+import numpy as np
+import public_api
+import pytest
+from oracle import Expected, random
+from processes import ROOT
+from weights import check, one_of_each
+
+import pycublaslt as lt
+from pycublaslt import policies, routes
+from pycublaslt.routes.reference import Reference
+
+
+@pytest.mark.parametrize("module", public_api.MODULES)
+def test_the_recorded_api_is_kept_and_complete(module):
+    pytest.importorskip(module)
+    recorded, current = public_api.recorded(module), public_api.surface(module)
+    assert not public_api.breaks(recorded, current)
+    assert current == recorded, "add what is new to the record: python tests/public_api.py"
+
+
+@pytest.mark.parametrize(
+    ("changed", "compatible"),
+    [
+        (lambda a, b=1, d=0, *, c=2, e=3: 0, True),
+        (lambda a, b=2, *, c=2: 0, False),
+        (lambda a, *, b=1, c=2: 0, False),
+        (lambda x, b=1, *, c=2: 0, False),
+        (lambda a, b=1, *, c=2, d: 0, False),
+    ],
+)
+def test_a_break_is_noticed(changed, compatible):
+    before, after = ({"f": public_api.parameters(each)} for each in (lambda a, b=1, *, c=2: 0, changed))
+    assert bool(public_api.breaks(before, after)) != compatible
+
+
+def test_imports_point_up_the_table_of_modules():
+    page = (ROOT / "docs/architecture.md").read_text().partition("| Module | Job |")[2].partition("\n\n")[0]
+    order = [name for row in page.splitlines()[2:] for name in re.findall(r"`(\w+)/?`", row.split("|")[1])]
+    for path in (ROOT / "pycublaslt").rglob("*.py"):
+        place = path.relative_to(ROOT / "pycublaslt").with_suffix("").parts
+        if place[0].startswith("__"):
+            continue
+        allowed = {*order[: order.index(place[0]) + 1], *["__version__"] * (place[0] == "cli")}
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(place):
+                targets = {node.module.split(".")[0]} if node.module else {alias.name for alias in node.names}
+                assert targets <= allowed, f"{path}:{node.lineno}"
+            elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                assert "pycublaslt" not in ast.unparse(node), f"{path}:{node.lineno}"
+
+
+def test_a_route_is_one_class_and_one_row(cache_dir, monkeypatch):
+    class Other(Reference):
+        name, accepts = "other", "host arrays"
+
+    monkeypatch.setitem(routes.ROUTES, "other", Other())
+    a, b = random((5, 8)), random((8, 3))
+    plan = lt.plan_matmul(a, b, tune="measure")
+    assert "of 2 timed" in plan.describe() and lt.registered_routes()["other"] == "host arrays"
+    other = lt.plan_matmul(a, b, tune=plan.candidates()[1])
+    assert other.route == "other"
+    Expected(a, b).check(other.execute(a, b))
+
+
+E3M4 = """
+struct Code : CodeDefaults {
+  static constexpr float LARGEST = 15.5f;
+  static DEVICE bool is_finite(u32 code) { return (code & 0x70) != 0x70; }
+  static DEVICE float value(u32 code, u32) {
+    return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 6)) * 0x1p12f;
+  }
+  static DEVICE u32 encode(float steps, float) {
+    const u32 bits = __float_as_uint(min(abs(steps), LARGEST) * 0x1p-124f);
+    return (bits + 0x3ffff + (bits >> 19 & 1)) >> 19 | __float_as_uint(steps) >> 31 << 7;
+  }
+#ifdef FP16
+  static constexpr float GAIN = FP16 ? 0x1p12f : 1;
+  static DEVICE u32 pair(u32 word, u32 i, u32) {
+    const u32 bytes = word >> i / 2 * 8;
+    return rebiased<3>(bytes << 8 & SIGNS | (bytes & 0x007f007f) << (FP16 ? 6 : 3));
+  }
+#endif
+};
+"""
+
+
+@pytest.fixture
+def e3m4(kernel_sources, monkeypatch):
+    (kernel_sources / "codes_e3m4.cuh").write_text(E3M4)
+    code = policies.Code("codes_e3m4", 8, 15.5, float_type=ml_dtypes.float8_e3m4, takes_fp8=False)
+    monkeypatch.setitem(policies.CODES, "fp8_e3m4", code)
+    return lt.QuantPolicy("fp8_e3m4", 64)
+
+
+def test_a_code_type_is_one_header_and_one_row(backend, e3m4, tmp_path):
+    dense = random((72, 200), "bf16", scale=0.1)
+    lt.save_checkpoint({"a": lt.Linear(lt.quantize(backend.put(dense), e3m4))}, tmp_path / "saved")
+    weight = lt.load_checkpoint(tmp_path / "saved", backend.device)["a"].weight
+    codes, scales = map(backend.get, weight.unpack()[1:3])
+    values = codes.view(ml_dtypes.float8_e3m4).astype("f8") * scales.astype("f8").repeat(64, axis=1)[:, :200]
+    assert np.array_equal(codes, lt.quantize(dense, e3m4).unpack().codes)
+    assert (abs(values - dense) <= abs(values) / 32 + 1e-3).all()
+    found = check(backend, weight, values, random((20, 200), "bf16"), one_of_each)
+    assert set(found) == ({"prefill", "decode", "portable", "cublaslt"} if backend.device == "cuda" else {"reference"})
