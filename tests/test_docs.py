@@ -2,6 +2,10 @@ import re
 
 import pytest
 from processes import ROOT
+from public_api import recorded
+
+import pycublaslt as lt
+from pycublaslt.cli.arguments import make_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
@@ -29,3 +33,21 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", prose):
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_page_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    public = {name.split(".")[-1] for name in recorded("pycublaslt.torch") if name.count(".") == 2} | set(lt.__all__)
+    assert public <= words
+
+
+def test_the_tests_that_the_manual_names_exist():
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    table = (ROOT / "docs/testing.md").read_text().partition("## Pitfalls")[2]
+    names = re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+)+)`", table)
+    assert len(names) > 25 and not [name for name in names if f"def test_{name}(" not in sources]
+
+
+def test_the_command_lines_examples_parse():
+    lines = re.findall(r"^pycublaslt (.*)", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
+    assert lines and all(callable(make_parser().parse_args(line.split()).command) for line in lines)
