@@ -54,7 +54,7 @@ def steps(gpu, index):
 
 
 def main():
-    gpu, refused = Cuda(), set()
+    gpu, refused, misnamed = Cuda(), set(), 0
     for index, spare in enumerate((0, 2, 6, 16, 64)):
         work, outcomes = steps(gpu, index), {}
         with leaving(gpu, spare * MIB):
@@ -65,10 +65,12 @@ def main():
                 except lt.OutOfMemoryError:
                     outcomes[name] = "out of memory"
                     refused.add(name)
+                except lt.Error as error:
+                    outcomes[name], misnamed = repr(error), misnamed + 1
+        print(f"{spare} MiB free: {outcomes}", flush=True)
         for step, expected in work.values():
             expected.check(gpu.get(step()))
-        print(f"{spare} MiB free: {outcomes}; all right afterwards", flush=True)
-    return f"memory never ran out in {work.keys() - refused}" if work.keys() - refused else 0
+    return f"memory never ran out in {work.keys() - refused}" if work.keys() - refused else bool(misnamed)
 
 
 if __name__ == "__main__":
