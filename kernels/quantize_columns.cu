@@ -3,7 +3,9 @@
 //
 // A cluster takes a strip of columns and reads it twice; sharing it keeps the strips in flight few enough for L2.
 // Without clusters, one block does. A thread transposes DEPTH rows of one run in registers.
+// With the setting STASH, for packed 16-bit values, a thread's first rows wait in shared memory and are read only once.
 #include "dynamic_scale.cuh"
+#include "shared_memory.cuh"
 
 constexpr int THREADS = 256, LANES = 4, STRIP = LANES * RUN, DEPTH = RUN * (PACKED && sizeof(SOURCE_T) == 2 ? 2 : 1);
 constexpr int PER_WORD = 4 / sizeof(SOURCE_T);
@@ -59,10 +61,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
 
   u32 largest[Raw::WORDS] = {};
   int row = first_row - step;
+  const bool stashes = STASH && first_row + step < padded_rows;
+  const auto stash = [](int r) -> u32 { return (r * THREADS + threadIdx.x) * sizeof(Raw); };
+  if (stashes) {
+    row = first_row;
+    UNROLL for (int r = 0; r < DEPTH; ++r) {
+      const bool inside = row + r < rows && width > 0;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(stash(r))),
+                   "l"(inside ? from + (row + r) * source.row : args.base[SOURCE]), "r"(inside ? 16 : 0) : "memory");
+    }
+  }
   _Pragma("unroll 1") while (row + step < padded_rows) {
     load(row += step);
     UNROLL for (int r = 0; r < DEPTH; ++r)
       UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raws[r].words[i]);
+  }
+  if (stashes) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    UNROLL for (int r = 0; r < DEPTH; ++r) {
+      const Raw raw = shared_at<Raw>(stash(r));
+      UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raw.words[i]);
+    }
   }
   UNROLL for (int i = 0; i < RUN; ++i) {
     u32& word = largest[i / PER_WORD];
@@ -98,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
         *reinterpret_cast<uint4*>(to + i * codes.row + row) = {low.words[0], low.words[1], high.words[0], high.words[1]};
       }
     }
-    if ((row -= step) >= first_row) load(row);
+    if ((row -= step) == first_row && stashes) UNROLL for (int r = 0; r < DEPTH; ++r) raws[r] = shared_at<Raw>(stash(r));
+    else if (row >= first_row) load(row);
   }
 }

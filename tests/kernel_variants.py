@@ -77,7 +77,7 @@ SETTINGS = {
     },
     "quantize_tiles": QUANTIZER
     | {"block_rows": (0, 1, 128), "runs": (2, 4), "interleaved": (0, 1), "releases": (0, 1)},
-    "quantize_columns": QUANTIZER,
+    "quantize_columns": QUANTIZER | {"stash": (0, 1)},
     "loss_scale": {"update": (0, 1)},
 }
 

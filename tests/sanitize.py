@@ -1,5 +1,6 @@
 """Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
 
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,35 +10,10 @@ from oracle import random
 from weights import random_codes, tiled
 
 import pycublaslt as lt
-from pycublaslt.runtime import compiler
+from pycublaslt.runtime import compiler, operands
 
-OURS = [
-    "--kernel-name",
-    "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale|control)",
-]
-EVERY_FAMILY = ["dense", "narrow", "wide", "prefill"]
-# A tool, what it runs, and whether it must be clean. racecheck reports hazards across `__syncthreads` in a block that
-# used named barriers before it. "control" shows that on a kernel without a race, and "wide, unnamed" is the wide form
-# of the decode kernel with its one named barrier replaced.
-CHECKS = [
-    ("memcheck", EVERY_FAMILY, True),
-    ("synccheck", EVERY_FAMILY, True),
-    ("racecheck", ["dense", "narrow"], True),
-    ("racecheck", ["prefill"], True),
-    ("racecheck", ["wide, unnamed"], True),
-    ("racecheck", ["control, unnamed"], True),
-    ("racecheck", ["control"], False),
-    ("racecheck", ["wide"], False),
-]
+OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)"
 NAMED_BARRIER = b"""asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")"""
-CONTROL = """extern "C" __global__ void control(int* out, int turns) {
-  __shared__ int values[256];
-  const int team = threadIdx.x / 64;
-  for (int turn = team; turn < turns; turn += 4) BARRIER;
-  values[threadIdx.x] = threadIdx.x;
-  __syncthreads();
-  out[threadIdx.x] = values[255 - threadIdx.x];
-}"""
 POLICIES = [
     lt.PerGroupInt4(32, symmetric=False),
     lt.PerChannelFp8(),
@@ -50,6 +26,11 @@ def array(*shape):
     return cupy.asarray(random(shape, "bf16"))
 
 
+def product(weight, rows):
+    n, k = weight.shape
+    return {"a": array(rows, k), "b": weight.T, "bias": array(n), "residual": array(rows, n), "activation": "silu"}
+
+
 def dense():
     for (m, n, k), precision in (((67, 35, 19), None), ((1100, 64, 256), "fp8"), ((67, 35, 19), "fp8")):
         up = lt.Linear(array(n, k), array(n), activation="gelu", precision=precision)
@@ -59,43 +40,37 @@ def dense():
     scaler.update(scaler.unscale(grads))
     for block in ((1, 128), (128, 128)):
         lt.quantize_blocks(array(130, 264), block=block)
+    lt.quantize_rows(array(8272, 24).T)
 
 
 def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
     for index, policy in enumerate(policies):
-        n, k = shapes[index % 2]
         lt.quantize(array(70, 301), policy).unpack()
-        parts = random_codes(policy, n, k, reordered=index == 3)
-        weight = lt.QuantizedWeight.from_codes(policy, **parts).to("cuda")
-        arrays = {
-            "a": array(rows, k),
-            "b": weight.T,
-            "bias": array(n),
-            "residual": array(rows, n),
-            "activation": "silu",
-        }
+        parts = random_codes(policy, *shapes[index % len(shapes)], reordered=index == 3)
+        arrays = product(lt.QuantizedWeight.from_codes(policy, **parts).to("cuda"), rows)
         choices = lt.plan_matmul(**arrays).candidates()
         ours = [choice for choice in choices if choice["route"] == "decode"]
         for choice in (ours[0], ours[-2], ours[-1], choices[len(ours)]):
             lt.matmul(**arrays, tune=choice)
 
 
-def prefill():
-    """One tiling with a split, and one with several tiles for each block; stored directly, and through a map."""
-    for index, policy in enumerate(POLICIES):
-        weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, 4100 + index % 2 * 4, 328)).to("cuda")
-        n, precision = weight.shape[0], "fp8" if index in (1, 2) else None
-        for rows, tiling in ((41, (2, 32, 2)), (171, (2, 32, 1))):
-            arrays = {
-                "a": array(rows, 328),
-                "b": weight.T,
-                "bias": array(n),
-                "residual": array(rows, n),
-                "precision": precision,
-            }
-            found = lt.plan_matmul(**arrays).candidates()
-            for choice in (*tiled(*tiling)(found), next(each for each in found[::-1] if "wide" not in each)):
-                lt.matmul(**arrays, tune=choice)
+def prefill(index):
+    """One tiling with a split, and one with several tiles for each block; stored directly, or through a map."""
+    policy, n, precision = POLICIES[index], 132 + index % 2 * 4, "fp8" if index in (1, 2) else None
+    weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, n, 840)).to("cuda")
+    for rows, tiling in ((41, (2, 32, 2)), (171, (2, 32, 1))):
+        arrays = product(weight, rows) | {"precision": precision}
+        found = lt.plan_matmul(**arrays).candidates()
+        for choice in (*tiled(*tiling)(found), next(each for each in found[::-1] if "wide" not in each)):
+            lt.matmul(**arrays, tune=choice)
+
+
+def on_five_multiprocessors(work, *arguments):
+    """So that a product small enough for racecheck still gives each block several tiles."""
+    real = operands.get_device
+    operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5)
+    work(*arguments)
+    operands.get_device = real
 
 
 def wide_without_named_barriers():
@@ -106,49 +81,46 @@ def wide_without_named_barriers():
     quantized(13, [(101, 2048), (4100, 2048)], POLICIES[:2])
 
 
-def control(barrier):
-    source = CONTROL.replace("BARRIER", barrier.decode().replace("WARPS_N", "2"))
-    for turns in (8, 9):
-        cupy.RawKernel(source, "control")((1,), (256,), (cupy.empty(256, "i4"), cupy.int32(turns)))
-
-
-PARTS = {
-    "prefill": prefill,
+FAMILIES = {
     "dense": dense,
     "narrow": lambda: quantized(1),
     "wide": lambda: quantized(13),
-    "wide, unnamed": wide_without_named_barriers,
-    "control": lambda: control(NAMED_BARRIER),
-    "control, unnamed": lambda: control(b"__syncwarp()"),
+    **{f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)},
 }
+PARTS = FAMILIES | {"wide, unnamed": wide_without_named_barriers}
+CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES]), *(("racecheck", [part]) for part in PARTS)]
 
 
-def run_check(check):
-    tool, parts, judged = check
-    options = [
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        "--report-api-errors",
-        "no",
-        *(OURS if tool != "memcheck" else []),
-    ]
+def is_the_false_report(tool, parts, lines):
+    """Between the write of a partial sum and its read, although `__syncthreads` separates them. See docs/testing.md."""
+    accesses = [line for line in lines if " access at " in line]
+    return (tool, parts) == ("racecheck", ["wide"]) and accesses and all("decode_reduce.cuh" in a for a in accesses)
+
+
+def fails(check):
+    tool, parts = check
+    options = ["--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
+    options += ["--kernel-name", OURS] * (tool != "memcheck")
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, __file__, *parts], capture_output=True, text=True
     )
-    lines = (done.stdout + done.stderr).splitlines()
-    print(f"{tool}, {' and '.join(parts)}:", *(lines[:40] if done.returncode else []), *lines[-1:], sep="\n  ")
-    return judged and done.returncode != 0
+    lines = (done.stderr + done.stdout).splitlines()
+    failed = "finished" not in lines or bool(done.returncode and not is_the_false_report(tool, parts, lines))
+    print("\n  ".join([f"{tool}, {', '.join(parts)}: {'FAILED' if failed else 'passed'}", *lines[-60:]]), flush=True)
+    return failed
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         cupy.cuda.set_allocator(None)
+        plain = compiler._options
+        compiler._options = lambda kernel, arch: [*plain(kernel, arch), "-lineinfo"]
         for part in sys.argv[1:]:
             PARTS[part]()
         cupy.cuda.runtime.deviceSynchronize()
+        print("finished")
     else:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda part: subprocess.run([sys.executable, __file__, part], check=True), PARTS))  # compiles
-            sys.exit(any(list(pool.map(run_check, CHECKS))))
+            compiling = functools.partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+            list(pool.map(compiling, ([sys.executable, __file__, part] for part in PARTS)))
+            sys.exit(any(list(pool.map(fails, CHECKS))))

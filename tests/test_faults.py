@@ -67,9 +67,9 @@ FORKING = """
 import gc, multiprocessing, cupy, numpy, pycublaslt as lt
 x = cupy.asarray(numpy.ones((4, 128), "f2"))
 out, weights = cupy.empty((4, 4), "f2"), [lt.quantize(x, lt.PerChannelFp8())]
-plan = lt.plan_matmul(x, x.T)
-step, layer = plan.bind(x, x.T, out=out), lt.Linear(weights[0])
-attempts = [step, lambda: plan.execute(x, x.T, out=out), lambda: layer(x, out=out), lambda: lt.matmul(x.T, x)]
+plan = lt.plan_matmul(x, b := x.T)
+step, layer = plan.bind(x, b, out=out), lt.Linear(weights[0])
+attempts = [step, lambda: plan.execute(x, b, out=out), lambda: layer(x, out=out), lambda: lt.matmul(b, x)]
 attempts += [lambda: lt.quantize(numpy.ones((4, 8), "f2"), lt.PerChannelFp8()).to("cuda")]
 for attempt in attempts:
     attempt()
@@ -88,13 +88,14 @@ process = multiprocessing.get_context("fork").Process(target=child)
 process.start()
 process.join(60)
 process.kill()
-print(process.exitcode, layer(x).get()[0, 0])
+assert process.exitcode == 0
+print(layer(x).get()[0, 0])
 """
 
 
 @pytest.mark.gpu
 def test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on():
-    assert python("-c", FORKING) == "True " * 5 + "False 3.0\n0 128.0\n"
+    assert python("-c", FORKING) == "True " * 5 + "False 3.0\n128.0\n"
 
 
 FULL_DISK = """

@@ -73,7 +73,9 @@ def check_quantized(backend, x, dtype, block):
 
 
 @pytest.mark.parametrize("block", [None, (1, 128), (128, 128)])
-@pytest.mark.parametrize("shape", [(1, 1), (130, 300), (5, 4096), (3, 20_001), (40, 40_000), (2, 3, 129, 16)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (130, 300), (5, 4096), (3, 20_001), (40, 40_000), (24, 8208), (2, 3, 129, 16)]
+)
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_the_quantizers(backend, shape, block, order):
     x = (random(shape) * np.exp(3 * random((*shape[:-1], 1)))).astype(TYPES["bf16"])

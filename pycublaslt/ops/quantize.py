@@ -17,6 +17,7 @@ from .steps import RUN, Step, is_bytewise, is_packed, matrix_constants, runs_dow
 ROLES = ("source", "codes", "scales")
 _MOST_THREADS = 512
 _COLUMN_THREADS, _STRIP_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
+_STASH_BYTES = _BLOCK_ROWS * _STRIP_COLUMNS * 2
 
 
 class Quantize(NamedTuple):
@@ -80,8 +81,10 @@ class Quantize(NamedTuple):
         packed = is_packed(source) and alignment_of(codes.alignment, rows) == 16
         strips = ceil_div(columns, _STRIP_COLUMNS)
         cluster = min(8, 1 << (ceil_div(rows, _BLOCK_ROWS) - 1).bit_length()) if device.capability >= (9, 0) else 1
-        grid = Grid(count * strips * cluster, _COLUMN_THREADS, cluster=cluster)
-        return self._launch(device, "quantize_columns", source, grid, [strips, cluster], packed=packed)
+        two_blocks_fit = device.shared_bytes > 2 * _STASH_BYTES
+        stash = packed and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
+        grid = Grid(count * strips * cluster, _COLUMN_THREADS, cluster, stash * _STASH_BYTES)
+        return self._launch(device, "quantize_columns", source, grid, [strips, cluster], packed=packed, stash=stash)
 
 
 def quantize_steps(

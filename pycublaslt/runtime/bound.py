@@ -55,10 +55,9 @@ class BoundCall:
 
     def __call__(self, stream: StreamLike = None) -> Array:
         call = self._call
-        if self._direct and stream is None and call.current_device() == call.ordinal:
+        if self._direct and stream is None:
             try:
-                target = call.current_stream()
-                if not call.is_capturing(target):
+                if call.current_device() == call.ordinal and not call.is_capturing(target := call.current_stream()):
                     if call.arena_bytes:
                         arena = scratch.arena_for(call.device, target, False)
                         with arena.lock:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from . import cuda, overlap, scratch, streams
-from .devices import Device, context_of
+from .devices import Device
 from .frameworks import FRAMEWORKS, framework_of
 from .operands import Array, Operand, refuse_specs
 from .programs import SCRATCH, SCRATCH_ALIGNMENT, Launch, Program
@@ -44,7 +44,6 @@ class Call:
         self._given_scratch = operands[SCRATCH].view.extent[1] if SCRATCH in operands else None
         self.arena_bytes = program.scratch_bytes if self._given_scratch is None else 0
         self.launch: Launch = program.launches[0] if len(program.launches) == 1 else program.run
-        self._bare_context = 0
         if device.is_host:
             return
         kinds = {operand.kind for operand in operands.values() if not operand.view.packed}  # those have no stream
@@ -53,8 +52,6 @@ class Call:
         self._foreign = [role for role, operand in operands.items() if operand.kind == "foreign" and "foreign" in kinds]
         self.one_framework = len(kinds) <= 1 and not self._foreign
         self.current_device, self.is_capturing = cuda.runtime().getDevice, cuda.runtime().streamIsCapturing
-        if self.one_framework and not (self.allocators or program.scratch_bytes):
-            self._bare_context, self._current_context = context_of(device), cuda.cupy().cuda.driver.ctxGetCurrent
 
     def run(
         self,
@@ -71,10 +68,6 @@ class Call:
                 self.check_addresses(pointers)
                 break
         try:
-            # With nothing to allocate or order, a capture changes nothing, and one question settles device and thread.
-            bare = self._bare_context and stream is None and eager is None and not streams.in_flight
-            if bare and self._current_context() == self._bare_context:
-                return self.launch(pointers, self.current_stream(), alpha, beta)
             if self.ordinal < 0:
                 return self._run_on_host(held, pointers, stream, alpha, beta)
             if self.current_device() != self.ordinal:

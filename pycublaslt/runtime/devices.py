@@ -94,9 +94,3 @@ def using(device: Device) -> Iterator[None]:
         finally:
             if previous != device.ordinal:
                 runtime.setDevice(previous)
-
-
-@functools.cache
-def context_of(device: Device) -> int:
-    with using(device):
-        return cuda.cupy().cuda.driver.ctxGetCurrent()
