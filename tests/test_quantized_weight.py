@@ -219,3 +219,15 @@ def test_narrowing_keeps_the_values(backend, policy):
     for arguments in ((2, 0, 1), (0, 70, 1), (0, 0, 0), (1, 0, 302), *[(1, 8, 16)] * bool(policy.group_size)):
         with pytest.raises(lt.ArgumentError):
             weight.narrow(*arguments)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "bits"), [("fp32", 0x7F800001), ("bf16", 0x7F81), ("fp16", 0x7C01)])
+def test_a_signalling_nan_is_refused_without_a_warning(dtype, bits):
+    weight, scales = (np.ones(shape, lt.dtype(dtype).numpy) for shape in ((4, 8), (4, 1)))
+    for array in (weight, scales):
+        array.view(f"u{array.itemsize}")[2, 0] = bits
+    with pytest.raises(lt.ArgumentError, match=r"\[2, 0\] is nan"):
+        lt.quantize(weight, lt.PerChannelInt8())
+    with pytest.raises(lt.ArgumentError, match=r"\[2, 0\] is nan"):
+        lt.QuantizedWeight.from_codes(lt.PerChannelInt8(), np.ones((4, 8), np.uint8), scales)

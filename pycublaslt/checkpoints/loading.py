@@ -164,7 +164,7 @@ class Checkpoint(Lazy[Linear]):
         self.tensors: Mapping[str, Array] = Lazy(
             contents.others, tensor, f"{contents.folder}: there is no other tensor"
         )
-        self.config, self.folder, self._contents = contents.config.data, contents.folder, contents
+        self.config, self.folder = contents.config.data, contents.folder
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.folder}: {len(self)} layers, {len(self.tensors)} other tensors>"

@@ -112,6 +112,7 @@ def checked_parameters(
     return Parameters(scales, zero_points, column_order, global_scale)
 
 
+@np.errstate(invalid="ignore")  # widening a signalling NaN would warn before the error
 def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Parameters) -> Format:
     scales, _, column_order, global_scale = parameters
     sizes, reach = np.abs(scales.astype(np.float32)), abs(global_scale or 1) * largest_value(policy)

@@ -71,7 +71,8 @@ def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Progra
 
 
 def _refuse(source: Source, row: int) -> NoReturn:
-    values = source.fetch(source.view.narrow(0, row, 1))[0].astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        values = source.fetch(source.view.narrow(0, row, 1))[0].astype(np.float64)
     column = int((~(np.abs(values) <= DType.FP32.max)).argmax())
     raise ArgumentError(f"weight[{row}, {column}] is {values[column]}; a weight must be finite in fp32 to be quantized")
 
