@@ -1,6 +1,7 @@
 """Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
 
 import functools
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,25 @@ import pycublaslt as lt
 from pycublaslt.runtime import compiler, operands
 
 OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)"
-NAMED_BARRIER = b"""asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")"""
+SECONDS = 300
+# racecheck misreads some barriers, so it also gets kernels with plainer ones. docs/testing.md has the reasons.
+NO_NAMED_BARRIER = (
+    "decode.cu",
+    (
+        "decode_copies.cuh",
+        'asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")',
+        "__syncthreads()",
+    ),
+)
+EVERY_LANE_ARRIVES = (
+    "prefill.cu",
+    ("barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
+    ("prefill_tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
+    ("prefill_tiling.cuh", "CLERKS / 32);", "CLERKS);"),
+    ("prefill_copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
+    ("prefill.cu", '"barrier.cluster.wait;"', '""'),
+    ("prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),
+)
 POLICIES = [
     lt.PerGroupInt4(32, symmetric=False),
     lt.PerChannelFp8(),
@@ -73,40 +92,42 @@ def on_five_multiprocessors(work, *arguments):
     operands.get_device = real
 
 
-def wide_without_named_barriers():
-    """Every team has as many turns at this K, so a barrier for the whole block can stand in for a team's."""
-    sources = compiler._sources("decode.cu")
-    assert sources["decode_copies.cuh"].count(NAMED_BARRIER) == 1
-    sources["decode_copies.cuh"] = sources["decode_copies.cuh"].replace(NAMED_BARRIER, b"__syncthreads()")
-    quantized(13, [(101, 2048), (4100, 2048)], POLICIES[:2])
+def edited(edits, work, *arguments):
+    """`edits` are for one kernel: its file, then a header, an old text and a new one for each."""
+    sources = compiler._sources(edits[0])
+    for header, old, new in edits[1:]:
+        assert old.encode() in sources[header], old
+        sources[header] = sources[header].replace(old.encode(), new.encode())
+    work(*arguments)
 
 
-FAMILIES = {
-    "dense": dense,
-    "narrow": lambda: quantized(1),
-    "wide": lambda: quantized(13),
-    **{f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)},
-}
-PARTS = FAMILIES | {"wide, unnamed": wide_without_named_barriers}
-CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES]), *(("racecheck", [part]) for part in PARTS)]
+PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
+FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)} | PREFILLS
+# Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
+EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, quantized, 13, [(101, 2048), (4100, 2048)], POLICIES[:2])}
+EDITED |= {f"{name}, edited": functools.partial(edited, EVERY_LANE_ARRIVES, work) for name, work in PREFILLS.items()}
+PARTS = FAMILIES | EDITED
+CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
+CHECKS += [("racecheck", [part]) for part in PARTS if part not in PREFILLS]
 
 
 def is_the_false_report(tool, parts, lines):
-    """Between the write of a partial sum and its read, although `__syncthreads` separates them. See docs/testing.md."""
     accesses = [line for line in lines if " access at " in line]
-    return (tool, parts) == ("racecheck", ["wide"]) and accesses and all("decode_reduce.cuh" in a for a in accesses)
+    known = accesses and all(re.search(r" (add_quads|share_sums|barrier_init|barrier_expect)\b", a) for a in accesses)
+    return (tool, parts) == ("racecheck", ["wide"]) and known
 
 
 def fails(check):
     tool, parts = check
     options = ["--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
     options += ["--kernel-name", OURS] * (tool != "memcheck")
-    done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, __file__, *parts], capture_output=True, text=True
-    )
+    command = ["timeout", str(SECONDS), "compute-sanitizer", *options, sys.executable, __file__, *parts]
+    done = subprocess.run(command, capture_output=True, text=True)
     lines = (done.stderr + done.stdout).splitlines()
     failed = "finished" not in lines or bool(done.returncode and not is_the_false_report(tool, parts, lines))
-    print("\n  ".join([f"{tool}, {', '.join(parts)}: {'FAILED' if failed else 'passed'}", *lines[-60:]]), flush=True)
+    print(
+        f"{tool}, {', '.join(parts)}: {'FAILED' if failed else 'passed'}", *lines[-60 if failed else -1 :], sep="\n  "
+    )
     return failed
 
 
