@@ -75,8 +75,7 @@ SETTINGS = {
         "derive": (0, 1),
         "bytewise": (0, 1),
     },
-    "quantize_tiles": QUANTIZER
-    | {"block_rows": (0, 1, 128), "runs": (2, 4), "interleaved": (0, 1), "releases": (0, 1)},
+    "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1)},
     "loss_scale": {"update": (0, 1)},
 }
@@ -125,6 +124,8 @@ def variants(name, architectures):
     rows = covering({"arch": architectures, **SETTINGS[name]})
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
+    for row in rows if name == "quantize_tiles" else ():  # as ops/quantize.py derives it
+        row["runs"] = (4 if row["source_t"] == "float" else 8) if row["packed"] else 2
     for row in (row for row in rows if "code" in row):
         row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
     return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]

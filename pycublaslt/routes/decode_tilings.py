@@ -117,7 +117,9 @@ def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[in
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
     for split in splits:
         per_block, chunks = _block_slabs(layout, device, split), ceil_div(layout.k, CHUNK * split)
-        widths = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
+        widths: tuple[int, ...] = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
+        if max_rows > 16 and device.capability >= (10, 0):
+            widths = (1,)  # with more slabs, a warp spills hundreds of bytes of registers there
         for slabs in widths if split == splits[0] else widths[:1]:
             for teams, depth in _teams_and_depths(split, chunks):
                 early = depth if chunks >= 6 * teams else 1
