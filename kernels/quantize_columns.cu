@@ -67,8 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
     row = first_row;
     UNROLL for (int r = 0; r < DEPTH; ++r) {
       const bool inside = row + r < rows && width > 0;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(stash(r))),
-                   "l"(inside ? from + (row + r) * source.row : args.base[SOURCE]), "r"(inside ? 16 : 0) : "memory");
+      copy_or_zero(shared_address(stash(r)), inside ? from + (row + r) * source.row : args.base[SOURCE], inside);
     }
   }
   _Pragma("unroll 1") while (row + step < padded_rows) {

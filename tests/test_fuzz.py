@@ -18,7 +18,7 @@ SEED = 120  # a product of two matrices, with an alpha
 
 @pytest.mark.parametrize("first", range(0, 400, 20))
 def test_every_candidate_of_random_problems(backend, first):
-    for seed in range(first, first + (20 if backend.device == "cpu" else 1)):  # a GPU has many kernels to compile
+    for seed in range(first, first + (20 if backend.device == "cpu" else 2)):  # a GPU has many kernels to compile
         counts, failures = run_seed(seed, backend)
         assert counts and not failures, failures[0]
 

@@ -95,7 +95,7 @@ class Quantized(NamedTuple):
         if size and size not in GROUP_SIZES:
             layer.refuse(f"groups of {given} columns are not supported; they must be a multiple of {GROUP_SIZES[0]}")
         if size and size != given:
-            parameters = parameters.with_records(lambda records: records[:, np.arange(0, k, size) // given])
+            parameters = parameters.regrouped(given, range(0, k, size))
         policy, fields = QuantPolicy(self.code, size, not fixed_zero), self.fields._replace(unsorted=True)
         return QuantizedWeight._from_words(policy, self.shape, self.words, fields, parameters, device, kind)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..dtypes import DType
 from ..ops.host import Values
 from ..policies import STRIP, Format
-from ..runtime.views import round_up
+from ..runtime.views import View, round_up
 from .ranges import largest_value, powers_to_fit_fp8
 
 Bytes = NDArray[np.uint8]
@@ -32,6 +32,10 @@ class Parameters(NamedTuple):
         """With the same change to the scales and the zero points."""
         zero_points = None if self.zero_points is None else change(self.zero_points)
         return self._replace(scales=change(self.scales), zero_points=zero_points)
+
+    def regrouped(self, old_size: int, columns: range) -> "Parameters":
+        """For groups that start at each of `columns`, and lie inside the old ones."""
+        return self.with_records(lambda records: records[:, np.array(columns) // old_size])
 
 
 def _padded(array: Values, shape: tuple[int, ...]) -> Values:
@@ -57,6 +61,13 @@ def _pack_records(layout: Format, values: Values) -> Values:
     return bits.reshape(rows // STRIP, 4, 2, 8, -1).transpose(_RECORD_ORDER).ravel()
 
 
+def _unpack_records(layout: Format, packed: Values) -> Values:
+    """All the rows, or some whole strips."""
+    groups = layout.policy.groups(layout.padded_shape[1])
+    rows = packed.reshape(-1, groups, 4, 8, 2).transpose(np.argsort(_RECORD_ORDER))
+    return rows.reshape(-1, groups)[:, : layout.policy.groups(layout.k)]
+
+
 def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]:
     """Every section but the codes."""
     scales, zero_points, order, global_scale = parameters
@@ -75,6 +86,16 @@ def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]
         sections["order"] = _padded(order, (columns,))
         sections["stored_at"] = _padded(np.argsort(order).astype(np.int32), (columns,))
     return sections
+
+
+def unpack_parameters(layout: Format, read: Callable[[View], Values], global_scale: float | None) -> Parameters:
+    """`read` fetches one section."""
+
+    def records(name: str) -> Values:
+        return _unpack_records(layout, read(layout.sections[name]))[: layout.n]
+
+    order = read(layout.sections["order"])[: layout.k] if layout.reordered else None
+    return Parameters(records("scales"), records("zeros") if layout.policy.zero_points else None, order, global_scale)
 
 
 class Packed(NamedTuple):
@@ -99,11 +120,6 @@ class Packed(NamedTuple):
             packed = packed.reshape(-1, 8, 2).mT
         return packed.reshape(-1, columns)[:, : self.layout.k]
 
-    def records(self, name: str, strips: Any = slice(None)) -> Values:
-        packed = self._strips(name, strips)
-        rows = packed.reshape(len(packed), -1, 4, 8, 2).transpose(np.argsort(_RECORD_ORDER))
-        return rows.reshape(len(packed) * STRIP, -1)[:, : self.layout.policy.groups(self.layout.k)]
-
     def values(self, rows: NDArray[np.intp] | None = None) -> Values:
         """Rows of the weight in float32, rounded as in dequantize.cu."""
         layout, policy = self.layout, self.layout.policy
@@ -112,7 +128,7 @@ class Packed(NamedTuple):
         picked = positions * STRIP + rows % STRIP
 
         def spread(name: str) -> Values:
-            records = self.records(name, strips)[picked].astype(np.float32)
+            records = _unpack_records(layout, self._strips(name, strips))[picked].astype(np.float32)
             return records.repeat(policy.group_size, axis=1)[:, : layout.k] if policy.group_size else records
 
         codes = self.codes(strips)[picked]

@@ -20,7 +20,7 @@ from ..runtime.streams import StreamLike
 from ..runtime.views import View
 from . import assembly, transfers
 from .fields import ONE_A_BYTE, Fields
-from .packing import Packed, Parameters
+from .packing import Parameters, unpack_parameters
 from .steps import Dequantize
 from .transfers import Buffer
 
@@ -151,13 +151,8 @@ class QuantizedWeight:
 
     def _on_host(self, per_byte: int = 1) -> tuple[Values, Parameters]:
         layout = self._upright("unpack")
-        packed = Packed(layout, self._buffer.read())
-        return assembly.plain_codes(layout, self._buffer, per_byte), Parameters(
-            packed.records("scales")[: layout.n],
-            packed.records("zeros")[: layout.n] if layout.policy.zero_points else None,
-            packed.section("order")[: layout.k] if layout.reordered else None,
-            self._global_scale,
-        )
+        parameters = unpack_parameters(layout, self._buffer.read, self._global_scale)
+        return assembly.plain_codes(layout, self._buffer, per_byte), parameters
 
     def _like(self, policy: QuantPolicy, codes: Values, parameters: Parameters) -> "QuantizedWeight":
         """Another weight on the same device, from host arrays."""
@@ -172,23 +167,26 @@ class QuantizedWeight:
         axis, start, length = count("axis", axis), count("start", start), count("length", length)
         if axis > 1 or not 0 < length <= self.shape[axis] - start:
             raise ArgumentError(f"axis, start, length: {axis}, {start} and {length} name no part of shape {self.shape}")
-        policy, part = layout.policy, slice(start, start + length)
+        policy = layout.policy
         if axis and (layout.reordered or (policy.group_size and start % GROUP_SIZES[0])):
             raise ArgumentError(
                 f"columns from {start} cannot be taken exactly: they must start at a multiple of {GROUP_SIZES[0]}, "
                 "in a weight without a column_order"
             )
-        codes, parameters = self._on_host()
-        if axis == 0:
-            return self._like(policy, codes[part], parameters.with_records(lambda records: records[part]))
+        if axis:
+            return self._stored_columns(start, length)[0]
+        (codes, parameters), rows = self._on_host(), slice(start, start + length)
+        return self._like(policy, codes[rows], parameters.with_records(lambda records: records[rows]))
+
+    def _stored_columns(self, start: int, length: int) -> tuple["QuantizedWeight", Values | None]:
+        """Some columns in the order of the groups and, with a `column_order`, the columns that they stand for."""
+        (codes, parameters), policy, part = self._on_host(), self.policy, slice(start, start + length)
         if old := policy.group_size:
             new = math.gcd(old, start)
-            policy, groups = (
-                QuantPolicy(policy.code, new, policy.zero_points),
-                np.arange(start, start + length, new) // old,
-            )
-            parameters = parameters.with_records(lambda records: records[:, groups])
-        return self._like(policy, codes[:, part], parameters)
+            policy = QuantPolicy(policy.code, new, policy.zero_points)
+            parameters = parameters.regrouped(old, range(start, start + length, new))
+        columns = None if parameters.column_order is None else parameters.column_order[part]
+        return self._like(policy, codes[:, part], parameters._replace(column_order=None)), columns
 
     def unpack(self) -> Unpacked:
         """Its plain codes and scales, on its device: `from_codes(*qw.unpack())` is the same weight."""

@@ -63,11 +63,10 @@ class _Parallel(nn.Module):
     def _exchange(self, x: Tensor, kind: str) -> Tensor:
         return collectives.exchange(x, kind, self.sizes, self.rank, self.group_name)
 
-    def _part(self, layer: nn.Module, weight: Any, axis: int, device: Any, activated: bool) -> Linear:
+    def _local(self, layer: nn.Module, part: Any, device: Any, activated: bool) -> Linear:
         options = (
             Options.from_text(layer.options) if type(layer) is Linear else Options.checked(None, None, "auto", None)
         )
-        part = weight.narrow(axis, self.start, self.length)
         part = part.to(device) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
         return Linear.from_weight(part, **(options if activated else options._replace(activation=None)).keywords)
 
@@ -89,8 +88,7 @@ class ColumnParallelLinear(_Parallel):
     ) -> None:
         super().__init__(layer, 0, group, sizes)
         self.gather_output, device = flag("gather_output", gather_output), device or layer.weight.device
-        weight = weight_of(layer)
-        self.local = self._part(layer, weight, 0, device, activated=True)
+        self.local = self._local(layer, weight_of(layer).narrow(0, self.start, self.length), device, activated=True)
         if layer.bias is not None:
             self.local.bias = _copy(layer.bias.narrow(0, self.start, self.length), layer.bias, device)
 
@@ -120,15 +118,15 @@ class RowParallelLinear(_Parallel):
             flag("input_is_parallel", input_is_parallel),
             flag("wide_sums", wide_sums),
         )
-        self.activation, device, columns = getattr(layer, "activation", None), device or layer.weight.device, None
+        self.activation, device = getattr(layer, "activation", None), device or layer.weight.device
         weight = weight_of(layer)
-        if isinstance(weight, QuantizedWeight) and weight._layout.reordered:
+        if isinstance(weight, QuantizedWeight):
             # Under act-order a group's columns are scattered, so a rank takes whole groups, and picks their inputs.
-            codes, parameters = weight._on_host()
-            columns = torch.tensor(parameters.column_order, device=device).narrow(0, self.start, self.length).clone()
-            weight = weight._like(weight.policy, codes, parameters._replace(column_order=None))
-        self.local = self._part(layer, weight, 1, device, activated=False)
-        self.register_buffer("columns", columns)
+            part, columns = weight._stored_columns(self.start, self.length)
+        else:
+            part, columns = weight.narrow(1, self.start, self.length), None
+        self.local = self._local(layer, part, device, activated=False)
+        self.register_buffer("columns", None if columns is None else torch.tensor(columns, device=device))
         self.register_parameter("bias", None if layer.bias is None else _copy(layer.bias, layer.bias, device))
 
     def _own_features(self, x: Tensor) -> Tensor:
