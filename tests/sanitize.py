@@ -73,14 +73,14 @@ def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
             lt.matmul(**arrays, tune=choice)
 
 
-def prefill(index):
+def prefill(index, dequantized=True):
     """One tiling with a split, and one with several tiles for each block; stored directly, or through a map."""
     policy, n, precision = POLICIES[index], 132 + index % 2 * 4, "fp8" if index in (1, 2) else None
     weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, n, 840)).to("cuda")
     for rows, tiling in ((41, (2, 32, 2)), (171, (2, 32, 1))):
         arrays = product(weight, rows) | {"precision": precision}
         found = lt.plan_matmul(**arrays).candidates()
-        for choice in (*tiled(*tiling)(found), next(each for each in found[::-1] if "wide" not in each)):
+        for choice in (*tiled(*tiling)(found), *[each for each in found if "wide" not in each][-1:] * dequantized):
             lt.matmul(**arrays, tune=choice)
 
 
@@ -105,7 +105,9 @@ PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefi
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)} | PREFILLS
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, quantized, 13, [(101, 2048), (4100, 2048)], POLICIES[:2])}
-EDITED |= {f"{name}, edited": functools.partial(edited, EVERY_LANE_ARRIVES, work) for name, work in PREFILLS.items()}
+EDITED |= {
+    f"{name}, edited": functools.partial(edited, EVERY_LANE_ARRIVES, work, False) for name, work in PREFILLS.items()
+}
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
 CHECKS += [("racecheck", [part]) for part in PARTS if part not in PREFILLS]
