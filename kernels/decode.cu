@@ -52,6 +52,8 @@ struct Results {
   }
 };
 
+DEVICE u32 first_slab_of(u32 block) { return block / SPLIT * WARPS_N * SLABS; }
+
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 #if SPLIT > 1
 __cluster_dims__(SPLIT)
@@ -61,13 +63,13 @@ decode(const __grid_constant__ Arguments args) {
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   __builtin_assume(warp < THREADS / 32);
   const u32 team = warp / WARPS_N, member = warp % WARPS_N;
-  const u32 rank = blockIdx.x % SPLIT, first_slab = blockIdx.x / SPLIT * WARPS_N * SLABS;
+  const u32 rank = blockIdx.x % SPLIT;
   const u32 chunks = ceil_div(args.k, CHUNK), first_chunk = chunks * rank / SPLIT + team;
   const u32 turns = (chunks * (rank + 1) / SPLIT + TEAMS - 1 - first_chunk) / TEAMS;
   const u32 w_ring = warp * W_RING, x_ring = X_RINGS_AT + team * SLOTS * X_SLOT;
 
   // Only the weight is read ahead of the wait: the host has seen its writers finish.
-  const Slabs slabs(first_slab + member * SLABS, args.n);
+  const Slabs slabs(first_slab_of(blockIdx.x) + member * SLABS, args.n);
   WeightStream weights(args.codes, args.scales, args.zeros, slabs, chunks, first_chunk, w_ring, lane);
   UNROLL for (u32 turn = 0; turn < EARLY; ++turn) if (turn < turns) weights.next();
   Operands operands;
@@ -78,6 +80,8 @@ decode(const __grid_constant__ Arguments args) {
       operands.row_zeros[s] = reinterpret_cast<const u16*>(args.zeros)[min(slabs.first + s, slabs.count - 1) * 8 + lane / 4];
   open_inbox(rank);
   ActivationStream activations(args.x, args.m, args.k, args.x_row_bytes, first_chunk, x_ring, member * 32 + lane);
+  // Or ptxas reads slow special registers for these again in the last steps, which the next kernel is waiting for.
+  const u32 base = __shfl_sync(~0u, shared_address(0), 0), block = __shfl_sync(~0u, blockIdx.x, 0);
 
   if (!PORTABLE) wait_for_previous_kernel(), release_next_kernel();
   // Copies finish in order, so all EARLY chunks must arrive before the first multiplication.
@@ -91,8 +95,8 @@ decode(const __grid_constant__ Arguments args) {
   Results results[OWNER_ROUNDS];
   const auto each_owned = [&](auto work) {
     UNROLL for (u32 round = 0; round < OWNER_ROUNDS; ++round)
-      if (const u32 i = round * THREADS + threadIdx.x; i < owned_quads(rank))
-        work(results[round], Results::corner(first_slab, rank * OWNED_QUADS + i), i);
+      if (const u32 i = round * THREADS + threadIdx.x; i < owned_quads(block % SPLIT))
+        work(results[round], Results::corner(first_slab_of(block), block % SPLIT * OWNED_QUADS + i), i);
   };
   each_owned([&](Results& quad, uint2 corner, u32) { quad.load(args, corner); });
 
@@ -110,6 +114,6 @@ decode(const __grid_constant__ Arguments args) {
     slot = slot == DEPTH ? 0 : slot + 1;
   }
 
-  share_sums(sums, rank, w_ring, lane);
-  each_owned([&](const Results& quad, uint2 corner, u32 i) { quad.store(args, corner, owned_sum(i)); });
+  share_sums(sums, base, block % SPLIT, w_ring, lane);
+  each_owned([&](const Results& quad, uint2 corner, u32 i) { quad.store(args, corner, owned_sum(base, i)); });
 }

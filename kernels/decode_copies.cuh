@@ -97,20 +97,22 @@ struct WeightStream {
 // Copies a team's x into its ring, a chunk for each call; 16 threads take one row. Columns past K become zeros.
 struct ActivationStream {
   const u8* from;
-  u32 to, row_bytes;
+  u32 to, row_bytes, first_row;
   int rows_left, columns_left;
 
   DEVICE ActivationStream(const u8* x, u32 m, u32 k, u32 row_bytes, u32 chunk, u32 ring_offset, u32 thread)
-      : row_bytes(row_bytes), rows_left(m - thread / 16) {
+      : row_bytes(row_bytes), first_row(thread / 16), rows_left(m - first_row) {
     const u32 column = chunk * CHUNK + thread % 16 * 8;
     columns_left = k - column;
-    from = x + u64(thread / 16) * row_bytes + column * 2;
-    to = shared_address(ring_offset) + thread / 16 * X_PITCH + thread % 16 * 16;
+    from = x + u64(first_row) * row_bytes + column * 2;
+    to = shared_address(ring_offset) + first_row * X_PITCH + thread % 16 * 16;
   }
 
   DEVICE void next(u32 slot) {
-    UNROLL for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N)
-      if (row < rows_left) copy_or_zero(to + slot * X_SLOT + row * X_PITCH, from + u64(row) * row_bytes, columns_left > 0);
+    UNROLL for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N) {
+      const u32 at = (to ^ (first_row + row) % X_PERIOD * 16) + slot * X_SLOT + row * X_PITCH;
+      if (row < rows_left) copy_or_zero(at, from + u64(row) * row_bytes, columns_left > 0);
+    }
     from += TEAMS * CHUNK * 2;
     columns_left -= TEAMS * CHUNK;
   }

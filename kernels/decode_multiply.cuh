@@ -17,11 +17,17 @@ struct Operands {
 
   // Rows past M repeat the last one, so that nothing uninitialised is read.
   DEVICE void aim_at_x(u32 x_ring, u32 m) {
-    UNROLL for (u32 t = 0; t < M_TILES; ++t) x_rows[t] = x_ring + min(t * 8 + lane % 8, m - 1) * X_PITCH + lane / 8 * 16;
+    UNROLL for (u32 t = 0; t < M_TILES; ++t) {
+      const u32 row = min(t * 8 + lane % X_PERIOD, m - 1);
+      x_rows[t] = x_ring + row * X_PITCH + (lane / 8 ^ row % X_PERIOD) * 16;
+    }
   }
 
   // The B registers of steps `step` and `step + 1`.
-  DEVICE void load_x(u32* b, u32 t, u32 x_slot, u32 step) const { load_matrices(b, shared_address(x_rows[t] + x_slot + step * 32)); }
+  DEVICE void load_x(u32* b, u32 t, u32 x_slot, u32 step) const {
+    const u32 swizzled = step * 2 % X_PERIOD * 16;
+    load_matrices(b, shared_address((x_rows[t] ^ swizzled) + x_slot + (step * 32 - swizzled)));
+  }
 
   // Refills `words` when a step needs it: four steps of 4-bit codes, or two of 8-bit.
   DEVICE void load_codes(u32* words, u32 s, u32 w_slot, u32 step) const {

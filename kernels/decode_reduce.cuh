@@ -2,6 +2,7 @@
 //
 // Quads are numbered [WARPS_N][SLABS][M_TILES][8][QUAD_COLUMNS]. Each block of a cluster owns a share of them, and the
 // others push their sums to its inbox. A barrier that counts bytes tells the owner when all have come.
+// `base` is the address of the block's shared memory.
 #pragma once
 #include "barriers.cuh"
 #include "decode_tiling.cuh"
@@ -10,17 +11,17 @@ constexpr u32 OWNER_ROUNDS = ceil_div(OWNED_QUADS, THREADS);
 
 DEVICE u32 owned_quads(u32 rank) { return min(BLOCK_QUADS, (rank + 1) * OWNED_QUADS) - min(BLOCK_QUADS, rank * OWNED_QUADS); }
 
-template <u32 COUNT> DEVICE float4 add_quads(u32 offset, u32 stride) {
-  float4 sum = shared_at<float4>(offset);
+template <u32 COUNT> DEVICE float4 add_quads(u32 address, u32 stride) {
+  float4 sum = at_address<float4>(address);
   UNROLL for (u32 i = 1; i < COUNT; ++i) {
-    const float4 quad = shared_at<float4>(offset + i * stride);
+    const float4 quad = at_address<float4>(address + i * stride);
     sum = {sum.x + quad.x, sum.y + quad.y, sum.z + quad.z, sum.w + quad.w};
   }
   return sum;
 }
 
-DEVICE float4 block_sum(u32 quad) {
-  return add_quads<TEAMS>(quad / WARP_QUADS * W_RING + quad % WARP_QUADS * 16, WARPS_N * W_RING);
+DEVICE float4 block_sum(u32 base, u32 quad) {
+  return add_quads<TEAMS>(base + quad / WARP_QUADS * W_RING + quad % WARP_QUADS * 16, WARPS_N * W_RING);
 }
 
 DEVICE void open_inbox(u32 rank) {
@@ -36,12 +37,12 @@ DEVICE void open_inbox(u32 rank) {
 }
 
 // Each warp leaves its sums in its own, now idle, ring, so that one block barrier is enough.
-DEVICE void share_sums(const Sums& sums, u32 rank, u32 w_ring, u32 lane) {
+DEVICE void share_sums(const Sums& sums, u32 base, u32 rank, u32 w_ring, u32 lane) {
   __syncwarp();
   if (lane % 4 < QUAD_COLUMNS)
     UNROLL for (u32 fragment = 0; fragment < SLABS * M_TILES; ++fragment) {
       const float* s = sums[fragment / M_TILES][fragment % M_TILES];
-      shared_at<float4>(w_ring + ((fragment * 8 + lane / 4) * QUAD_COLUMNS + lane % 4) * 16) = {s[0], s[1], s[2], s[3]};
+      at_address<float4>(base + w_ring + ((fragment * 8 + lane / 4) * QUAD_COLUMNS + lane % 4) * 16) = {s[0], s[1], s[2], s[3]};
     }
   if constexpr (SPLIT > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // all inboxes are open
   __syncthreads();
@@ -51,15 +52,15 @@ DEVICE void share_sums(const Sums& sums, u32 rank, u32 w_ring, u32 lane) {
       const u32 quad = round * THREADS + threadIdx.x;
       if (quad >= BLOCK_QUADS) break;
       const u32 place = INBOX_AT + (rank * OWNED_QUADS + quad % OWNED_QUADS) * 16;
-      push_to_block(quad / OWNED_QUADS, shared_address(place), block_sum(quad), shared_address(BARRIER_AT));
+      push_to_block(quad / OWNED_QUADS, base + place, block_sum(base, quad), base + BARRIER_AT);
     }
 }
 
 // The whole sum of this block's i-th quad.
-DEVICE float4 owned_sum(u32 i) {
+DEVICE float4 owned_sum(u32 base, u32 i) {
   if constexpr (SPLIT > 1) {
-    barrier_wait<FROM_CLUSTER>(shared_address(BARRIER_AT), 0);
-    return add_quads<SPLIT>(INBOX_AT + i * 16, OWNED_QUADS * 16);
+    barrier_wait<FROM_CLUSTER>(base + BARRIER_AT, 0);
+    return add_quads<SPLIT>(base + INBOX_AT + i * 16, OWNED_QUADS * 16);
   }
-  return block_sum(i);
+  return block_sum(base, i);
 }

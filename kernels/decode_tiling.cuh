@@ -25,8 +25,10 @@ constexpr u32 SCALE_RECORD = 16 * sizeof(SCALE_T);
 constexpr u32 SCALES_AT = SLABS * SLAB_PIECES * PIECE;
 constexpr u32 ZEROS_AT = SCALES_AT + SLABS * GROUPS * SCALE_RECORD;
 constexpr u32 W_SLOT = ceil_div(ZEROS_AT + ZERO_POINTS * SLABS * GROUPS * 16, 128) * 128;
-constexpr u32 X_PITCH = CHUNK * 2 + 16;  // the padding spreads a load's rows over all banks
-constexpr u32 X_SLOT = ceil_div(MAX_ROWS * X_PITCH, 128) * 128;
+// Piece p of x's row r, of 16 bytes, is at p ^ r % X_PERIOD, which spreads a load's rows over all banks. Padded rows
+// would too, but copies into them are slower.
+constexpr u32 X_PITCH = CHUNK * 2, X_PERIOD = MAX_ROWS > 1 ? 8 : 1;
+constexpr u32 X_SLOT = MAX_ROWS > 1 ? MAX_ROWS * X_PITCH : 384;  // 256 would let in one block more, which is slower
 constexpr u32 SLOTS = DEPTH + 1;
 constexpr u32 W_RING = SLOTS * W_SLOT;
 

@@ -84,11 +84,11 @@ def prefill(index, dequantized=True):
             lt.matmul(**arrays, tune=choice)
 
 
-def on_five_multiprocessors(work, *arguments):
+def on_five_multiprocessors(work, *arguments, **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     real = operands.get_device
     operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5)
-    work(*arguments)
+    work(*arguments, **options)
     operands.get_device = real
 
 
@@ -105,9 +105,11 @@ PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefi
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)} | PREFILLS
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, quantized, 13, [(101, 2048), (4100, 2048)], POLICIES[:2])}
-EDITED |= {
-    f"{name}, edited": functools.partial(edited, EVERY_LANE_ARRIVES, work, False) for name, work in PREFILLS.items()
-}
+# Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
+for name, work in PREFILLS.items():
+    EDITED[f"{name}, edited"] = functools.partial(
+        edited, EVERY_LANE_ARRIVES, functools.partial(work, dequantized=False)
+    )
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
 CHECKS += [("racecheck", [part]) for part in PARTS if part not in PREFILLS]

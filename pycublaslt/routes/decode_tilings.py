@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
         groups = CHUNK // layout.policy.group_size if layout.policy.group_size else 0
         records = groups * 16 * (layout.scale_type.itemsize + layout.policy.zero_points)
         weight_slot = round_up(self.slabs * (256 * bits + records), 128)
-        x_slot = round_up(self.max_rows * (2 * CHUNK + 16), 128)
+        x_slot = self.max_rows * 2 * CHUNK if self.max_rows > 1 else 384
         quads = self.warps_n * self.slabs * 8 * ceil_div(self.max_rows, 2)
         inbox = 16 * round_up(quads, self.split) if self.split > 1 else 0
         return self.teams * (self.depth + 1) * (self.warps_n * weight_slot + x_slot) + inbox + 8
