@@ -8,7 +8,7 @@ from statistics import geometric_mean
 import torch
 
 import pycublaslt as lt
-from pycublaslt.runtime import compiler, kernels
+from pycublaslt.runtime import compiler, launch
 
 from .measure import LAYER_SHAPES, check, cold_quantized, device_times, normal
 from .report import Report
@@ -91,7 +91,7 @@ def costs(report):
     del weights
 
     lt.Linear(weight)(normal(16, dense.shape[1]))
-    kernel = next(kernel for kernel, _ in reversed(kernels._loaded) if kernel.name == "decode")
+    kernel = next(kernel for kernel, _ in reversed(launch._loaded) if kernel.name == "decode")
     kernel = kernel._replace(settings=(*kernel.settings, ("UNSEEN", time.time_ns())))  # NVRTC has a cache too
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PYCUBLASLT_CACHE_DIR"], previous = folder, os.environ["PYCUBLASLT_CACHE_DIR"]

@@ -39,10 +39,10 @@ def run():
 
 def gradient_kernel(z, dz):
     """By itself; a layer's backward pass runs it only beside products."""
-    from pycublaslt.ops.elementwise import run_op
-    from pycublaslt.ops.gradient import Gradient
+    from pycublaslt.calls.call import Call
+    from pycublaslt.functions.casts import run_op
     from pycublaslt.planning.plan import views_of
-    from pycublaslt.runtime.calls import Call
+    from pycublaslt.steps.gradient import Gradient
 
     def prepare(operands, device):
         return Call(Gradient(views_of(operands), "gelu").program(device), device, operands, ["out", "bias_grad"])

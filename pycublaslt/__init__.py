@@ -1,5 +1,8 @@
 """Linear layers on NVIDIA GPUs: plan once, execute many times. Importing this loads no CUDA library."""
 
+from . import former_paths  # noqa: F401
+from .calls.bound import BoundCall
+from .calls.operands import Spec
 from .checkpoints.loading import Checkpoint, load_checkpoint
 from .checkpoints.saving import save_checkpoint
 from .dtypes import DType, cuda_data_type, dtype
@@ -15,11 +18,11 @@ from .errors import (
     UnavailableError,
     UnsupportedError,
 )
+from .functions.casts import cast, quantize_blocks, quantize_rows
+from .functions.loss_scaler import LossScaler
 from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.state import Grads, Saved
-from .ops.elementwise import cast, quantize_blocks, quantize_rows
-from .ops.loss_scaler import LossScaler
 from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
@@ -28,9 +31,7 @@ from .precision import AMPConfig, Precision
 from .quant.quantizer import quantize
 from .quant.weight import QuantizedWeight
 from .routes import registered_routes
-from .runtime.bound import BoundCall
 from .runtime.cuda import gpu_available
-from .runtime.operands import Spec
 from .runtime.scratch import release_scratch, scratch_usage
 from .runtime.store import cache_dir
 

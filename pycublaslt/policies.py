@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .dtypes import DType
 from .errors import ArgumentError, flag
 from .runtime.programs import ScratchLayout
-from .runtime.views import View, ceil_div, round_up
+from .views import View, ceil_div, round_up
 
 
 class Code(NamedTuple):

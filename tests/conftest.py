@@ -6,7 +6,6 @@ import pytest
 from backends import Cuda, Host
 
 import pycublaslt as lt
-from pycublaslt.routes import narrowing
 from pycublaslt.runtime import compiler
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's torch would start a thread on every core
@@ -59,7 +58,7 @@ def gpu():
 @pytest.fixture
 def eager_fp8(cache_dir, monkeypatch):
     """The rule narrows a quantized layer's activations even where the product is too small to repay it."""
-    monkeypatch.setattr(narrowing, "reservation", lambda problem: None)
+    monkeypatch.setattr("pycublaslt.lowering.fp8_activations.reservation", lambda problem: None)
     yield
     lt.clear_memory_cache()
 

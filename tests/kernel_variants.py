@@ -6,9 +6,10 @@ import re
 
 from pycublaslt import DType, QuantPolicy, dtype
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Format, Ranges
-from pycublaslt.routes import decode, prefill
-from pycublaslt.routes.decode_tilings import ROW_CLASSES, tilings
-from pycublaslt.routes.prefill_tilings import Arithmetic, schedules
+from pycublaslt.routes.decode import route as decode
+from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
+from pycublaslt.routes.prefill import route as prefill
+from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
 

@@ -11,7 +11,8 @@ from oracle import random
 from weights import random_codes, tiled
 
 import pycublaslt as lt
-from pycublaslt.runtime import compiler, operands
+from pycublaslt.calls import operands
+from pycublaslt.runtime import compiler
 
 OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)"
 SECONDS = 300

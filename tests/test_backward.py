@@ -177,7 +177,7 @@ def test_fused_and_unfused_candidates_have_the_same_derivative(gpu, monkeypatch,
 
 
 def test_the_bias_gradient_adds_up_over_slices_of_rows(backend, monkeypatch, cache_dir):
-    from pycublaslt.routes.cublaslt import CublasLt
+    from pycublaslt.routes.cublaslt.route import CublasLt
 
     needs = CublasLt.needs
     monkeypatch.setattr(CublasLt, "needs", lambda self, problem: needs(self, problem)._replace(largest_rows=64))

@@ -6,13 +6,13 @@ import pytest
 from backends import Host
 from problems import random_problem
 
-from pycublaslt.ops.steps import program_of
-from pycublaslt.request import Request, make_problem
+from pycublaslt.calls.operands import describe, read
+from pycublaslt.lowering.bridges import bridges, lower, slices
+from pycublaslt.lowering.prologue import lines_of
+from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.routes import ROUTES
-from pycublaslt.routes.bridge import bridges, lower, slices
-from pycublaslt.routes.layout import lines_of
 from pycublaslt.runtime.devices import HOST
-from pycublaslt.runtime.operands import describe, read
+from pycublaslt.steps.step import program_of
 
 
 def apply(views, pointers, product, activation, beta):

@@ -44,7 +44,7 @@ def test_the_modes(backend, cache_dir):
 
 
 def test_an_exhaustive_search_replaces_a_plain_one_and_not_the_reverse(backend, cache_dir, monkeypatch):
-    monkeypatch.setattr("pycublaslt.planning.tuner.SEARCH_SECONDS", 0.3)
+    monkeypatch.setattr("pycublaslt.planning.tuning.tuner.SEARCH_SECONDS", 0.3)
     sources = [plan(backend.device, tune).source for tune in ("measure", "exhaustive", "exhaustive", "measure")]
     assert sources == ["measured", "measured", "cache", "cache"]
 

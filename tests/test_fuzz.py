@@ -9,9 +9,9 @@ from processes import python
 import pycublaslt as lt
 from pycublaslt.planning import planner
 from pycublaslt.planning.candidates import build
-from pycublaslt.runtime.kernels import zeroing_program
+from pycublaslt.runtime.launch import zeroing_program
 from pycublaslt.runtime.programs import Program
-from pycublaslt.runtime.views import View
+from pycublaslt.views import View
 
 SEED = 120  # a product of two matrices, with an alpha
 

@@ -9,9 +9,9 @@ import pytest
 from kernel_variants import SETTINGS, variants
 
 import pycublaslt as lt
-from pycublaslt.ops.finish import Finish
 from pycublaslt.runtime import compiler
-from pycublaslt.runtime.views import View
+from pycublaslt.steps.finish import Finish
+from pycublaslt.views import View
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
@@ -78,11 +78,11 @@ def test_a_failed_compilation_shows_the_log():
 
 @pytest.mark.gpu
 def test_kernels_load_as_raw_kernels_even_without_a_writable_folder(gpu, cache_dir):
-    from pycublaslt.runtime import devices, kernels
+    from pycublaslt.runtime import devices, launch
 
     cache_dir.write_text("a file is in the way")
     unseen = COPY._replace(settings=(*COPY.settings, ("UNUSED", 1)))
     with pytest.warns(RuntimeWarning, match="cannot write"):
-        kernel = kernels.load(unseen, devices.get_device(0))
+        kernel = launch.load(unseen, devices.get_device(0))
     assert isinstance(kernel, gpu.cupy.RawKernel)
     assert kernel.max_threads_per_block == 256

@@ -9,7 +9,7 @@ import pytest
 from oracle import Expected, poisoned, random
 
 import pycublaslt as lt
-from pycublaslt.runtime import kernels
+from pycublaslt.runtime import launch
 
 
 def parameters(n=40, k=72, dtype="bf16", seed=0):
@@ -99,7 +99,7 @@ def test_after_build_no_row_count_compiles_waits_or_grows_scratch(gpu, sizes, op
     placed, out = gpu.put(x), gpu.put(poisoned((700, sizes[0]), "bf16"))
     with stream:
         layer.build(max_rows=600, train=True)
-        before = len(kernels._loaded), lt.scratch_usage().eager_bytes
+        before = len(launch._loaded), lt.scratch_usage().eager_bytes
         assert before[1] >= layer.state_bytes > 0
         for rows in (*range(1, 40), *range(40, 601, 37), 600):
             y, saved = layer.forward_train(placed[:rows], out=out[:rows])
@@ -108,7 +108,7 @@ def test_after_build_no_row_count_compiles_waits_or_grows_scratch(gpu, sizes, op
         for rows in (2, 77, 599):
             layer(placed[:rows], out=out[:rows])
         assert not stream.done
-        assert before == (len(kernels._loaded), lt.scratch_usage().eager_bytes)
+        assert before == (len(launch._loaded), lt.scratch_usage().eager_bytes)
     gpu.synchronize()
     graph, _ = gpu.capture(lambda: layer(placed[:601], out=out[:601]))
     graph.launch()

@@ -10,8 +10,8 @@ from processes import python, start
 from published import write
 
 import pycublaslt as lt
-from pycublaslt.runtime import overlap
-from pycublaslt.runtime.views import View
+from pycublaslt.calls import overlap
+from pycublaslt.views import View
 
 LIMIT_MEMORY = """
 import resource, sys, numpy as np, pycublaslt as lt, safetensors

@@ -13,16 +13,17 @@ from processes import ROOT, python
 import pycublaslt as lt
 from pycublaslt import binding
 from pycublaslt.binding import ClusterShape
-from pycublaslt.ops.steps import program_of
+from pycublaslt.calls.operands import describe, read
+from pycublaslt.lowering.bridges import bridges
 from pycublaslt.planning import cache
-from pycublaslt.request import Request, make_problem
-from pycublaslt.routes import ROUTES, cublaslt, known_faults
-from pycublaslt.routes.bridge import bridges
-from pycublaslt.routes.known_faults import Platform
+from pycublaslt.problem.request import Request, make_problem
+from pycublaslt.routes import ROUTES
+from pycublaslt.routes.cublaslt import known_faults, route
+from pycublaslt.routes.cublaslt.known_faults import Platform
 from pycublaslt.routes.reference import Reference
-from pycublaslt.runtime import compiler, kernels, memory
+from pycublaslt.runtime import compiler, launch, memory
 from pycublaslt.runtime.devices import HOST, Device, get_device
-from pycublaslt.runtime.operands import describe, read
+from pycublaslt.steps.step import program_of
 
 A100, H100 = Device(0, "NVIDIA A100", (8, 0)), Device(0, "NVIDIA H100 80GB HBM3", (9, 0))
 B200, THOR = Device(0, "NVIDIA B200", (10, 0)), Device(0, "NVIDIA Thor", (11, 0))
@@ -45,8 +46,8 @@ SPARK = Device(0, "NVIDIA GB10", (12, 1))
 )
 def test_where_algorithm_66_is_skipped(platform, cluster, refused):
     config = {"id": 66, "cluster_shape_id": ClusterShape[f"SHAPE_{cluster}"]}
-    assert bool(cublaslt.platform_fault(config, platform)) == refused
-    assert not cublaslt.platform_fault(config | {"id": 21}, platform)
+    assert bool(route.platform_fault(config, platform)) == refused
+    assert not route.platform_fault(config | {"id": 21}, platform)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_where_algorithm_66_is_skipped(platform, cluster, refused):
 )
 def test_where_a_type_gets_a_warning(device, version, warned):
     types, platform = list(lt.DType), Platform(device, version)
-    assert {str(each) for each in types if cublaslt.unavoidable_fault(each, platform)} == warned
+    assert {str(each) for each in types if route.unavoidable_fault(each, platform)} == warned
 
 
 def test_which_versions_spoil_a_capture():
@@ -159,7 +160,7 @@ def test_results_are_right_with_a_guard_in_force(gpu, fault, cache_dir, monkeypa
         plan = lt.plan_matmul(x := gpu.put(a), w := gpu.put(b))
         Expected(a, b).check(gpu.get(plan.execute(x, w)))
         platform = Platform.of(get_device(0))
-        assert not any(cublaslt.platform_fault(each["settings"], platform) for each in plan.candidates())
+        assert not any(route.platform_fault(each["settings"], platform) for each in plan.candidates())
     lt.clear_memory_cache()
 
 
@@ -179,14 +180,14 @@ def test_planning_under_a_capture_that_it_would_spoil_is_refused(gpu, cache_dir,
 def test_a_gpu_with_no_room_for_clusters_gets_other_tilings(gpu, cache_dir, monkeypatch):
     weight = lt.quantize(gpu.put(random((256, 8192), "bf16", scale=0.02)), lt.PerGroupInt4(128))
     asked = []
-    monkeypatch.setattr(kernels, "_clusters_at_once", lambda *arguments: asked.append(arguments) or 0)
+    monkeypatch.setattr(launch, "_clusters_at_once", lambda *arguments: asked.append(arguments) or 0)
     for rows in (1, 200):
         x, values = random((rows, 8192), "bf16"), gpu.get(weight.dequantize())
         Expected(x, values.T, formed="weight to bf16").check(gpu.get(lt.matmul(gpu.put(x), weight.T)))
     monkeypatch.undo()
     kernel, device, threads, cluster, shared_bytes = asked[0]
-    assert kernels._clusters_at_once(kernel, device, threads, cluster, shared_bytes) > 0
-    assert kernels._clusters_at_once(kernel, device, threads, 64, shared_bytes) == 0
+    assert launch._clusters_at_once(kernel, device, threads, cluster, shared_bytes) > 0
+    assert launch._clusters_at_once(kernel, device, threads, 64, shared_bytes) == 0
     lt.clear_memory_cache()
 
 

@@ -6,7 +6,6 @@ from oracle import TYPES, poisoned, random
 from weights import FP8, INT4, check, expected_on, one_of_each, random_weight, tiled
 
 import pycublaslt as lt
-from pycublaslt.routes import cublaslt
 
 pytestmark = pytest.mark.gpu
 ASYMMETRIC = lt.PerGroupInt4(64, symmetric=False)
@@ -147,7 +146,8 @@ def test_bad_settings_never_run(gpu, settings):
 @pytest.fixture(params=[(8, 0), (8, 9)], ids=str)
 def older_gpu(request, gpu, monkeypatch, cache_dir):
     """Plans as if for that compute capability, and compiles for the real one."""
-    from pycublaslt.runtime import compiler, devices, operands
+    from pycublaslt.calls import operands
+    from pycublaslt.runtime import compiler, devices
 
     real = devices.get_device(0)
     architecture = compiler.architecture(real.capability)
@@ -161,7 +161,7 @@ def older_gpu(request, gpu, monkeypatch, cache_dir):
 
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
 def test_other_gpus_take_the_portable_kernel_then_dequantize(gpu, older_gpu, eager_fp8, monkeypatch, policy):
-    monkeypatch.setattr(cublaslt, "_DEQUANTIZED_BYTES", 400_000)
+    monkeypatch.setattr("pycublaslt.routes.cublaslt.route._DEQUANTIZED_BYTES", 400_000)
     weight, values = random_weight(gpu, policy, 1040, 520)
     extras = {"bias": random((1040,), "bf16"), "activation": "silu"}
     assert check(gpu, weight, values, random((40, 520), "bf16"), **extras) == ["portable"]

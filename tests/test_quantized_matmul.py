@@ -10,7 +10,6 @@ from weights import FP8, INT4, check, expected_on, one_of_each, random_weight
 
 import pycublaslt as lt
 from pycublaslt.planning import cache
-from pycublaslt.routes import cublaslt
 
 # Each code, group size, scale type and activation type, with zero points or without.
 FORMATS = [
@@ -125,7 +124,7 @@ def test_a_nan_spoils_its_own_row_only(backend):
 @pytest.mark.parametrize("reordered", [False, True])
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
 def test_slices_and_the_gradient_of_a_frozen_layer(backend, monkeypatch, cache_dir, policy, reordered):
-    monkeypatch.setattr(cublaslt, "_DEQUANTIZED_BYTES", 200_000)
+    monkeypatch.setattr("pycublaslt.routes.cublaslt.route._DEQUANTIZED_BYTES", 200_000)
     weight, values = random_weight(backend, policy, 523, 389, reordered=reordered)
     layer, x = lt.Linear(weight, backend.put(np.zeros(523, np.float32))), random((150, 389), "bf16")
     y, saved = layer.forward_train(backend.put(x))
@@ -141,7 +140,7 @@ def test_slices_and_the_gradient_of_a_frozen_layer(backend, monkeypatch, cache_d
 
 
 def test_a_last_slice_that_cannot_fuse_what_the_first_does(backend, monkeypatch):
-    monkeypatch.setattr(cublaslt, "_DEQUANTIZED_BYTES", 200_000)
+    monkeypatch.setattr("pycublaslt.routes.cublaslt.route._DEQUANTIZED_BYTES", 200_000)
     weight, values = random_weight(backend, INT4, 523, 389)
     x, residual = random((150, 389), "bf16"), random((150, 528), "bf16")[:, :523]
     arrays = backend.put_all(
@@ -218,14 +217,14 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits_every_time(gpu, rows)
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [None, "fp8"])
 def test_after_build_no_row_count_compiles_or_grows_scratch(gpu, precision):
-    from pycublaslt.runtime import kernels
+    from pycublaslt.runtime import launch
 
     layer = lt.Linear(random_weight(gpu, INT4, 16_384, 1024)[0], activation="silu", precision=precision)
     layer.build(max_rows=300)
-    x, before = gpu.put(random((300, 1024), "bf16")), (len(kernels._loaded), lt.scratch_usage().eager_bytes)
+    x, before = gpu.put(random((300, 1024), "bf16")), (len(launch._loaded), lt.scratch_usage().eager_bytes)
     for rows in (*range(1, 70), *range(70, 301, 11)):
         layer(x[:rows])
-    assert before == (len(kernels._loaded), lt.scratch_usage().eager_bytes)
+    assert before == (len(launch._loaded), lt.scratch_usage().eager_bytes)
 
 
 @pytest.mark.gpu

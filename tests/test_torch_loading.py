@@ -21,7 +21,7 @@ from torch import nn  # noqa: E402
 from transformers.pytorch_utils import Conv1D  # noqa: E402
 
 import pycublaslt.torch as ltt  # noqa: E402
-from pycublaslt.torch import conversion  # noqa: E402
+from pycublaslt.torch.models import conversion  # noqa: E402
 
 INT8 = lt.PerChannelInt8()
 LLAMA, T5 = "LlamaForCausalLM", "T5ForConditionalGeneration"

@@ -6,9 +6,9 @@ import pytest
 from oracle import Expected, random
 
 import pycublaslt as lt
-from pycublaslt.planning import tuner
+from pycublaslt.planning.tuning import tuner
 from pycublaslt.routes import ROUTES
-from pycublaslt.routes.cublaslt import known_fault
+from pycublaslt.routes.cublaslt.route import known_fault
 from pycublaslt.routes.reference import Reference
 from pycublaslt.runtime.programs import Program
 

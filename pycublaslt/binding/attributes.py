@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from .. import dtypes
+from ..calls.operands import pointer_of
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from ..runtime.operands import pointer_of
 from .enums import ClusterShape, DataType, Stages, Tile
 from .library import call, version, version_text
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..calls import operands, torch_state
+from ..calls.operands import Array, pointer_of
 from ..errors import ArgumentError, ArgumentTypeError
-from ..runtime import cuda, operands, streams, torch_state
-from ..runtime.operands import Array, pointer_of
+from ..runtime import cuda, streams
 from .algorithms import Algo, HeuristicResult, RawResult
 from .attributes import integer, member
 from .descriptors import MatmulDesc, MatrixLayout, Preference, Resource, TransformDesc

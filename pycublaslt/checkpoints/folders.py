@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, UnavailableError
-from . import companions, own
-from .awq import Awq
-from .compressed_tensors import CompressedTensors
-from .fp8 import Fp8
-from .gptq import Gptq
-from .reader import Reader
+from . import companions
+from .formats import own
+from .formats.awq import Awq
+from .formats.compressed_tensors import CompressedTensors
+from .formats.fp8 import Fp8
+from .formats.gptq import Gptq
+from .formats.reader import Reader
 from .settings import Settings, read_json
 
 READERS: dict[str, type[Reader]] = {

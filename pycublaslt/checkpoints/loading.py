@@ -5,21 +5,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
-from ..ops.host import Values
 from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
+from ..problem.request import Request
 from ..quant.transfers import to_framework
-from ..request import Request
 from ..runtime.devices import Device, parse_device
-from ..runtime.operands import Array
+from ..steps.host import Values
 from . import folders, shards
+from .formats.own import Own
+from .formats.reader import WIDE, Layer, is_table
 from .orientation import stored_k_first
-from .own import Own
-from .reader import WIDE, Layer, is_table
 from .shards import Stored
 
 Value = TypeVar("Value")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .reader import Layer
+from .formats.reader import Layer
 
 _MODEL_TYPES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}
 _NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")

@@ -12,15 +12,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ..calls.operands import Array
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
-from ..ops.host import Values
 from ..progress import progress
 from ..quant import plain
 from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
-from ..runtime.operands import Array
-from . import companions, folders, own
+from ..steps.host import Values
+from . import companions, folders
+from .formats import own
 from .loading import Contents
 from .shards import OUR_FILE, TYPES, machine_limits, write_shard
 

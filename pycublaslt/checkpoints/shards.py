@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from ..errors import CheckpointError, OutOfMemoryError
-from ..ops.host import Values
+from ..steps.host import Values
 from .settings import Settings, read_json
 
 OUR_FILE = re.compile(r"pycublaslt-[0-9a-f]{12}-(\d+\.safetensors|config\.json|\d+\.draft)")

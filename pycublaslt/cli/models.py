@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
+from ..calls.operands import Spec
 from ..checkpoints import companions, folders
 from ..checkpoints.loading import Contents, Lazy
 from ..checkpoints.saving import save
+from ..checkpoints.selection import skipped
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layers.linear import Linear
-from ..planning.bench import bench_for
 from ..planning.cache import bucket_tops
 from ..planning.candidates import build
 from ..planning.matmul import plan_matmul
 from ..planning.plan import Plan
+from ..planning.tuning.bench import bench_for
 from ..policies import QuantPolicy
+from ..problem.request import Request, check_type
 from ..progress import progress
 from ..quant import quantizer
 from ..quant.transfers import to_framework
 from ..quant.weight import QuantizedWeight
-from ..request import Request, check_type
 from ..runtime.cuda import gpu_available
 from ..runtime.devices import Device, parse_device, using
-from ..runtime.operands import Spec
 from ..runtime.store import cache_dir, check_writable
-from ..selection import skipped
 
 # Each name's code, and its usual group size.
 POLICIES = {

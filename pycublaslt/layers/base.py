@@ -5,6 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Self
 
 from .. import dtypes
+from ..calls.bound import BoundCall
+from ..calls.call import Call
+from ..calls.frameworks import framework_of
+from ..calls.operands import Array, Operand, Signature, common_device, describe, read
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.cache import bucket_rows, bucket_tops
@@ -12,17 +16,13 @@ from ..planning.candidates import prepare_for_similar
 from ..planning.matmul import TuneLike
 from ..planning.plan import views_of
 from ..planning.planner import Tune, memos, parse_tune
+from ..problem.request import count
 from ..quant import captures
-from ..request import count
 from ..runtime import scratch
-from ..runtime.bound import BoundCall
-from ..runtime.calls import Call
 from ..runtime.devices import using
-from ..runtime.frameworks import framework_of
-from ..runtime.operands import Array, Operand, Signature, common_device, describe, read
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
-from ..runtime.views import View
+from ..views import View
 from .passes import Pass
 from .state import Grads, Saved
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
+from ..calls.operands import Array, common_device
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.matmul import TuneLike
 from ..planning.plan import Plan
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
-from ..request import Request, check_type, count
-from ..runtime.operands import Array, common_device
+from ..problem.request import Request, check_type, count
 from ..runtime.streams import StreamLike
 from .base import Layer
 from .passes import Pass, Projection

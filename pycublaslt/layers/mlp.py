@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
+from ..calls.operands import Array, common_device
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..ops.finish import Finish
 from ..planning.plan import Plan
 from ..planning.planner import Tune
-from ..request import count
-from ..runtime.operands import Array, common_device
-from ..runtime.views import View
+from ..problem.request import count
+from ..steps.finish import Finish
+from ..views import View
 from .base import Layer
 from .linear import Linear
 from .passes import Pass, Projection

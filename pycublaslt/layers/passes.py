@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..ops.elementwise import elementwise
-from ..ops.gradient import Gradient
-from ..ops.steps import Step
+from ..functions.casts import elementwise
 from ..planning.plan import Plan
 from ..planning.planner import Tune, memos
 from ..precision import CONVERTED, Precision
-from ..request import WIDE_FLOATS, Request, check_type, resolve_for
+from ..problem.request import WIDE_FLOATS, Request, check_type, resolve_for
 from ..runtime.devices import Device
 from ..runtime.programs import Program
 from ..runtime.store import Memo
-from ..runtime.views import View
+from ..steps.gradient import Gradient
+from ..steps.step import Step
+from ..views import View
 
 _plans: Memo[tuple[Hashable, ...], Plan] = Memo(4096)  # so that equal layers share them
 memos.append(_plans)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..runtime.operands import Array
+from ..calls.operands import Array
 
 
 @dataclass(frozen=True)

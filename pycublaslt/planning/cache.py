@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from .. import binding
 from ..errors import ArgumentError
-from ..problem import AXES, Problem
+from ..problem.problem import AXES, Problem
 from ..runtime import store
-from ..runtime.views import round_up
+from ..views import round_up
 from .candidates import Candidate
 
 FORMAT = 1

@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, UnsupportedError
-from ..ops.steps import Step, program_of
-from ..problem import Problem
-from ..routes import ROUTES, narrowing
+from ..lowering import fp8_activations
+from ..lowering.bridges import Bridge, Lowered, bridges, lower, slices, slices_for
+from ..problem.problem import Problem
+from ..routes import ROUTES
 from ..routes.base import Route
-from ..routes.bridge import Bridge, Lowered, bridges, lower, slices, slices_for
 from ..runtime.devices import using
-from ..runtime.kernels import zeroing_program
+from ..runtime.launch import zeroing_program
 from ..runtime.programs import Program
+from ..steps.step import Step, program_of
 
 
 class Candidate(NamedTuple):
@@ -61,11 +62,11 @@ class Option(NamedTuple):
 
     @property
     def refusal(self) -> str | None:
-        return narrowing.declines(self.problem) or self.route.declines(self.problem)
+        return fp8_activations.declines(self.problem) or self.route.declines(self.problem)
 
     @property
     def reservation(self) -> str | None:
-        return narrowing.reservation(self.problem) or self.route.reservation(self.problem)
+        return fp8_activations.reservation(self.problem) or self.route.reservation(self.problem)
 
     def __str__(self) -> str:
         return self.route.name + " in FP8" * self.problem.may_narrow

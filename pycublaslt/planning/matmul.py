@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from ..calls.call import Call
+from ..calls.operands import Array, Operand, Signature, common_device, describe, read
 from ..dtypes import DTypeLike
 from ..errors import ArgumentTypeError
 from ..precision import PrecisionLike
-from ..request import Request
-from ..runtime.calls import Call
-from ..runtime.operands import Array, Operand, Signature, common_device, describe, read
+from ..problem.request import Request
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from .plan import ROLES, Plan, views_of

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..calls.bound import BoundCall
+from ..calls.call import Call
+from ..calls.operands import Array, Operand, Signature, describe, read
 from ..errors import ArgumentError, ArgumentTypeError
-from ..problem import WRITTEN, Problem
+from ..problem.problem import WRITTEN, Problem
+from ..problem.request import Request, coefficient, make_problem
 from ..quant import captures
-from ..request import Request, coefficient, make_problem
-from ..runtime.bound import BoundCall
-from ..runtime.calls import Call
 from ..runtime.devices import Device, device_name, using
-from ..runtime.operands import Array, Operand, Signature, describe, read
 from ..runtime.programs import SCRATCH, Program
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
-from ..runtime.views import View
+from ..views import View
 from .candidates import accepting, candidates, lowered_slices, options
 from .planner import Tune, decide, decide_like
 

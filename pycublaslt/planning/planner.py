@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import ArgumentError, CacheMissError, UnsupportedError
-from ..problem import Problem
+from ..problem.problem import Problem
 from ..routes.base import LapsedChoiceError
 from ..runtime import store
 from ..runtime.devices import using
 from ..runtime.programs import Program
-from . import cache, tuner
+from . import cache
 from .candidates import Candidate, adapted, build, by_rule, candidates
+from .tuning import tuner
 
 Tune: TypeAlias = str | Candidate
 TUNE_MODES = ("auto", "heuristic", "cached", "measure", "exhaustive")

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
+from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..ops.host import Values
 from ..policies import SCALE_TYPES, SIZE_LIMIT, STRIP, Format, QuantPolicy, Ranges
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.kernels import Grid, integers, kernel_program
-from ..runtime.operands import Array
-from ..runtime.views import View, ceil_div, round_up
+from ..runtime.launch import Grid, integers, kernel_program
+from ..steps.host import Values
+from ..views import View, ceil_div, round_up
 from . import packing, transfers
 from .fields import ONE_A_BYTE, Fields
 from .packing import Parameters

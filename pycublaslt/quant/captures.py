@@ -4,11 +4,11 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 
+from ..calls.operands import Array
 from ..dtypes import DType
 from ..policies import Ranges
-from ..problem import Problem
+from ..problem.problem import Problem
 from ..runtime import scratch
-from ..runtime.operands import Array
 from ..runtime.scratch import Capture
 
 Recorder = Callable[[Capture, Mapping[str, Array]], None]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ops.host import Values
-from ..runtime.views import View
+from ..steps.host import Values
+from ..views import View
 
 IN_ORDER = tuple(range(16))
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import DType
-from ..ops.host import Values
 from ..policies import STRIP, Format, QuantPolicy
-from ..runtime.views import View, round_up
+from ..steps.host import Values
+from ..views import View, round_up
 from .ranges import largest_value, powers_to_fit_fp8
 
 Bytes = NDArray[np.uint8]

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..errors import ArgumentError
-from ..ops.host import Values
 from ..policies import CODES, QuantPolicy
 from ..runtime.devices import Device
-from ..runtime.views import ceil_div
+from ..steps.host import Values
+from ..views import ceil_div
 from .fields import Fields
 from .packing import Parameters
 from .weight import QuantizedWeight

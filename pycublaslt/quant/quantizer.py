@@ -4,18 +4,18 @@ from typing import Any, NoReturn, overload
 
 import numpy as np
 
+from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..ops.host import Values
-from ..ops.steps import is_bytewise
 from ..policies import NoWeightQuant, QuantPolicy, policy_settings
-from ..request import check_type
+from ..problem.request import check_type
 from ..runtime import cuda
 from ..runtime.compiler import Specialization
-from ..runtime.kernels import Grid, integers, kernel_program
-from ..runtime.operands import Array
+from ..runtime.launch import Grid, integers, kernel_program
 from ..runtime.programs import Program, ScratchLayout
-from ..runtime.views import View, ceil_div
+from ..steps.host import Values
+from ..steps.step import is_bytewise
+from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .packing import Parameters
 from .transfers import OWN, Buffer, Source

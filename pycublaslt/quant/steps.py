@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..ops import host
-from ..ops.steps import RUN, is_packed, matrix_constants
 from ..policies import CHUNK, SIZE_LIMIT, Format
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.kernels import Grid, integers, kernel_program
+from ..runtime.launch import Grid, integers, kernel_program
 from ..runtime.programs import Program
-from ..runtime.views import View, ceil_div
+from ..steps import host
+from ..steps.step import RUN, is_packed, matrix_constants
+from ..views import View, ceil_div
 from .packing import Packed
 
 _THREADS = 256

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ..calls import torch_state
+from ..calls.call import Call
+from ..calls.frameworks import framework_of
+from ..calls.operands import Array, Operand, common_device, describe, read, refuse_specs
 from ..dtypes import DType
 from ..errors import ArgumentTypeError, UnsupportedError
-from ..ops.elementwise import elementwise
-from ..ops.host import Values
-from ..runtime import cuda, torch_state
-from ..runtime.calls import Call
+from ..functions.casts import elementwise
+from ..runtime import cuda
 from ..runtime.devices import Device, using
-from ..runtime.frameworks import framework_of
 from ..runtime.memory import DeviceMemory, own_stream
-from ..runtime.operands import Array, Operand, common_device, describe, read, refuse_specs
 from ..runtime.programs import Program
-from ..runtime.views import View
+from ..steps.host import Values
+from ..views import View
 
 OWN = "buffer"  # the slot of a buffer in the programs that it runs
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..calls import operands
+from ..calls.call import Call
+from ..calls.operands import Array, Facts
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..ops.host import Values
 from ..policies import GROUP_SIZES, STRIP, Format, QuantPolicy
-from ..request import count
-from ..runtime import operands
-from ..runtime.calls import Call
+from ..problem.request import count
 from ..runtime.devices import HOST, Device, parse_device, using
-from ..runtime.operands import Array, Facts
 from ..runtime.streams import StreamLike
-from ..runtime.views import View
+from ..steps.host import Values
+from ..views import View
 from . import assembly, captures, transfers
 from .fields import ONE_A_BYTE, Fields
 from .packing import Parameters, unpack_parameters

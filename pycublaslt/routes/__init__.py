@@ -1,10 +1,10 @@
 """The cores, the steps that bridge a problem to one, and their table."""
 
 from .base import Route
-from .cublaslt import CublasLt
-from .decode import Decode
+from .cublaslt.route import CublasLt
+from .decode.route import Decode
 from .empty import Empty
-from .prefill import Prefill
+from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default rule prefers them.

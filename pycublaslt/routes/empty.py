@@ -1,10 +1,10 @@
 """The route for products with nothing to multiply."""
 
-from ..ops.steps import program_of
-from ..problem import Problem
+from ..lowering.bridges import finish_steps
+from ..problem.problem import Problem
 from ..runtime.programs import Program
+from ..steps.step import program_of
 from .base import Route, Settings
-from .bridge import finish_steps
 
 
 class Empty(Route):

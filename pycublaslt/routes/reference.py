@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..dtypes import DType
-from ..ops import host
-from ..ops.host import Values
 from ..policies import is_upright
 from ..precision import Precision
-from ..problem import SCALE_BLOCK, WRITTEN, Problem
+from ..problem.problem import SCALE_BLOCK, WRITTEN, Problem
 from ..quant.packing import Packed
 from ..runtime.programs import Program
+from ..steps import host
+from ..steps.host import Values
 from .base import Route, Settings
 
 

@@ -1,1 +1,1 @@
-"""Devices, arrays, streams, scratch, graphs and kernels. CuPy and cuda-python are imported on first use."""
+"""The device: memory, streams, graphs, scratch, and compiling and launching kernels."""

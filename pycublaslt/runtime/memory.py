@@ -3,10 +3,10 @@
 import functools
 from typing import Self
 
+from ..calls.frameworks import release_cached_memory
 from ..errors import OutOfMemoryError
 from . import cuda
 from .devices import Device, in_primary_context, using
-from .frameworks import release_cached_memory
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from ..dtypes import DType
-from .views import View, round_up
+from ..views import View, round_up
 
 SCRATCH = "scratch"  # the slot of temporary arrays
 SCRATCH_ALIGNMENT = 256  # cuBLASLt's demand of its workspace

@@ -4,11 +4,11 @@ import ctypes
 import threading
 from typing import NamedTuple
 
+from ..views import round_up
 from . import cuda, streams
 from .devices import Device, using
 from .memory import DeviceMemory
 from .store import Memo
-from .views import round_up
 
 _GRANULE = 2 << 20  # the driver hands out memory in pages of this size
 _MOST_STREAMS = 128  # CUDA does not say when a stream is destroyed, so the oldest arena gives way

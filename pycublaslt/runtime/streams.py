@@ -4,9 +4,9 @@ import threading
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+from ..calls.exchange import LEGACY_STREAM
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cuda
-from .exchange import LEGACY_STREAM
 
 StreamLike: TypeAlias = Any
 

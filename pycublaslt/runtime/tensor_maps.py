@@ -6,8 +6,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..views import FULL_ALIGNMENT, View, round_up
 from . import cuda
-from .views import FULL_ALIGNMENT, View, round_up
 
 MAP_BYTES = 128
 _SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a box's row

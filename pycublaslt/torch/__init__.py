@@ -14,11 +14,11 @@ if torch.__version__ < (2, 11):
         name="torch",
     )
 
-from .conversion import convert
-from .filling import fill
 from .linear import Linear
+from .models.conversion import convert
+from .models.filling import fill
+from .models.pretrained import from_pretrained
+from .models.saving import save_model
 from .parallel import ColumnParallelLinear, RowParallelLinear
-from .pretrained import from_pretrained
-from .saving import save_model
 
 __all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "convert", "fill", "from_pretrained", "save_model"]

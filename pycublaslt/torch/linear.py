@@ -19,7 +19,7 @@ from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
-from . import operators, packed, state
+from . import operators, state, weight_bytes
 from .options import Options, as_json, layout_in
 from .weight import view_of
 
@@ -138,7 +138,7 @@ class Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and isinstance(value, QuantizedWeight):
             if not (self.is_quantized and value is self.weight):
-                with packed.in_torch_memory():  # a copy, since `load_state_dict` writes in place
+                with weight_bytes.in_torch_memory():  # a copy, since `load_state_dict` writes in place
                     self._adopt(QuantizedWeight.concat([value]))
                 self._weight_dtype = getattr(value, "dtype", self._weight_dtype)
         elif name == "weight" and self.is_quantized:
@@ -159,14 +159,14 @@ class Linear(nn.Linear):
     def _adopt(self, weight: QuantizedWeight) -> None:
         """Makes the module's a weight that was just made `in_torch_memory`."""
         self._check_shape(weight)
-        self._hold(packed.as_tensor(weight), weight._layout)
+        self._hold(weight_bytes.as_tensor(weight), weight._layout)
 
     def _check_shape(self, weight: QuantizedWeight) -> None:
         if weight.shape != (self.out_features, self.in_features):
             raise ArgumentError(f"weight has shape {weight.shape}; it must have {self.out_features, self.in_features}")
 
     def _hold(self, tensor: Tensor, layout: Format) -> None:
-        packed.checked_weight(tensor, layout)  # now, since no call can check it during a graph's capture
+        weight_bytes.checked_weight(tensor, layout)  # now, since no call can check it during a graph's capture
         dense = self._parameters.pop("weight", None)
         if dense is not None and dense.is_floating_point():
             self._weight_dtype = dense.dtype
@@ -218,7 +218,7 @@ class Linear(nn.Linear):
 
     def _check_ahead(self) -> None:
         if self.is_quantized and self.packed.is_cuda:
-            packed.as_weight(self.packed, layout_in(self.options))
+            weight_bytes.as_weight(self.packed, layout_in(self.options))
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if self.is_quantized:
@@ -256,9 +256,9 @@ class Linear(nn.Linear):
         self._check_shape(weight)
         old, layout = self._operand(), Options.from_text(self.options).layout
         if layout and layout.with_ranges(weight._layout.ranges) is weight._layout:
-            packed.overwrite(old, weight)
+            weight_bytes.overwrite(old, weight)
         else:
-            packed.check_no_graph_breaks(old, layout, None)
+            weight_bytes.check_no_graph_breaks(old, layout, None)
             self._adopt(weight)
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -298,9 +298,9 @@ class Linear(nn.Linear):
         weight = state.from_plain_tensors(tensors, self.packed.device)
         self._check_shape(weight)
         if self.packed.is_inference():
-            self.packed = packed.as_tensor(weight)
+            self.packed = weight_bytes.as_tensor(weight)
         elif not self.packed.numel():  # otherwise a tied module has filled it
-            self.packed.data = packed.as_tensor(weight)
+            self.packed.data = weight_bytes.as_tensor(weight)
         self._hold(self.packed, weight._layout)
 
 

@@ -12,7 +12,7 @@ from ..layers.linear import Linear
 from ..layers.state import Saved
 from ..policies import Format
 from ..runtime.store import Memo
-from . import packed
+from . import weight_bytes
 from .options import Options, layout_in
 
 _GRADIENTS = ("input", "weight", "bias")
@@ -36,11 +36,11 @@ def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
     key = options, weight.shape, bias is None or bias.shape
     if (found := _blanks.get(key)) is None:
         settings = Options.from_text(options)
-        operand = packed.as_weight(weight, settings.layout) if settings.layout else weight
+        operand = weight_bytes.as_weight(weight, settings.layout) if settings.layout else weight
         layer = _Layer(operand, bias, **settings.keywords, name="Linear")
         found = _blanks.keep(key, (layer.having(()), settings.layout))
     blank, layout = found
-    operand = packed.as_weight(weight, layout) if layout else weight
+    operand = weight_bytes.as_weight(weight, layout) if layout else weight
     return blank.having((operand,) if bias is None else (operand, bias))
 
 
@@ -126,7 +126,7 @@ forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 @torch.library.custom_op("pycublaslt::dequantize", mutates_args=())
 def dequantize_op(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
     """A quantized weight's values [N, K]."""
-    return packed.as_weight(weight, layout_in(options)).dequantize().to(dtype)
+    return weight_bytes.as_weight(weight, layout_in(options)).dequantize().to(dtype)
 
 
 @dequantize_op.register_fake

@@ -10,7 +10,7 @@ from ..planning.matmul import TuneLike
 from ..planning.planner import Tune, parse_tune
 from ..policies import Format, QuantPolicy, Ranges
 from ..precision import AMPConfig, PrecisionLike
-from ..request import Request
+from ..problem.request import Request
 
 
 def as_json(tune: Tune) -> TuneLike:

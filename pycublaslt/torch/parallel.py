@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, ArgumentTypeError, flag
 from ..policies import GROUP_SIZES
+from ..problem.request import count
 from ..quant.weight import QuantizedWeight
-from ..request import count
-from ..runtime.views import ceil_div
+from ..views import ceil_div
 from . import collectives, operators
 from .kinds import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear

@@ -16,7 +16,7 @@ from ..quant import plain
 from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import parse_device
-from . import packed
+from . import weight_bytes
 from .watched import Watched
 
 
@@ -39,7 +39,7 @@ def plain_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 def from_plain_tensors(tensors: Mapping[str, Tensor], device: torch.device) -> QuantizedWeight:
     arrays = {name: to_host(name, tensor) for name, tensor in tensors.items()}
-    with packed.in_torch_memory():
+    with weight_bytes.in_torch_memory():
         return plain.from_arrays(arrays, parse_device(device), "torch")
 
 

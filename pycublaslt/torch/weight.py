@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..calls import operands
 from ..errors import UnsupportedError
 from ..quant.weight import QuantizedWeight
-from ..runtime import operands
 from ..runtime.devices import parse_device
-from . import operators, packed, state
+from . import operators, state, weight_bytes
 from .options import layout_in
 from .watched import Watched
 
@@ -77,12 +77,12 @@ class ModuleWeight(QuantizedWeight):
         """`options` have no activation, and `shape` is [N, K] even if the view is `flipped`."""
         self._tensor, self._options, self._shape, self._dtype, self._flipped = tensor, options, shape, dtype, flipped
 
-    def _now(self, read: Callable[..., QuantizedWeight] = packed.as_weight) -> QuantizedWeight:
+    def _now(self, read: Callable[..., QuantizedWeight] = weight_bytes.as_weight) -> QuantizedWeight:
         weight = read(self._tensor, layout_in(self._options))
         return weight.T if self._flipped else weight
 
     def _settled(self) -> QuantizedWeight:
-        return self._now(packed.checked_weight)
+        return self._now(weight_bytes.checked_weight)
 
     def _probes(self) -> list[Callable[[], object]]:
         return [self._tensor.data_ptr, lambda: self._now()._layout]
@@ -163,7 +163,7 @@ class ModuleWeight(QuantizedWeight):
             raise UnsupportedError(
                 f"this quantized weight's {parts[name].dtype} scales cannot hold {factor} times theirs"
             )
-        packed.overwrite(self._tensor, state.from_plain_tensors(parts, self._tensor.device))
+        weight_bytes.overwrite(self._tensor, state.from_plain_tensors(parts, self._tensor.device))
         return self
 
     def div_(self, divisor: Any) -> "ModuleWeight":

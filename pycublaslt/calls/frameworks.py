@@ -1,0 +1,93 @@
+"""What differs between NumPy, CuPy and torch: making arrays, the current stream, and cached memory."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from ..runtime import cuda
+
+Shape = tuple[int, ...]
+
+
+class Framework(NamedTuple):
+    allocator: Callable[[Shape, DType, int], Callable[[], tuple[Any, int]]]  # whose result makes (array, pointer)
+    stream_getter: Callable[[int], Callable[[], int]]
+    on_stream: Callable[[int, int], contextlib.AbstractContextManager[Any]]  # takes the device and a stream's handle
+
+
+def _numpy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    def allocate() -> tuple[Any, int]:
+        array = np.empty(shape, dtype.numpy)
+        return array, array.ctypes.data
+
+    return allocate
+
+
+def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    ndarray = cuda.cupy().ndarray
+
+    def allocate() -> tuple[Any, int]:
+        # CuPy holds FP8 only as a view of bytes.
+        array = ndarray(shape, np.uint8).view(dtype.numpy) if dtype.is_fp8 else ndarray(shape, dtype.numpy)
+        return array, array.data.ptr
+
+    return allocate
+
+
+def _torch_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
+    torch = sys.modules["torch"]
+    element, sizes = getattr(torch, dtype.numpy.name), shape or ((),)  # torch parses separate sizes faster
+    device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
+
+    def allocate() -> tuple[Any, int]:
+        tensor = torch.empty(*sizes, dtype=element, device=device)
+        return tensor, tensor.data_ptr()
+
+    return allocate
+
+
+def _cupy_stream_getter(ordinal: int) -> Callable[[], int]:
+    current = cuda.cupy().cuda.get_current_stream
+    return lambda: current(ordinal).ptr
+
+
+def _torch_stream_getter(ordinal: int) -> Callable[[], int]:
+    # What torch's own compiler calls; the public `current_stream` takes as long as a launch.
+    return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, ordinal)
+
+
+def _on_cupy_stream(ordinal: int, stream: int) -> Any:
+    kind = cuda.cupy().cuda.Stream
+    return kind.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream))) if stream else kind.null
+
+
+def _on_torch_stream(ordinal: int, stream: int) -> Any:
+    streams = sys.modules["torch"].cuda
+    return streams.stream(streams.ExternalStream(stream, ordinal) if stream else streams.default_stream(ordinal))
+
+
+FRAMEWORKS = {
+    "numpy": Framework(_numpy_allocator, lambda ordinal: lambda: 0, lambda ordinal, stream: contextlib.nullcontext()),
+    "cupy": Framework(_cupy_allocator, _cupy_stream_getter, _on_cupy_stream),
+    "torch": Framework(_torch_allocator, _torch_stream_getter, _on_torch_stream),
+}
+
+
+def framework_of(kind: str, ordinal: int) -> Framework:
+    """The framework that makes the results of a call whose first operand is of this kind."""
+    return FRAMEWORKS.get(kind) or FRAMEWORKS["numpy" if ordinal < 0 else "cupy"]
+
+
+def release_cached_memory() -> None:
+    """Gives back to the driver the blocks that CuPy and torch keep idle. Under a capture, a graph may point at them."""
+    cupy, torch = cuda.cupy(), sys.modules.get("torch")
+    if not cupy.cuda.get_current_stream().is_capturing():
+        cupy.get_default_memory_pool().free_all_blocks()
+    if torch and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()

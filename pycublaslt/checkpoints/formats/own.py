@@ -1,0 +1,34 @@
+"""The checkpoints that `save_checkpoint` writes. docs/checkpoints.md has the format."""
+
+from ...quant import plain
+from ...quant.weight import QuantizedWeight
+from ...runtime.devices import Device
+from ..settings import Settings
+from .reader import Layer, Reader
+
+METHOD = "pycublaslt"
+VERSION = 1
+
+
+class Own(Reader):
+    parts = plain.NAMES
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if (version := settings.get(int, "format_version")) != VERSION:
+            settings.refuse(f"format_version is {version}, and this release reads {VERSION}; upgrade pycublaslt")
+        self.shards = settings.get(list, "shards")
+        layers = settings.section("layers").sections()
+        self.activations = {name: layer.get(str, "activation", default=None) for name, layer in layers.items()}
+        self.is_published = settings.get(bool, "published_names", default=False)
+        self.tied: dict[str, str] = self._names("tied")
+        self.files: dict[str, str] = self._names("files")
+
+    def _names(self, key: str) -> dict[str, str]:
+        table = self.settings.get(dict, key, default={})
+        if not all(isinstance(value, str) for value in table.values()):
+            self.settings.refuse(f"{key} must map names to text")
+        return table
+
+    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+        return plain.from_arrays({part: stored.array() for part, stored in layer.tensors.items()}, device, kind)

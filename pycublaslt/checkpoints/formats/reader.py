@@ -1,0 +1,144 @@
+"""What the formats' readers share: checked access to a layer's tensors, and the step from a format's terms to ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from ...dtypes import DType
+from ...errors import CheckpointError
+from ...policies import CODES, GROUP_SIZES, QuantPolicy
+from ...quant.fields import Fields
+from ...quant.packing import Parameters
+from ...quant.weight import QuantizedWeight
+from ...runtime.devices import Device
+from ...steps.host import Values
+from ...views import ceil_div
+from ..settings import Settings
+from ..shards import Stored
+
+FLOATS = ("F32", "F16", "BF16")
+WIDE = (*FLOATS, "F64")
+EXPONENTS = ("U8", "F8_E8M0")  # a byte b stands for 2^(b - 127)
+_TABLE = re.compile(
+    r"emb(?!\w*(proj|hidden_mapping))|^(wte|wpe|shared|relative_attention_bias|(tokens|positions)_embed)$"
+)
+
+
+def is_table(name: str) -> bool:
+    """A file does not say which matrices belong to linear layers, so embeddings are told by their names."""
+    return bool(_TABLE.search(name.rpartition(".")[2].lower()))
+
+
+class Layer(NamedTuple):
+    """One quantized layer's tensors, by the last part of their names."""
+
+    name: str
+    tensors: Mapping[str, Stored]
+
+    def refuse(self, cause: str, part: str = "") -> NoReturn:
+        stored = self.tensors.get(part) or next(iter(self.tensors.values()))
+        raise CheckpointError(f"{stored.path}: {self.name}{'.' + part if part else ':'} {cause}")
+
+    def array(self, part: str, types: tuple[str, ...], *shapes: tuple[int | None, ...]) -> Values:
+        """None in a shape stands for any size but 0."""
+        if part not in self.tensors:
+            self.refuse("is missing", part)
+        dtype, shape = self.tensors[part].dtype, self.tensors[part].shape
+        if dtype not in types:
+            self.refuse(f"has the type {dtype}, but the config asks for {' or '.join(types)}", part)
+        if 0 in shape or not any(
+            len(each) == len(shape) and all(size in (None, found) for size, found in zip(each, shape))
+            for each in shapes
+        ):
+            wanted = str(shapes[0]).replace("None", "any")
+            self.refuse(f"has shape {shape}, but the config and the layer's other tensors ask for {wanted}", part)
+        return self.tensors[part].array()
+
+    def by_block(self, part: str, types: tuple[str, ...], shape: tuple[int, int], block: tuple[int, int]) -> Values:
+        """A tensor with a value for each block of the weight, spread to [N, groups]."""
+        blocks = ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
+        shapes = [blocks, *[blocks[:1]] * (blocks[1] == 1), *[()] * (blocks == (1, 1))]
+        values = self.array(part, types, *shapes).reshape(blocks)
+        return values if block[0] == 1 else values[np.arange(shape[0]) // min(block[0], shape[0])]
+
+
+def groups_of(k: int, group_size: int | None) -> int:
+    return ceil_div(k, group_size or k)
+
+
+def as_floats(scales: Values) -> Values:
+    """BF16 holds every power of two that a byte of exponent can name."""
+    if scales.itemsize > 1 or scales.dtype == DType.FP8_E4M3.numpy:
+        return scales
+    powers = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(DType.BF16.numpy)
+    return powers[scales.view(np.uint8)]
+
+
+class Quantized(NamedTuple):
+    """`weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g] * global_scale`, where g is `group_index[k]`."""
+
+    code: str
+    shape: tuple[int, int]
+    words: Values  # with N before K
+    fields: Fields
+    group_size: int | None
+    scales: Values
+    zeros: Values | None = None
+    group_index: Values | None = None  # k // group_size by default
+    global_scale: float | None = None
+
+    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+        """With exactly these values, in the simplest policy that holds them."""
+        k, order = self.shape[1], None
+        given = min(self.group_size or k, k)
+        if self.group_index is not None:
+            order = np.argsort(self.group_index, kind="stable")
+            if not np.array_equal(self.group_index[order], np.arange(k) // given):
+                layer.refuse(f"its g_idx does not put {given} columns in each group, as the config says")
+            order = None if np.array_equal(order, np.arange(k)) else order
+        fixed_zero = self.zeros is None or (self.zeros == CODES[self.code].zero).all()
+        parameters = Parameters(as_floats(self.scales), None if fixed_zero else self.zeros, order, self.global_scale)
+        size = None if given == k else math.gcd(given, GROUP_SIZES[-1])
+        if size and size not in GROUP_SIZES:
+            layer.refuse(f"groups of {given} columns are not supported; they must be a multiple of {GROUP_SIZES[0]}")
+        if size and size != given:
+            parameters = parameters.regrouped(given, range(0, k, size))
+        policy, fields = QuantPolicy(self.code, size, not fixed_zero), self.fields._replace(unsorted=True)
+        return QuantizedWeight._from_words(policy, self.shape, self.words, fields, parameters, device, kind)
+
+
+class Overrides:
+    """GPTQModel's `dynamic`: settings for the layers whose names match a pattern, of which the first counts."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._none = Settings(settings.path, {})
+        self._by_pattern = [
+            (settings.matcher(pattern.removeprefix("+:").removeprefix("-:")), overrides)
+            for pattern, overrides in settings.section("dynamic").sections().items()
+        ]
+
+    def of(self, layer: str) -> Settings:
+        return next((overrides for matches, overrides in self._by_pattern if matches(layer)), self._none)
+
+
+class Reader:
+    """One format. Making it checks the settings that hold for all layers."""
+
+    parts: tuple[str, ...]  # the tensors that make up a weight
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.classes: dict[str, list[str]] = {}  # where a model is at hand: the names of each layer's class and bases
+
+    def rounds_on_load(self, tensors: Mapping[str, Stored]) -> bool:
+        """Whether a layer that is stored as plain floats stands for their quantized values."""
+        return False
+
+    def read(self, layer: Layer) -> Quantized:
+        raise NotImplementedError
+
+    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+        return self.read(layer).weight(layer, device, kind)

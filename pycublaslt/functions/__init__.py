@@ -1,0 +1,1 @@
+"""The public functions that are one small kernel each."""

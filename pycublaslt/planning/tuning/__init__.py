@@ -1,0 +1,1 @@
+"""Times candidates, and checks the winner."""

@@ -1,0 +1,1 @@
+"""What is to be computed, and the checks of a request for it."""

@@ -1,0 +1,189 @@
+"""A core problem as cuBLASLt's descriptors, and its launch. Column-major appears here only."""
+
+import ctypes
+import functools
+import struct
+import threading
+from typing import Any, NamedTuple
+
+from ... import binding
+from ...binding import ComputeType, Epilogue, MatmulDesc, MatrixLayout, MatrixScale, Operation
+from ...binding.library import failure, function, library
+from ...dtypes import DType
+from ...lowering.needs import LARGEST_SIZE
+from ...lowering.prologue import lines_of
+from ...precision import COMPUTE_TYPES, Precision
+from ...problem.problem import Problem
+from ...runtime.devices import Device, using
+from ...runtime.programs import SCRATCH, Launch
+from ...views import FULL_ALIGNMENT, View, alignment_of
+
+_STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
+_SCALARS: dict[DType, Any] = {DType.FP64: ctypes.c_double, DType.FP32: ctypes.c_float, DType.INT32: ctypes.c_int32}
+_EPILOGUES = {None: 0, "relu": Epilogue.RELU, "gelu": Epilogue.GELU}
+
+
+@functools.cache
+def handle_for(device: Device) -> binding.Handle:
+    with using(device):
+        return binding.Handle()
+
+
+def epilogue_for(core: Problem) -> Epilogue | None:
+    """None if cuBLASLt cannot fuse the core's stages."""
+    if core.sum_type is DType.INT32:
+        return None if core.stages else Epilogue.DEFAULT
+    if core.activation not in _EPILOGUES or (core.residual and (core.c or core.activation)):
+        return None
+    exact_products = core.a.dtype.bits > 16 and core.precision is not Precision.TF32
+    if core.activation == "gelu" and exact_products:
+        return None  # its tanh is good to 5e-6 in float32 and to 3e-10 in float64
+    may_be_a_slice = core.batch[0] > 1 or max(core.m, core.n) >= LARGEST_SIZE  # whose amax would replace the others'
+    if core.out.dtype.is_fp8 and (core.c or core.residual or (core.amax_out and may_be_a_slice)):
+        return None
+    if auxiliary := core.preactivation or core.saved:
+        # ReLU's auxiliary array is a bit mask, which the other routes could not share.
+        lines = lines_of(auxiliary)
+        if core.activation != "gelu" or auxiliary.alignment < FULL_ALIGNMENT or core.batch[0] > 1 or core.k == 1:
+            return None
+        if lines is None or lines.pitch % 8:
+            return None
+        return Epilogue.DGELU if core.saved else Epilogue.GELU_AUX_BIAS if core.bias else Epilogue.GELU_AUX
+    return Epilogue(_EPILOGUES[core.activation] | (Epilogue.BIAS if core.bias else 0) or Epilogue.DEFAULT)
+
+
+def _scale_modes(core: Problem) -> dict[str, MatrixScale]:
+    a_scale, b_scale = core.a_scale, core.b_scale
+    if not (a_scale and b_scale) or b_scale.shape[-2:] == (1, 1):
+        return {}
+    if a_scale.shape[-1] == 1 and b_scale.shape[-2:] == (1, core.n):
+        return dict.fromkeys(("a_scale_mode", "b_scale_mode"), MatrixScale.OUTER_VEC_32F)
+    weight_mode = MatrixScale.VEC128_32F if b_scale.shape[-1] == core.n else MatrixScale.BLK128x128_32F
+    return {"a_scale_mode": weight_mode, "b_scale_mode": MatrixScale.VEC128_32F}
+
+
+class Matrix(NamedTuple):
+    """One of the library's four matrices."""
+
+    view: View
+    layout: MatrixLayout
+    operation: Operation
+    pitch_bytes: int
+    alignment: int
+
+
+def _column_major(view: View, k_first: bool = False) -> Matrix:
+    """The transpose of a row-major view, which is the same memory read as column-major."""
+    lines = lines_of(view.T if k_first else view)
+    assert lines is not None
+    count, rows, columns = view.shape
+    plain = lines.are_rows != k_first
+    layout = MatrixLayout(view.dtype, *((columns, rows) if plain else (rows, columns)), lines.pitch)
+    if count > 1:
+        layout.batch_count, layout.strided_batch_offset = count, view.strides[0] // view.dtype.itemsize
+    pitch_bytes = lines.pitch * view.dtype.itemsize
+    alignment = alignment_of(view.alignment, view.steps[0])
+    return Matrix(view, layout, Operation.N if plain else Operation.T, pitch_bytes, alignment)
+
+
+class Gemm:
+    """out.T = b.T @ a.T, so the library's A is our b, and its bias runs along N."""
+
+    def __init__(self, core: Problem, epilogue: Epilogue) -> None:
+        self.core, self.epilogue = core, epilogue
+        out, addend = _column_major(core.out), core.c or core.residual
+        c = out if addend is None else _column_major(addend)
+        if core.out.dtype.is_fp8:  # C is never read, but its type decides the bias's
+            c = _column_major(View.dense("", DType.BF16, core.out.shape))
+        self.matrices = (_column_major(core.b, k_first=True), _column_major(core.a), c, out)
+        self.layouts = (self.matrices[0].layout, self.matrices[1].layout, c.layout, out.layout)
+        tf32 = core.precision is Precision.TF32
+        self.compute_type = ComputeType.COMPUTE_32F_FAST_TF32 if tf32 else COMPUTE_TYPES[core.sum_type]
+        self.types = (self.compute_type, core.sum_type, core.b.dtype, core.a.dtype, c.view.dtype, core.out.dtype)
+        pointed = {
+            "bias_pointer": core.bias,
+            "a_scale_pointer": core.b_scale,
+            "b_scale_pointer": core.a_scale,
+            "d_scale_pointer": core.out_scale,
+            "amax_d_pointer": core.amax_out,
+            "epilogue_aux_pointer": core.preactivation or core.saved,
+        }
+        self.pointer_attributes = {name: view for name, view in pointed.items() if view}
+        self.query_desc = self._make_desc()
+
+    def _make_desc(self) -> MatmulDesc:
+        desc = MatmulDesc(
+            self.compute_type,
+            self.core.sum_type,
+            transa=self.matrices[0].operation,
+            transb=self.matrices[1].operation,
+            epilogue=self.epilogue,
+            **_scale_modes(self.core),
+            **dict.fromkeys(self.pointer_attributes, _STAND_IN),
+        )
+        if self.core.fast_accumulation:
+            desc.fast_accum = True
+        if auxiliary := self.pointer_attributes.get("epilogue_aux_pointer"):
+            desc.epilogue_aux_ld = _column_major(auxiliary).layout.ld
+        return desc
+
+    def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Launch:
+        """The hot path. Arguments are ctypes objects made once, which halves the cost of passing them."""
+        desc, lock, owners = self._make_desc(), threading.Lock(), (self, algo)
+        matmul, set_attribute = _unchecked("Matmul"), _unchecked("MatmulDescSetAttribute")
+        a, b, c, d, workspace, queue = (ctypes.c_void_p() for _ in range(6))
+        (a_slot, a_at), (b_slot, b_at), (c_slot, c_at), (d_slot, d_at) = (
+            (matrix.view.slot, matrix.view.offset) for matrix in self.matrices
+        )
+        scalar = _SCALARS[self.core.sum_type]
+        alpha_value, beta_value = scalar(1), scalar(bool(self.core.residual))
+        takes_alpha, takes_beta = self.core.sum_type.is_float, bool(self.core.c)
+        has_c = bool(self.core.c or self.core.residual)  # without one, C is the null pointer
+        fixed = ctypes.c_void_p.from_param
+        a_layout, b_layout, c_layout, d_layout = (fixed(layout.address) for layout in self.layouts)
+        desc_address, width = fixed(desc.address), fixed(8)
+        arguments = (
+            *(fixed(handle_for(self.core.device).address), desc_address),
+            *(ctypes.byref(alpha_value), a, a_layout, b, b_layout, ctypes.byref(beta_value), c, c_layout, d, d_layout),
+            *(fixed(algo.address), workspace, fixed(workspace_bytes), queue),
+        )
+        numbers = MatmulDesc.attributes()
+        attributes = [(numbers[name].number, v.slot, v.offset) for name, v in self.pointer_attributes.items()]
+        pack = struct.Struct("@P").pack
+
+        # The last parameter keeps alive what the arguments point to.
+        def launch(
+            pointers: dict[str, int], stream: int, alpha: float, beta: float, _: object = (desc, owners)
+        ) -> None:
+            with lock:  # the descriptor and the arguments are shared, and ctypes lets other threads run
+                a.value = pointers[a_slot] + a_at
+                b.value = pointers[b_slot] + b_at
+                d.value = pointers[d_slot] + d_at
+                queue.value = stream
+                if takes_alpha:
+                    alpha_value.value = alpha
+                if has_c:
+                    c.value = pointers[c_slot] + c_at
+                if takes_beta:
+                    beta_value.value = beta
+                if workspace_bytes:
+                    workspace.value = pointers[SCRATCH] + workspace_start
+                for number, slot, offset in attributes:
+                    if status := set_attribute(desc_address, number, pack(pointers[slot] + offset), width):
+                        raise failure("MatmulDescSetAttribute", status)
+                if status := matmul(*arguments):
+                    raise failure("Matmul", status)
+
+        return launch
+
+
+@functools.cache
+def _unchecked(name: str) -> Any:
+    """The function without declared argument types. Every argument must then be a ctypes object of the right width."""
+    return library()[function(name).__name__]
+
+
+@functools.lru_cache(maxsize=256)
+def gemm_for(core: Problem) -> Gemm | None:
+    epilogue = epilogue_for(core)
+    return None if epilogue is None else Gemm(core, epilogue)

@@ -1,0 +1,1 @@
+"""The prefill kernel's route."""

@@ -1,0 +1,142 @@
+"""The prefill kernel's route: a quantized weight and many rows, on Hopper."""
+
+import math
+import struct
+from collections.abc import Iterator
+
+from ...dtypes import DType
+from ...errors import UnsupportedError
+from ...lowering.needs import Needs
+from ...policies import CHUNK, STRIP
+from ...precision import Precision
+from ...problem.problem import Problem
+from ...runtime.compiler import Specialization
+from ...runtime.launch import Grid, kernel_program
+from ...runtime.programs import Program
+from ...runtime.tensor_maps import TensorMap
+from ...views import FULL_ALIGNMENT, View, alignment_of, ceil_div
+from ..base import Settings
+from ..own_kernels import PackedRoute, activation_type, epilogue_options, fuses, result_type
+from .tilings import ROW_STEP, Arithmetic, Tiling, rule_rows, schedule, schedules
+
+_FEWEST_ROWS = 17
+_MOST_ROWS_OF_BARE_FP8 = 512
+_OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
+_STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
+
+
+def specialization(arithmetic: Arithmetic, result: DType, tiling: Tiling) -> Specialization:
+    activations = arithmetic.activations
+    types: dict[str, int | str] = {
+        "fp16": activations is not DType.BF16,
+        "fp8": activations.is_fp8,
+        "result_t": result.kernel_name,
+    }
+    settings = arithmetic.layout.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
+    return Specialization.of("prefill", **settings, promote=arithmetic.promote)
+
+
+def _arithmetic(problem: Problem) -> Arithmetic:
+    activations = activation_type(problem)
+    return Arithmetic(problem.b.packed, activations, activations.is_fp8 and not problem.fast_accumulation)
+
+
+def _can_be_staged(view: View) -> bool:
+    """The copy engine writes 16 bytes at a time."""
+    return view.dtype.bits == 16 and alignment_of(view.alignment, view.steps[-2], 2 * view.shape[-1]) == FULL_ALIGNMENT
+
+
+class Prefill(PackedRoute[Tiling]):
+    name = "prefill"
+    accepts = (
+        f"a quantized weight and {_FEWEST_ROWS} rows or more of FP16, BF16 or, where allowed, FP8, on compute "
+        "capability 9.0; fuses bias, activation and residual"
+    )
+    tiling_type, fields = Tiling, Tiling._fields
+
+    def declines(self, problem: Problem) -> str | None:
+        if reason := super().declines(problem):
+            return reason
+        arithmetic, ranges = _arithmetic(problem), problem.b.packed.ranges
+        if problem.device.capability != (9, 0):
+            return "it needs compute capability 9.0"
+        if problem.m < _FEWEST_ROWS or not problem.flops:
+            return f"it takes {_FEWEST_ROWS} rows or more"
+        if not ranges.usual:
+            return "the weight's scales are too large or too small for it"
+        if arithmetic.rounds_weights:
+            if problem.precision in (Precision.FP32, Precision.TF32):
+                return f"it rounds scaled weights to 16 bits, which {problem.precision.value} forbids"
+            if arithmetic.activations is DType.FP16 and not ranges.fits_fp16:
+                return "the weight's values do not fit FP16"
+            if arithmetic.activations.is_fp8 and not ranges.even_rows:
+                return "the scales within a row differ too much for E4M3"
+        return None
+
+    def reservation(self, problem: Problem) -> str | None:
+        bare = problem.stages == ("scale",) and _can_be_staged(problem.out)
+        if problem.may_narrow and problem.b.packed.is_plain_fp8 and bare and problem.m > _MOST_ROWS_OF_BARE_FP8:
+            return f"with no epilogue, cuBLASLt is faster above {_MOST_ROWS_OF_BARE_FP8} rows"
+        if math.prod(problem.batch) > 8 and problem.m < 256:
+            return "it would read the weight again for each of many small matrices"
+        return None
+
+    def needs(self, problem: Problem) -> Needs:
+        return super().needs(problem)._replace(scale_kinds=("vector",) * activation_type(problem).is_fp8)
+
+    def _ranking(self, core: Problem) -> list[Settings]:
+        return [self.settings_of(each.tiling) for each in schedules(_arithmetic(core), rule_rows(core.m), core.device)]
+
+    def offers(self, core: Problem) -> Iterator[Settings]:
+        if fuses(core):
+            yield from self._ranking(core)[:_OFFERS]
+
+    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
+        return iter(self._ranking(core)[_OFFERS : _OFFERS + _NEIGHBOURS])
+
+    def adapt(self, core: Problem, settings: Settings) -> Settings:
+        tiling, arithmetic, rows = self.tiling_of(settings), _arithmetic(core), rule_rows(core.m)
+        best = schedules(arithmetic, rows, core.device)[0]
+        stale = (
+            tiling.fits(arithmetic)
+            and schedule(tiling, arithmetic, rows, core.device).microseconds > _STALE * best.microseconds
+        )
+        return self.settings_of(best.tiling) if stale else settings
+
+    def rule_over(self, core: Problem, row_counts: range) -> Iterator[Settings]:
+        counts = {rule_rows(rows) for rows in (*row_counts[::ROW_STEP], *row_counts[-1:])}
+        return map(self.settings_of, {schedules(_arithmetic(core), rows, core.device)[0].tiling for rows in counts})
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        tiling, arithmetic, layout = self.tiling_of(settings), _arithmetic(core), core.b.packed
+        if not fuses(core) or not tiling.fits(arithmetic):
+            raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
+        ring, tiles = tiling.ring(arithmetic), schedule(tiling, arithmetic, core.m, core.device)
+        codes, *sections = (
+            layout.section(name, core.b.slot) for name in ("codes", "scales", "zeros", "units", "factors")
+        )
+        staged = all(_can_be_staged(view) for view in (core.out, core.residual) if view)
+        maps = [
+            TensorMap(core.a, tiling.tile_m),
+            TensorMap(core.a, (core.m - 1) % tiling.tile_m + 1),
+            TensorMap(layout.code_rows(core.b.slot), STRIP, ring.stage_k, reads_ahead=True)
+            if arithmetic.bits == 8
+            else None,
+            *(
+                TensorMap(view, tiling.tile_m // tiling.split) if view and staged else None
+                for view in (core.residual, core.out)
+            ),
+        ]
+        constants = struct.pack(
+            "@3I20s5I4x",
+            *(core.m, core.n, ceil_div(layout.k, CHUNK), epilogue_options(core), staged),
+            *(tiles.row_tiles, tiles.column_tiles, *divmod(ceil_div(core.n, STRIP), tiles.column_tiles)),
+        )
+        # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
+        grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
+        arrays = [core.a_scale, codes, *sections, core.bias, core.residual, core.out]
+        kernel = specialization(arithmetic, result_type(core), tiling)
+        return kernel_program(core.device, kernel, grid, arrays, constants, maps).needing(scratch_start)
+
+    def explain(self, settings: Settings) -> str:
+        return "prefill kernel, tile {tile_m} rows x {warpgroups} strips, split {split}".format_map(settings)

@@ -1,0 +1,158 @@
+"""How the prefill kernel may divide a problem, and the rule that picks a way. prefill_tiling.cuh has the fields."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from ...dtypes import DType
+from ...policies import CHUNK, STRIP, Format
+from ...runtime.devices import Device
+from ...views import ceil_div, round_up
+
+ROW_STEP = 16
+_TILE_ROWS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
+_BAND_ROWS = 1024
+_SHARED_BYTES = 227 << 10
+_MOST_STAGES = 16
+# By warpgroups, the largest tile that fits their registers: with one set of sums, with two, and with two and rounding.
+_LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4: (128, 64, 64)}
+
+
+class Arithmetic(NamedTuple):
+    """All but the tiling that selects a kernel."""
+
+    layout: Format
+    activations: DType
+    promote: bool = False  # FP8 sums are moved to float32 after each chunk
+
+    @property
+    def bits(self) -> int:
+        return self.layout.policy._code.bits
+
+    @property
+    def rounds_weights(self) -> bool:
+        group = self.layout.policy.group_size
+        return bool(group) and not (self.promote and group == CHUNK)
+
+
+class Ring(NamedTuple):
+    stage_k: int
+    stages: int
+    shared_bytes: int
+
+
+class Tiling(NamedTuple):
+    warpgroups: int
+    tile_m: int
+    split: int = 1
+
+    def ring(self, arithmetic: Arithmetic) -> Ring:
+        """As many stages as fit: whole chunks, unless only a few of those would."""
+        layout, fp8, owned_rows = arithmetic.layout, arithmetic.activations.is_fp8, self.tile_m // self.split
+        group = layout.policy.group_size
+        record = STRIP * (layout.scale_type.itemsize * bool(group) + layout.policy.zero_points)
+        for_each_strip = owned_rows * (128 + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
+        fixed = self.warpgroups * for_each_strip + 16
+
+        def with_stage(stage_k: int) -> Ring:
+            strip = STRIP * stage_k * arithmetic.bits // 8 + ceil_div(stage_k, group or stage_k) * record
+            slot = self.tile_m * stage_k * arithmetic.activations.itemsize + self.warpgroups * strip + 16
+            stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // slot)
+            return Ring(stage_k, stages, fixed + stages * slot)
+
+        whole = with_stage(CHUNK)
+        return whole if fp8 or (whole.stages >= 4 and self.warpgroups * self.tile_m < 512) else with_stage(CHUNK // 2)
+
+    def fits(self, arithmetic: Arithmetic) -> bool:
+        """Whether the kernel compiles and runs with these settings, which may come from outside."""
+        return (
+            self.warpgroups in _LARGEST_TILES
+            and self.tile_m in _TILE_ROWS
+            and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote * (1 + arithmetic.rounds_weights)]
+            and self.split in (1, 2, 4)
+            and self.tile_m % (8 * self.split) == 0
+            and self.split <= ceil_div(arithmetic.layout.k, CHUNK)
+            and self.ring(arithmetic).stages >= 3
+        )
+
+
+class Schedule(NamedTuple):
+    microseconds: float  # an estimate for an H100, good only for ranking
+    tiling: Tiling
+    row_tiles: int
+    column_tiles: int
+    blocks: int
+
+
+def _clusters_at_once(split: int, device: Device) -> int:
+    """Clusters of 4 leave a tenth of the multiprocessors unused."""
+    return device.multiprocessors * (10 if split == 4 else 11) // 11 // split
+
+
+class _Costs(NamedTuple):
+    """Of one tile on an H100, in nanoseconds. The first two are for each 1024 columns of K, and the larger decides."""
+
+    multiplying: tuple[float, float]  # each strip: for each row, and whatever the rows
+    feeding: tuple[float, float, float]  # for each strip, for each row, and whatever the tile
+    finishing: float  # for each strip and row
+    exchanging: float  # the same, for the sums that go to other blocks
+
+
+# Fitted to sweeps of tilings from 24 to 4096 rows. By the activations' bits, the codes', and whether sums are promoted.
+_COSTS = {
+    (16, 4, False): _Costs((18.6, 153), (1000, 9.8, 624), 0, 9.9),
+    (16, 8, False): _Costs((17.0, 603), (1090, 9.5, 602), 0, 7.9),
+    (8, 4, True): _Costs((10.1, 407), (988, 9.1, 243), 1.9, 6.9),
+    (8, 4, False): _Costs((6.4, 931), (1200, 8.2, 370), 2.9, 6.9),
+    (8, 8, True): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
+    (8, 8, False): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
+}
+_LAUNCH_MICROSECONDS = 2
+
+
+def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> float:
+    (_, rows, split), costs = tiling, _COSTS[arithmetic.activations.bits, arithmetic.bits, arithmetic.promote]
+    multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
+    feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
+    loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.layout.k / 1024 / split
+    if arithmetic.bits == 8 and tiling.ring(arithmetic).stages < 4:  # too few bytes are in flight
+        loop *= 1.15
+    return (loop + strips * rows * (costs.finishing + costs.exchanging * (split - 1) / split)) / 1000
+
+
+def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) -> Schedule:
+    strips, row_tiles = ceil_div(arithmetic.layout.n, STRIP), ceil_div(rows, tiling.tile_m)
+    fewest, room = ceil_div(strips, tiling.warpgroups), _clusters_at_once(tiling.split, device)
+    waves = ceil_div(row_tiles * fewest, room)
+
+    def with_columns(columns: int) -> Schedule:
+        narrow, wide = divmod(strips, columns)
+        wide_waves, tiles = ceil_div(wide * row_tiles, room), row_tiles * columns
+        counts = {narrow + 1: wide_waves, narrow: waves - wide_waves}  # the busiest block's tiles, by their strips
+        time = sum(count * _tile_microseconds(tiling, arithmetic, width) for width, count in counts.items())
+        blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, room)
+        return Schedule(_LAUNCH_MICROSECONDS + time, tiling, row_tiles, columns, blocks)
+
+    # More and narrower tiles can fill the last wave. Only within one band do the narrow ones all come last.
+    fills = waves > 1 and rows <= _BAND_ROWS and tiling.split == 1
+    filled = min(strips, waves * room // row_tiles) if fills else fewest
+    return min(map(with_columns, {fewest, filled}))
+
+
+@functools.lru_cache(maxsize=256)
+def _fitting(arithmetic: Arithmetic) -> list[Tiling]:
+    every = itertools.starmap(Tiling, itertools.product(_LARGEST_TILES, _TILE_ROWS, (1, 2, 4)))
+    return [tiling for tiling in every if tiling.fits(arithmetic)]
+
+
+def rule_rows(rows: int) -> int:
+    """The rule tells no finer row counts apart, so that all its choices can be listed and compiled ahead."""
+    return round_up(rows, max(ROW_STEP, 1 << (rows - 1).bit_length() >> 7))
+
+
+def schedules(arithmetic: Arithmetic, rows: int, device: Device) -> list[Schedule]:
+    """The rule's choice first."""
+    found = (schedule(tiling, arithmetic, rows, device) for tiling in _fitting(arithmetic))
+    return sorted(
+        each for each in found if each.blocks <= _clusters_at_once(each.tiling.split, device) * each.tiling.split
+    )

@@ -1,0 +1,87 @@
+"""The activation's gradient and the bias's, in one pass over memory and a fixed order."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from ..problem.problem import ACTIVATIONS, WRITTEN
+from ..runtime.compiler import Specialization
+from ..runtime.devices import Device
+from ..runtime.launch import Grid, integers, kernel_program
+from ..runtime.programs import Program, ScratchLayout
+from ..views import View, ceil_div, round_up
+from . import host
+from .step import RUN, is_bytewise, is_packed, lane_bits_for, matrix_constants, type_settings
+
+ROLES = ("source", "saved", "out", "activated", "sums")  # as in gradient.cu
+THREADS = 256
+_THREAD_ROWS = 16  # the fewest that a thread takes, unless the matrix ends first
+_MOST_BANDS = 1024
+
+
+class Gradient(NamedTuple):
+    """`views` are matrices: "source", and any of "saved", "out", "activated" and the one row of "bias_grad"."""
+
+    views: Mapping[str, View]
+    activation: str | None = None
+    derive: bool = True  # False if the source already includes the slope
+    accumulate: bool = False  # into "bias_grad"
+    scratch_start: int = 0
+
+    def __str__(self) -> str:
+        terms = [f"{self.activation} slope"] * (self.derive and "saved" in self.views)
+        return (
+            f"gradient kernel: {', '.join(terms + [role for role in ('activated', 'bias_grad') if role in self.views])}"
+        )
+
+    @property
+    def _real(self) -> DType:
+        return DType.FP64 if any(view.dtype is DType.FP64 for view in self.views.values()) else DType.FP32
+
+    def program(self, device: Device) -> Program:
+        views = dict(self.views)
+        rows, columns = views["source"].shape
+        if device.is_host:
+            return host.program(views, WRITTEN, self._compute)
+        total = views.pop("bias_grad", None)
+        if not columns or not (rows or total):
+            return Program()
+        lane_bits = lane_bits_for(columns)
+        band_rows = round_up(max(1, ceil_div(rows, _MOST_BANDS)), _THREAD_ROWS * THREADS >> lane_bits)
+        bands = ceil_div(rows, band_rows)
+        if total is None or bands <= 1:
+            return self._pass(device, views | ({"sums": total} if total else {}), lane_bits, band_rows, self.accumulate)
+        scratch = ScratchLayout(self.scratch_start)
+        partial = scratch.take(self._real, (bands, round_up(columns, RUN))).narrow(1, 0, columns)
+        first = self._pass(device, views | {"sums": partial}, lane_bits, band_rows, False)
+        # Narrow strips, so that many blocks share the few rows that are left.
+        second = self._pass(device, {"source": partial, "sums": total}, 1, bands, self.accumulate)
+        return Program.chain([first, second]).needing(scratch.size)
+
+    def _pass(
+        self, device: Device, views: dict[str, View], lane_bits: int, band_rows: int, accumulate: bool
+    ) -> Program:
+        kernel = Specialization.of(
+            "gradient",
+            **type_settings(ROLES, views),
+            real=self._real.kernel_name,
+            activation=ACTIVATIONS.index(self.activation) if "saved" in views else 0,
+            packed=all(is_packed(view) for role, view in views.items() if role != "sums"),
+            derive=self.derive and "saved" in views,
+            bytewise=is_bytewise(views.values()),
+        )
+        (rows, columns), arrays = views["source"].shape, [views.get(role) for role in ROLES]
+        strips = ceil_div(columns, RUN << lane_bits)
+        constants = integers([lane_bits, strips, band_rows, accumulate, *matrix_constants(arrays)])
+        return kernel_program(
+            device, kernel, Grid(strips * max(1, ceil_div(rows, band_rows)), THREADS), arrays, constants
+        )
+
+    def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
+        inputs = {"saved": arrays["saved"]} if "saved" in arrays else {}
+        if self.accumulate:
+            inputs["earlier_bias_grad"] = arrays["bias_grad"]
+        activation = self.activation if "saved" in arrays else None
+        return host.epilogue(arrays["source"].astype(np.float64), inputs, self.views, activation, 0, self.derive)

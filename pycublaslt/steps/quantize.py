@@ -1,0 +1,106 @@
+"""Quantizes a matrix on the fly, with a scale from each row's or block's largest magnitude."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..errors import UnsupportedError
+from ..runtime.compiler import Specialization
+from ..runtime.devices import Device
+from ..runtime.launch import Grid, integers, kernel_program
+from ..runtime.programs import Program, ScratchLayout
+from ..views import View, alignment_of, ceil_div, round_up
+from . import host
+from .finish import Finish
+from .step import RUN, Step, is_bytewise, is_packed, matrix_constants, runs_down, type_settings
+
+# As in the two kernels.
+ROLES = ("source", "codes", "scales")
+_MOST_THREADS = 512
+_COLUMN_THREADS, _STRIP_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
+_STASH_BYTES = _BLOCK_ROWS * _STRIP_COLUMNS * 2
+
+
+class Quantize(NamedTuple):
+    """`views` have one batch axis. "codes" may be larger than "source", which zeros then extend."""
+
+    views: Mapping[str, View]
+    block: tuple[int, int] | None = None  # None for one scale a row
+    interleaved: bool = False  # on a GPU, in the order of a quantized weight's 8-bit codes
+    releases: bool = False  # the next kernel is ours, and may start early
+
+    def __str__(self) -> str:
+        return f"quantize {self.views['source'].slot} to {self.views['codes'].dtype}"
+
+    def program(self, device: Device) -> Program:
+        source, codes, scales = (self.views[role] for role in ROLES)
+        if not scales.size:
+            return Program()
+        if codes.shape[-1] > 1 << 30:
+            raise UnsupportedError(f"{source.slot} has rows of {source.shape[-1]} values; the limit is 2**30")
+        tile = self.block or (1, max(1, codes.shape[-1]))
+        if device.is_host:
+            return host.program(
+                self.views,
+                ROLES[1:],
+                lambda arrays, *_: dict(zip(ROLES[1:], host.quantize(arrays["source"], codes.dtype, tile))),
+            )
+        by_columns = self.block is None and runs_down(source) and not self.interleaved
+        return self._by_columns(device) if by_columns else self._by_tiles(device, tile)
+
+    def _launch(
+        self, device: Device, name: str, source: View, grid: Grid, constants: list[int], **settings: int
+    ) -> Program:
+        arrays = [source, self.views["codes"], self.views["scales"]]
+        types = type_settings(ROLES[:2], self.views)
+        kernel = Specialization.of(
+            name, **types, largest_code=int(arrays[1].dtype.max), bytewise=is_bytewise([source]), **settings
+        )
+        return kernel_program(device, kernel, grid, arrays, integers(constants + matrix_constants(arrays)))
+
+    def _by_tiles(self, device: Device, tile: tuple[int, int]) -> Program:
+        source, codes, scales = (self.views[role] for role in ROLES)
+        packed = is_packed(source) and is_packed(codes)
+        runs = 16 // source.dtype.itemsize if packed else 2  # 128 bytes in flight for each thread
+        rows, columns = tile
+        across = scales.shape[-1]
+        if self.block and rows == 1:
+            team, columns, across = columns // RUN, columns * runs, ceil_div(across, runs)
+        else:
+            tile_runs = rows * ceil_div(columns, RUN)
+            team = ceil_div(tile_runs, runs * ceil_div(tile_runs, runs * _MOST_THREADS))
+            team = round_up(team, 32) if team > 32 else 1 << (max(team, 1 + self.interleaved) - 1).bit_length()
+        tiles, threads = scales.shape[0] * scales.shape[1] * across, team if team > 32 else 128
+        grid, constants = Grid(ceil_div(tiles * team, threads), threads), [columns, across, tiles, team]
+        settings = {"packed": packed, "runs": runs, "block_rows": rows if self.block else 0}
+        settings |= {"interleaved": self.interleaved, "releases": self.releases}
+        return self._launch(device, "quantize_tiles", source, grid, constants, **settings)
+
+    def _by_columns(self, device: Device) -> Program:
+        source, codes = self.views["source"].T, self.views["codes"]
+        count, columns, rows = codes.shape
+        packed = is_packed(source) and alignment_of(codes.alignment, rows) == 16
+        strips = ceil_div(columns, _STRIP_COLUMNS)
+        cluster = min(8, 1 << (ceil_div(rows, _BLOCK_ROWS) - 1).bit_length()) if device.capability >= (9, 0) else 1
+        two_blocks_fit = device.shared_bytes > 2 * _STASH_BYTES
+        stash = packed and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
+        grid = Grid(count * strips * cluster, _COLUMN_THREADS, cluster, stash * _STASH_BYTES)
+        return self._launch(device, "quantize_columns", source, grid, [strips, cluster], packed=packed, stash=stash)
+
+
+def quantize_steps(
+    source: View,
+    codes: View,
+    scales: View,
+    scratch: ScratchLayout,
+    block: tuple[int, int] | None = None,
+    **options: bool,
+) -> list[Step]:
+    """For any batch axes. `codes` and `scales` are dense."""
+    steps: list[Step] = []
+    if source.merge_leading(2) is None:
+        steps.append(Finish({"source": source, "out": scratch.take(source.dtype, source.shape)}))
+        source = steps[0].views["out"]
+    return [
+        *steps,
+        Quantize({role: view.flattened(2) for role, view in zip(ROLES, (source, codes, scales))}, block, **options),
+    ]

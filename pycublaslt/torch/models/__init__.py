@@ -1,0 +1,1 @@
+"""Converting, filling and saving whole models."""

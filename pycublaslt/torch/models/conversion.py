@@ -1,0 +1,180 @@
+"""Turns a model's linear layers into ours, in place."""
+
+import collections
+import contextlib
+import gc
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from ...checkpoints.selection import skipped
+from ...dtypes import dtype
+from ...errors import ArgumentError, OutOfMemoryError
+from ...planning.matmul import TuneLike
+from ...policies import NoWeightQuant, QuantPolicy
+from ...precision import PrecisionLike
+from ...problem.request import check_precision_suits, check_type
+from ...quant.assembly import check_shape
+from ...quant.quantizer import check_policy, quantize
+from ...quant.weight import QuantizedWeight
+from ...runtime import cuda
+from .. import weight_bytes
+from ..kinds import check_convertible, is_quantized, is_transposed, linear_layers, weight_of, why_not_linear
+from ..linear import Linear
+from ..options import Options
+from .transformers_rules import kept_in_float32
+
+_FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
+
+
+def make_ours(module: nn.Module, options: Options) -> None:
+    """By changing its class, which keeps its parameters, hooks and mode, and every reference to it."""
+    if isinstance(module, Linear):
+        former = Options.from_text(module.options)
+        options = options._replace(activation=former.activation, layout=former.layout)
+    else:
+        module.out_features, module.in_features = weight_of(module).shape
+        module.transposed, module.__class__ = is_transposed(module), Linear
+    module.options = options.to_text()
+
+
+def suit_to_model(model: nn.Module) -> None:
+    """Adapts a model to those of its layers that are ours, and them to it."""
+    for module in model.modules():
+        # In evaluation, torch's own encoders read their linear layers' weights instead of calling them.
+        for kind, switch in _FUSED_PATHS.items():
+            if isinstance(module, kind) and any(isinstance(inner, Linear) for inner in module.modules()):
+                setattr(module, switch, False)
+    # The model would cast such a layer's input to float32, but only if the weight were a tensor.
+    for module in kept_in_float32(model):
+        if is_quantized(module) and module.weight.dtype is torch.float32:
+            module._answers_in_weight_dtype = True
+
+
+def _check_quantizable(name: str, weight: torch.Tensor) -> None:
+    if weight.device.type not in ("cpu", "cuda") or type(weight.data) is not torch.Tensor:
+        raise ArgumentError(f"model: {name}.weight is on {weight.device}, or is no plain tensor; load it, or use fill")
+    check_shape(f"{name}.weight", tuple(weight.shape))
+    check_type(f"{name}.weight", dtype(weight.dtype, f"{name}.weight"))
+    with cuda.translated():
+        extremes = torch.stack(weight_bytes.where_there_is_room(weight.detach()).aminmax()).cpu()
+    if not extremes.float().isfinite().all():
+        raise ArgumentError(f"model: {name}.weight is not finite, so it cannot be quantized; name it in skip")
+
+
+def _give(modules: list[nn.Module], weight: QuantizedWeight) -> None:
+    tensor = weight_bytes.as_tensor(weight)
+    for module in modules:
+        module._hold(tensor, weight._layout)
+
+
+@contextlib.contextmanager
+def _dense_on_host(modules: list[nn.Module]) -> Iterator[None]:
+    """Lets go of their dense weight's GPU memory. After a failure they have it back."""
+    dense = modules[0].weight
+    parked = nn.Parameter(dense.detach().cpu(), dense.requires_grad)
+    original, storage, device = weakref.ref(dense), weakref.ref(dense.untyped_storage()), dense.device
+    geometry = dense.storage_offset(), dense.shape, dense.stride()
+    del dense
+    for module in modules:
+        module.weight = parked
+    gc.collect()  # a failed attempt's frames may still refer to it
+    try:
+        yield
+    except BaseException:
+        if (dense := original()) is None:
+            kept = storage()  # by a view, as in a state_dict
+            values = parked.to(device) if kept is None else parked.new_empty(0, device=device).set_(kept, *geometry)
+            dense = nn.Parameter(values.detach(), parked.requires_grad)
+        for module in (module for module in modules if not module.is_quantized):
+            module.weight = dense
+        raise
+
+
+def _quantize(modules: list[nn.Module], policy: QuantPolicy) -> None:
+    device = modules[0].weight.device
+    try:
+        with weight_bytes.in_torch_memory():
+            return _give(modules, quantize(weight_of(modules[0]), policy))
+    except OutOfMemoryError:
+        if device.type == "cpu" or modules[0].is_quantized:
+            raise
+    with _dense_on_host(modules):  # the host gives the same bits, and the result takes the dense weight's place
+        on_host = quantize(weight_of(modules[0]), policy)
+        with weight_bytes.in_torch_memory():
+            _give(modules, on_host.to(str(device)))
+
+
+def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy) -> None:
+    """One weight at a time, so that each dense one is freed before the next is packed. A group shares its weight."""
+    for done, modules in enumerate(groups):
+        try:
+            with cuda.translated():
+                _quantize(modules, policy)
+        except OutOfMemoryError as error:
+            raise cuda.out_of_memory(
+                f"out of memory after {done} of {len(groups)} weights. Every layer works; free some memory, or any "
+                f"other references to the dense weights, and call convert again for the rest ({error})"
+            ) from None
+
+
+def _warn_of(unchanged: Mapping[str, str]) -> None:
+    by_cause = collections.defaultdict(list)
+    for name, cause in unchanged.items():
+        by_cause[cause].append(name or "the model itself")
+    if by_cause:
+        listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
+        warnings.warn(f"convert leaves these weights as they are: {listed}. Name them in skip to agree", stacklevel=3)
+
+
+def convert(
+    model: nn.Module,
+    policy: QuantPolicy | NoWeightQuant | None = None,
+    *,
+    skip: str | Iterable[str] = (),
+    precision: PrecisionLike = None,
+    tune: TuneLike = "auto",
+    workspace_limit: int | None = None,
+) -> nn.Module:
+    """Converts each `nn.Linear` and `Conv1D` that `skip` does not name, and returns the model.
+
+    With a policy, their weights are quantized. A warning names every layer that stays as it is against the request.
+    """
+    options, layers = Options.checked(None, precision, tune, workspace_limit), linear_layers(model)
+    check_policy(NoWeightQuant() if policy is None else policy)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    unchanged = {name: why for name in modules if name not in layers and (why := why_not_linear(name, modules[name]))}
+    left = {modules[name] for name in skipped([*unchanged, *layers], skip)}
+    chosen = {module: name for name, module in layers.items() if module not in left}
+    if not layers:
+        found = "".join(f"; {name or 'it'} is {cause}" for name, cause in list(unchanged.items())[:1])
+        raise ArgumentError(f"model has no nn.Linear or Conv1D to convert{found}")
+    for module, name in chosen.items():
+        check_convertible(name, module)
+
+    sharing: dict[tuple[int, bool], list[nn.Module]] = collections.defaultdict(list)
+    if isinstance(policy, QuantPolicy):
+        check_precision_suits(options.precision.precision, policy)
+        tied = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
+        for module, name in chosen.items():
+            if is_quantized(module):
+                if module.weight.policy != policy._stored:
+                    unchanged[name] = f"quantized already, to {module.weight.policy}"
+            elif id(module.weight) in tied:
+                unchanged[name] = "dense, since tied to a module that is not converted"
+            else:
+                _check_quantizable(name, module.weight)
+                sharing[id(module.weight), is_transposed(module)].append(module)
+
+    _warn_of({name: cause for name, cause in unchanged.items() if modules[name] not in left})
+    for module in chosen:
+        make_ours(module, options)
+    try:
+        if isinstance(policy, QuantPolicy):
+            _quantize_all(list(sharing.values()), policy)
+    finally:
+        suit_to_model(model)
+    return model

@@ -1,0 +1,194 @@
+"""Loads a checkpoint into a torch model, without the dense form of any quantized weight."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.loading import Contents
+from ...checkpoints.shards import machine_limits
+from ...errors import CheckpointError, Error
+from ...planning.matmul import TuneLike
+from ...precision import PrecisionLike
+from ...progress import progress
+from ...quant.transfers import to_framework
+from ...runtime import cuda
+from ...runtime.devices import Device, parse_device
+from .. import weight_bytes
+from ..kinds import check_model, is_linear, is_transposed, weight_of
+from ..options import Options
+from . import tree
+from .conversion import make_ours, suit_to_model
+from .matching import Matching
+from .transformers_rules import initialise, is_transformers_model, kept_names
+
+
+class ScaledActivation(nn.Module):
+    """An activation whose result is divided by `scales`, by which AWQ has multiplied the next layer's columns."""
+
+    def __init__(self, act: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act, self.scales = act, nn.Parameter(scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.act(x)
+        return (y / self.scales).to(y.dtype)
+
+
+@contextlib.contextmanager
+def as_our_errors(folder: Path, action: str) -> Iterator[None]:
+    """The failures of torch and transformers have no common class."""
+    try:
+        with machine_limits(folder, "loading"), cuda.translated():
+            yield
+    except (Error, Warning):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{folder}: {action} ({type(error).__name__}: {error})") from error
+
+
+class _Filling:
+    """The model changes only in `commit`, once everything has been read."""
+
+    def __init__(self, matching: Matching, device: Device) -> None:
+        self.matching, self.contents, self.slots, self.device = matching, matching.contents, matching.slots, device
+        self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
+        self.made_dense: list[str] = []
+        self._by_original: dict[int, Any] = {}
+        narrow_types = torch.float16, torch.bfloat16
+        self._kept = {dtype: kept_names(matching.model, dtype, self.slots) for dtype in narrow_types}
+
+    def _dtype_for(self, name: str) -> torch.dtype:
+        dtype = getattr(*self.slots[name]).dtype
+        return torch.float32 if name in self._kept.get(dtype, ()) else dtype
+
+    def _dense(self, source: str, transposed: bool = False) -> Tensor:
+        """`transposed` asks for a linear layer's weight as [K, N]."""
+        if source in self.matching.quantized:
+            self.made_dense.append(self.matching.quantized[source])
+            values = self.contents.weight(self.matching.quantized[source], self.device, "torch").dequantize()
+            return values.t().contiguous() if transposed else values
+        array = self.contents.stored[source].array()
+        # Our own format has N first in every layer, where a published one has whatever the model has.
+        owner, _, part = source.rpartition(".")
+        flipped = transposed and part == "weight" and owner in self.contents.activations
+        return to_framework(array.T if flipped else array, "torch", self.device)
+
+    def _read(self, name: str, source: str) -> None:
+        if name not in self.slots:
+            self.values[name] = self._dense(source)
+            return
+        module, part = self.slots[name]
+        if source not in self.matching.quantized or part != "weight" or not is_linear(module):
+            return self._keep(name, source, self._dense(source, is_transposed(module)))
+        with weight_bytes.in_torch_memory():
+            weight = self.contents.weight(self.matching.quantized[source], self.device, "torch")
+        self._check_shape(name, source, weight.shape, weight_of(module).shape)
+        tensor = weight_bytes.as_tensor(weight)
+        twin = self._by_original.setdefault(-id(module.weight), tensor)
+        self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._layout
+
+    def _check_shape(self, name: str, source: str, found: Any, needed: Any) -> None:
+        if tuple(found) != tuple(needed):
+            self.matching.refuse(f"{source} has shape {tuple(found)}, but the model's {name} has {tuple(needed)}")
+
+    def _keep(self, name: str, source: str, value: Tensor) -> None:
+        module, part = self.slots[name]
+        original = getattr(module, part)
+        self._check_shape(name, source, value.shape, original.shape)
+        value = value.to(self._dtype_for(name)).contiguous()
+        value = nn.Parameter(value, original.requires_grad) if part in module._parameters else value
+        twin = self._by_original.setdefault(id(original), value)
+        self.values[name] = (
+            twin if twin is value or torch.equal(twin, value) else value
+        )  # tied, unless the file differs
+
+    def read(self) -> None:
+        matching = self.matching
+        for name, source in progress(matching.sources.items(), "loading", "tensors"):
+            self._read(name, source)
+        for target, conversion in matching.conversions.items():
+            for name, value in conversion.run(matching.model, target, self._dense).items():
+                if name in self.slots:
+                    self._keep(name, conversion.sources[0][0], value)
+        matching.check_complete(self.values)
+        for name in self.slots.keys() - self.values.keys():
+            original = getattr(*self.slots[name])
+            if id(original) in self._by_original:
+                self.values[name] = self._by_original[id(original)]
+            elif -id(original) in self._by_original:
+                matching.refuse(f"{name} is tied to a weight that is stored only quantized")
+
+    def warn(self) -> None:
+        if self.made_dense:
+            warnings.warn(
+                f"{', '.join(self.made_dense)}: stored quantized, but dense in the model, since they are not plain "
+                "linear layers there, or are split or joined on loading",
+                stacklevel=4,
+            )
+        if left := self.matching.left_as_made:
+            warnings.warn(f"the checkpoint lacks {', '.join(left)}, which stay as the model made them", stacklevel=4)
+
+    def commit(self, options: Options) -> None:
+        matching, model = self.matching, self.matching.model
+        dtypes = {name: self._dtype_for(name) for name in self.slots}
+        for name, value in self.values.items():
+            if name in matching.extras:
+                module, key, _ = matching.extras[name]
+                module.load_state_dict({key: value}, strict=False)
+            elif name in matching.scaled:
+                parent, _, part = matching.scaled[name].rpartition(".")
+                activation = matching.modules[matching.scaled[name]]
+                setattr(matching.modules[parent], part, ScaledActivation(activation, value))
+            elif isinstance(value, Tensor):
+                setattr(*self.slots[name], value)
+            else:
+                make_ours(module := self.slots[name][0], options)
+                module._hold(*value)
+                module._weight_dtype = dtypes[name]
+        self._initialise_the_rest()
+        suit_to_model(model)
+        model.to(str(self.device))
+
+    def _initialise_the_rest(self) -> None:
+        left = [slot for name, slot in self.slots.items() if name not in self.values and getattr(*slot).is_meta]
+        for module, part in left:
+            old = getattr(module, part)
+            empty = torch.zeros_like(old, device=str(self.device))
+            setattr(module, part, nn.Parameter(empty, old.requires_grad) if part in module._parameters else empty)
+        if left and is_transformers_model(self.matching.model):
+            initialise(self.matching.model, left)
+
+
+def fill_from(model: nn.Module, contents: Contents, device: Device, options: Options) -> None:
+    with as_our_errors(contents.folder, "it cannot be loaded into this model"):
+        filling = _Filling(Matching(tree.unwrapped(model), contents), device)
+        filling.read()
+        filling.warn()
+        filling.commit(options)
+
+
+def fill(
+    model: nn.Module,
+    source: str | os.PathLike[str],
+    device: str | torch.device = "cuda",
+    *,
+    revision: str | None = None,
+    precision: PrecisionLike = None,
+    tune: TuneLike = "auto",
+    workspace_limit: int | None = None,
+) -> nn.Module:
+    """Loads a checkpoint into a model, whose parameters may be on the meta device, and returns the model.
+
+    Layers that are stored quantized become `Linear`s with these options. All else keeps its class and type, but for
+    what a transformers model keeps in float32.
+    """
+    options, target = Options.checked(None, precision, tune, workspace_limit), parse_device(device)
+    check_model(model)
+    fill_from(model, Contents(source, revision), target, options)
+    return model

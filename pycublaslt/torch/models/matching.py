@@ -1,0 +1,150 @@
+"""Matches a model's tensors with a checkpoint's, from the headers alone."""
+
+import re
+import warnings
+from collections.abc import Collection
+from typing import NoReturn
+
+from torch import nn
+
+from ...checkpoints.formats.awq import Awq
+from ...checkpoints.formats.compressed_tensors import CompressedTensors
+from ...checkpoints.formats.own import Own
+from ...checkpoints.loading import Contents
+from ...errors import ArgumentError, CheckpointError
+from ..kinds import check_convertible, is_linear, is_quantized
+from . import tree
+from .transformers_rules import Conversion, is_transformers_model, match_names
+
+# Scales of activations and caches, which stay in 16 bits here, and tables that a model now computes for itself.
+_NOT_NEEDED = re.compile(
+    r"\.((input|output|activation|k|v|kv|q)_(global_)?(scale|zero_point)|inv_freq|position_ids|attn\.(masked_)?bias)$"
+)
+_OLDER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+class Matching:
+    """Making it finds every mismatch that the headers can show. A quantized layer counts as one tensor, its weight.
+
+    `sources` and `conversions` are by the model's names, which are those of `slots`, `extras` and `scaled`.
+    """
+
+    def __init__(self, model: nn.Module, contents: Contents) -> None:
+        self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
+        for name, module in self.modules.items():
+            if is_quantized(module):
+                raise ArgumentError(f"model: the layer {name!r} is quantized already; pass a model that is not")
+        self.prefix = f"{base}." if (base := getattr(model, "base_model_prefix", "")) else ""
+        self.quantized = {tree.joined(name, "weight"): name for name in contents.layers if not contents.is_dense(name)}
+        self.slots = {
+            tree.joined(name, part): (module, part)
+            for name, module in self.modules.items()
+            for part in tree.stored_parts(module)
+        }
+        self.extras = tree.extra_state(model)
+        # AWQ divides the result of some activations by stored scales.
+        leaves = [name for name, module in self.modules.items() if name and _holds_nothing(module)]
+        self.scaled = {f"{name}.scales": name for name in leaves if isinstance(contents.reader, Awq | Own)}
+        self.sources: dict[str, str] = {}
+        self.conversions: dict[str, Conversion] = {}
+        stored = self._stored_names()
+        self._match(stored)
+        self._check_layers()
+        if not self.conversions:  # whose results are known only once they have run
+            self.check_complete(self.sources)
+        used = {*self.sources.values(), *(name for each in self.conversions.values() for name, _ in each.sources)}
+        self._check_unused(sorted(stored - used))
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise CheckpointError(f"{self.contents.folder}: {cause}; is this the checkpoint's own model and config?")
+
+    def _stored_names(self) -> set[str]:
+        layers = [self.contents.layers[name] for name in self.quantized.values()]
+        parts = {stored.name for layer in layers for part, stored in layer.tensors.items() if part != "bias"}
+        if isinstance(self.contents.reader, CompressedTensors):  # scales that remain beside decompressed weights
+            beside = [f".{part}" for part in self.contents.reader.parts if part != "weight"]
+            parts |= {f"{name}{suffix}" for name in self.contents.layers for suffix in beside}
+        return self.contents.stored.keys() - parts | self.quantized.keys()
+
+    def _match(self, stored: set[str]) -> None:
+        wanted = [*self.slots, *self.extras, *self.scaled]
+        plainly = {name: source for name in wanted if (source := self._plain_source(name, stored))}
+        is_own_state = not self.contents.has_published_names and stored <= set(plainly.values())
+        if is_transformers_model(self.model) and not is_own_state:
+            self.sources, self.conversions = match_names(self.model, stored, wanted)
+        taken = {*self.sources.values(), *(name for each in self.conversions.values() for name, _ in each.sources)}
+        self.sources = {name: source for name, source in plainly.items() if source not in taken} | self.sources
+        for name, source in self.contents.notes["tied"].items():
+            if name in self.slots and name not in self.sources and source in stored:
+                self.sources[name] = source
+        for name, conversion in self.conversions.items():
+            if conversion.stacks_experts(name):
+                raise CheckpointError(
+                    f"{self.contents.folder}: the model stacks its experts' weights into {name}, and stacked experts "
+                    "are not supported; load it with transformers, and convert its other layers"
+                )
+
+    def _plain_source(self, name: str, stored: Collection[str]) -> str | None:
+        older = next((name.removesuffix(new) + old for new, old in _OLDER_NAMES.items() if name.endswith(new)), name)
+        forms = (form for base in (name, older) for form in (base, base.removeprefix(self.prefix), self.prefix + base))
+        return next((form for form in forms if form in stored), None)
+
+    def _check_layers(self) -> None:
+        for name, buffer in self.model.named_buffers():
+            if buffer.is_meta and not any(getattr(*slot) is buffer for slot in self.slots.values()):
+                raise ArgumentError(
+                    f"model: the buffer {name} is on the meta device, and no checkpoint holds it; "
+                    "put only the parameters there, as from_pretrained does"
+                )
+        for name in self.sources.keys() & self.slots.keys():
+            (module, part), source = self.slots[name], self.sources[name]
+            activation = self.contents.activations.get(source.rpartition(".")[0])
+            if part == "weight" and activation not in (None, getattr(module, "activation", None)):
+                self.refuse(f"{source} was saved with the activation {activation}, which the model's layer lacks")
+            if source in self.quantized and self.contents.reader:
+                self.contents.reader.classes[self.quantized[source]] = [kind.__name__ for kind in type(module).__mro__]
+                if is_linear(module):
+                    check_convertible(name, module)
+
+    def check_complete(self, found: Collection[str]) -> None:
+        """A tensor that is tied to one of `found` is there too."""
+        present = {id(getattr(*self.slots[name])) for name in found if name in self.slots}
+        absent = [name for name, slot in self.slots.items() if id(getattr(*slot)) not in present]
+        optional = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
+        absent = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
+        # transformers leaves a missing buffer as the model made it.
+        buffers = [name for name in absent if is_transformers_model(self.model) and _is_real_buffer(*self.slots[name])]
+        if missing := [name for name in absent if name not in buffers]:
+            self.refuse(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+        extras = [name for name, (_, _, value) in self.extras.items() if name not in found and value is not None]
+        self.left_as_made = buffers + extras
+
+    def _check_unused(self, names: list[str]) -> None:
+        ignored = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        unused = []
+        for name in names:
+            if _NOT_NEEDED.search(f".{name}") or any(re.search(pattern, name) for pattern in ignored):
+                continue
+            if name.endswith(".bias") and not self.contents.stored[name].array().any():
+                continue  # auto-gptq gives every layer one
+            if self._would_be_missed(name):
+                self.refuse(f"the model has no place for {name}, and would compute something else without it")
+            unused.append(name)
+        if unused:
+            warnings.warn(f"the model does not use {len(unused)} stored tensors, such as {unused[0]}", stacklevel=5)
+
+    def _would_be_missed(self, name: str) -> bool:
+        if not is_transformers_model(self.model):
+            branches = {slot.removeprefix(self.prefix).split(".")[0] for slot in self.slots}
+            return name.removeprefix(self.prefix).split(".")[0] in branches
+        # transformers ignores what it does not know. A quantizer, though, may have added a part to a module.
+        owner = name.rpartition(".")[0]
+        return bool(self.quantized) and bool(owner) and self._plain_source(owner, self.modules) is not None
+
+
+def _holds_nothing(module: nn.Module) -> bool:
+    return not (module._modules or module._parameters or module._buffers)
+
+
+def _is_real_buffer(module: nn.Module, part: str) -> bool:
+    return part in module._buffers and not module._buffers[part].is_meta

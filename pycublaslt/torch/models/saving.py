@@ -1,0 +1,93 @@
+"""Saves a whole torch model."""
+
+import collections
+import json
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints import folders
+from ...checkpoints.saving import save
+from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from ...layers import linear
+from ..kinds import check_model, is_linear, is_quantized, weight_of
+from ..linear import Linear
+from ..parallel import ColumnParallelLinear, RowParallelLinear
+from . import tree
+from .transformers_rules import kept_names
+
+
+def _check_whole(name: str, module: nn.Module) -> None:
+    is_part = isinstance(module, ColumnParallelLinear | RowParallelLinear) and len(module.sizes) > 1
+    tensors = tree.stored_parts(module).values()
+    if is_part or any(hasattr(tensor, "device_mesh") or hasattr(tensor, "_is_flat_param") for tensor in tensors):
+        raise UnsupportedError(
+            f"model: {name or 'it'} holds only this rank's part of its weights; save the model before splitting it"
+        )
+    if any(tensor.is_meta for tensor in tensors):
+        raise ArgumentError(f"model: {name or 'it'} is on the meta device, or offloaded; load its weights first")
+
+
+def _extra_tensors(model: nn.Module) -> dict[str, Tensor]:
+    extras = {name: value for name, (_, _, value) in tree.extra_state(model).items() if value is not None}
+    for name, value in extras.items():
+        if not isinstance(value, Tensor):
+            raise ArgumentTypeError(
+                f"model: its state_dict has a {type(value).__name__} under {name}, and safetensors hold only tensors; "
+                "make it a tensor, or use torch.save"
+            )
+    return extras
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype:
+    """The one to load it in: that of most of its values, apart from those that it would keep in float32 anyway."""
+    parameters, sizes = dict(model.named_parameters()), collections.Counter[torch.dtype]()
+    for name in parameters.keys() - kept_names(model, torch.float16, parameters):
+        sizes[parameters[name].dtype] += parameters[name].numel() * parameters[name].is_floating_point()
+    return max(sizes, key=sizes.__getitem__) if sizes else model.dtype
+
+
+def _configs(model: nn.Module) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The model's config, and the files that go beside it."""
+    config, files = {}, {}
+    try:
+        if hasattr(getattr(model, "config", None), "to_json_string"):
+            config = json.loads(model.config.to_json_string())
+            config |= {"architectures": [type(model).__name__], "dtype": str(_dtype_of(model)).removeprefix("torch.")}
+        if hasattr(getattr(model, "generation_config", None), "to_json_string"):
+            files["generation_config.json"] = model.generation_config.to_json_string().encode()
+    except Error:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"model: its config cannot be written as JSON ({error})") from None
+    return config, files
+
+
+def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Saves all that is in a model's `state_dict`, and its configs, as `lt.save_checkpoint` does.
+
+    It may be converted, compiled or wrapped for data parallelism. A tied weight is stored once.
+    """
+    check_model(model)
+    model, path = tree.unwrapped(model), folders.as_path("folder", folder)
+    layers, tensors, tied = {}, dict[str, Tensor](), {}
+    first_names: dict[int, str] = {}
+    for name, module in tree.named_modules(model):
+        _check_whole(name, module)
+        own = {}
+        for part, tensor in tree.stored_parts(module).items():
+            full_name = tree.joined(name, part)
+            if (first := first_names.setdefault(id(tensor), full_name)) == full_name:
+                own[part] = tensor
+            else:
+                tied[full_name] = first
+        if is_quantized(module) or ("weight" in own and is_linear(module)):
+            bias, activation = tree.stored_parts(module).get("bias"), isinstance(module, Linear) and module.activation
+            bias = None if bias is None else bias.detach()
+            layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
+            own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
+        tensors |= {tree.joined(name, part): tensor for part, tensor in own.items()}
+    config, files = _configs(model)
+    save(path, layers, tensors | _extra_tensors(model), config, files=files, notes={"tied": tied})
