@@ -39,16 +39,16 @@ lint:
 
 # Needs compute-sanitizer, from the CUDA toolkit.
 sanitize:
-	$(RUN) tests/sanitize.py $(ARGS)
+	$(RUN) -m tests.fuzz.sanitize $(ARGS)
 
 fuzz:
-	$(RUN) tests/fuzz.py $(ARGS)
+	$(RUN) -m tests.fuzz.products $(ARGS)
 
 # The last two fill the GPU's memory, so nothing else may be using it.
 stress:
-	$(RUN) tests/fuzz_readers.py $(ARGS)
-	$(RUN) tests/stress.py
-	$(RUN) tests/stress_converting.py
+	$(RUN) -m tests.fuzz.readers $(ARGS)
+	$(RUN) -m tests.fuzz.stress
+	$(RUN) -m tests.fuzz.stress_converting
 
 bench:
 	$(RUN) -m benchmarks $(ARGS)

@@ -3,10 +3,10 @@ import os
 import shutil
 
 import pytest
-from backends import Cuda, Host
 
 import pycublaslt as lt
 from pycublaslt.runtime import compiler
+from tests.support.backends import Cuda, Host
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's torch would start a thread on every core
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -2,12 +2,12 @@ import json
 
 import numpy as np
 import pytest
-from oracle import random
-from processes import python, start
-from published import SAMPLES, write
 
 import pycublaslt as lt
 from pycublaslt import cli
+from tests.support.oracle import random
+from tests.support.processes import python, start
+from tests.support.published import SAMPLES, write
 
 
 @pytest.fixture

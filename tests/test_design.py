@@ -5,15 +5,15 @@ import re
 
 import ml_dtypes
 import numpy as np
-import public_api
 import pytest
-from oracle import Expected, random
-from processes import ROOT
-from weights import check, one_of_each
 
 import pycublaslt as lt
 from pycublaslt import policies, routes
 from pycublaslt.routes.reference import Reference
+from tests.support import public_api
+from tests.support.oracle import Expected, random
+from tests.support.processes import ROOT
+from tests.support.weights import check, one_of_each
 
 
 @pytest.mark.parametrize("module", public_api.MODULES)
@@ -21,7 +21,7 @@ def test_the_recorded_api_is_kept_and_complete(module):
     pytest.importorskip(module)
     recorded, current = public_api.recorded(module), public_api.surface(module)
     assert not public_api.breaks(recorded, current)
-    assert current == recorded, "add what is new to the record: python tests/public_api.py"
+    assert current == recorded, "add what is new to the record: python -m tests.support.public_api"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 import re
 
 import pytest
-from processes import ROOT
-from public_api import recorded
 
 import pycublaslt as lt
 from pycublaslt.cli.arguments import make_parser
+from tests.support.processes import ROOT
+from tests.support.public_api import recorded
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
@@ -42,7 +42,7 @@ def test_the_api_page_has_every_public_name():
 
 
 def test_the_tests_that_the_manual_names_exist():
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     table = (ROOT / "docs/testing.md").read_text().partition("## Pitfalls")[2]
     names = re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+)+)`", table)
     assert len(names) > 25 and not [name for name in names if f"def test_{name}(" not in sources]

@@ -3,10 +3,10 @@ import runpy
 
 import numpy as np
 import pytest
-from oracle import random
-from processes import ROOT, python, start
 
 import pycublaslt as lt
+from tests.support.oracle import random
+from tests.support.processes import ROOT, python, start
 
 WHERE = "NVIDIA" if lt.gpu_available() else "No GPU"
 

@@ -1,0 +1,136 @@
+"""Every format gives its producer's values, and runs on the decode kernel."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import pycublaslt as lt
+from tests.support import published
+from tests.support.oracle import Expected, random
+from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, fp4, fp8, gptq, named, packed_integers, write
+
+
+def check_layer(backend, layer, values, bias=None):
+    # A global scale is stored as a divisor, so it takes three roundings; all others are exact.
+    tolerance = 2**-22 if layer.weight.unpack().global_scale else 0
+    np.testing.assert_allclose(backend.get(layer.weight.dequantize()), values.astype("f4"), rtol=tolerance, atol=0)
+    x = random((3, values.shape[1]), str(layer.dtype))
+    assert layer.plan(3).route == ("decode" if backend.device == "cuda" else "reference")
+    Expected(x, values.T, bias=bias).check(backend.get(layer(backend.put(x))))
+
+
+@pytest.mark.parametrize("name", SAMPLE_NAMES)
+def test_a_producers_own_file(backend, name):
+    layers, expected = (
+        lt.load_checkpoint(SAMPLES / name, backend.device),
+        load_file(SAMPLES / name / "expected.safetensors"),
+    )
+    assert {f"{layer}.weight" for layer in layers if layer != "lm_head"} == expected.keys()
+    for key, values in expected.items():
+        layer = layers[key.removesuffix(".weight")]
+        assert (layer.bias is not None) == ("q_proj" in key or name == "gptq_int4_g128_sym")
+        check_layer(backend, layer, values, None if layer.bias is None else backend.get(layer.bias))
+
+
+FORMS = {
+    "gptq, zero points that borrow": lambda: gptq(72, 384),
+    "gptq v2, 8 bits, asymmetric": lambda: gptq(68, 256, 8, 64, version="gptq_v2"),
+    "gptq, 8 bits, act-order": lambda: gptq(64, 256, 8, 32, shuffled=True),
+    "gptq, 2 bits": lambda: gptq(80, 256, 2, 64),
+    "gptq, act-order with a partial group": lambda: gptq(72, 328, shuffled=True, scale_type=ml_dtypes.bfloat16),
+    "gptq, groups of 1024": lambda: gptq(8, 2304, group=1024, symmetric=True),
+    "gptq, groups of 96, act-order": lambda: gptq(16, 288, group=96, shuffled=True),
+    "gptq, whole rows, words that are not full": lambda: gptq(13, 100, group=-1),
+    "gptq, one word": lambda: gptq(1, 8),
+    "awq, groups of 64": lambda: awq(136, 192, 64),
+    "awq, whole rows": lambda: awq(8, 200, -1),
+    "packed, padded both ways": lambda: packed_integers(67, 301, symmetric=False),
+    "packed, 8 bits, act-order": lambda: packed_integers(66, 256, 8, 64, shuffled=True, symmetric=False),
+    "packed, rows with zero points": lambda: packed_integers(66, 130, group=-1, symmetric=False),
+    "packed, early zero points": lambda: packed_integers(64, 256, symmetric=False, plain_zeros=True),
+    "signed bytes": lambda: packed_integers(70, 130, 8, -1, plain_codes=True),
+    "signed bytes, zero points": lambda: packed_integers(70, 256, 8, 128, False, False, True, True),
+    "4 bits in signed bytes": lambda: packed_integers(70, 256, 4, 128, False, False, True, True),
+    "fp8, partial blocks": lambda: fp8(576, 300),
+    "fp8, other blocks": lambda: fp8(100, 600, (32, 256), ml_dtypes.bfloat16, "scale"),
+    "fp8, exponents as bytes": lambda: fp8(130, 256, scale_type=np.uint8),
+    "fp8, exponents as e8m0": lambda: fp8(130, 256, (1, 32), ml_dtypes.float8_e8m0fnu),
+    "fp8, one scale": lambda: fp8(70, 200, None, name="weight_scale"),
+    "compressed fp8, blocks": lambda: fp8(200, 300, name="weight_scale", as_compressed=True),
+    "compressed fp8, a scalar scale": lambda: fp8(70, 200, None, name="weight_scale", as_compressed=True),
+    "nvfp4": lambda: fp4(70, 208, 16),
+    "mxfp4": lambda: fp4(70, 160, 32),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_rest_of_each_description(backend, form, tmp_path, monkeypatch):
+    monkeypatch.setattr("pycublaslt.quant.assembly._SLICE_BYTES", 1)  # a strip at a time
+    parts, settings, values = FORMS[form]()
+    bias = random(values.shape[:1], "fp16")
+    layers = lt.load_checkpoint(
+        write(tmp_path, named("up", parts | {"bias": bias}), settings, shards=2), backend.device
+    )
+    assert (list(layers), list(layers.tensors)) == (["up"], [])
+    check_layer(backend, layers["up"], values, bias)
+
+
+def values_in(folder):
+    return {name: layer.weight.dequantize() for name, layer in lt.load_checkpoint(folder, "cpu").items()}
+
+
+def test_gptq_overrides_by_the_first_pattern_that_matches(tmp_path):
+    layers = {"a.up": gptq(16, 256, 8, 32), "b.a.up": gptq(16, 256), "a.down": gptq(16, 256, 4, 64)}
+    dynamic = {r"+:a\.u": {"bits": 8, "group_size": 32}, r"-:.*gate": {}, r"a\.": {"group_size": 64}}
+    tensors = {key: array for name, layer in layers.items() for key, array in named(name, layer[0]).items()}
+    found = values_in(write(tmp_path, tensors, layers["b.a.up"][1] | {"dynamic": dynamic}))
+    assert all(np.array_equal(found[name], layer[2]) for name, layer in layers.items())
+
+
+def test_compressed_groups_rank_a_name_over_a_pattern_over_a_class(tmp_path):
+    layers = {"x.q": packed_integers(16, 256, 8, -1), "x.k": fp4(16, 256, 16), "y.q": packed_integers(16, 256, 4, 32)}
+    groups = {
+        name: layers[name][1]["config_groups"]["group_0"] | {"targets": [target], "format": layers[name][1]["format"]}
+        for name, target in (("y.q", "Linear"), ("x.k", r"re:x\."), ("x.q", "x.q"))
+    }
+    tensors = {key: array for name, layer in layers.items() for key, array in named(name, layer[0]).items()}
+    found = values_in(write(tmp_path, tensors, published.compressed("mixed-precision") | {"config_groups": groups}))
+    for name, layer in layers.items():
+        np.testing.assert_allclose(found[name], layer[2], rtol=2**-22)
+
+
+def test_the_index_of_groups_counts_and_not_the_flag(tmp_path):
+    parts, settings, values = gptq(16, 256, shuffled=True)
+    assert np.array_equal(values_in(write(tmp_path, named("a", parts), settings | {"desc_act": False}))["a"], values)
+    parts, settings, values = gptq(16, 256)
+    layer = lt.load_checkpoint(write(tmp_path, named("a", parts), settings | {"desc_act": True}), "cpu")["a"]
+    assert layer.weight.unpack().column_order is None
+    del parts["g_idx"]
+    assert np.array_equal(values_in(write(tmp_path, named("a", parts), settings))["a"], values)
+    parts, settings, values = packed_integers(16, 256)
+    parts["weight_g_idx"] = np.full(256, -1, np.int32)
+    assert np.array_equal(values_in(write(tmp_path, named("a", parts), settings))["a"], values)
+
+
+def test_a_dense_checkpoint_tells_layers_from_tables(backend, tmp_path):
+    tensors = {f"h.{index}.attn.c_proj.weight": random((24, 40), "bf16", index) for index in (10, 9)}
+    others = {
+        "wte.weight": random((50, 24)),
+        "ln.weight": random((24,), "fp16"),
+        "ids": np.arange(6).reshape(2, 3),
+        "flag": np.array(True),
+    }
+    tensors |= others | {"head.weight": random((50, 24), "fp16")}
+    layers = lt.load_checkpoint(
+        write(tmp_path, tensors, shards=3, model_type="gpt2"), backend.device, activation="relu"
+    )
+    assert list(layers) == ["h.9.attn.c_proj", "h.10.attn.c_proj", "head"] and layers.config == {"model_type": "gpt2"}
+    assert layers.tensors.keys() == others.keys()
+    for name, array in others.items():
+        found = backend.get(layers.tensors[name])
+        assert (found.dtype, found.shape, found.tobytes()) == (array.dtype, array.shape, array.tobytes())
+    x = random((5, 24), "bf16")
+    expected = Expected(x, tensors["h.9.attn.c_proj.weight"], activation="relu")
+    expected.check(backend.get(layers["h.9.attn.c_proj"](backend.put(x))))
+    assert layers["head"].weight.shape == (50, 24)

@@ -1,0 +1,155 @@
+"""Differential fuzzing: every candidate of every route against float64, with guard bytes around each buffer.
+
+It runs on the GPU, or without one on host arrays. A failure names its seed, which `--seed N --problems 1` runs again.
+"""
+
+import argparse
+import collections
+import itertools
+import multiprocessing
+import os
+import sys
+import traceback
+
+import numpy as np
+
+import pycublaslt as lt
+from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
+from pycublaslt.runtime.devices import using
+from tests.support.backends import GUARD_BYTE, Cuda, Host
+from tests.support.oracle import Expected
+from tests.support.problems import any_problem
+from tests.support.weights import expected_on
+
+SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
+SEARCHED_SHARE, SEARCHED_CHOICES = 0.1, 24
+
+
+class Case:
+    """One seed's problem, with its arrays in place."""
+
+    def __init__(self, backend, seed):
+        self.backend, self.generator = backend, np.random.default_rng(seed)
+        self.keywords, self.misalignments, self.quantized = any_problem(seed)
+        keywords, self.written = self.keywords, [name for name in ("out", "amax_out") if name in self.keywords]
+        alike = [
+            name for name in ("c", "residual") if name in keywords and keywords[name].shape == keywords["out"].shape
+        ]
+        self.in_place = (
+            next((name for name in alike if keywords[name].dtype == keywords["out"].dtype), None)
+            if seed % 3 == 0
+            else None
+        )
+        self.inputs = {
+            name: self.put(name)
+            for name in keywords
+            if name not in (*self.written, self.in_place, *["b"] * bool(self.quantized))
+        }
+        if self.quantized:
+            policy, parts, transposed = self.quantized
+            self.weight = lt.QuantizedWeight.from_codes(policy, **parts).to(backend.device)
+            self.inputs["b"] = self.weight if transposed else self.weight.T
+        self.expectations = {}
+
+    def put(self, name):
+        return self.backend.put(self.keywords[name], self.misalignments.get(name, 0))
+
+    def arguments(self):
+        """With outputs that nothing has written yet."""
+        outputs = {name: self.put(name) for name in self.written}
+        return (
+            self.inputs
+            | outputs
+            | dict.fromkeys(["out", self.in_place] if self.in_place else [], self.in_place and self.put(self.in_place))
+        )
+
+    def choices(self):
+        """For some problems, also a sample of what an exhaustive search would try."""
+        plan = lt.plan_matmul(**self.arguments(), tune="heuristic")
+        found = plan.candidates()
+        if found[0]["route"] == "cublaslt" and self.generator.random() < SEARCHED_SHARE:
+            with using(plan._problem.device):
+                further = list(neighbours(plan._problem, Candidate.from_json(found[0])))
+            found += [further[index].to_json() for index in self.generator.permutation(len(further))[:SEARCHED_CHOICES]]
+        compile_all(plan._problem, map(Candidate.from_json, found))
+        return found
+
+    def expected(self, choice):
+        key = (choice["route"], "wide" in choice) if self.quantized else None
+        if key not in self.expectations:
+            keywords = {
+                name: value
+                for name, value in self.keywords.items()
+                if name not in ("out", "amax_out", "workspace_limit")
+            }
+            a, b = keywords.pop("a"), keywords.pop("b")
+            if "wide" in choice:
+                keywords["precision"] = "bf16" if a.itemsize > 2 else None
+            self.expectations[key] = (
+                expected_on(choice["route"], a, b, **keywords) if self.quantized else Expected(a, b, **keywords)
+            )
+        return self.expectations[key]
+
+    def check(self, choice):
+        backend, arguments = self.backend, self.arguments()
+        plan = lt.plan_matmul(**arguments, tune=choice)
+        scratch = backend.put(np.full(max(plan.scratch_bytes, 1), GUARD_BYTE, np.uint8))
+        plan.execute(**{name: value for name, value in arguments.items() if name not in SETTINGS}, scratch=scratch)
+        out = backend.get(arguments["out"])
+        if out.dtype == np.int32:
+            exact = self.keywords["a"].astype("f8") @ self.keywords["b"].astype("f8") + self.keywords.get("c", 0)
+            assert np.array_equal(out, exact), "the integers are not exact"
+        else:
+            self.expected(choice).check(out)
+        if "amax_out" in arguments:
+            self.expected(choice).check_amax(backend.get(arguments["amax_out"]))
+        for array in (scratch, *(arguments[name] for name in self.written)):
+            backend.assert_guards_intact(array)
+            del backend.images[id(array)]
+
+    def check_inputs(self):
+        self.backend.assert_unchanged(*(array for array in self.inputs.values() if id(array) in self.backend.images))
+        if self.quantized:
+            assert np.array_equal(self.weight.to("cpu").unpack().codes, self.quantized[1]["codes"]), (
+                "the weight was written"
+            )
+
+
+def run_seed(seed, backend=None):
+    """The executions by route, and a line for each failure."""
+    counts, failures = collections.Counter(), []
+
+    def attempt(title, work, *arguments):
+        try:
+            return work(*arguments)
+        except Exception:
+            failures.append(f"seed {seed}, {title}: {traceback.format_exc(limit=-1)}")
+
+    case = attempt("setting up", Case, backend or (Cuda if lt.gpu_available() else Host)(), seed)
+    for choice in (case and attempt("planning", case.choices)) or ():
+        attempt(choice, case.check, choice)
+        counts[choice["route"]] += 1
+    if case:
+        attempt("inputs", case.check_inputs)
+    return counts, failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
+    options, counts, failed = parser.parse_args(), collections.Counter(), 0
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+        results = pool.imap_unordered(run_seed, range(options.seed, options.seed + options.problems), 4)
+        for done, (executions, failures) in zip(itertools.count(1), results):
+            counts, failed = counts + executions, failed + len(failures)
+            print(*failures[:3], sep="", end="")
+            if done % 250 == 0 or done == options.problems:
+                print(f"{done} problems, {counts.total()} executions {dict(counts)}, {failed} failures", flush=True)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,153 @@
+"""Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
+
+import functools
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy
+
+import pycublaslt as lt
+from pycublaslt.calls import operands
+from pycublaslt.runtime import compiler
+from tests.support.oracle import random
+from tests.support.weights import random_codes, tiled
+
+OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)"
+SECONDS = 300
+THIS_SCRIPT = [sys.executable, "-m", "tests.fuzz.sanitize"]
+# racecheck misreads some barriers, so it also gets kernels with plainer ones. docs/testing.md has the reasons.
+NO_NAMED_BARRIER = (
+    "decode.cu",
+    (
+        "decode_copies.cuh",
+        'asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")',
+        "__syncthreads()",
+    ),
+)
+EVERY_LANE_ARRIVES = (
+    "prefill.cu",
+    ("barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
+    ("prefill_tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
+    ("prefill_tiling.cuh", "CLERKS / 32);", "CLERKS);"),
+    ("prefill_copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
+    ("prefill.cu", '"barrier.cluster.wait;"', '""'),
+    ("prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),
+)
+POLICIES = [
+    lt.PerGroupInt4(32, symmetric=False),
+    lt.PerChannelFp8(),
+    lt.PerGroupFp4(16),
+    lt.QuantPolicy("int8", None, True),
+]
+
+
+def array(*shape):
+    return cupy.asarray(random(shape, "bf16"))
+
+
+def product(weight, rows):
+    n, k = weight.shape
+    return {"a": array(rows, k), "b": weight.T, "bias": array(n), "residual": array(rows, n), "activation": "silu"}
+
+
+def dense():
+    for (m, n, k), precision in (((67, 35, 19), None), ((1100, 64, 256), "fp8"), ((67, 35, 19), "fp8")):
+        up = lt.Linear(array(n, k), array(n), activation="gelu", precision=precision)
+        mlp = lt.MLP(up, lt.Linear(array(k, n), array(k), precision=precision))
+        grads = mlp.backward(array(m, k), mlp.forward_train(array(m, k), residual=array(m, k))[1])
+    scaler = lt.LossScaler()
+    scaler.update(scaler.unscale(grads))
+    for block in ((1, 128), (128, 128)):
+        lt.quantize_blocks(array(130, 264), block=block)
+    lt.quantize_rows(array(8272, 24).T)
+
+
+def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
+    for index, policy in enumerate(policies):
+        lt.quantize(array(70, 301), policy).unpack()
+        parts = random_codes(policy, *shapes[index % len(shapes)], reordered=index == 3)
+        arrays = product(lt.QuantizedWeight.from_codes(policy, **parts).to("cuda"), rows)
+        choices = lt.plan_matmul(**arrays).candidates()
+        ours = [choice for choice in choices if choice["route"] == "decode"]
+        for choice in (ours[0], ours[-2], ours[-1], choices[len(ours)]):
+            lt.matmul(**arrays, tune=choice)
+
+
+def prefill(index, dequantized=True):
+    """One tiling with a split, and one with several tiles for each block; stored directly, or through a map."""
+    policy, n, precision = POLICIES[index], 132 + index % 2 * 4, "fp8" if index in (1, 2) else None
+    weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, n, 840)).to("cuda")
+    for rows, tiling in ((41, (2, 32, 2)), (171, (2, 32, 1))):
+        arrays = product(weight, rows) | {"precision": precision}
+        found = lt.plan_matmul(**arrays).candidates()
+        for choice in (*tiled(*tiling)(found), *[each for each in found if "wide" not in each][-1:] * dequantized):
+            lt.matmul(**arrays, tune=choice)
+
+
+def on_five_multiprocessors(work, *arguments, **options):
+    """So that a product small enough for racecheck still gives each block several tiles."""
+    real = operands.get_device
+    operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5)
+    work(*arguments, **options)
+    operands.get_device = real
+
+
+def edited(edits, work, *arguments):
+    """`edits` are for one kernel: its file, then a header, an old text and a new one for each."""
+    sources = compiler._sources(edits[0])
+    for header, old, new in edits[1:]:
+        assert old.encode() in sources[header], old
+        sources[header] = sources[header].replace(old.encode(), new.encode())
+    work(*arguments)
+
+
+PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
+FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)} | PREFILLS
+# Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
+EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, quantized, 13, [(101, 2048), (4100, 2048)], POLICIES[:2])}
+# Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
+for name, work in PREFILLS.items():
+    EDITED[f"{name}, edited"] = functools.partial(
+        edited, EVERY_LANE_ARRIVES, functools.partial(work, dequantized=False)
+    )
+PARTS = FAMILIES | EDITED
+CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
+CHECKS += [("racecheck", [part]) for part in PARTS if part not in PREFILLS]
+
+
+def is_the_false_report(tool, parts, lines):
+    accesses = [line for line in lines if " access at " in line]
+    known = accesses and all(re.search(r" (add_quads|share_sums|barrier_init|barrier_expect)\b", a) for a in accesses)
+    return (tool, parts) == ("racecheck", ["wide"]) and known
+
+
+def fails(check):
+    tool, parts = check
+    options = ["--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
+    options += ["--kernel-name", OURS] * (tool != "memcheck")
+    command = ["timeout", str(SECONDS), "compute-sanitizer", *options, *THIS_SCRIPT, *parts]
+    done = subprocess.run(command, capture_output=True, text=True)
+    lines = (done.stderr + done.stdout).splitlines()
+    failed = "finished" not in lines or bool(done.returncode and not is_the_false_report(tool, parts, lines))
+    print(
+        f"{tool}, {', '.join(parts)}: {'FAILED' if failed else 'passed'}", *lines[-60 if failed else -1 :], sep="\n  "
+    )
+    return failed
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        cupy.cuda.set_allocator(None)
+        plain = compiler._options
+        compiler._options = lambda kernel, arch: [*plain(kernel, arch), "-lineinfo"]
+        for part in sys.argv[1:]:
+            PARTS[part]()
+        cupy.cuda.runtime.deviceSynchronize()
+        print("finished")
+    else:
+        with ThreadPoolExecutor() as pool:
+            compiling = functools.partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+            list(pool.map(compiling, ([*THIS_SCRIPT, part] for part in PARTS)))
+            sys.exit(any(list(pool.map(fails, CHECKS))))

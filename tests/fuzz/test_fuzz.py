@@ -1,0 +1,65 @@
+"""Quick slices of the fuzzers, and faults that the differential one must catch."""
+
+import ast
+
+import pytest
+
+import pycublaslt as lt
+from pycublaslt.planning import planner
+from pycublaslt.planning.candidates import build
+from pycublaslt.runtime.launch import zeroing_program
+from pycublaslt.runtime.programs import Program
+from pycublaslt.views import View
+from tests.fuzz.products import run_seed
+from tests.support.processes import python
+
+SEED = 120  # a product of two matrices, with an alpha
+
+
+@pytest.mark.parametrize("first", range(0, 400, 20))
+def test_every_candidate_of_random_problems(backend, first):
+    for seed in range(first, first + (20 if backend.device == "cpu" else 2)):  # a GPU has many kernels to compile
+        counts, failures = run_seed(seed, backend)
+        assert counts and not failures, failures[0]
+
+
+def zeroing_an_element_of_a(problem, choice):
+    zero = zeroing_program(problem.device, problem.a.narrow(-2, 0, 1).narrow(-1, problem.k - 1, 1))
+    return Program.chain([zero, build(problem, choice)])
+
+
+def writing_past_the_end(problem, choice):
+    stray = View.dense("out", lt.DType.UINT8, (1,))._replace(offset=problem.out.extent[1])
+    return Program.chain([build(problem, choice), zeroing_program(problem.device, stray)])
+
+
+def scaling_by_alpha_twice(problem, choice):
+    right = build(problem, choice)
+    return Program(
+        (lambda pointers, stream, alpha, beta: right.run(pointers, stream, alpha**2, beta),), right.scratch_bytes
+    )
+
+
+def leaving_the_last_row(problem, choice):
+    return build(next(problem.slices("m", problem.m - 1)), choice)
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptoms"),
+    [
+        (zeroing_an_element_of_a, ["elements are wrong", "an array was written"]),
+        (writing_past_the_end, ["a byte outside the array was written"]),
+        (scaling_by_alpha_twice, ["elements are wrong"]),
+        (leaving_the_last_row, ["elements are wrong"]),
+    ],
+)
+def test_a_planted_fault_is_caught(backend, fault, symptoms, monkeypatch):
+    assert not run_seed(SEED, backend)[1]
+    monkeypatch.setattr(planner, "build", fault)
+    report = "".join(run_seed(SEED, backend)[1])
+    assert all(symptom in report for symptom in symptoms), report
+
+
+def test_damaged_checkpoints_and_cache_entries_raise_only_our_errors():
+    outcomes = ast.literal_eval(python("-m", "tests.fuzz.readers", "--cases", 600))
+    assert outcomes.keys() == {"read", "refused"} and min(outcomes.values()) > 100

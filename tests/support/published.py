@@ -1,0 +1,141 @@
+"""Writes checkpoints in other programs' formats, from their descriptions. It shares no code with the readers."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests.support.processes import ROOT
+from tests.support.weights import E2M1, E4M3
+
+SAMPLES = ROOT / "tests/data/published"
+SAMPLE_NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
+AWQ_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)  # that a word's fields hold
+
+
+def copy_of(name, folder):
+    shutil.copytree(SAMPLES / name, folder, dirs_exist_ok=True)
+    return folder
+
+
+def edit(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def write(folder, tensors, settings=None, shards=1, **config):
+    """Tensors are dealt to the shards in turn, so that each layer lies in several."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    files = (
+        [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
+    places = {name: files[index % shards] for index, name in enumerate(tensors)}
+    for file in files:
+        save_file({name: np.array(tensors[name], order="C") for name in tensors if places[name] == file}, folder / file)
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return folder
+
+
+def named(layer, parts):
+    return {f"{layer}.{part}": array for part, array in parts.items()}
+
+
+def words(values, bits, axis, order=None):
+    count = 32 // bits
+    lines = np.moveaxis(values, axis, -1).astype(np.uint32)
+    lines = np.pad(lines, ((0, 0), (0, -lines.shape[1] % count)))
+    packed = sum(
+        lines[:, column::count] << np.uint32(bits * field) for field, column in enumerate(order or range(count))
+    )
+    return np.moveaxis(packed, -1, axis).astype(np.uint32)
+
+
+def _integers(n, k, bits, group, shuffled, symmetric, scale_type, seed):
+    generator, size = np.random.default_rng([seed, n, k]), k if group == -1 else group
+    index = np.arange(k) // size
+    index, shape = generator.permutation(index) if shuffled else index, (n, index.max() + 1)
+    codes = generator.integers(1 << bits, size=(n, k))
+    zeros = np.full(shape, 1 << bits - 1) if symmetric else generator.integers(1 << bits, size=shape)
+    scales = (generator.uniform(0.05, 0.2, shape) / (1 << bits)).astype(scale_type)
+    return codes, zeros, scales, index.astype(np.int32), (codes - zeros[:, index]) * scales.astype(np.float64)[:, index]
+
+
+def gptq(n, k, bits=4, group=128, shuffled=False, symmetric=False, version="gptq", scale_type=np.float16, seed=0):
+    """Like the others, it returns a layer's tensors, the settings, and the weight's values."""
+    codes, zeros, scales, index, values = _integers(n, k, bits, group, shuffled, symmetric, scale_type, seed)
+    stored = words(zeros.T, bits, 1)
+    if version == "gptq":
+        stored -= np.uint32({2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits])
+    parts = {
+        "qweight": words(codes.T, bits, 0).view(np.int32),
+        "qzeros": stored.view(np.int32),
+        "scales": scales.T,
+        "g_idx": index,
+    }
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric, "desc_act": shuffled}
+    return parts, settings | {"checkpoint_format": version}, values
+
+
+def awq(n, k, group=128, seed=0):
+    codes, zeros, scales, _, values = _integers(n, k, 4, group, False, False, np.float16, seed)
+    qweight, qzeros = (words(each.T, 4, 1, AWQ_COLUMNS).view(np.int32) for each in (codes, zeros))
+    settings = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, settings, values
+
+
+def compressed(layout, **scheme):
+    groups = {"group_0": {"targets": ["Linear"], "weights": scheme}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+
+
+def packed_integers(n, k, bits=4, group=128, shuffled=False, symmetric=True, plain_zeros=False, plain_codes=False):
+    codes, zeros, scales, index, values = _integers(n, k, bits, group, shuffled, symmetric, ml_dtypes.bfloat16, 0)
+    parts = {"weight_packed": words(codes, bits, 1).view(np.int32), "weight_shape": np.array([n, k])}
+    parts = ({"weight": (codes - (1 << bits - 1)).astype(np.int8)} if plain_codes else parts) | {"weight_scale": scales}
+    if not symmetric:
+        signed = (zeros - (1 << bits - 1)).astype(np.int8)
+        parts["weight_zero_point"] = signed if plain_zeros else words(zeros, bits, 0).view(np.int32)
+    scheme = {"strategy": "channel"} if group == -1 else {"strategy": "group", "group_size": group}
+    scheme |= {"num_bits": bits, "type": "int", "symmetric": symmetric, "actorder": "group" if shuffled else None}
+    layout = "int-quantized" if plain_codes else "pack-quantized"
+    return parts | ({"weight_g_idx": index} if shuffled else {}), compressed(layout, **scheme), values
+
+
+def fp8(n, k, block=(128, 128), scale_type=np.float32, name="weight_scale_inv", as_compressed=False):
+    generator, (down, across) = np.random.default_rng([n, k]), block or (n, k)
+    codes = (
+        generator.integers(127, size=(n, k), dtype=np.uint8) | generator.integers(2, size=(n, k), dtype=np.uint8) << 7
+    )
+    shape = -(-n // down), -(-k // across)
+    if scale_type in (np.uint8, ml_dtypes.float8_e8m0fnu):
+        exponents = generator.integers(112, 118, size=shape, dtype=np.uint8)
+        scales, factors = exponents.view(scale_type), 2.0 ** (exponents - 127.0)
+    else:
+        scales = generator.uniform(1e-4, 1e-3, shape).astype(scale_type)
+        factors = scales.astype(np.float64)
+    values = E4M3[codes] * factors[np.arange(n) // down][:, np.arange(k) // across]
+    parts = {"weight": codes.view(ml_dtypes.float8_e4m3fn), name: scales if block else scales.reshape(())}
+    if as_compressed:
+        scheme = {"strategy": "block", "block_structure": list(block)} if block else {"strategy": "tensor"}
+        return parts, compressed("float-quantized", num_bits=8, type="float", **scheme), values
+    return parts, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, values
+
+
+def fp4(n, k, group):
+    generator = np.random.default_rng([n, k])
+    codes, shape = generator.integers(16, size=(n, k), dtype=np.uint8), (n, k // group)
+    parts = {"weight_packed": codes[:, ::2] | codes[:, 1::2] << 4}
+    if group == 16:
+        bits = generator.integers(1, 127, size=shape, dtype=np.uint8)
+        parts |= {"weight_scale": bits.view(ml_dtypes.float8_e4m3fn), "weight_global_scale": np.float32([9001.5])}
+        factors, layout, strategy = E4M3[bits] / 9001.5, "nvfp4-pack-quantized", "tensor_group"
+    else:
+        parts["weight_scale"] = generator.integers(115, 124, size=shape, dtype=np.uint8)
+        factors, layout, strategy = 2.0 ** (parts["weight_scale"] - 127.0), "mxfp4-pack-quantized", "group"
+    settings = compressed(layout, num_bits=4, type="float", strategy=strategy, group_size=group)
+    return parts, settings, E2M1[codes] * factors.repeat(group, axis=1)

@@ -1,0 +1,86 @@
+"""Random quantized weights, and their values by the published formula in float64."""
+
+import numpy as np
+
+import pycublaslt as lt
+from tests.support.oracle import NAMES, TYPES, Expected, poisoned
+
+INT4, FP8 = lt.PerGroupInt4(128), lt.PerChannelFp8()
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+E4M3 = np.array(
+    [(-1) ** s * (m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for s in (0, 1) for e in range(16) for m in range(8)]
+)
+TYPICAL_CODE = {"int4": 5, "int8": 80, "fp8_e4m3": 100, "fp4_e2m1": 3}
+
+
+def values_of(policy, codes, scales, zero_points=None, column_order=None, global_scale=None):
+    group = np.arange(codes.shape[1]) // (policy.group_size or codes.shape[1])
+    if policy.code.startswith("int"):
+        zero = zero_points[:, group] if policy.zero_points else {"int4": 8, "int8": 128}[policy.code]
+        unscaled = codes.astype(np.float64) - zero
+    else:
+        unscaled = (E2M1 if policy.code == "fp4_e2m1" else E4M3)[codes]
+    values = np.empty(codes.shape)
+    values[:, slice(None) if column_order is None else column_order] = unscaled * scales.astype(np.float64)[:, group]
+    return values * (global_scale or 1)
+
+
+def random_codes(policy, n, k, scale_type="bf16", scale=1.0, reordered=False, global_scale=None, seed=0):
+    """`from_codes`' arguments: every code and zero point occurs, and scales have both signs."""
+    generator, count = np.random.default_rng([seed, n, k]), 16 if "4" in policy.code[:4] else 256
+    codes = generator.integers(count, size=(n, k), dtype=np.uint8)
+    if policy.code == "fp8_e4m3":
+        codes[codes & 0x7F == 0x7F] = 0
+    shape = (n, -(-k // (policy.group_size or k)))
+    sizes = generator.uniform(0.5, 2, shape) * generator.choice([-1, 1], shape)
+    typical = 1 if scale_type == "fp8_e4m3" else scale / TYPICAL_CODE[policy.code] / 8
+    return {
+        "codes": codes,
+        "scales": (sizes * typical).astype(TYPES[scale_type]),
+        "zero_points": generator.integers(count, size=shape, dtype=np.uint8) if policy.zero_points else None,
+        "column_order": generator.permutation(k).astype(np.int32) if reordered else None,
+        "global_scale": global_scale,
+    }
+
+
+def random_weight(backend, policy, n, k, **options):
+    parts = random_codes(policy, n, k, **options)
+    return lt.QuantizedWeight.from_codes(policy, **backend.put_all(parts)), values_of(policy, **parts)
+
+
+def expected_on(route, x, values, formed=None, **keywords):
+    """The routes for many rows may round the weight."""
+    narrow = {np.dtype(TYPES[name]): name for name in ("bf16", "fp16")}.get(x.dtype)
+    if route in ("cublaslt", "prefill") and narrow and keywords.get("precision") is None:
+        formed = f"weight to {narrow}"
+    return Expected(x, values, formed=formed, **keywords)
+
+
+def check(backend, weight, values, x, choices=lambda found: found[:1], formed=None, **keywords):
+    """Runs the candidates that `choices` picks, and returns their routes."""
+    arrays = backend.put_all({"a": x, "b": weight.T, **keywords})
+    routes = []
+    for choice in choices(lt.plan_matmul(**arrays).candidates()):
+        expected = expected_on(choice["route"], x, values.T, formed, **keywords)
+        out = backend.put(poisoned(expected.value.shape, NAMES[expected.dtype]))
+        expected.check(backend.get(lt.matmul(**arrays, out=out, tune=choice)))
+        backend.assert_guards_intact(out)
+        routes.append("portable" if choice["settings"].get("portable") else choice["route"])
+    return routes
+
+
+def one_of_each(found):
+    kinds = {(choice["route"], choice["settings"].get("portable")): choice for choice in reversed(found)}
+    return list(kinds.values())
+
+
+def tiled(warpgroups, tile_m, split):
+    """Picks the prefill kernel with this tiling."""
+
+    def choices(found):
+        choice = next(each for each in found if each["route"] == "prefill" and "wide" not in each)
+        return [
+            choice | {"settings": choice["settings"] | {"warpgroups": warpgroups, "tile_m": tile_m, "split": split}}
+        ]
+
+    return choices
