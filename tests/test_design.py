@@ -92,7 +92,7 @@ struct Code : CodeDefaults {
 
 @pytest.fixture
 def e3m4(kernel_sources, monkeypatch):
-    (kernel_sources / "codes_e3m4.cuh").write_text(E3M4)
+    (kernel_sources / "weights/codes_e3m4.cuh").write_text(E3M4)
     code = policies.Code("codes_e3m4", 8, 15.5, float_type=ml_dtypes.float8_e3m4, takes_fp8=False)
     monkeypatch.setitem(policies.CODES, "fp8_e3m4", code)
     return lt.QuantPolicy("fp8_e3m4", 64)

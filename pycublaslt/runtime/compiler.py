@@ -39,15 +39,21 @@ def _sources(file_name: str) -> dict[str, bytes]:
     found = {file_name: (SOURCE_DIR / file_name).read_bytes()}
     headers = [name.decode() for name in re.findall(rb'^#include "(.+)"', found[file_name], re.MULTILINE)]
     if b"#include HEADER_NAMED" in found[file_name]:  # a setting picks one of the files that are named after this one
-        headers += sorted(path.name for path in SOURCE_DIR.glob(f"{Path(file_name).stem}_*.cuh"))
+        variants = SOURCE_DIR.glob(file_name.replace(".cuh", "_*.cuh"))
+        headers += sorted(path.relative_to(SOURCE_DIR).as_posix() for path in variants)
     for header in headers:
         found |= _sources(header)
     return found
 
 
+def _kernel_sources(name: str) -> dict[str, bytes]:
+    (path,) = SOURCE_DIR.glob(f"*/{name}.cu")
+    return _sources(path.relative_to(SOURCE_DIR).as_posix())
+
+
 @functools.cache
 def source_hash(name: str) -> str:
-    return hashlib.sha256(repr(_sources(f"{name}.cu")).encode()).hexdigest()
+    return hashlib.sha256(repr(_kernel_sources(name)).encode()).hexdigest()
 
 
 @functools.cache
@@ -93,7 +99,7 @@ def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tup
     """The cubin and the compiler's log."""
     with _start_lock:
         nvrtc = _started_nvrtc()
-    (file_name, source), *headers = _sources(f"{kernel.name}.cu").items()
+    (file_name, source), *headers = _kernel_sources(kernel.name).items()
     names, texts = [name.encode() for name, _ in headers], [text for _, text in headers]
     program = cuda.check(nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), texts, names))
     try:

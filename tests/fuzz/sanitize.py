@@ -19,21 +19,21 @@ SECONDS = 300
 THIS_SCRIPT = [sys.executable, "-m", "tests.fuzz.sanitize"]
 # racecheck misreads some barriers, so it also gets kernels with plainer ones. docs/testing.md has the reasons.
 NO_NAMED_BARRIER = (
-    "decode.cu",
+    "decode/decode.cu",
     (
-        "decode_copies.cuh",
+        "decode/copies.cuh",
         'asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")',
         "__syncthreads()",
     ),
 )
 EVERY_LANE_ARRIVES = (
-    "prefill.cu",
-    ("barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
-    ("prefill_tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
-    ("prefill_tiling.cuh", "CLERKS / 32);", "CLERKS);"),
-    ("prefill_copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
-    ("prefill.cu", '"barrier.cluster.wait;"', '""'),
-    ("prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),
+    "prefill/prefill.cu",
+    ("ptx/barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
+    ("prefill/tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
+    ("prefill/tiling.cuh", "CLERKS / 32);", "CLERKS);"),
+    ("prefill/copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
+    ("prefill/prefill.cu", '"barrier.cluster.wait;"', '""'),
+    ("prefill/prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),
 )
 POLICIES = [
     lt.PerGroupInt4(32, symmetric=False),

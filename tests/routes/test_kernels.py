@@ -19,7 +19,7 @@ COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("sourc
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("name", sorted(path.stem for path in compiler.SOURCE_DIR.glob("*.cu")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in compiler.SOURCE_DIR.glob("*/*.cu")))
 def test_every_kernel_compiles_for_every_architecture(name):
     assert name in SETTINGS
     jobs = variants(name, ARCHITECTURES)
@@ -63,7 +63,7 @@ def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch
 
 def test_the_key_covers_included_headers(cache_dir, kernel_sources):
     compiler.cached_cubin(COPY, "sm_80")
-    with open(kernel_sources / "numbers.cuh", "a") as header:
+    with open(kernel_sources / "common/numbers.cuh", "a") as header:
         header.write("// changed\n")
     compiler._sources.cache_clear()
     compiler.source_hash.cache_clear()

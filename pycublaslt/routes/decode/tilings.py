@@ -1,4 +1,4 @@
-"""How the decode kernel may divide a problem, and the rule that picks a way. decode_tiling.cuh explains the fields."""
+"""How the decode kernel may divide a problem, and the rule that picks a way. decode/tiling.cuh explains the fields."""
 
 from collections.abc import Iterator
 from math import inf

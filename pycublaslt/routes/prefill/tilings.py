@@ -1,4 +1,4 @@
-"""How the prefill kernel may divide a problem, and the rule that picks a way. prefill_tiling.cuh has the fields."""
+"""How the prefill kernel may divide a problem, and the rule that picks a way. prefill/tiling.cuh has the fields."""
 
 import functools
 import itertools

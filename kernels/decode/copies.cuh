@@ -1,0 +1,119 @@
+// The decode kernel's asynchronous copies into its rings.
+#pragma once
+#include "decode/tiling.cuh"
+
+// Weights are read once, so they should leave L2 before activations do. Scales too: otherwise they would stay in L2
+// through a benchmark's rotation, and flatter it.
+DEVICE void copy_evict_first(u32 to, const u8* from) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+DEVICE void wait_for_oldest_chunk(u32 team) {
+  asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+  if (WARPS_N == 1) __syncwarp();
+  else asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory");
+}
+
+// Finds a warp's slabs in a packed array. Slabs past the end repeat the last ones; their sums are never stored.
+// Where SLABS divides a strip, they lie at a fixed distance.
+struct Slabs {
+  static constexpr bool IN_ONE_STRIP = 4 % SLABS == 0;
+  u32 first, count;
+
+  DEVICE Slabs(u32 wanted, u32 n) : count(ceil_div(n, 64) * 4) { first = min(wanted, count - (IN_ONE_STRIP ? SLABS : 1)); }
+  DEVICE u64 start(u32 strip_size, u32 slab_size) const { return u64(first / 4) * strip_size + first % 4 * slab_size; }
+  DEVICE u32 offset(u32 s, u32 strip_size, u32 slab_size) const {
+    if (IN_ONE_STRIP) return s * slab_size;
+    const u32 slab = min(first + s, count - 1);
+    return (slab / 4 - first / 4) * strip_size + (slab % 4 - first % 4) * slab_size;
+  }
+};
+
+// Copies a chunk's scales or zero points, of SIZE bytes each, for each call.
+template <u32 SIZE, u32 AT> struct RecordStream {
+  static constexpr u32 PIECES = SLABS * GROUPS * SIZE, ROUNDS = PIECES ? ceil_div(PIECES, 32) : 1;
+  const u8* from[ROUNDS];
+
+  DEVICE RecordStream(const u8* all, Slabs slabs, u32 chunks, u32 chunk, u32 lane) {
+    if constexpr (PIECES > 0)
+      UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
+        const u32 piece = round * 32 + lane, record = piece / SIZE, strip = chunks * GROUPS * 64;
+        const u32 within = slabs.offset(record / GROUPS, strip, 16) + (chunk * GROUPS + record % GROUPS) * 64;
+        from[round] = all + (slabs.start(strip, 16) + within) * SIZE + piece % SIZE * 16;
+      }
+  }
+
+  DEVICE void next(u32 to, u32 lane) {
+    if constexpr (PIECES > 0)
+      UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
+        if (round * 32 + lane < PIECES) copy_evict_first(to + AT + round * PIECE, from[round]);
+        from[round] += TEAMS * GROUPS * 64 * SIZE;
+      }
+  }
+};
+
+// Copies one warp's codes, scales and zero points into its ring, a chunk for each call.
+// A slab of 8-bit codes arrives as [16 rows][8 parts of 16 bytes], with part p of row r at p ^ r % 8.
+struct WeightStream {
+  static constexpr bool ROWS = CODE_BITS == 8;
+  static constexpr u32 CHUNK_STEP = ROWS ? CHUNK : 64 * CHUNK / 2;
+  const u8* codes;
+  RecordStream<sizeof(SCALE_T), SCALES_AT> scales;
+  RecordStream<ZERO_POINTS, ZEROS_AT> zeros;
+  u32 slab_offset[SLABS], piece_step, ring, to, lane;
+
+  DEVICE WeightStream(const u8* all_codes, const u8* all_scales, const u8* all_zeros, Slabs slabs, u32 chunks, u32 chunk,
+                      u32 ring_offset, u32 lane)
+      : scales(all_scales, slabs, chunks, chunk, lane), zeros(all_zeros, slabs, chunks, chunk, lane), lane(lane) {
+    const u32 pitch = chunks * CHUNK, strip_size = pitch * 8 * CODE_BITS, slab_size = ROWS ? 16 * pitch : PIECE;
+    piece_step = ROWS ? 4 * pitch : 4 * PIECE;
+    codes = all_codes + slabs.start(strip_size, slab_size) +
+            (chunk * CHUNK_STEP + (ROWS ? lane / 8 * pitch + lane % 8 * 16 : lane * 16));
+    UNROLL for (u32 s = 0; s < SLABS; ++s) slab_offset[s] = slabs.offset(s, strip_size, slab_size);
+    // The shuffle changes nothing, but hides the uniform part of the address from ptxas 13.0, which otherwise can
+    // encode a cp.async with a cache hint as an illegal instruction.
+    ring = shared_address(ring_offset) + lane * 16;
+    to = __shfl_sync(~0u, ring, lane);
+  }
+
+  DEVICE void next() {
+    UNROLL for (u32 p = 0; p < SLAB_PIECES; ++p)
+      UNROLL for (u32 s = 0; s < SLABS; ++s) {
+        const u32 swizzled = ROWS ? to ^ (lane / 8 + p % 2 * 4) * 16 : to;
+        copy_evict_first(swizzled + (s * SLAB_PIECES + p) * PIECE, codes + slab_offset[s] + p * piece_step);
+      }
+    codes += TEAMS * CHUNK_STEP;
+    scales.next(to, lane);
+    zeros.next(to, lane);
+    to += W_SLOT;
+    if (to == ring + W_RING) to = ring;
+  }
+};
+
+// Copies a team's x into its ring, a chunk for each call; 16 threads take one row. Columns past K become zeros.
+struct ActivationStream {
+  const u8* from;
+  u32 to, row_bytes, first_row;
+  int rows_left, columns_left;
+
+  DEVICE ActivationStream(const u8* x, u32 m, u32 k, u32 row_bytes, u32 chunk, u32 ring_offset, u32 thread)
+      : row_bytes(row_bytes), first_row(thread / 16), rows_left(m - first_row) {
+    const u32 column = chunk * CHUNK + thread % 16 * 8;
+    columns_left = k - column;
+    from = x + u64(first_row) * row_bytes + column * 2;
+    to = shared_address(ring_offset) + first_row * X_PITCH + thread % 16 * 16;
+  }
+
+  DEVICE void next(u32 slot) {
+    UNROLL for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N) {
+      const u32 at = (to ^ (first_row + row) % X_PERIOD * 16) + slot * X_SLOT + row * X_PITCH;
+      if (row < rows_left) copy_or_zero(at, from + u64(row) * row_bytes, columns_left > 0);
+    }
+    from += TEAMS * CHUNK * 2;
+    columns_left -= TEAMS * CHUNK;
+  }
+};

@@ -1,0 +1,49 @@
+// What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual. All options are run-time.
+// Setting: RESULT_T, the 16-bit type of the residual, and of out unless that is float32.
+#pragma once
+#include "common/activations.cuh"
+
+enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/packed.py
+
+struct EpiloguePointers {
+  const float* factors;
+  const char* bias;     // or null
+  const u16* residual;  // or null
+  char* out;
+};
+
+struct EpilogueOptions {
+  u32 out_pitch, residual_pitch;  // in elements
+  u32 bias_type, activation, out_is_float32;
+};
+
+// One output column's inputs. They are kept as loaded, since converting them would wait for the load.
+struct ColumnInputs {
+  float factor;
+  u32 bias;
+
+  DEVICE void load(const EpiloguePointers& at, const EpilogueOptions& options, u32 column, bool exists) {
+    factor = FACTORS && exists ? at.factors[column] : 1;
+    bias = 0;
+    if (exists && at.bias && options.bias_type == FLOAT32) bias = reinterpret_cast<const u32*>(at.bias)[column];
+    if (exists && at.bias && options.bias_type != FLOAT32) bias = reinterpret_cast<const u16*>(at.bias)[column];
+  }
+
+  DEVICE float wide_bias(const EpilogueOptions& options) const {
+    return options.bias_type == FLOAT16 ? float(__ushort_as_half(bias))
+                                        : __uint_as_float(options.bias_type == FLOAT32 ? bias : bias << 16);
+  }
+};
+
+DEVICE u16 load_residual(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column, bool exists) {
+  return exists && at.residual ? at.residual[u64(row) * options.residual_pitch + column] : 0;
+}
+
+DEVICE void store_result(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column, float activated,
+                         u16 residual) {
+  RESULT_T addend;
+  memcpy(&addend, &residual, sizeof(addend));
+  const u64 index = u64(row) * options.out_pitch + column;
+  if (options.out_is_float32) reinterpret_cast<float*>(at.out)[index] = activated;
+  else reinterpret_cast<RESULT_T*>(at.out)[index] = RESULT_T(activated + float(addend));
+}

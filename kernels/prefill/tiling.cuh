@@ -1,0 +1,124 @@
+// How the prefill kernel divides its work and its shared memory.
+//
+// A tile is TILE_M rows of x by up to WARPGROUPS strips of the weight, one for each warpgroup of consumers. A cluster
+// of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Further settings:
+//   STAGE_K       columns in a slot of the ring, 64 or 128
+//   STAGES        slots
+//   SHARED_BYTES  as pycublaslt/routes/prefill_tilings.py works them out
+#pragma once
+#include "ptx/barriers.cuh"
+#include "ptx/tma.cuh"
+#include "gemm/epilogue.cuh"
+#include "weights/packed_weight.cuh"
+#include "common/shared_memory.cuh"
+
+struct Arguments {
+  const float* x_scales;  // or null; aligned, and readable up to an even count
+  const u8 *codes, *scales, *zeros;
+  const float* units;
+  EpiloguePointers pointers;
+  double alpha, beta;
+  u32 m, n, chunks;
+  EpilogueOptions options;
+  u32 staged;  // out and the residual have maps, and pass through shared memory
+  u32 row_tiles, column_tiles;
+  u32 narrow_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
+};
+
+struct Maps {
+  TensorMap x;
+  // For the last row tile, with a box that ends at M, because the copy engine's zero fill is slow. The rest of that
+  // tile is stale shared memory, which reaches only the rows of the result past M.
+  TensorMap x_tail;
+  TensorMap codes;  // 8-bit ones only
+  TensorMap residual, out;
+};
+
+constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
+constexpr u32 CLERKS = 96;                  // the last warpgroup's threads, but for the producer's warp
+constexpr u32 BAND_ROWS = 1024;             // of x, which stay in L2 while the weight streams by
+constexpr u32 OWNED_ROWS = TILE_M / SPLIT;  // of the tile, which this block finishes
+constexpr u32 STEP_K = FP8 ? 32 : 16;       // one wgmma takes 32 bytes of each row of x
+constexpr u32 STEPS = STAGE_K / STEP_K;
+constexpr u32 RECORDS = GROUP && GROUP < STAGE_K ? STAGE_K / (GROUP ? GROUP : 1) : 1;  // of a strip, in a slot
+
+constexpr u32 ROW_BYTES = 128;  // of a box of x or of the result
+constexpr u32 OUT_BYTES = OWNED_ROWS * ROW_BYTES;
+constexpr u32 X_BOXES = STEPS / 4, X_BOX_BYTES = TILE_M * ROW_BYTES;
+constexpr u32 CODE_BYTES = STRIP * STAGE_K * CODE_BITS / 8;
+constexpr u32 SCALE_BYTES = GROUP ? RECORDS * STRIP * sizeof(SCALE_T) : 0, ZERO_BYTES = ZERO_POINTS * RECORDS * STRIP;
+constexpr u32 PARTIAL_BYTES = OWNED_ROWS * STRIP * 4;  // a strip's sums, from one block to another
+
+// The first three are swizzled, and each of their buffers starts on 1024 bytes.
+constexpr u32 X_AT = WARPGROUPS * OUT_BYTES;
+constexpr u32 CODES_AT = X_AT + STAGES * X_BOXES * X_BOX_BYTES;
+constexpr u32 RECORDS_AT = CODES_AT + STAGES * WARPGROUPS * CODE_BYTES;
+constexpr u32 INBOX_AT = RECORDS_AT + STAGES * WARPGROUPS * (SCALE_BYTES + ZERO_BYTES);
+constexpr u32 COLUMNS_AT = INBOX_AT + WARPGROUPS * (SPLIT - 1) * PARTIAL_BYTES;  // each column's multiplier and bias
+constexpr u32 BARRIERS_AT = COLUMNS_AT + WARPGROUPS * STRIP * 8;
+
+static_assert(BARRIERS_AT + 16 * STAGES + 16 + 8 * WARPGROUPS == SHARED_BYTES, "the host and the kernel must agree");
+static_assert(OWNED_ROWS % 8 == 0, "the swizzle repeats every 8 rows");
+static_assert(!FP8 || STAGE_K == CHUNK, "a row of a box is 128 bytes");
+
+using Sums = float[TILE_M / 2];
+
+// Every role walks the tiles in the same order: down a band of rows, then across it.
+struct Work {
+  u32 index, rank, first_stage, last_stage;
+  u32 row = 0, strip = 0, strips = 0;
+
+  DEVICE explicit Work(const Arguments& args) : index(blockIdx.x / SPLIT), rank(blockIdx.x % SPLIT) {
+    first_stage = args.chunks * (CHUNK / STAGE_K) * rank / SPLIT;
+    last_stage = args.chunks * (CHUNK / STAGE_K) * (rank + 1) / SPLIT;
+  }
+
+  DEVICE bool remains(const Arguments& args) const { return index < args.row_tiles * args.column_tiles; }
+  DEVICE void advance(const Arguments& args) { index += gridDim.x / SPLIT, locate(args); }
+  DEVICE u32 owned_row() const { return row + rank * OWNED_ROWS; }
+
+  DEVICE void locate(const Arguments& args) {
+    if (!remains(args)) return;
+    constexpr u32 BAND = ceil_div(BAND_ROWS, TILE_M);
+    const u32 band = index / (BAND * args.column_tiles), inside = index % (BAND * args.column_tiles);
+    const u32 height = min(BAND, args.row_tiles - band * BAND), column = inside / height;
+    row = (band * BAND + inside % height) * TILE_M;
+    strip = column * args.narrow_strips + min(column, args.wide_tiles);
+    strips = args.narrow_strips + (column < args.wide_tiles);
+  }
+};
+
+struct Ring {
+  u32 base, slot = 0, parity = 0;
+
+  DEVICE u32 x() const { return base + X_AT + slot * X_BOXES * X_BOX_BYTES; }
+  DEVICE u32 codes(u32 warpgroup) const { return base + CODES_AT + (slot * WARPGROUPS + warpgroup) * CODE_BYTES; }
+  DEVICE u32 scales(u32 warpgroup) const { return base + RECORDS_AT + (slot * WARPGROUPS + warpgroup) * (SCALE_BYTES + ZERO_BYTES); }
+  DEVICE u32 zeros(u32 warpgroup) const { return scales(warpgroup) + SCALE_BYTES; }
+  DEVICE u32 full() const { return base + BARRIERS_AT + 16 * slot; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE void advance() {
+    if (++slot == STAGES) slot = 0, parity ^= 1;
+  }
+};
+
+// These two alternate, once for each tile: the clerks have laid out the epilogue's inputs, and the consumers its results.
+DEVICE u32 inputs_ready() { return shared_address(BARRIERS_AT + 16 * STAGES); }
+DEVICE u32 results_ready() { return inputs_ready() + 8; }
+DEVICE u32 inbox_full(u32 warpgroup) { return results_ready() + 8 + 8 * warpgroup; }
+
+// For one thread: the instruction takes a uniform address, so a lane for each barrier would be a slow loop.
+DEVICE void init_barriers() {
+  UNROLL for (u32 slot = 0; slot < STAGES; ++slot) {
+    barrier_init(Ring{shared_address(0), slot}.full(), 1);
+    barrier_init(Ring{shared_address(0), slot}.empty(), 4 * WARPGROUPS);
+  }
+  barrier_init(inputs_ready(), CLERKS / 32);
+  barrier_init(results_ready(), 4 * WARPGROUPS);
+  if (SPLIT > 1)
+    UNROLL for (u32 warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup) {
+      barrier_init(inbox_full(warpgroup), 1);
+      barrier_expect(inbox_full(warpgroup), (SPLIT - 1) * PARTIAL_BYTES);
+    }
+  publish_barriers();
+}

@@ -1,0 +1,61 @@
+// A warpgroup's asynchronous multiplication, with A in registers and B in shared memory. It needs sm_90a.
+// Setting: FP8 is 1 for E4M3 operands, and 0 for those of fragments.cuh.
+#pragma once
+#include "gemm/fragments.cuh"
+
+#if FP8
+#define SHAPE_AND_TYPES "k32.f32.e4m3.e4m3"
+#define MODIFIERS "1, 1"
+#else
+#define SHAPE_AND_TYPES "k16.f32." PTX_HALF "." PTX_HALF
+#define MODIFIERS "1, 1, 0"
+#endif
+
+// Inline PTX needs every accumulator spelled out, and the other operands numbered after them.
+#define D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define D16(i) D8(i), D8(i + 8)
+#define D32(i) D16(i), D16(i + 16)
+#define D64(i) D32(i), D32(i + 32)
+#define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define THIRTY TEN() TEN(1) TEN(2)
+#define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
+#define NINETY SIXTY TEN(6) TEN(7) TEN(8)
+#define WGMMA(n, operands, flag, ...)                                                                  \
+  if constexpr (ROWS == n)                                                                             \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " flag ", 0;"                                            \
+               "wgmma.mma_async.sync.aligned.m64n" #n SHAPE_AND_TYPES " {" operands ", p, " MODIFIERS ";}" \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)))
+
+// d[4j + 2h + e] is row lane / 4 + 8h of the warp's part of A, times row 8j + 2 (lane % 4) + e of B.
+template <u32 ROWS> DEVICE void wgmma(float (&d)[ROWS / 2], const u32 (&a)[4], u64 b, bool accumulate) {
+  WGMMA(32, TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21", D16(0));
+  else WGMMA(48, TEN() TEN(1) "%20,%21,%22,%23}, {%24,%25,%26,%27}, %28", "%29", D16(0), D8(16));
+  else WGMMA(64, THIRTY "%30,%31}, {%32,%33,%34,%35}, %36", "%37", D32(0));
+  else WGMMA(80, THIRTY "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39}, {%40,%41,%42,%43}, %44", "%45", D32(0), D8(32));
+  else WGMMA(96, THIRTY TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52", "%53", D32(0), D16(32));
+  else WGMMA(112, THIRTY TEN(3) TEN(4) "%50,%51,%52,%53,%54,%55}, {%56,%57,%58,%59}, %60", "%61", D32(0), D16(32), D8(48));
+  else WGMMA(128, SIXTY "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", "%69", D64(0));
+  else WGMMA(160, SIXTY TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79}, {%80,%81,%82,%83}, %84", "%85", D64(0), D16(64));
+  else WGMMA(192, NINETY "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100", "%101", D64(0), D32(64));
+  else WGMMA(256, NINETY TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132", "%133",
+             D64(0), D64(64));
+  else static_assert(ROWS == 0, "add a line for this many rows");
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_wait_for_all_but_last() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+// Keeps the compiler from moving any use of these registers across this point.
+template <u32 COUNT> DEVICE void pin(float (&values)[COUNT]) {
+  UNROLL for (u32 i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <u32 COUNT> DEVICE void wgmma_wait_for(float (&d)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(d);
+}
+
+// B with K contiguous, in rows of 128 swizzled bytes (bit 62), and 1024 bytes between groups of 8 rows. It counts in
+// units of 16 bytes. The swizzle is a function of the address, so a step along a row is a plain offset.
+DEVICE u64 swizzled_rows_at(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | (address & 0x3ffff) / 16; }

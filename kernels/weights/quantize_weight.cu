@@ -1,0 +1,58 @@
+// Quantizes a strided weight of SOURCE_T to plain codes [N][K], scales and zero points [N][groups], bit for bit as
+// pycublaslt/quant/quantizer.py does. A team of threads takes a group. A value that is not finite makes its scale infinite.
+#include "weights/packed_weight.cuh"
+#include "common/runs.cuh"
+
+constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
+constexpr float TOP = (1 << CODE_BITS) - 1;
+constexpr float STEPS = ZERO_POINTS ? TOP : Code::LARGEST;
+
+struct Arguments {
+  const char* source;
+  u8* codes;
+  SCALE_T* scales;
+  u8* zeros;
+  double alpha, beta;
+  i64 row_step, column_step, n, k, groups;
+};
+
+// To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group.
+DEVICE SCALE_T rounded_scale(float exact) {
+  SCALE_T scale = narrow<SCALE_T>(exact);
+  if (float(scale) < exact * (1 - 0x1p-7f)) {
+    u32 bits = 0;
+    memcpy(&bits, &scale, sizeof(scale));
+    ++bits;
+    memcpy(&scale, &bits, sizeof(scale));
+  }
+  return scale;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __grid_constant__ Arguments args) {
+  const u64 group = (u64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
+  const i64 row = group / args.groups, start = (group - row * args.groups) * GROUP;
+  const int first = start + threadIdx.x % TEAM, end = row >= args.n ? 0 : GROUP ? min(start + GROUP, args.k) : args.k;
+  const auto value = [&](int column) {
+    return widen<float>(read_element<SOURCE_T>(args.source + row * args.row_step + column * args.column_step));
+  };
+  wait_for_previous_kernel();
+
+  float above = 0, below = 0;  // how far the values reach from zero; infinite for a NaN
+  for (int column = first; column < end; column += TEAM) {
+    const float x = value(column);
+    above = x != x ? __int_as_float(0x7f800000) : x > above ? x : above;
+    below = -x > below ? -x : below;
+  }
+  UNROLL for (u32 distance = TEAM / 2; distance; distance /= 2) {
+    above = max(above, __shfl_xor_sync(~0u, above, distance));
+    below = max(below, __shfl_xor_sync(~0u, below, distance));
+  }
+  const SCALE_T stored = rounded_scale(ZERO_POINTS ? above / STEPS + below / STEPS : max(above, below) / STEPS);
+  const float scale = float(stored) == 0 ? 1 : float(stored);
+  const float zero = ZERO_POINTS ? min(rintf(below / scale), TOP) : Code::FIXED_ZERO;
+  if (threadIdx.x % TEAM == 0 && row < args.n) {
+    args.scales[group] = stored;
+    if (ZERO_POINTS) args.zeros[group] = zero;
+  }
+  for (int column = first; column < end; column += TEAM) args.codes[row * args.k + column] = Code::encode(value(column) / scale, zero);
+}
