@@ -36,9 +36,11 @@ class Candidate(NamedTuple):
     def from_json(cls, data: Any) -> "Candidate":
         match data:
             case {"route": str(route), "pad": bool(pad), "fused": [*fused], "settings": dict(settings), **others}:
+                settings = dict(settings)
                 names_are_text = all(isinstance(name, str) for name in (*fused, *settings))
                 values_are_plain = all(type(value) in (int, str) for value in settings.values())
                 if names_are_text and values_are_plain and others in ({}, {"wide": True}):
+                    settings.pop("source", None)  # release 0.1 stored a hash of the kernel's source
                     return cls(route, Bridge(pad, tuple(fused)), (), bool(others)).having(settings)
         raise ArgumentError(f"tune: {data!r} is not a choice; pass plan.choice or one of plan.candidates()")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import ArgumentError, CacheMissError, UnsupportedError
 from ..problem.problem import Problem
-from ..routes.base import LapsedChoiceError
+from ..routes.base import MalformedSettingsError
 from ..runtime import store
 from ..runtime.devices import using
 from ..runtime.programs import Program
@@ -66,7 +66,7 @@ def decide(problem: Problem, tune: Tune) -> Decision:
                 return Decision(choice, build(problem, choice), "cache", entry)
             except UnsupportedError as error:
                 # If it still serves the rest of its bucket, it is not replaced.
-                if entry.rows != problem.rows and not isinstance(error, LapsedChoiceError):
+                if entry.rows != problem.rows and not isinstance(error, MalformedSettingsError):
                     tune = "heuristic"
         if tune == "cached":
             raise CacheMissError(

@@ -11,8 +11,8 @@ from ..runtime.programs import Program
 Settings: TypeAlias = Mapping[str, Any]  # JSON-able
 
 
-class LapsedChoiceError(UnsupportedError):
-    """The settings were made for another version of one of our kernels."""
+class MalformedSettingsError(UnsupportedError):
+    """The settings are not those of the route, so they serve no problem at all."""
 
 
 class Route:

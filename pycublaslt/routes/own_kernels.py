@@ -9,14 +9,11 @@ from ..lowering.needs import Needs
 from ..policies import is_upright
 from ..precision import Precision
 from ..problem.problem import ACTIVATIONS, Problem
-from ..runtime.compiler import source_hash
 from ..views import View
-from .base import LapsedChoiceError, Route, Settings
+from .base import MalformedSettingsError, Route, Settings
 
 TilingT = TypeVar("TilingT", bound=tuple[Any, ...])
 _WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)  # numbered in this order in epilogue.cuh
-# Hashes of sources that were edited without a change of speed, and the hash that stored choices have for each.
-_TUNED_AS = {"f7fbda40235f9385": "ec289dd2ea617b22"}
 
 
 def activation_type(problem: Problem) -> DType:
@@ -56,7 +53,7 @@ def epilogue_options(core: Problem) -> bytes:
 
 
 class PackedRoute(Route, Generic[TilingT]):
-    """Its settings are the fields of a tiling, and a hash of the source of the kernel that has the route's name."""
+    """Its settings are the fields of a tiling."""
 
     compiles = True
     tiling_type: Callable[..., TilingT]
@@ -82,14 +79,9 @@ class PackedRoute(Route, Generic[TilingT]):
         )
 
     def settings_of(self, tiling: TilingT) -> Settings:
-        source = source_hash(self.name)[:16]
-        return {**dict(zip(self.fields, tiling)), "source": _TUNED_AS.get(source, source)}
+        return dict(zip(self.fields, tiling))
 
     def tiling_of(self, settings: Settings) -> TilingT:
-        values = [settings.get(field) for field in self.fields]
-        if len(settings) != len(values) + 1 or not all(type(value) is int for value in values):
-            raise LapsedChoiceError(f"the settings of the {self.name} kernel are {', '.join(self.fields)} and source")
-        tiling = self.tiling_type(*values)
-        if settings != self.settings_of(tiling):
-            raise LapsedChoiceError(f"it was made for another version of the {self.name} kernel")
-        return tiling
+        if settings.keys() != set(self.fields) or not all(type(value) is int for value in settings.values()):
+            raise MalformedSettingsError(f"the settings of the {self.name} kernel are {', '.join(self.fields)}")
+        return self.tiling_type(**settings)

@@ -10,7 +10,6 @@ import pytest
 import pycublaslt as lt
 from pycublaslt import binding
 from pycublaslt.planning import cache
-from pycublaslt.routes import ROUTES
 from pycublaslt.runtime.devices import Device
 from tests.support.oracle import Expected, random
 from tests.support.processes import output_of, python, start
@@ -214,8 +213,3 @@ def test_the_key_of_a_gpu_problem_stays_as_format_1_has_it(monkeypatch):
         "cublaslt": binding.version(),
         "environment": {},
     }
-
-
-def test_tilings_that_were_tuned_under_format_1_have_not_lapsed():
-    sources = {name: ROUTES[name].settings_of(())["source"] for name in ("prefill", "decode")}
-    assert sources == {"prefill": "ec289dd2ea617b22", "decode": "5dc4561c430fe490"}
