@@ -16,8 +16,12 @@ from pycublaslt import binding
 
 from . import picture
 
-SUITES = ("dense", "host", "memory", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows")
-SUITES += ("embeddings", "decoder", "loading")
+FOLDERS = {
+    "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows", "decoder"),
+    "resources": ("host", "memory", "loading"),
+    "accuracy": ("embeddings",),
+}
+SUITES = {suite: f"benchmarks.{folder}.{suite}" for folder, suites in FOLDERS.items() for suite in suites}
 
 
 def versions():
@@ -59,7 +63,7 @@ def main():
         Path(folder, "kernels").symlink_to(kernels)
         os.environ["PYCUBLASLT_CACHE_DIR"] = folder  # everything is tuned afresh, but not compiled afresh
         for suite in options.suites or SUITES:
-            report = importlib.import_module(f"benchmarks.{suite}").run()
+            report = importlib.import_module(SUITES[suite]).run()
             print(f"\n{report}", flush=True)
             results[suite] = dataclasses.asdict(report)
             options.json.write_text(json.dumps(results, indent=1))

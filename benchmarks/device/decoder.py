@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pycublaslt as lt
 import pycublaslt.torch as ltt
 
-from . import humming_peer
-from .measure import check, device_time, host_times, normal
-from .report import Report
+from .. import humming_peer
+from ..measure import check, device_time, host_times, normal
+from ..report import Report
 
 BLOCKS, HIDDEN, INNER, VOCABULARY, CONTEXT = 32, 4096, 14336, 128256, 1024
 SHAPES = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]  # qkv, output, gate and up, down

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import pycublaslt as lt
 
-from .report import Report
+from ..report import Report
 
 BLOCKS, MIB = 36, 1 << 20
 SHAPES = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import pycublaslt as lt
 
-from . import humming_peer
-from .measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
-from .report import Report
+from .. import humming_peer
+from ..measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
+from ..report import Report
 
 ROW_COUNTS = (64, 256, 1024, 4096)
 INT4, FP8 = lt.PerGroupInt4(128), lt.PerChannelFp8()

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import pycublaslt as lt
 
-from . import humming_peer
-from .measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
-from .report import Report
+from .. import humming_peer
+from ..measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
+from ..report import Report
 
 POLICIES = {"W4A16": lt.PerGroupInt4(128), "W8A16": lt.PerChannelFp8()}
 GOALS = {("W4A16", 1): (1.5, 1.3), ("W4A16", 16): (1.3, 1.2), ("W8A16", 1): (1.35, None), ("W8A16", 16): (1.22, None)}

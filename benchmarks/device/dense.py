@@ -6,8 +6,8 @@ import torch
 
 import pycublaslt as lt
 
-from .measure import check, cold_copies, device_times, normal
-from .report import Report
+from ..measure import check, cold_copies, device_times, normal
+from ..report import Report
 
 SHAPES = [
     *((1, 4096, 4096), (16, 4096, 4096), (16, 4096, 14336), (64, 6144, 4096), (128, 4096, 14336), (200, 4096, 4096)),

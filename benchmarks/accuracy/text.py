@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pycublaslt as lt
 
-TEXT = (Path(__file__).parent / "data/alice.txt").read_text()
+TEXT = (Path(__file__).parent / "alice.txt").read_text()
 POLICIES = {
     "dense": None,
     "INT8": lt.PerChannelInt8(),

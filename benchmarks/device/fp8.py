@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import pycublaslt as lt
 
-from .measure import LAYER_SHAPES, check, cold_copies, device_times, normal
-from .report import Report
+from ..measure import LAYER_SHAPES, check, cold_copies, device_times, normal
+from ..report import Report
 
 
 def measure(m, n, k):

@@ -8,8 +8,8 @@ import torch
 
 import pycublaslt as lt
 
-from .measure import normal
-from .report import Report
+from ..measure import normal
+from ..report import Report
 
 MIB = 1 << 20
 

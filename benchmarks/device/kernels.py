@@ -4,8 +4,8 @@ import torch
 
 import pycublaslt as lt
 
-from .measure import check, cold_copies, device_times, normal
-from .report import Report
+from ..measure import check, cold_copies, device_times, normal
+from ..report import Report
 
 ROWS, COLUMNS = 12288, 4096
 

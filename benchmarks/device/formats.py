@@ -10,8 +10,8 @@ import torch
 import pycublaslt as lt
 from pycublaslt.runtime import compiler, launch
 
-from .measure import LAYER_SHAPES, check, cold_quantized, device_times, normal
-from .report import Report
+from ..measure import LAYER_SHAPES, check, cold_quantized, device_times, normal
+from ..report import Report
 
 BF16, FP16 = torch.bfloat16, torch.float16
 # Each with the format that it should stay within 10% of, if any.

@@ -1,4 +1,7 @@
-"""A language model's perplexity by policy, on the reference route: python -m benchmarks.perplexity. Needs no GPU."""
+"""A language model's perplexity by policy, on the reference route. Needs no GPU.
+
+Run it as: python -m benchmarks.accuracy.perplexity
+"""
 
 import argparse
 import math
@@ -8,7 +11,7 @@ from transformers import AutoTokenizer
 
 import pycublaslt.torch as ltt
 
-from .report import Report
+from ..report import Report
 from .text import POLICIES, TEXT
 
 WINDOW = 1024

@@ -8,7 +8,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import pycublaslt.torch as ltt
 
-from .report import Report
+from ..report import Report
 from .text import POLICIES, TEXT
 
 GOALS = {"dense": 0.9999, "INT8": 0.995, "FP8": 0.995}

@@ -1,4 +1,4 @@
-"""Time and memory of the readers at ten times the usual size: python -m benchmarks.scaling. Needs no GPU."""
+"""Time and memory of the readers at ten times the usual size: python -m benchmarks.resources.scaling. Needs no GPU."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import pycublaslt as lt
 from pycublaslt.cli import cache
 
-from .report import Report
+from ..report import Report
 
 
 def checkpoint(folder, layers, rows):

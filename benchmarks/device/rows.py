@@ -8,8 +8,8 @@ from unittest import mock
 
 import pycublaslt as lt
 
-from .measure import LAYER_SHAPES, check, cold_quantized, device_times, normal
-from .report import Report
+from ..measure import LAYER_SHAPES, check, cold_quantized, device_times, normal
+from ..report import Report
 
 # Each edge, where a route, a kernel or a count of tiles or waves changes, comes with one row more.
 EDGES = (1, 2, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import pycublaslt as lt
 
-from .measure import as_cupy, check, cold_copies, device_times, host_times, normal
-from .report import Report
+from ..measure import as_cupy, check, cold_copies, device_times, host_times, normal
+from ..report import Report
 
 ROWS, WIDTH, HIDDEN = 8192, 768, 3072
 

@@ -9,8 +9,8 @@ import torch
 
 import pycublaslt as lt
 
-from .measure import as_cupy, check, host_times, normal
-from .report import Report
+from ..measure import as_cupy, check, host_times, normal
+from ..report import Report
 
 # Loading ends with cuBLASLt's tables of BF16 algorithms, which it reads at the first question about one.
 SECOND_PROCESS = """
