@@ -36,6 +36,7 @@ lint:
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(RUN) -c 'import clang_format; clang_format.clang_format()' --dry-run --Werror kernels/*/* benchmarks/*/*.cu
 
 # Needs compute-sanitizer, from the CUDA toolkit.
 sanitize:

@@ -1,4 +1,4 @@
-// The activations, numbered as in pycublaslt/problem.py.
+// The activations, numbered as in pycublaslt/steps/activations.py.
 #pragma once
 #include "common/numbers.cuh"
 
@@ -11,7 +11,9 @@ DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 constexpr double GELU_LINEAR = 1.5957691216057308;  // 2 * sqrt(2 / pi)
 constexpr double GELU_CUBIC = GELU_LINEAR * 0.044715;
 
-template <class Real> DEVICE Real normal_cdf(Real x) { return Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476)); }
+template <class Real> DEVICE Real normal_cdf(Real x) {
+  return Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476));
+}
 
 template <class Real> DEVICE Real activate(int activation, Real x) {
   switch (activation) {

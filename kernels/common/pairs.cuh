@@ -9,7 +9,9 @@
 #endif
 
 constexpr u32 SIGNS = 0x80008000;
-DEVICE constexpr u32 power_pair(int exponent) { return (FP16 ? (exponent + 15) << 10 : (exponent + 127) << 7) * 0x10001u; }
+DEVICE constexpr u32 power_pair(int exponent) {
+  return (FP16 ? (exponent + 15) << 10 : (exponent + 127) << 7) * 0x10001u;
+}
 
 DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   asm("fma.rn." PTX_HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -24,4 +26,6 @@ template <u32 MASK> DEVICE u32 insert(u32 a, u32 b) {
 
 // For a narrower float whose fields were moved to the lowest exponents. Float16 leaves it there, as its products cannot
 // underflow.
-template <int BIAS> DEVICE u32 rebiased(u32 pair) { return FP16 ? pair : fma_pair(pair, power_pair(FP16 ? 0 : 127 - BIAS), SIGNS); }
+template <int BIAS> DEVICE u32 rebiased(u32 pair) {
+  return FP16 ? pair : fma_pair(pair, power_pair(FP16 ? 0 : 127 - BIAS), SIGNS);
+}

@@ -1,37 +1,39 @@
 // Loads and stores of a run: the RUN elements of one row that a thread handles together.
-// Settings: BYTEWISE is 1 if some element is not aligned to its own size, and PACKED if every run is whole and packed.
+// Settings: BYTEWISE is 1 if some element is not aligned to its own size, and VECTORIZED if every run is a `Vector`.
 #pragma once
 #include "common/numbers.cuh"
 
-#ifndef PACKED
-#define PACKED 0
+#ifndef VECTORIZED
+#define VECTORIZED 0
 #endif
 
 constexpr int RUN = 8;
 
-// A packed run is contiguous and aligned to its size, or to 16 bytes if that is less.
-template <class T> struct alignas(sizeof(T) == 1 ? 8 : 16) Packed {
+// A run as one vectorized access moves it: contiguous, and aligned to its size, or to 16 bytes if that is less.
+template <class T> struct alignas(sizeof(T) == 1 ? 8 : 16) Vector {
   static constexpr int WORDS = sizeof(T) * RUN / 4;
   u32 words[WORDS];
 
   DEVICE void read(const char* from) {
     if constexpr (WORDS == 2) *reinterpret_cast<uint2*>(words) = *reinterpret_cast<const uint2*>(from);
-    UNROLL for (int i = 0; i < WORDS / 4; ++i)
-      reinterpret_cast<uint4*>(words)[i] = reinterpret_cast<const uint4*>(from)[i];
+    UNROLL
+    for (int i = 0; i < WORDS / 4; ++i) reinterpret_cast<uint4*>(words)[i] = reinterpret_cast<const uint4*>(from)[i];
   }
   DEVICE void write(char* to) const {
     if constexpr (WORDS == 2) *reinterpret_cast<uint2*>(to) = *reinterpret_cast<const uint2*>(words);
-    UNROLL for (int i = 0; i < WORDS / 4; ++i)
-      reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(words)[i];
+    UNROLL
+    for (int i = 0; i < WORDS / 4; ++i) reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(words)[i];
   }
   template <class Real> DEVICE void unpack(Real* values) const {
     T elements[RUN];
     memcpy(elements, words, sizeof(words));
-    UNROLL for (int i = 0; i < RUN; ++i) values[i] = widen<Real>(elements[i]);
+    UNROLL
+    for (int i = 0; i < RUN; ++i) values[i] = widen<Real>(elements[i]);
   }
   template <class Real> DEVICE void pack(const Real* values) {
     T elements[RUN];
-    UNROLL for (int i = 0; i < RUN; i += 2) narrow_pair(elements + i, values[i], values[i + 1]);
+    UNROLL
+    for (int i = 0; i < RUN; i += 2) round_pair(elements + i, values[i], values[i + 1]);
     memcpy(words, elements, sizeof(words));
   }
 };
@@ -53,42 +55,53 @@ template <class T, int COUNT> struct Runs {
   char* start[COUNT];
   int length[COUNT];
   i64 step;  // bytes between a run's elements
-  bool packable;
+  bool vectorizable;
 
-  DEVICE bool packed() const {
-    bool whole = packable;
-    UNROLL for (int r = 0; r < COUNT; ++r) whole &= length[r] % RUN == 0;
-    return PACKED || whole;
+  DEVICE bool vectorized() const {
+    bool whole = vectorizable;
+    UNROLL
+    for (int r = 0; r < COUNT; ++r) whole &= length[r] % RUN == 0;
+    return VECTORIZED || whole;
   }
 
   // All loads are issued before the first is used, so that enough bytes are in flight.
   template <class Real> DEVICE void load(Real (&values)[COUNT][RUN]) const {
-    if (packed()) {
-      Packed<T> runs[COUNT] = {};
-      UNROLL for (int r = 0; r < COUNT; ++r) if (length[r]) runs[r].read(start[r]);
-      UNROLL for (int r = 0; r < COUNT; ++r) runs[r].unpack(values[r]);
+    if (vectorized()) {
+      Vector<T> runs[COUNT] = {};
+      UNROLL
+      for (int r = 0; r < COUNT; ++r)
+        if (length[r]) runs[r].read(start[r]);
+      UNROLL
+      for (int r = 0; r < COUNT; ++r) runs[r].unpack(values[r]);
       return;
     }
     T elements[COUNT][RUN];
-    UNROLL for (int r = 0; r < COUNT; ++r)
-      UNROLL for (int i = 0; i < RUN; ++i)
-        elements[r][i] = i < length[r] ? read_element<T>(start[r] + i * step) : T{};
-    UNROLL for (int r = 0; r < COUNT; ++r)
-      UNROLL for (int i = 0; i < RUN; ++i) values[r][i] = widen<Real>(elements[r][i]);
+    UNROLL
+    for (int r = 0; r < COUNT; ++r) {
+      UNROLL
+      for (int i = 0; i < RUN; ++i) elements[r][i] = i < length[r] ? read_element<T>(start[r] + i * step) : T{};
+    }
+    UNROLL
+    for (int r = 0; r < COUNT; ++r) {
+      UNROLL
+      for (int i = 0; i < RUN; ++i) values[r][i] = widen<Real>(elements[r][i]);
+    }
   }
 
   template <class Real> DEVICE void store(const Real (&values)[COUNT][RUN]) const {
-    UNROLL for (int r = 0; r < COUNT; ++r) {
+    UNROLL
+    for (int r = 0; r < COUNT; ++r) {
       if (!length[r]) continue;
-      Packed<T> run;
+      Vector<T> run;
       run.pack(values[r]);
-      if (PACKED || (packable && length[r] == RUN)) {
+      if (VECTORIZED || (vectorizable && length[r] == RUN)) {
         run.write(start[r]);
         continue;
       }
       T elements[RUN];
       memcpy(elements, run.words, sizeof(elements));
-      UNROLL for (int i = 0; i < RUN; ++i)
+      UNROLL
+      for (int i = 0; i < RUN; ++i)
         if (i < length[r]) write_element(start[r] + i * step, elements[i]);
     }
   }
@@ -96,13 +109,13 @@ template <class T, int COUNT> struct Runs {
 
 // A strided matrix, as the host describes it in bytes.
 struct Matrix {
-  i64 batch, row, column, packable, rows, columns;
+  i64 batch, row, column, vectorizable, rows, columns;
 
   // The run from (row, column) becomes the r-th of `runs`. It is empty outside the matrix, or if not `wanted`.
   template <class T, int COUNT>
   DEVICE void aim(Runs<T, COUNT>& runs, int r, char* base, i64 at_row, i64 at_column, bool wanted = true) const {
     runs.step = column;
-    runs.packable = packable;
+    runs.vectorizable = vectorizable;
     runs.start[r] = base + at_row * row + at_column * column;
     runs.length[r] = wanted && at_row < rows && at_column < columns ? min(columns - at_column, i64(RUN)) : 0;
   }

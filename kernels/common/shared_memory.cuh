@@ -2,7 +2,7 @@
 #pragma once
 #include "common/numbers.cuh"
 
-extern __shared__ __align__(1024) u8 shared[];  // the copy engine's swizzle repeats every 1024 bytes
+extern __shared__ __align__(1024) u8 shared[];  // TMA's swizzle repeats every 1024 bytes
 
 template <class T> DEVICE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
 DEVICE u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared) + offset; }
@@ -11,5 +11,5 @@ template <class T> DEVICE T& at_address(u32 address) { return *static_cast<T*>(_
 
 // 16 bytes, asynchronously.
 DEVICE void copy_or_zero(u32 to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }

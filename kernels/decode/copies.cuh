@@ -7,15 +7,18 @@
 DEVICE void copy_evict_first(u32 to, const u8* from) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(to), "l"(from), "l"(policy)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 DEVICE void wait_for_oldest_chunk(u32 team) {
-  asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+  asm volatile("cp.async.wait_group %0;" : : "n"(DEPTH - 1) : "memory");
   if (WARPS_N == 1) __syncwarp();
-  else asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory");
+  else asm volatile("bar.sync %0, %1;" : : "r"(team + 1), "n"(WARPS_N * 32) : "memory");
 }
 
 // Finds a warp's slabs in a packed array. Slabs past the end repeat the last ones; their sums are never stored.
@@ -24,7 +27,9 @@ struct Slabs {
   static constexpr bool IN_ONE_STRIP = 4 % SLABS == 0;
   u32 first, count;
 
-  DEVICE Slabs(u32 wanted, u32 n) : count(ceil_div(n, 64) * 4) { first = min(wanted, count - (IN_ONE_STRIP ? SLABS : 1)); }
+  DEVICE Slabs(u32 wanted, u32 n) : count(ceil_div(n, 64) * 4) {
+    first = min(wanted, count - (IN_ONE_STRIP ? SLABS : 1));
+  }
   DEVICE u64 start(u32 strip_size, u32 slab_size) const { return u64(first / 4) * strip_size + first % 4 * slab_size; }
   DEVICE u32 offset(u32 s, u32 strip_size, u32 slab_size) const {
     if (IN_ONE_STRIP) return s * slab_size;
@@ -39,41 +44,46 @@ template <u32 SIZE, u32 AT> struct RecordStream {
   const u8* from[ROUNDS];
 
   DEVICE RecordStream(const u8* all, Slabs slabs, u32 chunks, u32 chunk, u32 lane) {
-    if constexpr (PIECES > 0)
-      UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
+    if constexpr (PIECES > 0) {
+      UNROLL
+      for (u32 round = 0; round < ROUNDS; ++round) {
         const u32 piece = round * 32 + lane, record = piece / SIZE, strip = chunks * GROUPS * 64;
         const u32 within = slabs.offset(record / GROUPS, strip, 16) + (chunk * GROUPS + record % GROUPS) * 64;
         from[round] = all + (slabs.start(strip, 16) + within) * SIZE + piece % SIZE * 16;
       }
+    }
   }
 
   DEVICE void next(u32 to, u32 lane) {
-    if constexpr (PIECES > 0)
-      UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
+    if constexpr (PIECES > 0) {
+      UNROLL
+      for (u32 round = 0; round < ROUNDS; ++round) {
         if (round * 32 + lane < PIECES) copy_evict_first(to + AT + round * PIECE, from[round]);
         from[round] += TEAMS * GROUPS * 64 * SIZE;
       }
+    }
   }
 };
 
 // Copies one warp's codes, scales and zero points into its ring, a chunk for each call.
 // A slab of 8-bit codes arrives as [16 rows][8 parts of 16 bytes], with part p of row r at p ^ r % 8.
 struct WeightStream {
-  static constexpr bool ROWS = CODE_BITS == 8;
-  static constexpr u32 CHUNK_STEP = ROWS ? CHUNK : 64 * CHUNK / 2;
+  static constexpr bool ROW_MAJOR = CODE_BITS == 8;
+  static constexpr u32 CHUNK_STEP = ROW_MAJOR ? CHUNK : 64 * CHUNK / 2;
   const u8* codes;
   RecordStream<sizeof(SCALE_T), SCALES_AT> scales;
   RecordStream<ZERO_POINTS, ZEROS_AT> zeros;
   u32 slab_offset[SLABS], piece_step, ring, to, lane;
 
-  DEVICE WeightStream(const u8* all_codes, const u8* all_scales, const u8* all_zeros, Slabs slabs, u32 chunks, u32 chunk,
-                      u32 ring_offset, u32 lane)
+  DEVICE WeightStream(const u8* all_codes, const u8* all_scales, const u8* all_zeros, Slabs slabs, u32 chunks,
+                      u32 chunk, u32 ring_offset, u32 lane)
       : scales(all_scales, slabs, chunks, chunk, lane), zeros(all_zeros, slabs, chunks, chunk, lane), lane(lane) {
-    const u32 pitch = chunks * CHUNK, strip_size = pitch * 8 * CODE_BITS, slab_size = ROWS ? 16 * pitch : PIECE;
-    piece_step = ROWS ? 4 * pitch : 4 * PIECE;
+    const u32 pitch = chunks * CHUNK, strip_size = pitch * 8 * CODE_BITS, slab_size = ROW_MAJOR ? 16 * pitch : PIECE;
+    piece_step = ROW_MAJOR ? 4 * pitch : 4 * PIECE;
     codes = all_codes + slabs.start(strip_size, slab_size) +
-            (chunk * CHUNK_STEP + (ROWS ? lane / 8 * pitch + lane % 8 * 16 : lane * 16));
-    UNROLL for (u32 s = 0; s < SLABS; ++s) slab_offset[s] = slabs.offset(s, strip_size, slab_size);
+            (chunk * CHUNK_STEP + (ROW_MAJOR ? lane / 8 * pitch + lane % 8 * 16 : lane * 16));
+    UNROLL
+    for (u32 s = 0; s < SLABS; ++s) slab_offset[s] = slabs.offset(s, strip_size, slab_size);
     // The shuffle changes nothing, but hides the uniform part of the address from ptxas 13.0, which otherwise can
     // encode a cp.async with a cache hint as an illegal instruction.
     ring = shared_address(ring_offset) + lane * 16;
@@ -81,11 +91,14 @@ struct WeightStream {
   }
 
   DEVICE void next() {
-    UNROLL for (u32 p = 0; p < SLAB_PIECES; ++p)
-      UNROLL for (u32 s = 0; s < SLABS; ++s) {
-        const u32 swizzled = ROWS ? to ^ (lane / 8 + p % 2 * 4) * 16 : to;
+    UNROLL
+    for (u32 p = 0; p < SLAB_PIECES; ++p) {
+      UNROLL
+      for (u32 s = 0; s < SLABS; ++s) {
+        const u32 swizzled = ROW_MAJOR ? to ^ (lane / 8 + p % 2 * 4) * 16 : to;
         copy_evict_first(swizzled + (s * SLAB_PIECES + p) * PIECE, codes + slab_offset[s] + p * piece_step);
       }
+    }
     codes += TEAMS * CHUNK_STEP;
     scales.next(to, lane);
     zeros.next(to, lane);
@@ -109,7 +122,8 @@ struct ActivationStream {
   }
 
   DEVICE void next(u32 slot) {
-    UNROLL for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N) {
+    UNROLL
+    for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N) {
       const u32 at = (to ^ (first_row + row) % X_PERIOD * 16) + slot * X_SLOT + row * X_PITCH;
       if (row < rows_left) copy_or_zero(at, from + u64(row) * row_bytes, columns_left > 0);
     }

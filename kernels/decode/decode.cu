@@ -6,6 +6,7 @@
 #include "decode/multiply.cuh"
 #include "decode/reduce.cuh"
 #include "gemm/epilogue.cuh"
+#include "ptx/pdl.cuh"
 
 struct Arguments {
   const u8 *x, *codes, *scales, *zeros;
@@ -17,48 +18,54 @@ struct Arguments {
 
 // The four results of one quad. Their inputs are loaded before the main loop, which hides the latency.
 struct Results {
-  static constexpr u32 ROWS = MAX_ROWS > 1 ? 2 : 1;
+  static constexpr u32 QUAD_ROWS = MAX_ROWS > 1 ? 2 : 1;
   ColumnInputs columns[2];
-  u16 residuals[2][ROWS];
+  u16 residuals[2][QUAD_ROWS];
 
   DEVICE static uint2 corner(u32 first_slab, u32 quad) {
     const u32 fragment = quad / (8 * QUAD_COLUMNS);
-    return {fragment % M_TILES * 8 + quad % QUAD_COLUMNS * 2, (first_slab + fragment / M_TILES) * 16 + quad / QUAD_COLUMNS % 8};
+    return {fragment % M_TILES * 8 + quad % QUAD_COLUMNS * 2,
+            (first_slab + fragment / M_TILES) * 16 + quad / QUAD_COLUMNS % 8};
   }
 
   DEVICE void load(const Arguments& args, uint2 corner) {
-    UNROLL for (u32 c = 0; c < 2; ++c) {
+    UNROLL
+    for (u32 c = 0; c < 2; ++c) {
       const u32 column = corner.y + 8 * c;
       columns[c].load(args.pointers, args.options, column, column < args.n);
-      UNROLL for (u32 r = 0; r < ROWS; ++r)
-        residuals[c][r] = load_residual(args.pointers, args.options, corner.x + r, column, corner.x + r < args.m && column < args.n);
+      UNROLL
+      for (u32 r = 0; r < QUAD_ROWS; ++r)
+        residuals[c][r] =
+            load_residual(args.pointers, args.options, corner.x + r, column, corner.x + r < args.m && column < args.n);
     }
   }
 
   DEVICE void store(const Arguments& args, uint2 corner, float4 sum) const {
     float values[2][2] = {{sum.x, sum.y}, {sum.z, sum.w}};
     const auto each = [&](auto change) {
-      UNROLL for (u32 c = 0; c < 2; ++c)
-        UNROLL for (u32 r = 0; r < ROWS; ++r) change(values[c][r], c, r);
+      UNROLL
+      for (u32 c = 0; c < 2; ++c) {
+        UNROLL
+        for (u32 r = 0; r < QUAD_ROWS; ++r) change(values[c][r], c, r);
+      }
     };
     each([&](float& value, u32 c, u32) {
       value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
     });
-    with_activation(args.options.activation, [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
+    with_activation(args.options.activation,
+                    [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
     each([&](float value, u32 c, u32 r) {
       const u32 row = corner.x + r, column = corner.y + 8 * c;
-      if (row < args.m && column < args.n) store_result(args.pointers, args.options, row, column, value, residuals[c][r]);
+      if (row < args.m && column < args.n)
+        store_result(args.pointers, args.options, row, column, value, residuals[c][r]);
     });
   }
 };
 
 DEVICE u32 first_slab_of(u32 block) { return block / SPLIT * WARPS_N * SLABS; }
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-#if SPLIT > 1
-__cluster_dims__(SPLIT)
-#endif
-decode(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPLIT
+    decode(const __grid_constant__ Arguments args) {
   // The broadcast tells the compiler that all that follows from the warp's index is uniform.
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   __builtin_assume(warp < THREADS / 32);
@@ -71,21 +78,30 @@ decode(const __grid_constant__ Arguments args) {
   // Only the weight is read ahead of the wait: the host has seen its writers finish.
   const Slabs slabs(first_slab_of(blockIdx.x) + member * SLABS, args.n);
   WeightStream weights(args.codes, args.scales, args.zeros, slabs, chunks, first_chunk, w_ring, lane);
-  UNROLL for (u32 turn = 0; turn < EARLY; ++turn) if (turn < turns) weights.next();
+  UNROLL
+  for (u32 turn = 0; turn < EARLY; ++turn)
+    if (turn < turns) weights.next();
   Operands operands;
   operands.lane = lane;
   operands.aim_at_x(x_ring, args.m);
-  if (ZERO_POINTS && !GROUP)
-    UNROLL for (u32 s = 0; s < SLABS; ++s)
-      operands.row_zeros[s] = reinterpret_cast<const u16*>(args.zeros)[min(slabs.first + s, slabs.count - 1) * 8 + lane / 4];
+  if (ZERO_POINTS && !GROUP) {
+    UNROLL
+    for (u32 s = 0; s < SLABS; ++s)
+      operands.row_zeros[s] =
+          reinterpret_cast<const u16*>(args.zeros)[min(slabs.first + s, slabs.count - 1) * 8 + lane / 4];
+  }
   open_inbox(rank);
   ActivationStream activations(args.x, args.m, args.k, args.x_row_bytes, first_chunk, x_ring, member * 32 + lane);
   // Or ptxas reads slow special registers for these again in the last steps, which the next kernel is waiting for.
   const u32 base = __shfl_sync(~0u, shared_address(0), 0), block = __shfl_sync(~0u, blockIdx.x, 0);
 
-  if (!PORTABLE) wait_for_previous_kernel(), release_next_kernel();
+  if (!PORTABLE) {
+    wait_for_previous_kernel();
+    release_next_kernel();
+  }
   // Copies finish in order, so all EARLY chunks must arrive before the first multiplication.
-  UNROLL for (u32 turn = 0; turn < DEPTH; ++turn) {
+  UNROLL
+  for (u32 turn = 0; turn < DEPTH; ++turn) {
     if (turn < turns) {
       activations.next(turn);
       if (turn >= EARLY) weights.next();
@@ -94,7 +110,8 @@ decode(const __grid_constant__ Arguments args) {
   }
   Results results[OWNER_ROUNDS];
   const auto each_owned = [&](auto work) {
-    UNROLL for (u32 round = 0; round < OWNER_ROUNDS; ++round)
+    UNROLL
+    for (u32 round = 0; round < OWNER_ROUNDS; ++round)
       if (const u32 i = round * THREADS + threadIdx.x; i < owned_quads(block % SPLIT))
         work(results[round], Results::corner(first_slab_of(block), block % SPLIT * OWNED_QUADS + i), i);
   };
@@ -102,7 +119,8 @@ decode(const __grid_constant__ Arguments args) {
 
   Sums sums = {};
   u32 slot = 0, free_slot = DEPTH;
-  _Pragma("unroll 1") for (u32 turn = 0; turn < turns; ++turn) {
+  NO_UNROLL
+  for (u32 turn = 0; turn < turns; ++turn) {
     wait_for_oldest_chunk(team);
     if (turn + DEPTH < turns) {
       activations.next(free_slot);

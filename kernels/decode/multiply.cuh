@@ -4,7 +4,8 @@
 #include "gemm/fragments.cuh"
 
 DEVICE void mma(float* c, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_HALF "." PTX_HALF ".f32 "
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_HALF "." PTX_HALF
+      ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
@@ -12,12 +13,13 @@ DEVICE void mma(float* c, const u32* a, const u32* b) {
 
 // Reads one warp's operands from the rings.
 struct Operands {
-  static constexpr bool ROWS = CODE_BITS == 8;
+  static constexpr bool ROW_MAJOR = CODE_BITS == 8;
   u32 x_rows[M_TILES], row_zeros[SLABS], lane;
 
   // Rows past M repeat the last one, so that nothing uninitialised is read.
   DEVICE void aim_at_x(u32 x_ring, u32 m) {
-    UNROLL for (u32 t = 0; t < M_TILES; ++t) {
+    UNROLL
+    for (u32 t = 0; t < M_TILES; ++t) {
       const u32 row = min(t * 8 + lane % X_PERIOD, m - 1);
       x_rows[t] = x_ring + row * X_PITCH + (lane / 8 ^ row % X_PERIOD) * 16;
     }
@@ -32,10 +34,10 @@ struct Operands {
   // Refills `words` when a step needs it: four steps of 4-bit codes, or two of 8-bit.
   DEVICE void load_codes(u32* words, u32 s, u32 w_slot, u32 step) const {
     const u32 slab = s * SLAB_PIECES * PIECE;
-    if (ROWS && step % 2 == 0) {
+    if (ROW_MAJOR && step % 2 == 0) {
       const u32 swizzled = lane % 16 * CHUNK + (lane / 16 ^ lane % 8) * 16;
       load_matrices(words, shared_address(w_slot) + (swizzled ^ step * 16) + slab);
-    } else if (!ROWS && step % 4 == 0) {
+    } else if (!ROW_MAJOR && step % 4 == 0) {
       const uint4 four = shared_at<uint4>(w_slot + slab + step / 4 * PIECE + lane * 16);
       words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
@@ -46,29 +48,45 @@ struct Operands {
 DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32 x_slot) {
   u32 words[SLABS][4], b[M_TILES][4];
   const u32 row = operands.lane / 4;
-  UNROLL for (u32 group = 0; group < CHUNK / SPAN; ++group) {
+  UNROLL
+  for (u32 group = 0; group < CHUNK / SPAN; ++group) {
     Sums unscaled = {};
     u32 minus_zero[SLABS][2];
-    UNROLL for (u32 s = 0; s < SLABS; ++s) {
+    UNROLL
+    for (u32 s = 0; s < SLABS; ++s) {
       const u32 at = w_slot + ZEROS_AT + (s * GROUPS + group) * 16 + row * 2;
       const u32 zeros = !ZERO_POINTS ? 0 : GROUP ? shared_at<u16>(at) : operands.row_zeros[s];
-      UNROLL for (u32 half = 0; half < 2; ++half) minus_zero[s][half] = Code::minus_zero(zeros, half);
+      UNROLL
+      for (u32 half = 0; half < 2; ++half) minus_zero[s][half] = Code::minus_zero(zeros, half);
     }
-    UNROLL for (u32 step = group * SPAN / 16; step < (group + 1) * SPAN / 16; ++step) {
-      if (step % 2 == 0) UNROLL for (u32 t = 0; t < M_TILES; ++t) operands.load_x(b[t], t, x_slot, step);
-      UNROLL for (u32 s = 0; s < SLABS; ++s) {
+    UNROLL
+    for (u32 step = group * SPAN / 16; step < (group + 1) * SPAN / 16; ++step) {
+      if (step % 2 == 0) {
+        UNROLL
+        for (u32 t = 0; t < M_TILES; ++t) operands.load_x(b[t], t, x_slot, step);
+      }
+      UNROLL
+      for (u32 s = 0; s < SLABS; ++s) {
         operands.load_codes(words[s], s, w_slot, step);
         u32 a[4];
-        UNROLL for (u32 i = 0; i < 4; ++i)
+        UNROLL
+        for (u32 i = 0; i < 4; ++i)
           a[i] = Code::pair(words[s][CODE_BITS == 4 ? step % 4 : step % 2 * 2 + i % 2], i, minus_zero[s][i % 2]);
-        UNROLL for (u32 t = 0; t < M_TILES; ++t) mma(GROUP ? unscaled[s][t] : sums[s][t], a, b[t] + step % 2 * 2);
+        UNROLL
+        for (u32 t = 0; t < M_TILES; ++t) mma(GROUP ? unscaled[s][t] : sums[s][t], a, b[t] + step % 2 * 2);
       }
     }
-    if (GROUP)
-      UNROLL for (u32 s = 0; s < SLABS; ++s) {
-        const float2 scale = scale_pair(shared + w_slot + SCALES_AT + (s * GROUPS + group) * SCALE_RECORD + row * SCALE_RECORD / 8);
-        UNROLL for (u32 t = 0; t < M_TILES; ++t)
-          UNROLL for (u32 i = 0; i < 4; ++i) sums[s][t][i] += unscaled[s][t][i] * (i < 2 ? scale.x : scale.y);
+    if (GROUP) {
+      UNROLL
+      for (u32 s = 0; s < SLABS; ++s) {
+        const float2 scale =
+            scale_pair(shared + w_slot + SCALES_AT + (s * GROUPS + group) * SCALE_RECORD + row * SCALE_RECORD / 8);
+        UNROLL
+        for (u32 t = 0; t < M_TILES; ++t) {
+          UNROLL
+          for (u32 i = 0; i < 4; ++i) sums[s][t][i] += unscaled[s][t][i] * (i < 2 ? scale.x : scale.y);
+        }
       }
+    }
   }
 }

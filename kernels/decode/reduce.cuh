@@ -4,16 +4,19 @@
 // others push their sums to its inbox. A barrier that counts bytes tells the owner when all have come.
 // `base` is the address of the block's shared memory.
 #pragma once
-#include "ptx/barriers.cuh"
 #include "decode/tiling.cuh"
+#include "ptx/barriers.cuh"
 
 constexpr u32 OWNER_ROUNDS = ceil_div(OWNED_QUADS, THREADS);
 
-DEVICE u32 owned_quads(u32 rank) { return min(BLOCK_QUADS, (rank + 1) * OWNED_QUADS) - min(BLOCK_QUADS, rank * OWNED_QUADS); }
+DEVICE u32 owned_quads(u32 rank) {
+  return min(BLOCK_QUADS, (rank + 1) * OWNED_QUADS) - min(BLOCK_QUADS, rank * OWNED_QUADS);
+}
 
 template <u32 COUNT> DEVICE float4 add_quads(u32 address, u32 stride) {
   float4 sum = at_address<float4>(address);
-  UNROLL for (u32 i = 1; i < COUNT; ++i) {
+  UNROLL
+  for (u32 i = 1; i < COUNT; ++i) {
     const float4 quad = at_address<float4>(address + i * stride);
     sum = {sum.x + quad.x, sum.y + quad.y, sum.z + quad.z, sum.w + quad.w};
   }
@@ -39,21 +42,26 @@ DEVICE void open_inbox(u32 rank) {
 // Each warp leaves its sums in its own, now idle, ring, so that one block barrier is enough.
 DEVICE void share_sums(const Sums& sums, u32 base, u32 rank, u32 w_ring, u32 lane) {
   __syncwarp();
-  if (lane % 4 < QUAD_COLUMNS)
-    UNROLL for (u32 fragment = 0; fragment < SLABS * M_TILES; ++fragment) {
+  if (lane % 4 < QUAD_COLUMNS) {
+    UNROLL
+    for (u32 fragment = 0; fragment < SLABS * M_TILES; ++fragment) {
       const float* s = sums[fragment / M_TILES][fragment % M_TILES];
-      at_address<float4>(base + w_ring + ((fragment * 8 + lane / 4) * QUAD_COLUMNS + lane % 4) * 16) = {s[0], s[1], s[2], s[3]};
+      at_address<float4>(base + w_ring + ((fragment * 8 + lane / 4) * QUAD_COLUMNS + lane % 4) * 16) = {s[0], s[1],
+                                                                                                        s[2], s[3]};
     }
+  }
   if constexpr (SPLIT > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // all inboxes are open
   __syncthreads();
 
-  if constexpr (SPLIT > 1)
-    UNROLL for (u32 round = 0; round < ceil_div(BLOCK_QUADS, THREADS); ++round) {
+  if constexpr (SPLIT > 1) {
+    UNROLL
+    for (u32 round = 0; round < ceil_div(BLOCK_QUADS, THREADS); ++round) {
       const u32 quad = round * THREADS + threadIdx.x;
       if (quad >= BLOCK_QUADS) break;
       const u32 place = INBOX_AT + (rank * OWNED_QUADS + quad % OWNED_QUADS) * 16;
       push_to_block(quad / OWNED_QUADS, base + place, block_sum(base, quad), base + BARRIER_AT);
     }
+  }
 }
 
 // The whole sum of this block's i-th quad.

@@ -7,11 +7,11 @@
 //   DEPTH         chunks in flight for each warp
 //   EARLY         how many of those are requested before the previous kernel has finished
 //   MIN_BLOCKS    that must fit one multiprocessor, which caps the registers
-//   PORTABLE      1 does without clusters and dependent launch
-//   SHARED_BYTES  as pycublaslt/routes/decode_tilings.py works them out
+//   PORTABLE      1 does without clusters and PDL
+//   SHARED_BYTES  as pycublaslt/routes/decode/tilings.py works them out
 #pragma once
-#include "weights/packed_weight.cuh"
 #include "common/shared_memory.cuh"
+#include "weights/packed_weight.cuh"
 
 constexpr u32 THREADS = TEAMS * WARPS_N * 32;
 constexpr u32 M_TILES = ceil_div(MAX_ROWS, 8);
@@ -47,6 +47,6 @@ static_assert(BARRIER_AT + 8 == SHARED_BYTES, "the host and the kernel must agre
 static_assert(EARLY <= DEPTH, "early chunks are part of the first fill");
 static_assert(WARP_QUADS * 16 <= W_RING, "partial sums reuse the warp's ring");
 static_assert(WARPS_N == 1 || TEAMS < 16, "each team needs a named barrier");
-static_assert(PORTABLE ? SPLIT == 1 : __CUDA_ARCH__ >= 900, "clusters and dependent launch need sm_90");
+static_assert(PORTABLE ? SPLIT == 1 : __CUDA_ARCH__ >= 900, "clusters and PDL need sm_90");
 
 using Sums = float[SLABS][M_TILES][4];

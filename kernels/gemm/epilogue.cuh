@@ -3,7 +3,7 @@
 #pragma once
 #include "common/activations.cuh"
 
-enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/packed.py
+enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/own_kernels.py
 
 struct EpiloguePointers {
   const float* factors;
@@ -39,8 +39,8 @@ DEVICE u16 load_residual(const EpiloguePointers& at, const EpilogueOptions& opti
   return exists && at.residual ? at.residual[u64(row) * options.residual_pitch + column] : 0;
 }
 
-DEVICE void store_result(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column, float activated,
-                         u16 residual) {
+DEVICE void store_result(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column,
+                         float activated, u16 residual) {
   RESULT_T addend;
   memcpy(&addend, &residual, sizeof(addend));
   const u64 index = u64(row) * options.out_pitch + column;

@@ -12,8 +12,8 @@ static_assert(!FP8 || FP16, "weights pass through float16 on their way to E4M3")
 
 // The bfloat16 with bits b <= 255 is b * 2^-133, so a masked code is a number already, and one FMA gives
 // (code - 8) * scale. The slope would overflow without a factor of 2^-8.
-constexpr bool ONE_FMA = SCALES_WEIGHTS && Code::IS_INTEGER && CODE_BITS == 4 && !FP16 && same<SCALE_T, __nv_bfloat16> &&
-                         !ZERO_POINTS && !FACTORS;
+constexpr bool ONE_FMA = SCALES_WEIGHTS && Code::IS_INTEGER && CODE_BITS == 4 && !FP16 &&
+                         same<SCALE_T, __nv_bfloat16> && !ZERO_POINTS && !FACTORS;
 // Rounding a wider scale to bfloat16 would double the error, so it is applied in two parts.
 constexpr bool TWO_PARTS = !FP16 && (same<SCALE_T, float> || same<SCALE_T, __half>);
 // Float16 has too short a range for the group's scale alone, so the row's factor goes in too; for E4M3, over its unit.
@@ -44,7 +44,8 @@ DEVICE u32 to_pair(float2 values) {
 DEVICE u32 to_e4m3(u32 first_pair, u32 second_pair) {
   u32 bytes;
   asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; mov.b32 %0, {l, h};}"
-      : "=r"(bytes) : "r"(first_pair), "r"(second_pair));
+      : "=r"(bytes)
+      : "r"(first_pair), "r"(second_pair));
   return bytes;
 }
 
@@ -55,12 +56,15 @@ struct Group {
 
   DEVICE void load(const u8* scales, const u8* zero_points, float2 row_factors) {
     const u32 two_zeros = ZERO_POINTS ? *reinterpret_cast<const u16*>(zero_points) : Code::FIXED_ZERO * 0x101;
-    UNROLL for (u32 half = 0; half < 2; ++half)
-      zeros[half] = FP8 && !SCALES_WEIGHTS ? __byte_perm(two_zeros, 0, half * 0x1111) : Code::minus_zero(two_zeros, half);
+    UNROLL
+    for (u32 half = 0; half < 2; ++half)
+      zeros[half] =
+          FP8 && !SCALES_WEIGHTS ? __byte_perm(two_zeros, 0, half * 0x1111) : Code::minus_zero(two_zeros, half);
     if (!SCALES_WEIGHTS) return;
     if (ONE_FMA) {
       const u32 pair = *reinterpret_cast<const u32*>(scales);
-      slopes = mul_pair(pair, power_pair(125) & 0xffff | power_pair(121) << 16);  // an upper nibble reads 16 times its code
+      slopes =
+          mul_pair(pair, power_pair(125) & 0xffff | power_pair(121) << 16);  // an upper nibble reads 16 times its code
       offsets = mul_pair(pair, SIGNS | power_pair(-5));
       return;
     }
@@ -68,7 +72,8 @@ struct Group {
     if (INCLUDES_FACTOR) wide = {wide.x * row_factors.x, wide.y * row_factors.y};
     if (GAIN_IN_SCALE != 1) wide = {wide.x * GAIN_IN_SCALE, wide.y * GAIN_IN_SCALE};
     slopes = to_pair(wide);
-    if (TWO_PARTS) offsets = to_pair({wide.x - __uint_as_float(slopes << 16), wide.y - __uint_as_float(slopes & 0xffff0000)});
+    if (TWO_PARTS)
+      offsets = to_pair({wide.x - __uint_as_float(slopes << 16), wide.y - __uint_as_float(slopes & 0xffff0000)});
   }
 
   // Register i of a slice in 16 bits, from its word of 4-bit codes, or from that row's word of 8-bit ones.
@@ -78,7 +83,8 @@ struct Group {
     u32 exact = Code::pair(word, i, zeros[half]);
     if (!SCALES_WEIGHTS) return exact;
     if (Code::GAIN_BEFORE_SCALE) exact = mul_pair(exact, power_pair(Code::GAIN_BEFORE_SCALE));
-    return TWO_PARTS ? fma_pair(exact, both(slopes, half), mul_pair(exact, both(offsets, half))) : mul_pair(exact, both(slopes, half));
+    return TWO_PARTS ? fma_pair(exact, both(slopes, half), mul_pair(exact, both(offsets, half)))
+                     : mul_pair(exact, both(slopes, half));
   }
 
   // One row's four codes of a slice in E4M3, in the interleaved order.

@@ -1,15 +1,17 @@
-// The prefill kernel's last warpgroup. One thread, the producer, fills the ring. The other three warps are clerks, who
-// fetch each tile's epilogue inputs and store its results while the consumers multiply.
+// The prefill kernel's last warpgroup. One thread, the producer, fills the ring. The other three warps are the epilogue
+// warps, which fetch each tile's epilogue inputs and store its results while the consumers multiply.
 #pragma once
-#include "prefill/tiling.cuh"
 #include "gemm/scaled_fragments.cuh"
+#include "prefill/tiling.cuh"
+#include "ptx/pdl.cuh"
 
 DEVICE void load_strip(const Arguments& args, const Maps& maps, const Ring& ring, u32 warpgroup, u32 strip, u32 stage) {
   const u32 to = ring.codes(warpgroup), index = strip * args.chunks * (CHUNK / STAGE_K) + stage;
   if (CODE_BITS == 8) load_box(to, maps.codes, strip * STRIP, stage * STAGE_K, ring.full());
   else load_bytes(to, args.codes + u64(index) * CODE_BYTES, CODE_BYTES, ring.full());
   const u64 record = !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
-  if (GROUP) load_bytes(ring.scales(warpgroup), args.scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, ring.full());
+  if (GROUP)
+    load_bytes(ring.scales(warpgroup), args.scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, ring.full());
   if (ZERO_POINTS) load_bytes(ring.zeros(warpgroup), args.zeros + record * STRIP, ZERO_BYTES, ring.full());
 }
 
@@ -21,33 +23,43 @@ DEVICE void produce(const Arguments& args, const Maps& maps, Work work) {
     for (u32 stage = work.first_stage; stage < work.last_stage; ++stage, ring.advance(), first = false) {
       barrier_wait(ring.empty(), ring.parity ^ 1);  // passes at once on the first lap
       barrier_expect(ring.full(), X_BOXES * rows * ROW_BYTES + work.strips * (CODE_BYTES + SCALE_BYTES + ZERO_BYTES));
-      UNROLL for (u32 i = 0; i < WARPGROUPS; ++i) if (i < work.strips) load_strip(args, maps, ring, i, work.strip + i, stage);
+      UNROLL
+      for (u32 i = 0; i < WARPGROUPS; ++i)
+        if (i < work.strips) load_strip(args, maps, ring, i, work.strip + i, stage);
       // Only the weight is read ahead of the wait: the host has seen its writers finish.
-      if (first) wait_for_previous_kernel(), release_next_kernel();
-      UNROLL for (u32 i = 0; i < X_BOXES; ++i)
+      if (first) {
+        wait_for_previous_kernel();
+        release_next_kernel();
+      }
+      UNROLL
+      for (u32 i = 0; i < X_BOXES; ++i)
         load_box(ring.x() + i * X_BOX_BYTES, x, work.row, stage * STAGE_K + i * 4 * STEP_K, ring.full());
     }
   }
 }
 
-DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 clerk) {
-  constexpr u32 ROUNDS = ceil_div(WARPGROUPS * STRIP, CLERKS);
+DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread) {
+  constexpr u32 ROUNDS = ceil_div(WARPGROUPS * STRIP, EPILOGUE_THREADS);
   ColumnInputs inputs[ROUNDS];
-  UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
-    const u32 column = work.strip * STRIP + round * CLERKS + clerk;
+  UNROLL
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 column = work.strip * STRIP + round * EPILOGUE_THREADS + thread;
     inputs[round].load(args.pointers, args.options, column, column < args.n);
     if (INCLUDES_FACTOR) inputs[round].factor = FP8 && column < args.n ? args.units[column] : 1;
   }
-  UNROLL for (u32 round = 0; round < ROUNDS; ++round)
-    if (const u32 i = round * CLERKS + clerk; i < WARPGROUPS * STRIP)
-      shared_at<float2>(COLUMNS_AT + i * 8) = {WEIGHT_GAIN * inputs[round].factor * float(args.alpha), inputs[round].wide_bias(args.options)};
+  UNROLL
+  for (u32 round = 0; round < ROUNDS; ++round)
+    if (const u32 i = round * EPILOGUE_THREADS + thread; i < WARPGROUPS * STRIP)
+      shared_at<float2>(COLUMNS_AT + i * 8) = {WEIGHT_GAIN * inputs[round].factor * float(args.alpha),
+                                               inputs[round].wide_bias(args.options)};
 }
 
 // It lands where the results will replace it.
 DEVICE void fetch_residual(const Arguments& args, const Maps& maps, const Work& work) {
   const u32 boxes = args.staged && args.pointers.residual ? work.strips : 0;
   barrier_expect(inputs_ready(), boxes * OUT_BYTES);
-  for (u32 i = 0; i < boxes; ++i) load_box(shared_address(i * OUT_BYTES), maps.residual, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
+  for (u32 i = 0; i < boxes; ++i)
+    load_box(shared_address(i * OUT_BYTES), maps.residual, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
 }
 
 // The consumers touch global memory only after `inputs_ready`, and so after this wait.
@@ -56,15 +68,17 @@ DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, 
   if (copies && args.staged) prefetch_map(maps.out);
   wait_for_previous_kernel();
   for (u32 parity = 0; work.remains(args); work.advance(args), parity ^= 1) {
-    const u32 clerk = warp * 32 + threadIdx.x % 32, row = work.owned_row() + 8 * clerk;
-    if (FP8 && args.x_scales && 8 * clerk < OWNED_ROWS && row < args.m) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.x_scales + row));
-    lay_out_columns(args, work, clerk);
+    const u32 thread = warp * 32 + threadIdx.x % 32, row = work.owned_row() + 8 * thread;
+    if (FP8 && args.x_scales && 8 * thread < OWNED_ROWS && row < args.m)
+      asm volatile("prefetch.global.L1 [%0];" : : "l"(args.x_scales + row));
+    lay_out_columns(args, work, thread);
     __syncwarp();
     if (copies) fetch_residual(args, maps, work);
     if (warp) barrier_arrive_warp(inputs_ready());
     barrier_wait(results_ready(), parity);
     if (copies && args.staged) {
-      for (u32 i = 0; i < work.strips; ++i) store_box(maps.out, work.owned_row(), (work.strip + i) * STRIP, shared_address(i * OUT_BYTES));
+      for (u32 i = 0; i < work.strips; ++i)
+        store_box(maps.out, work.owned_row(), (work.strip + i) * STRIP, shared_address(i * OUT_BYTES));
       wait_until_boxes_are_read();
     }
   }

@@ -1,7 +1,7 @@
 // The prefill kernel's arithmetic. The tensor cores form the transpose: a strip of the weight is A, and x is B.
 #pragma once
-#include "prefill/tiling.cuh"
 #include "gemm/scaled_fragments.cuh"
+#include "prefill/tiling.cuh"
 #include "ptx/wgmma.cuh"
 
 constexpr u32 BATCH = 2;  // steps that are converted together, while the batch before them multiplies
@@ -21,22 +21,28 @@ struct StripReader {
   DEVICE StripReader(const Ring& ring, u32 warpgroup, float2 row_factors) : row_factors(row_factors) {
     const u32 thread = threadIdx.x % 128, row = thread / 32 * 16 + thread % 16;
     const u32 swizzle = STAGE_K == 128 ? row % 8 : row / 2 % 4;
-    codes_at = ring.codes(warpgroup) + (CODE_BITS == 4 ? thread * 16 : row * STAGE_K + (thread / 16 % 2 ^ swizzle) * 16);
+    codes_at =
+        ring.codes(warpgroup) + (CODE_BITS == 4 ? thread * 16 : row * STAGE_K + (thread / 16 % 2 ^ swizzle) * 16);
     scales_at = ring.scales(warpgroup) + thread / 4 * 2 * sizeof(SCALE_T);
     zeros_at = ring.zeros(warpgroup) + thread / 4 * 2;
   }
 
   DEVICE void load_codes(u32 first_slice, u32 slices) {
-    UNROLL for (u32 slice = first_slice; slice < first_slice + slices; slice += 16 / CODE_BITS)
-      if (CODE_BITS == 4) *reinterpret_cast<uint4*>(words + slice) = *reinterpret_cast<const uint4*>(shared_pointer(codes_at + slice * 512));
+    UNROLL
+    for (u32 slice = first_slice; slice < first_slice + slices; slice += 16 / CODE_BITS)
+      if (CODE_BITS == 4)
+        *reinterpret_cast<uint4*>(words + slice) =
+            *reinterpret_cast<const uint4*>(shared_pointer(codes_at + slice * 512));
       else load_matrices(words + 2 * slice, codes_at ^ slice * 16);
   }
 
   DEVICE void convert(u32 step, u32 (&a)[4]) {
-    UNROLL for (u32 i = 0; i < 4; ++i) {
+    UNROLL
+    for (u32 i = 0; i < 4; ++i) {
       const u32 slice = step * STEP_SLICES + i / 2 * FP8, record = slice / (SLICES / RECORDS);
       if (slice % (SLICES / RECORDS) == 0 && (FP8 ? i % 2 : i) == 0)
-        group.load(shared_pointer(scales_at) + record * STRIP * sizeof(SCALE_T), shared_pointer(zeros_at) + record * STRIP, row_factors);
+        group.load(shared_pointer(scales_at) + record * STRIP * sizeof(SCALE_T),
+                   shared_pointer(zeros_at) + record * STRIP, row_factors);
       const u32 word = words[CODE_BITS == 4 ? slice : 2 * slice + i % 2];
       a[i] = FP8 ? group.quad(word, i % 2) : group.pair(word, i);
       asm volatile("" : "+r"(a[i]));  // or the conversion may sink to between two wgmmas, which serialises them
@@ -47,19 +53,23 @@ struct StripReader {
 // What a group's scales are multiplied by, for the thread's two rows.
 DEVICE float2 row_factors_of(const Arguments& args, u32 strip) {
   float factors[2] = {1, 1};
-  if (INCLUDES_FACTOR)
-    UNROLL for (u32 half = 0; half < 2; ++half) {
+  if (INCLUDES_FACTOR) {
+    UNROLL
+    for (u32 half = 0; half < 2; ++half) {
       const u32 row = strip * STRIP + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
       if (FACTORS) factors[half] = args.pointers.factors[row];
       if (FP8) factors[half] = __fdividef(factors[half], args.units[row]);
     }
+  }
   return {factors[0], factors[1]};
 }
 
 // FP8 tensor cores keep about 14 bits of a sum, so each stage's is added to the total by ordinary instructions.
 DEVICE void promote(Sums& total, Sums& partial, float2 scales) {
   wgmma_wait_for(partial);
-  UNROLL for (u32 i = 0; i < TILE_M / 2; ++i) total[i] += SCALES_SUMS ? partial[i] * (i / 2 % 2 ? scales.y : scales.x) : partial[i];
+  UNROLL
+  for (u32 i = 0; i < TILE_M / 2; ++i)
+    total[i] += SCALES_SUMS ? partial[i] * (i / 2 % 2 ? scales.y : scales.x) : partial[i];
   pin(total);
 }
 
@@ -67,26 +77,33 @@ DEVICE void multiply(Sums& total, const Arguments& args, const Work& work, Ring&
   const float2 row_factors = row_factors_of(args, work.strip + warpgroup);
   Sums partial = {};
   Sums& sums = PROMOTE ? partial : total;
-  if (PROMOTE) UNROLL for (float& sum : total) sum = 0;
+  if (PROMOTE) {
+    UNROLL
+    for (float& sum : total) sum = 0;
+  }
   float2 scales = {};
   u32 previous_slot = 0;
-  _Pragma("unroll 1") for (u32 stage = work.first_stage; stage < work.last_stage; ++stage, ring.advance()) {
+  NO_UNROLL
+  for (u32 stage = work.first_stage; stage < work.last_stage; ++stage, ring.advance()) {
     const bool follows = stage > work.first_stage;
     barrier_wait(ring.full(), ring.parity);
     StripReader strip(ring, warpgroup, row_factors);
     if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
     __syncwarp();  // one lane releases the previous slot for all
-    UNROLL for (u32 first = 0; first < STEPS; first += BATCH) {
+    UNROLL
+    for (u32 first = 0; first < STEPS; first += BATCH) {
       u32 a[BATCH][4];
       if (CODES_ARE_OPERANDS) strip.load_codes(first * STEP_SLICES, BATCH * STEP_SLICES);
-      UNROLL for (u32 i = 0; i < BATCH; ++i) strip.convert(first + i, a[i]);
+      UNROLL
+      for (u32 i = 0; i < BATCH; ++i) strip.convert(first + i, a[i]);
       if (PROMOTE && first == 0) {
         wgmma_fence();  // or ptxas moves the conversion past the wait, where the tensor cores idle
         promote(total, partial, scales);
         if (SCALES_SUMS) scales = scale_pair(shared_pointer(strip.scales_at));
       }
       wgmma_fence();
-      UNROLL for (u32 step = first; step < first + BATCH; ++step) {
+      UNROLL
+      for (u32 step = first; step < first + BATCH; ++step) {
         const u64 x = swizzled_rows_at(ring.x()) + (step / 4 * X_BOX_BYTES + step % 4 * 32) / 16;
         wgmma<TILE_M>(sums, a[step - first], x, step > 0 || (follows && !PROMOTE));
       }

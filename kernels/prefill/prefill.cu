@@ -14,7 +14,7 @@ constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 * (1 + PROMOTE) + 
 
 // Every thread calls both. After the first, this block's barriers exist, and after the second, the other blocks' too.
 DEVICE void meet_block() {
-  asm volatile("barrier.sync 0, %0;" ::"n"(THREADS) : "memory");
+  asm volatile("barrier.sync 0, %0;" : : "n"(THREADS) : "memory");
   if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
@@ -38,7 +38,7 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       activate_all(sums, args, work, warpgroup);
       if (args.staged) stage_results(sums, args, warpgroup);
       else store_directly(sums, args, work, warpgroup);
-      hand_to_copy_engine();
+      fence_before_tma();
     } else {
       sit_out(work, ring);
       barrier_wait(inputs_ready(), parity);
@@ -48,11 +48,8 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-#if SPLIT > 1
-__cluster_dims__(SPLIT)
-#endif
-prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_OF_SPLIT
+    prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;  // the broadcast makes them uniform
   Work work(args);
   if (warpgroup == WARPGROUPS) {
@@ -63,7 +60,7 @@ prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps map
     work.locate(args);
     asm volatile("" : "+r"(work.row), "+r"(work.strip));  // keeps the divisions here, beside the barriers' set-up
     meet_block();
-    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT_REGISTERS));
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(KEPT_REGISTERS));
     if (warp % 4) serve_epilogues(args, maps, work, warp % 4 - 1);
     else if (elect()) produce(args, maps, work);
     __syncwarp();
@@ -72,7 +69,7 @@ prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps map
     if (warp == 0 && elect()) init_barriers();
     __syncwarp();
     meet_block();
-    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(CONSUMER_REGISTERS));
     meet_cluster();
     consume(args, work, warpgroup);
   }

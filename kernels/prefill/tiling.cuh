@@ -4,13 +4,13 @@
 // of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Further settings:
 //   STAGE_K       columns in a slot of the ring, 64 or 128
 //   STAGES        slots
-//   SHARED_BYTES  as pycublaslt/routes/prefill_tilings.py works them out
+//   SHARED_BYTES  as pycublaslt/routes/prefill/tilings.py works them out
 #pragma once
+#include "common/shared_memory.cuh"
+#include "gemm/epilogue.cuh"
 #include "ptx/barriers.cuh"
 #include "ptx/tma.cuh"
-#include "gemm/epilogue.cuh"
 #include "weights/packed_weight.cuh"
-#include "common/shared_memory.cuh"
 
 struct Arguments {
   const float* x_scales;  // or null; aligned, and readable up to an even count
@@ -22,12 +22,12 @@ struct Arguments {
   EpilogueOptions options;
   u32 staged;  // out and the residual have maps, and pass through shared memory
   u32 row_tiles, column_tiles;
-  u32 narrow_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
+  u32 fewest_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
 };
 
 struct Maps {
   TensorMap x;
-  // For the last row tile, with a box that ends at M, because the copy engine's zero fill is slow. The rest of that
+  // For the last row tile, with a box that ends at M, because TMA's zero fill is slow. The rest of that
   // tile is stale shared memory, which reaches only the rows of the result past M.
   TensorMap x_tail;
   TensorMap codes;  // 8-bit ones only
@@ -35,7 +35,7 @@ struct Maps {
 };
 
 constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
-constexpr u32 CLERKS = 96;                  // the last warpgroup's threads, but for the producer's warp
+constexpr u32 EPILOGUE_THREADS = 96;        // the last warpgroup's threads, but for the producer's warp
 constexpr u32 BAND_ROWS = 1024;             // of x, which stay in L2 while the weight streams by
 constexpr u32 OWNED_ROWS = TILE_M / SPLIT;  // of the tile, which this block finishes
 constexpr u32 STEP_K = FP8 ? 32 : 16;       // one wgmma takes 32 bytes of each row of x
@@ -83,8 +83,8 @@ struct Work {
     const u32 band = index / (BAND * args.column_tiles), inside = index % (BAND * args.column_tiles);
     const u32 height = min(BAND, args.row_tiles - band * BAND), column = inside / height;
     row = (band * BAND + inside % height) * TILE_M;
-    strip = column * args.narrow_strips + min(column, args.wide_tiles);
-    strips = args.narrow_strips + (column < args.wide_tiles);
+    strip = column * args.fewest_strips + min(column, args.wide_tiles);
+    strips = args.fewest_strips + (column < args.wide_tiles);
   }
 };
 
@@ -93,7 +93,9 @@ struct Ring {
 
   DEVICE u32 x() const { return base + X_AT + slot * X_BOXES * X_BOX_BYTES; }
   DEVICE u32 codes(u32 warpgroup) const { return base + CODES_AT + (slot * WARPGROUPS + warpgroup) * CODE_BYTES; }
-  DEVICE u32 scales(u32 warpgroup) const { return base + RECORDS_AT + (slot * WARPGROUPS + warpgroup) * (SCALE_BYTES + ZERO_BYTES); }
+  DEVICE u32 scales(u32 warpgroup) const {
+    return base + RECORDS_AT + (slot * WARPGROUPS + warpgroup) * (SCALE_BYTES + ZERO_BYTES);
+  }
   DEVICE u32 zeros(u32 warpgroup) const { return scales(warpgroup) + SCALE_BYTES; }
   DEVICE u32 full() const { return base + BARRIERS_AT + 16 * slot; }
   DEVICE u32 empty() const { return full() + 8; }
@@ -102,23 +104,27 @@ struct Ring {
   }
 };
 
-// These two alternate, once for each tile: the clerks have laid out the epilogue's inputs, and the consumers its results.
+// These two alternate, once for each tile: the epilogue warps have laid out the epilogue's inputs, and the consumers
+// its results.
 DEVICE u32 inputs_ready() { return shared_address(BARRIERS_AT + 16 * STAGES); }
 DEVICE u32 results_ready() { return inputs_ready() + 8; }
 DEVICE u32 inbox_full(u32 warpgroup) { return results_ready() + 8 + 8 * warpgroup; }
 
 // For one thread: the instruction takes a uniform address, so a lane for each barrier would be a slow loop.
 DEVICE void init_barriers() {
-  UNROLL for (u32 slot = 0; slot < STAGES; ++slot) {
+  UNROLL
+  for (u32 slot = 0; slot < STAGES; ++slot) {
     barrier_init(Ring{shared_address(0), slot}.full(), 1);
     barrier_init(Ring{shared_address(0), slot}.empty(), 4 * WARPGROUPS);
   }
-  barrier_init(inputs_ready(), CLERKS / 32);
+  barrier_init(inputs_ready(), EPILOGUE_THREADS / 32);
   barrier_init(results_ready(), 4 * WARPGROUPS);
-  if (SPLIT > 1)
-    UNROLL for (u32 warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup) {
+  if (SPLIT > 1) {
+    UNROLL
+    for (u32 warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup) {
       barrier_init(inbox_full(warpgroup), 1);
       barrier_expect(inbox_full(warpgroup), (SPLIT - 1) * PARTIAL_BYTES);
     }
+  }
   publish_barriers();
 }

@@ -1,8 +1,11 @@
-// Bulk copies between global and shared memory (TMA), which one thread issues. They need sm_90.
+// The Tensor Memory Accelerator (TMA): bulk copies between global and shared memory, which one thread issues. They need
+// sm_90.
 #pragma once
 #include "common/numbers.cuh"
 
-struct alignas(64) TensorMap { u64 opaque[16]; };  // as pycublaslt/runtime/tensor_maps.py makes it
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};  // as pycublaslt/runtime/tensor_maps.py makes it
 
 // True for one lane of a warp, in a way that lets the compiler keep that lane's work on the uniform path.
 DEVICE bool elect() {
@@ -11,26 +14,34 @@ DEVICE bool elect() {
   return elected;
 }
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }
 
 DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
 }
 
 // What lies outside the matrix arrives as zeros.
 DEVICE void load_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+               :
+               : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+               : "memory");
 }
 
 // What lies outside the matrix is dropped.
 DEVICE void store_box(const TensorMap& map, u32 row, u32 column, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+               :
+               : "l"(&map), "r"(column), "r"(row), "r"(from)
+               : "memory");
 }
 
-DEVICE void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
-// Orders this thread's own accesses to shared memory before the copy engine's.
-DEVICE void hand_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's own accesses to shared memory before TMA's.
+DEVICE void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -12,7 +12,9 @@
 #endif
 
 // Inline PTX needs every accumulator spelled out, and the other operands numbered after them.
-#define D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+// clang-format off
+#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D8(i) D4(i), D4(i + 4)
 #define D16(i) D8(i), D8(i + 8)
 #define D32(i) D16(i), D16(i + 16)
 #define D64(i) D32(i), D32(i + 32)
@@ -31,16 +33,22 @@ template <u32 ROWS> DEVICE void wgmma(float (&d)[ROWS / 2], const u32 (&a)[4], u
   WGMMA(32, TEN() "%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21", D16(0));
   else WGMMA(48, TEN() TEN(1) "%20,%21,%22,%23}, {%24,%25,%26,%27}, %28", "%29", D16(0), D8(16));
   else WGMMA(64, THIRTY "%30,%31}, {%32,%33,%34,%35}, %36", "%37", D32(0));
-  else WGMMA(80, THIRTY "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39}, {%40,%41,%42,%43}, %44", "%45", D32(0), D8(32));
-  else WGMMA(96, THIRTY TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52", "%53", D32(0), D16(32));
-  else WGMMA(112, THIRTY TEN(3) TEN(4) "%50,%51,%52,%53,%54,%55}, {%56,%57,%58,%59}, %60", "%61", D32(0), D16(32), D8(48));
+  else WGMMA(80, THIRTY "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39},"
+             " {%40,%41,%42,%43}, %44", "%45", D32(0), D8(32));
+  else WGMMA(96, THIRTY TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47},"
+             " {%48,%49,%50,%51}, %52", "%53", D32(0), D16(32));
+  else WGMMA(112, THIRTY TEN(3) TEN(4) "%50,%51,%52,%53,%54,%55},"
+             " {%56,%57,%58,%59}, %60", "%61", D32(0), D16(32), D8(48));
   else WGMMA(128, SIXTY "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", "%69", D64(0));
-  else WGMMA(160, SIXTY TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79}, {%80,%81,%82,%83}, %84", "%85", D64(0), D16(64));
-  else WGMMA(192, NINETY "%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100", "%101", D64(0), D32(64));
-  else WGMMA(256, NINETY TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132", "%133",
-             D64(0), D64(64));
+  else WGMMA(160, SIXTY TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79},"
+             " {%80,%81,%82,%83}, %84", "%85", D64(0), D16(64));
+  else WGMMA(192, NINETY "%90,%91,%92,%93,%94,%95},"
+             " {%96,%97,%98,%99}, %100", "%101", D64(0), D32(64));
+  else WGMMA(256, NINETY TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127},"
+             " {%128,%129,%130,%131}, %132", "%133", D64(0), D64(64));
   else static_assert(ROWS == 0, "add a line for this many rows");
 }
+// clang-format on
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -48,7 +56,8 @@ DEVICE void wgmma_wait_for_all_but_last() { asm volatile("wgmma.wait_group.sync.
 
 // Keeps the compiler from moving any use of these registers across this point.
 template <u32 COUNT> DEVICE void pin(float (&values)[COUNT]) {
-  UNROLL for (u32 i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+  UNROLL
+  for (u32 i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <u32 COUNT> DEVICE void wgmma_wait_for(float (&d)[COUNT]) {

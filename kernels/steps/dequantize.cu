@@ -1,8 +1,9 @@
 // Writes part of a quantized weight as a dense matrix of OUT_T, which zeros pad. A thread takes one run in each of
 // rows r and r + 8, whose codes share words. With REORDERED, `stored_at` says where each column's codes are.
 // In E4M3, a row is written as a multiple of its unit, or without groups of its factor.
-#include "weights/packed_weight.cuh"
 #include "common/runs.cuh"
+#include "ptx/pdl.cuh"
+#include "weights/packed_weight.cuh"
 
 constexpr u32 THREADS = 256;
 
@@ -28,12 +29,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_co
 
   // The packed arrays are padded to whole slabs and runs, so a run with one element inside can be read whole.
   float values[2][RUN] = {};
-  if (width > 0)
-    UNROLL for (u32 half = 0; half < 2; ++half) {
+  if (width > 0) {
+    UNROLL
+    for (u32 half = 0; half < 2; ++half) {
       const u32 row = slab * 16 + half * 8 + pair % 8;
       float factor = FACTORS ? args.factors[row] : 1;
       if (same<OUT_T, __nv_fp8_e4m3>) factor = GROUP ? factor / args.units[row] : 1;
-      UNROLL for (u32 i = 0; i < RUN; ++i) {
+      UNROLL
+      for (u32 i = 0; i < RUN; ++i) {
         // In their own order, a run's codes lie at fixed distances from the first, and share its group.
         const u32 column = REORDERED ? args.stored_at[first_column + i] : first_column;
         CodePlace place(row, column, chunks);
@@ -45,7 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const __grid_co
         values[half][i] = int(i) < (out_row + half * 8 < u32(args.rows) ? width : 0) ? value * factor : 0;
       }
     }
+  }
   Runs<OUT_T, 2> out;
-  UNROLL for (u32 half = 0; half < 2; ++half) args.matrix.aim(out, half, args.out, out_row + half * 8, run * RUN);
+  UNROLL
+  for (u32 half = 0; half < 2; ++half) args.matrix.aim(out, half, args.out, out_row + half * 8, run * RUN);
   out.store(values);
 }

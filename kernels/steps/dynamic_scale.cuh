@@ -5,11 +5,11 @@
 enum Role { SOURCE, CODES, SCALES, ROLES };
 
 // Values wait in registers in their own type, which halves what a thread needs for each byte in flight.
-using Raw = Packed<SOURCE_T>;
+using Raw = Vector<SOURCE_T>;
 
 DEVICE Raw read_run(char* from, i64 step, int length) {
   Raw raw = {};
-  if (!PACKED) {
+  if (!VECTORIZED) {
     float values[1][RUN];
     Runs<SOURCE_T, 1>{{from}, {max(0, min(length, RUN))}, step, false}.load(values);
     raw.pack(values[0]);

@@ -6,6 +6,7 @@
 // AXES for the number of axes before the columns, and RUNS for the runs that a thread takes.
 #include "common/activations.cuh"
 #include "common/runs.cuh"
+#include "ptx/pdl.cuh"
 
 constexpr int THREADS = 256;
 enum Role { SOURCE, A_SCALE, B_SCALE, C, BIAS, PREACTIVATION, RESIDUAL, OUT_SCALE, AMAX_OUT, OUT, ROLES };
@@ -17,9 +18,11 @@ struct Arguments {
   i64 fill;       // stands for an absent source
   i64 lines;      // the product of `sizes`
   i64 parts;      // groups of runs in a row
-  i64 lane_bits;  // 2^lane_bits threads interleave their runs, so that unpacked accesses still coalesce
+  i64 lane_bits;  // 2^lane_bits threads interleave their runs, so that scalar accesses still coalesce
   i64 downwards;  // neighbouring threads take neighbouring rows, for a source that is contiguous that way
-  struct { i64 outer[AXES], column, packable; } strides[ROLES];
+  struct {
+    i64 outer[AXES], column, vectorizable;
+  } strides[ROLES];
 };
 
 struct Place {
@@ -42,7 +45,8 @@ DEVICE Place locate(const Arguments& args, int run) {
   Place place;
   place.exists = line < args.lines;
   place.column = (part * RUN << args.lane_bits) + lane;
-  UNROLL for (int axis = AXES - 1; axis > 0; --axis) {
+  UNROLL
+  for (int axis = AXES - 1; axis > 0; --axis) {
     place.index[axis] = line % args.sizes[axis];
     line /= args.sizes[axis];
   }
@@ -54,11 +58,13 @@ template <class T> DEVICE Runs<T, RUNS> runs_of(const Arguments& args, Role role
   const auto& strides = args.strides[role];
   Runs<T, RUNS> runs;
   runs.step = strides.column << args.lane_bits;
-  runs.packable = strides.packable;
-  UNROLL for (int r = 0; r < RUNS; ++r) {
+  runs.vectorizable = strides.vectorizable;
+  UNROLL
+  for (int r = 0; r < RUNS; ++r) {
     const Place& place = places[r];
     runs.start[r] = args.base[role] + place.column * strides.column;
-    UNROLL for (int axis = 0; axis < AXES; ++axis) runs.start[r] += place.index[axis] * strides.outer[axis];
+    UNROLL
+    for (int axis = 0; axis < AXES; ++axis) runs.start[r] += place.index[axis] * strides.outer[axis];
     const bool inside = place.exists && (role != SOURCE || place.index[AXES - 1] < args.source_rows);
     const i64 left = (role == SOURCE ? args.source_columns : args.columns) - place.column;
     runs.length[r] = inside && left > 0 ? min(((left - 1) >> args.lane_bits) + 1, i64(RUN)) : 0;
@@ -69,8 +75,11 @@ template <class T> DEVICE Runs<T, RUNS> runs_of(const Arguments& args, Role role
 using Values = REAL[RUNS][RUN];
 
 template <class Change> DEVICE void each(Values& values, Change change) {
-  UNROLL for (int r = 0; r < RUNS; ++r)
-    UNROLL for (int i = 0; i < RUN; ++i) values[r][i] = change(values[r][i]);
+  UNROLL
+  for (int r = 0; r < RUNS; ++r) {
+    UNROLL
+    for (int i = 0; i < RUN; ++i) values[r][i] = change(values[r][i]);
+  }
 }
 
 template <class T, class Combine>
@@ -78,8 +87,11 @@ DEVICE void combine(Values& values, const Arguments& args, Role role, const Plac
   if constexpr (present<T>) {
     Values others;
     runs_of<T>(args, role, places).load(others);
-    UNROLL for (int r = 0; r < RUNS; ++r)
-      UNROLL for (int i = 0; i < RUN; ++i) values[r][i] = with(values[r][i], others[r][i]);
+    UNROLL
+    for (int r = 0; r < RUNS; ++r) {
+      UNROLL
+      for (int i = 0; i < RUN; ++i) values[r][i] = with(values[r][i], others[r][i]);
+    }
   }
 }
 
@@ -89,9 +101,12 @@ template <class T> DEVICE void store(const Values& values, const Arguments& args
 
 DEVICE void record_amax(const Values& values, const int* lengths, u32* amax) {
   u32 largest = 0;
-  UNROLL for (int r = 0; r < RUNS; ++r)
-    UNROLL for (int i = 0; i < RUN; ++i)
+  UNROLL
+  for (int r = 0; r < RUNS; ++r) {
+    UNROLL
+    for (int i = 0; i < RUN; ++i)
       if (i < lengths[r]) largest = max(largest, magnitude_bits(values[r][i]));
+  }
   largest = warp_max(largest);
   // Reading first spares most warps the atomic.
   if (threadIdx.x % 32 == 0 && largest > *static_cast<volatile u32*>(amax)) atomicMax(amax, largest);
@@ -99,7 +114,8 @@ DEVICE void record_amax(const Values& values, const int* lengths, u32* amax) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish(const __grid_constant__ Arguments args) {
   Place places[RUNS];
-  UNROLL for (int r = 0; r < RUNS; ++r) places[r] = locate(args, r);
+  UNROLL
+  for (int r = 0; r < RUNS; ++r) places[r] = locate(args, r);
   const REAL alpha = args.alpha, beta = args.beta;
   const auto times = [](REAL x, REAL y) { return x * y; };
   const auto plus = [](REAL x, REAL y) { return x + y; };

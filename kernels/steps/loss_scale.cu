@@ -1,6 +1,7 @@
 // The scalar steps of loss scaling, for one thread. Setting: UPDATE is 0 to turn the gradients' largest magnitude
 // into the overflow flag, and 1 to move the scale by that flag.
 #include "common/numbers.cuh"
+#include "ptx/pdl.cuh"
 
 struct Arguments {
   float *flag, *scale;

@@ -1,19 +1,22 @@
 // Quantizes each column of a matrix by its own largest magnitude, and writes the codes transposed: what FP8 tensor
 // cores need of an operand whose summed axis is not the contiguous one. The codes may be padded with zeros.
 //
-// A cluster takes a strip of columns and reads it twice; sharing it keeps the strips in flight few enough for L2.
+// A cluster takes a panel of columns and reads it twice; sharing it keeps the panels in flight few enough for L2.
 // Without clusters, one block does. A thread transposes DEPTH rows of one run in registers.
-// With the setting STASH, for packed 16-bit values, a thread's first rows wait in shared memory and are read only once.
-#include "steps/dynamic_scale.cuh"
+// With the setting STASH, for vectorized 16-bit values, a thread's first rows wait in shared memory and are read only
+// once.
 #include "common/shared_memory.cuh"
+#include "ptx/pdl.cuh"
+#include "steps/dynamic_scale.cuh"
 
-constexpr int THREADS = 256, LANES = 4, STRIP = LANES * RUN, DEPTH = RUN * (PACKED && sizeof(SOURCE_T) == 2 ? 2 : 1);
+constexpr int THREADS = 256, LANES = 4, PANEL = LANES * RUN,
+              DEPTH = RUN * (VECTORIZED && sizeof(SOURCE_T) == 2 ? 2 : 1);
 constexpr int PER_WORD = 4 / sizeof(SOURCE_T);
 
 struct Arguments {
   char* base[ROLES];
   double alpha, beta;
-  i64 strips;   // in one matrix of the batch
+  i64 panels;   // in one matrix of the batch
   i64 cluster;  // blocks for each
   Matrix matrix[ROLES];
 };
@@ -24,10 +27,12 @@ DEVICE u32 cluster_max(const u32* word, u32 blocks) {
   if (blocks > 1) {
     u32 largest = 0;
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    for (u32 rank = 0; rank < blocks && threadIdx.x < STRIP; ++rank) {
+    for (u32 rank = 0; rank < blocks && threadIdx.x < PANEL; ++rank) {
       u32 theirs;
       asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.u32 %0, [at];}"
-                   : "=r"(theirs) : "r"(u32(__cvta_generic_to_shared(word))), "r"(rank) : "memory");
+                   : "=r"(theirs)
+                   : "r"(u32(__cvta_generic_to_shared(word))), "r"(rank)
+                   : "memory");
       largest = max(largest, theirs);
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -39,12 +44,13 @@ DEVICE u32 cluster_max(const u32* word, u32 blocks) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const __grid_constant__ Arguments args) {
-  __shared__ u32 block_largest[STRIP];
-  __shared__ float inverses[STRIP];
+  __shared__ u32 block_largest[PANEL];
+  __shared__ float inverses[PANEL];
   const Matrix &source = args.matrix[SOURCE], &codes = args.matrix[CODES], &scales = args.matrix[SCALES];
-  const u32 cluster = args.cluster, rank = blockIdx.x % cluster, strip = blockIdx.x / cluster, lane = threadIdx.x % LANES;
-  const u32 batch = strip / u32(args.strips);
-  const i64 first_column = (strip - batch * args.strips) * STRIP, column = first_column + lane * RUN;
+  const u32 cluster = args.cluster, rank = blockIdx.x % cluster, panel = blockIdx.x / cluster,
+            lane = threadIdx.x % LANES;
+  const u32 batch = panel / u32(args.panels);
+  const i64 first_column = (panel - batch * args.panels) * PANEL, column = first_column + lane * RUN;
   const int first_row = (rank * THREADS + threadIdx.x) / LANES * DEPTH, step = cluster * THREADS / LANES * DEPTH;
   const int width = min(source.columns - column, i64(RUN)), rows = source.rows, padded_rows = codes.columns;
   char* const from = args.base[SOURCE] + batch * source.batch + column * source.column;
@@ -52,10 +58,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
 
   Raw raws[DEPTH];
   const auto load = [&](int row) {
-    UNROLL for (int r = 0; r < DEPTH; ++r)
+    UNROLL
+    for (int r = 0; r < DEPTH; ++r)
       raws[r] = read_run(from + (row + r) * source.row, source.column, row + r < rows ? width : 0);
   };
-  if (threadIdx.x < STRIP) block_largest[threadIdx.x] = 0;
+  if (threadIdx.x < PANEL) block_largest[threadIdx.x] = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -65,31 +72,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
   const auto stash = [](int r) -> u32 { return (r * THREADS + threadIdx.x) * sizeof(Raw); };
   if (stashes) {
     row = first_row;
-    UNROLL for (int r = 0; r < DEPTH; ++r) {
+    UNROLL
+    for (int r = 0; r < DEPTH; ++r) {
       const bool inside = row + r < rows && width > 0;
       copy_or_zero(shared_address(stash(r)), inside ? from + (row + r) * source.row : args.base[SOURCE], inside);
     }
   }
-  _Pragma("unroll 1") while (row + step < padded_rows) {
+  NO_UNROLL
+  while (row + step < padded_rows) {
     load(row += step);
-    UNROLL for (int r = 0; r < DEPTH; ++r)
-      UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raws[r].words[i]);
+    UNROLL
+    for (int r = 0; r < DEPTH; ++r) {
+      UNROLL
+      for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raws[r].words[i]);
+    }
   }
   if (stashes) {
     asm volatile("cp.async.wait_all;" ::: "memory");
-    UNROLL for (int r = 0; r < DEPTH; ++r) {
+    UNROLL
+    for (int r = 0; r < DEPTH; ++r) {
       const Raw raw = shared_at<Raw>(stash(r));
-      UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raw.words[i]);
+      UNROLL
+      for (int i = 0; i < Raw::WORDS; ++i) largest[i] = larger(largest[i], raw.words[i]);
     }
   }
-  UNROLL for (int i = 0; i < RUN; ++i) {
+  UNROLL
+  for (int i = 0; i < RUN; ++i) {
     u32& word = largest[i / PER_WORD];
-    if (i % PER_WORD == 0)
-      UNROLL for (int distance = 16; distance >= LANES; distance /= 2) word = larger(word, __shfl_xor_sync(~0u, word, distance));
-    if (threadIdx.x % 32 < LANES) atomicMax(block_largest + lane * RUN + i, PER_WORD == 1 ? word : word >> i % 2 * 16 & 0xffff);
+    if (i % PER_WORD == 0) {
+      UNROLL
+      for (int distance = 16; distance >= LANES; distance /= 2)
+        word = larger(word, __shfl_xor_sync(~0u, word, distance));
+    }
+    if (threadIdx.x % 32 < LANES)
+      atomicMax(block_largest + lane * RUN + i, PER_WORD == 1 ? word : word >> i % 2 * 16 & 0xffff);
   }
-  const u32 of_column = cluster_max(block_largest + threadIdx.x % STRIP, cluster);
-  if (threadIdx.x < STRIP) {
+  const u32 of_column = cluster_max(block_largest + threadIdx.x % PANEL, cluster);
+  if (threadIdx.x < PANEL) {
     const float scale = scale_for(of_column);
     inverses[threadIdx.x] = 1 / scale;
     if (rank == 0 && first_column + threadIdx.x < scales.rows)
@@ -98,11 +117,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
   __syncthreads();
 
   // Backwards: the last rows are still in registers, and those before them likeliest to be in L2.
-  _Pragma("unroll 1") while (row >= first_row) {
-    UNROLL for (int i = 0; i < RUN; ++i) {
+  NO_UNROLL
+  while (row >= first_row) {
+    UNROLL
+    for (int i = 0; i < RUN; ++i) {
       const float inverse = inverses[lane * RUN + i];
       float line[DEPTH / RUN][1][RUN];
-      UNROLL for (int r = 0; r < DEPTH; ++r) {
+      UNROLL
+      for (int r = 0; r < DEPTH; ++r) {
         float values[RUN];
         raws[r].unpack(values);
         line[r / RUN][0][r % RUN] = values[i] * inverse;
@@ -111,12 +133,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
       if constexpr (DEPTH == RUN) {
         write_run(to + i * codes.row + row, padded_rows - row, line[0]);
       } else {
-        Packed<CODES_T> low, high;
+        Vector<CODES_T> low, high;
         low.pack(line[0][0]), high.pack(line[DEPTH / RUN - 1][0]);
-        *reinterpret_cast<uint4*>(to + i * codes.row + row) = {low.words[0], low.words[1], high.words[0], high.words[1]};
+        *reinterpret_cast<uint4*>(to + i * codes.row + row) = {low.words[0], low.words[1], high.words[0],
+                                                               high.words[1]};
       }
     }
-    if ((row -= step) == first_row && stashes) UNROLL for (int r = 0; r < DEPTH; ++r) raws[r] = shared_at<Raw>(stash(r));
-    else if (row >= first_row) load(row);
+    if ((row -= step) == first_row && stashes) {
+      UNROLL
+      for (int r = 0; r < DEPTH; ++r) raws[r] = shared_at<Raw>(stash(r));
+    } else if (row >= first_row) load(row);
   }
 }

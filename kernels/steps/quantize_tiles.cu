@@ -7,6 +7,7 @@
 //   RUNS         for each thread
 //   INTERLEAVED  1 orders aligned rows as a quantized weight's 8-bit codes are; a team then has two threads or more
 //   RELEASES     1 if the next kernel is known to wait before it reads the results
+#include "ptx/pdl.cuh"
 #include "steps/dynamic_scale.cuh"
 
 constexpr int MOST_THREADS = 512, TILE_ROWS = BLOCK_ROWS ? BLOCK_ROWS : 1, BLOCK_COLUMNS = 128;
@@ -35,7 +36,7 @@ DEVICE u32 team_max(u32 value, u32 team) {
 
 // Two neighbouring threads hold the halves of 16 columns.
 DEVICE void write_interleaved(char* to, int length, const float* values) {
-  Packed<CODES_T> own;
+  Vector<CODES_T> own;
   own.pack(values);
   const bool upper = threadIdx.x % 2;
   const u32 other = __shfl_xor_sync(~0u, upper ? own.words[0] : own.words[1], 1);
@@ -51,7 +52,7 @@ struct Tile {
 
   DEVICE Tile(const Arguments& args, Role role, int element_bytes, i64 batch, i64 row, i64 column, bool exists) {
     const Matrix& matrix = args.matrix[role];
-    row_step = matrix.row, column_step = PACKED ? element_bytes : matrix.column;
+    row_step = matrix.row, column_step = VECTORIZED ? element_bytes : matrix.column;
     origin = args.base[role] + batch * matrix.batch + row * row_step + column * column_step;
     rows = min(matrix.rows - row, i64(TILE_ROWS));
     columns = exists && rows > 0 ? min(matrix.columns - column, args.tile_columns) : 0;
@@ -75,17 +76,20 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) quantize_tiles(con
 
   Raw raws[RUNS];
   const auto load = [&](u32 first) {
-    UNROLL for (int r = 0; r < RUNS; ++r)
+    UNROLL
+    for (int r = 0; r < RUNS; ++r)
       raws[r] = read_run(source.start(first + r * team), source.column_step, source.length(first + r * team));
   };
   const auto largest_in = [&](int r, u32 largest) {
-    UNROLL for (int i = 0; i < Raw::WORDS; ++i) largest = larger(largest, raws[r].words[i]);
+    UNROLL
+    for (int i = 0; i < Raw::WORDS; ++i) largest = larger(largest, raws[r].words[i]);
     return largest;
   };
   const auto store = [&](u32 first, int r, float inverse) {
     float values[1][RUN];
     raws[r].unpack(values[0]);
-    UNROLL for (int i = 0; i < RUN; ++i) values[0][i] *= inverse;
+    UNROLL
+    for (int i = 0; i < RUN; ++i) values[0][i] *= inverse;
     const u32 run = first + r * team;
     if (INTERLEAVED) write_interleaved(codes.start(run), codes.length(run), values[0]);
     else write_run(codes.start(run), codes.length(run), values);
@@ -96,28 +100,34 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) quantize_tiles(con
   if (BLOCK_ROWS == 1) {
     load(member);
     u32 own = 0;  // member r works out the scale of block r
-    UNROLL for (int r = 0; r < RUNS; ++r) {
+    UNROLL
+    for (int r = 0; r < RUNS; ++r) {
       const u32 largest = team_max(largest_in(r, 0), team);
       if (member == r) own = largest;
     }
     const float scale = scale_for(own), inverse = 1 / scale;
     if (int(member) * BLOCK_COLUMNS < codes.columns)
       *scale_address(args.base[SCALES], scales, batch, down, across * RUNS + member) = scale;
-    UNROLL for (int r = 0; r < RUNS; ++r) store(member, r, __shfl_sync(~0u, inverse, r, team));
+    UNROLL
+    for (int r = 0; r < RUNS; ++r) store(member, r, __shfl_sync(~0u, inverse, r, team));
     return;
   }
 
   // The first chunk is read last and stays in registers. Most tiles have no other; others come from L2 again.
   const u32 chunks = (TILE_ROWS * u32(args.tile_columns) + span * RUN - 1) / (span * RUN);
   u32 largest = 0, chunk = chunks;
-  _Pragma("unroll 1") do {
+  NO_UNROLL
+  do {
     load(--chunk * span + member);
-    UNROLL for (int r = 0; r < RUNS; ++r) largest = largest_in(r, largest);
+    UNROLL
+    for (int r = 0; r < RUNS; ++r) largest = largest_in(r, largest);
   } while (chunk);
   const float scale = scale_for(team_max(largest, team)), inverse = 1 / scale;
   if (exists && member == 0) *scale_address(args.base[SCALES], scales, batch, down, across) = scale;
-  _Pragma("unroll 1") while (true) {
-    UNROLL for (int r = 0; r < RUNS; ++r) store(chunk * span + member, r, inverse);
+  NO_UNROLL
+  while (true) {
+    UNROLL
+    for (int r = 0; r < RUNS; ++r) store(chunk * span + member, r, inverse);
     if (++chunk == chunks) break;
     load(chunk * span + member);
   }

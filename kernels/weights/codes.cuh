@@ -24,5 +24,7 @@ struct CodeDefaults {
 };
 
 #define QUOTED(text) #text
+// clang-format off
 #define HEADER_NAMED(stem) QUOTED(weights/stem.cuh)
+// clang-format on
 #include HEADER_NAMED(CODE_HEADER)

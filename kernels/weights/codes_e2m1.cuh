@@ -3,12 +3,17 @@ struct Code : CodeDefaults {
   static constexpr float LARGEST = 6;
 
   // The fields go to a half's places, and the product mends the exponent's bias.
-  static DEVICE float value(u32 code, u32) { return float(__ushort_as_half((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f; }
+  static DEVICE float value(u32 code, u32) {
+    return float(__ushort_as_half((code & 8) << 12 | (code & 7) << 9)) * 0x1p14f;
+  }
 
   // It has steps of 0.5 up to 2, of 1 up to 4, then 6. Ties go to the even code.
   static DEVICE u32 encode(float steps, float) {
     const float size = min(abs(steps), 6.0f);
-    return u32(size < 2 ? rintf(2 * size) : size < 4 ? rintf(size) + 2 : rintf(size / 2) + 4) | __float_as_uint(steps) >> 31 << 3;
+    return u32(size < 2   ? rintf(2 * size)
+               : size < 4 ? rintf(size) + 2
+                          : rintf(size / 2) + 4) |
+           __float_as_uint(steps) >> 31 << 3;
   }
 
 #ifdef FP16

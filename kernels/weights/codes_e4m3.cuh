@@ -5,7 +5,9 @@ struct Code : CodeDefaults {
 
   static DEVICE bool is_finite(u32 code) { return (code & 0x7f) != 0x7f; }
   // The fields go to a half's places, and the product mends the exponent's bias.
-  static DEVICE float value(u32 code, u32) { return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8f; }
+  static DEVICE float value(u32 code, u32) {
+    return float(__ushort_as_half((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8f;
+  }
   static DEVICE u32 encode(float steps, float) { return __nv_fp8_e4m3(steps).__x; }
 
 #ifdef FP16

@@ -8,13 +8,16 @@ struct Code : CodeDefaults {
     return __uint_as_float(0x4b000000 | code) - __uint_as_float(0x4b000000 | zero);  // a conversion is slower
   }
 
-  static DEVICE u32 encode(float steps, float zero) { return min(max(rintf(steps) + zero, 0.0f), float((1 << CODE_BITS) - 1)); }
+  static DEVICE u32 encode(float steps, float zero) {
+    return min(max(rintf(steps) + zero, 0.0f), float((1 << CODE_BITS) - 1));
+  }
 
 #ifdef FP16
   // An integer OR-ed into the mantissa of 1024 (float16) or 128 (bfloat16) is added exactly. Eight bits do not fit the
   // latter, but by themselves they read as a multiple of 2^-133, which one multiplication brings into range.
   static constexpr bool AS_SUBNORMAL = CODE_BITS == 8 && !FP16;
-  static constexpr u32 MAGIC = AS_SUBNORMAL ? 0 : power_pair(FP16 ? 10 : 7), FACTOR = power_pair(AS_SUBNORMAL ? 126 : 0);
+  static constexpr u32 MAGIC = AS_SUBNORMAL ? 0 : power_pair(FP16 ? 10 : 7),
+                       FACTOR = power_pair(AS_SUBNORMAL ? 126 : 0);
   static constexpr float GAIN = AS_SUBNORMAL ? 0x1p7f : 1, E4M3_GAIN = 0x1p9f;
 
   // The addend that takes off the zero point in byte `which` of `zeros`.

@@ -1,4 +1,5 @@
 // Packs a strided matrix of codes, a thread for each word, and reports the first code that is not valid.
+#include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
 
 constexpr u32 THREADS = 256;
@@ -30,13 +31,15 @@ struct Arguments {
 extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_constant__ Arguments args) {
   const u32 chunks = ceil_div(args.k, CHUNK), row_words = chunks * CHUNK / 4;
   const u64 word = u64(blockIdx.x) * THREADS + threadIdx.x, tile = word / 512;
-  const u32 first_row = CODE_BITS == 8 ? word / row_words : tile / (2 * chunks) * 64 + word / 128 % 4 * 16 + word / 16 % 8;
+  const u32 first_row =
+      CODE_BITS == 8 ? word / row_words : tile / (2 * chunks) * 64 + word / 128 % 4 * 16 + word / 16 % 8;
   const u32 first_column = CODE_BITS == 8 ? word % row_words / 4 * 16 + word % 4 * 2
                                           : tile % (2 * chunks) * 64 + word % 4 * 16 + word / 4 % 4 * 2;
   wait_for_previous_kernel();
 
   u32 packed = 0;
-  UNROLL for (u32 i = 0; i < 32 / CODE_BITS; ++i) {
+  UNROLL
+  for (u32 i = 0; i < 32 / CODE_BITS; ++i) {
     const u32 row = first_row + (CODE_BITS == 4) * (i % 2 * 8);
     const u32 column = first_column + (CODE_BITS == 8 ? i % 2 * 8 + i / 2 : i / 2 % 2 * 8 + i / 4);
     if (row >= args.n || column >= args.k) continue;

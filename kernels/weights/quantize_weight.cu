@@ -1,7 +1,9 @@
 // Quantizes a strided weight of SOURCE_T to plain codes [N][K], scales and zero points [N][groups], bit for bit as
-// pycublaslt/quant/quantizer.py does. A team of threads takes a group. A value that is not finite makes its scale infinite.
-#include "weights/packed_weight.cuh"
+// pycublaslt/quant/quantizer.py does. A team of threads takes a group. A value that is not finite makes its scale
+// infinite.
 #include "common/runs.cuh"
+#include "ptx/pdl.cuh"
+#include "weights/packed_weight.cuh"
 
 constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
 constexpr float TOP = (1 << CODE_BITS) - 1;
@@ -18,7 +20,7 @@ struct Arguments {
 
 // To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group.
 DEVICE SCALE_T rounded_scale(float exact) {
-  SCALE_T scale = narrow<SCALE_T>(exact);
+  SCALE_T scale = round_to<SCALE_T>(exact);
   if (float(scale) < exact * (1 - 0x1p-7f)) {
     u32 bits = 0;
     memcpy(&bits, &scale, sizeof(scale));
@@ -43,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
     above = x != x ? __int_as_float(0x7f800000) : x > above ? x : above;
     below = -x > below ? -x : below;
   }
-  UNROLL for (u32 distance = TEAM / 2; distance; distance /= 2) {
+  UNROLL
+  for (u32 distance = TEAM / 2; distance; distance /= 2) {
     above = max(above, __shfl_xor_sync(~0u, above, distance));
     below = max(below, __shfl_xor_sync(~0u, below, distance));
   }
@@ -54,5 +57,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
     args.scales[group] = stored;
     if (ZERO_POINTS) args.zeros[group] = zero;
   }
-  for (int column = first; column < end; column += TEAM) args.codes[row * args.k + column] = Code::encode(value(column) / scale, zero);
+  for (int column = first; column < end; column += TEAM)
+    args.codes[row * args.k + column] = Code::encode(value(column) / scale, zero);
 }

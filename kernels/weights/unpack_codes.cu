@@ -1,4 +1,5 @@
 // Writes a weight's codes as plain rows, a thread for each byte. With two in a byte, the even column is the low half.
+#include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
 
 constexpr u32 THREADS = 256;

@@ -9,7 +9,7 @@ from ..runtime.devices import Device
 from ..runtime.launch import Grid, integers, kernel_program
 from ..runtime.programs import Program
 from ..steps import host
-from ..steps.step import RUN, is_packed, matrix_constants
+from ..steps.step import RUN, is_vectorized, matrix_constants
 from ..views import View, ceil_div
 from .packing import Packed
 
@@ -39,7 +39,7 @@ class Dequantize(NamedTuple):
             **layout.kernel_settings(),
             reordered=layout.reordered,
             out_t=out.dtype.kernel_name,
-            packed=is_packed(out),
+            vectorized=is_vectorized(out),
             bytewise=False,
         )
         arrays = [

@@ -1,6 +1,6 @@
 """Loads our kernels and launches them. Each takes one struct: its pointers, alpha and beta, then its constants.
 
-A kernel that uses the copy engine takes a second struct, of tensor maps.
+A kernel that uses TMA takes a second struct, of tensor maps.
 """
 
 import ctypes

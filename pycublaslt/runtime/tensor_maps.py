@@ -1,4 +1,4 @@
-"""Descriptions of a matrix for Hopper's copy engine, which kernels take by value."""
+"""Descriptions of a matrix for TMA, which kernels take by value."""
 
 import ctypes
 import functools

@@ -14,7 +14,7 @@ from ..runtime.launch import Grid, integers, kernel_program
 from ..runtime.programs import SCRATCH, Program
 from ..views import View, ceil_div
 from . import host
-from .step import RUN, is_bytewise, is_packable, lane_bits_for, runs_down, type_settings
+from .step import RUN, is_bytewise, is_vectorizable, lane_bits_for, runs_down, type_settings
 
 # As in finish.cu.
 ROLES = ("source", "a_scale", "b_scale", "c", "bias", "preactivation", "residual", "out_scale", "amax_out", "out")
@@ -87,14 +87,14 @@ class Finish(NamedTuple):
         source = views.get("source", out)
         *sizes, columns = out.shape
         lines, downwards = math.prod(sizes), runs_down(source)
-        lane_bits = 0 if downwards or is_packable(out) else lane_bits_for(columns)
+        lane_bits = 0 if downwards or is_vectorizable(out) else lane_bits_for(columns)
         parts = ceil_div(columns, RUN << lane_bits)
         threads = lines * ceil_div(parts, self._runs) if downwards else ceil_div(lines * parts << lane_bits, self._runs)
 
         constants = [*sizes, columns, *source.shape[-2:], self.fill, lines, parts, lane_bits, downwards]
         arrays = [views.get(role) for role in ROLES]
         for view in arrays:
-            constants += [*view.steps, is_packable(view) and not lane_bits] if view else [0] * (len(sizes) + 2)
+            constants += [*view.steps, is_vectorizable(view) and not lane_bits] if view else [0] * (len(sizes) + 2)
         return kernel_program(
             device, self.specialization(), Grid(ceil_div(threads, THREADS), THREADS), arrays, integers(constants)
         )

@@ -13,7 +13,7 @@ from ..runtime.launch import Grid, integers, kernel_program
 from ..runtime.programs import Program, ScratchLayout
 from ..views import View, ceil_div, round_up
 from . import host
-from .step import RUN, is_bytewise, is_packed, lane_bits_for, matrix_constants, type_settings
+from .step import RUN, is_bytewise, is_vectorized, lane_bits_for, matrix_constants, type_settings
 
 ROLES = ("source", "saved", "out", "activated", "sums")  # as in gradient.cu
 THREADS = 256
@@ -56,7 +56,7 @@ class Gradient(NamedTuple):
         scratch = ScratchLayout(self.scratch_start)
         partial = scratch.take(self._real, (bands, round_up(columns, RUN))).narrow(1, 0, columns)
         first = self._pass(device, views | {"sums": partial}, lane_bits, band_rows, False)
-        # Narrow strips, so that many blocks share the few rows that are left.
+        # Narrow panels, so that many blocks share the few rows that are left.
         second = self._pass(device, {"source": partial, "sums": total}, 1, bands, self.accumulate)
         return Program.chain([first, second]).needing(scratch.size)
 
@@ -68,15 +68,15 @@ class Gradient(NamedTuple):
             **type_settings(ROLES, views),
             real=self._real.kernel_name,
             activation=ACTIVATIONS.index(self.activation) if "saved" in views else 0,
-            packed=all(is_packed(view) for role, view in views.items() if role != "sums"),
+            vectorized=all(is_vectorized(view) for role, view in views.items() if role != "sums"),
             derive=self.derive and "saved" in views,
             bytewise=is_bytewise(views.values()),
         )
         (rows, columns), arrays = views["source"].shape, [views.get(role) for role in ROLES]
-        strips = ceil_div(columns, RUN << lane_bits)
-        constants = integers([lane_bits, strips, band_rows, accumulate, *matrix_constants(arrays)])
+        panels = ceil_div(columns, RUN << lane_bits)
+        constants = integers([lane_bits, panels, band_rows, accumulate, *matrix_constants(arrays)])
         return kernel_program(
-            device, kernel, Grid(strips * max(1, ceil_div(rows, band_rows)), THREADS), arrays, constants
+            device, kernel, Grid(panels * max(1, ceil_div(rows, band_rows)), THREADS), arrays, constants
         )
 
     def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:

@@ -11,13 +11,13 @@ from ..runtime.programs import Program, ScratchLayout
 from ..views import View, alignment_of, ceil_div, round_up
 from . import host
 from .finish import Finish
-from .step import RUN, Step, is_bytewise, is_packed, matrix_constants, runs_down, type_settings
+from .step import RUN, Step, is_bytewise, is_vectorized, matrix_constants, runs_down, type_settings
 
 # As in the two kernels.
 ROLES = ("source", "codes", "scales")
 _MOST_THREADS = 512
-_COLUMN_THREADS, _STRIP_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
-_STASH_BYTES = _BLOCK_ROWS * _STRIP_COLUMNS * 2
+_COLUMN_THREADS, _PANEL_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
+_STASH_BYTES = _BLOCK_ROWS * _PANEL_COLUMNS * 2
 
 
 class Quantize(NamedTuple):
@@ -59,8 +59,8 @@ class Quantize(NamedTuple):
 
     def _by_tiles(self, device: Device, tile: tuple[int, int]) -> Program:
         source, codes, scales = (self.views[role] for role in ROLES)
-        packed = is_packed(source) and is_packed(codes)
-        runs = 16 // source.dtype.itemsize if packed else 2  # 128 bytes in flight for each thread
+        vectorized = is_vectorized(source) and is_vectorized(codes)
+        runs = 16 // source.dtype.itemsize if vectorized else 2  # 128 bytes in flight for each thread
         rows, columns = tile
         across = scales.shape[-1]
         if self.block and rows == 1:
@@ -71,20 +71,24 @@ class Quantize(NamedTuple):
             team = round_up(team, 32) if team > 32 else 1 << (max(team, 1 + self.interleaved) - 1).bit_length()
         tiles, threads = scales.shape[0] * scales.shape[1] * across, team if team > 32 else 128
         grid, constants = Grid(ceil_div(tiles * team, threads), threads), [columns, across, tiles, team]
-        settings = {"packed": packed, "runs": runs, "block_rows": rows if self.block else 0}
+        settings = {"vectorized": vectorized, "runs": runs, "block_rows": rows if self.block else 0}
         settings |= {"interleaved": self.interleaved, "releases": self.releases}
         return self._launch(device, "quantize_tiles", source, grid, constants, **settings)
 
     def _by_columns(self, device: Device) -> Program:
         source, codes = self.views["source"].T, self.views["codes"]
         count, columns, rows = codes.shape
-        packed = is_packed(source) and alignment_of(codes.alignment, rows) == 16
-        strips = ceil_div(columns, _STRIP_COLUMNS)
+        vectorized = is_vectorized(source) and alignment_of(codes.alignment, rows) == 16
+        panels = ceil_div(columns, _PANEL_COLUMNS)
         cluster = min(8, 1 << (ceil_div(rows, _BLOCK_ROWS) - 1).bit_length()) if device.capability >= (9, 0) else 1
         two_blocks_fit = device.shared_bytes > 2 * _STASH_BYTES
-        stash = packed and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
-        grid = Grid(count * strips * cluster, _COLUMN_THREADS, cluster, stash * _STASH_BYTES)
-        return self._launch(device, "quantize_columns", source, grid, [strips, cluster], packed=packed, stash=stash)
+        stash = (
+            vectorized and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
+        )
+        grid = Grid(count * panels * cluster, _COLUMN_THREADS, cluster, stash * _STASH_BYTES)
+        return self._launch(
+            device, "quantize_columns", source, grid, [panels, cluster], vectorized=vectorized, stash=stash
+        )
 
 
 def quantize_steps(

@@ -23,16 +23,16 @@ def program_of(steps: Iterable[Step], device: Device) -> Program:
     return Program.chain(step.program(device) for step in steps)
 
 
-def is_packable(view: View) -> bool:
+def is_vectorizable(view: View) -> bool:
     """Whether the kernels can move whole runs of its rows at once."""
     size = view.dtype.itemsize
     aligned = alignment_of(view.alignment, *view.steps[:-1]) >= alignment_of(RUN * size)
     return aligned and view.strides[-1] == size
 
 
-def is_packed(view: View) -> bool:
+def is_vectorized(view: View) -> bool:
     """Whether its rows consist of such runs alone."""
-    return is_packable(view) and view.shape[-1] % RUN == 0
+    return is_vectorizable(view) and view.shape[-1] % RUN == 0
 
 
 def is_bytewise(views: Iterable[View]) -> bool:
@@ -58,5 +58,5 @@ def matrix_constants(views: Iterable[View | None]) -> list[int]:
     """The struct `Matrix` of runs.cuh for each view, which has at most one batch axis."""
     constants: list[int] = []
     for view in views:
-        constants += [*(0, *view.steps)[-3:], is_packable(view), *view.shape[-2:]] if view else [0] * 6
+        constants += [*(0, *view.steps)[-3:], is_vectorizable(view), *view.shape[-2:]] if view else [0] * 6
     return constants

@@ -22,7 +22,7 @@ NO_NAMED_BARRIER = (
     "decode/decode.cu",
     (
         "decode/copies.cuh",
-        'asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(WARPS_N * 32) : "memory")',
+        'asm volatile("bar.sync %0, %1;" : : "r"(team + 1), "n"(WARPS_N * 32) : "memory")',
         "__syncthreads()",
     ),
 )
@@ -30,7 +30,7 @@ EVERY_LANE_ARRIVES = (
     "prefill/prefill.cu",
     ("ptx/barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
     ("prefill/tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
-    ("prefill/tiling.cuh", "CLERKS / 32);", "CLERKS);"),
+    ("prefill/tiling.cuh", "EPILOGUE_THREADS / 32);", "EPILOGUE_THREADS);"),
     ("prefill/copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
     ("prefill/prefill.cu", '"barrier.cluster.wait;"', '""'),
     ("prefill/prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),

@@ -18,7 +18,7 @@ BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
 ADDEND = ["Absent", "__nv_bfloat16", "double"]
 SCALE = ["Absent", "float"]
 
-QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "packed": (0, 1), "bytewise": (0, 1)}
+QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "vectorized": (0, 1), "bytewise": (0, 1)}
 
 WEIGHT = {
     "code": list(CODES),
@@ -32,7 +32,7 @@ SETTINGS = {
     "pack_codes": WEIGHT,
     "unpack_codes": {"code": list(CODES), "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
-    | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "packed": (0, 1), "bytewise": (0,)},
+    | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "vectorized": (0, 1), "bytewise": (0,)},
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
     "gather_columns": {"unused": (0,)},
     "decode": {
@@ -72,7 +72,7 @@ SETTINGS = {
         **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
         "real": ["float", "double"],
         "activation": range(5),
-        "packed": (0, 1),
+        "vectorized": (0, 1),
         "derive": (0, 1),
         "bytewise": (0, 1),
     },
@@ -126,7 +126,7 @@ def variants(name, architectures):
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as ops/quantize.py derives it
-        row["runs"] = (4 if row["source_t"] == "float" else 8) if row["packed"] else 2
+        row["runs"] = (4 if row["source_t"] == "float" else 8) if row["vectorized"] else 2
     for row in (row for row in rows if "code" in row):
         row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
     return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]

@@ -42,7 +42,7 @@ def _arithmetic(problem: Problem) -> Arithmetic:
 
 
 def _can_be_staged(view: View) -> bool:
-    """The copy engine writes 16 bytes at a time."""
+    """TMA writes 16 bytes at a time."""
     return view.dtype.bits == 16 and alignment_of(view.alignment, view.steps[-2], 2 * view.shape[-1]) == FULL_ALIGNMENT
 
 
