@@ -1,6 +1,5 @@
 """How everything is timed. docs/benchmarks.md states the method."""
 
-import itertools
 import statistics
 import time
 
@@ -10,6 +9,7 @@ import torch
 import pycublaslt as lt
 
 COLD_BYTES = 200e6
+ROUNDS = 5
 LAYER_SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]  # N, K
 
 
@@ -37,11 +37,16 @@ def check(result, expected, limit=1e-2):
 
 
 def device_times(contestants, rows):
-    """Microseconds a call. Each contestant is a function and the list of weights that it rotates over."""
-    return {name: device_time(call, weights, rows) for name, (call, weights) in contestants.items()}
+    """Microseconds a call. Each contestant is a function and the list of weights that it rotates over.
+
+    They take turns, so that a drift in clocks or temperature touches all alike.
+    """
+    timers = {name: device_timer(call, weights, rows) for name, (call, weights) in contestants.items()}
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
-def device_time(call, weights, rows):
+def device_timer(call, weights, rows):
     call(weights[0])
     graph, calls = torch.cuda.CUDAGraph(), max(24 if rows <= 256 else 4, len(weights))
     torch.cuda.synchronize()
@@ -49,13 +54,22 @@ def device_time(call, weights, rows):
     for index in range(calls):
         call(weights[index % len(weights)])
     graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    for event in events:  # the first replay is not timed
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    time.sleep(4e-3 * events[0].elapsed_time(events[-1]))  # or the power limit slows whoever comes next
-    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1e3 / calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def milliseconds():
+        for event in (start, end):  # the first replay is not timed
+            graph.replay()
+            event.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    rest = 8e-3 * milliseconds()  # four times its work, or the power limit that the one before reached slows it
+
+    def timer():
+        time.sleep(rest)
+        return milliseconds() * 1e3 / calls
+
+    return timer
 
 
 def host_times(contestants):

@@ -47,6 +47,9 @@ class DType(enum.Enum):
         return f"DType.{self.name}"
 
 
+WIDE_FLOATS = (DType.FP64, DType.FP32, DType.FP16, DType.BF16)
+FP8_TYPES = (DType.FP8_E4M3, DType.FP8_E5M2)
+
 _BY_NAME = {name: member for member in DType for name in (str(member), member.numpy.name)}
 _BY_NUMPY: dict[object, DType] = {key: member for member in DType for key in (member.numpy, member.numpy.type)}
 _BY_NUMPY[float] = DType.FP64

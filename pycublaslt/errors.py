@@ -43,9 +43,3 @@ class CublasLtError(CudaError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ArgumentTypeError(f"{name}: got {value!r}; pass True or False")
-    return value

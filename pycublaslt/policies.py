@@ -1,6 +1,5 @@
-"""How a weight is quantized, and the format in which it is then kept: plain data."""
+"""How a weight is quantized: plain data."""
 
-import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .arguments import flag
 from .dtypes import DType
-from .errors import ArgumentError, flag
-from .runtime.programs import ScratchLayout
-from .views import View, ceil_div, round_up
+from .errors import ArgumentError
+from .views import ceil_div
 
 
 class Code(NamedTuple):
@@ -40,9 +39,6 @@ CODES = {
 GROUP_SIZES = (16, 32, 64, 128)
 SCALE_TYPES = (DType.FP32, DType.FP16, DType.BF16, DType.FP8_E4M3)
 
-# As in packed_weight.cuh.
-STRIP = 64
-CHUNK = 128
 SIZE_LIMIT = 1 << 24  # N and K are below it
 
 
@@ -59,7 +55,15 @@ def _group_size(value: object, allowed: tuple[int, ...]) -> int | None:
 
 @dataclass(frozen=True, init=False, eq=False)
 class QuantPolicy:
-    """A code, a scale for each `group_size` columns of a row (None: for the row), and optionally a zero point too."""
+    """How `quantize` stores a weight: a small code for each element, times a scale that a group of elements shares.
+
+    `PerGroupInt4`, `PerGroupFp4`, `PerChannelFp8` and `PerChannelInt8` are the usual cases.
+
+    Args:
+        code: "int4", "int8", "fp8_e4m3" or "fp4_e2m1".
+        group_size: The columns of a row that share a scale: 16, 32, 64 or a multiple of 128. None is the whole row.
+        zero_points: For integer codes, each group also gets an offset, which suits values that are not centred on 0.
+    """
 
     code: str
     group_size: int | None
@@ -82,10 +86,11 @@ class QuantPolicy:
 
     def __str__(self) -> str:
         scales = f"groups of {self.group_size}" if self.group_size else "row scales"
-        return f"{self.code} with {scales}{' and zero points' * self.zero_points}"
+        return f"{self.code} with {scales} and zero points" if self.zero_points else f"{self.code} with {scales}"
 
     @property
     def symmetric(self) -> bool:
+        """Whether it has no zero points."""
         return not self.zero_points
 
     @property
@@ -99,6 +104,7 @@ class QuantPolicy:
         return CODES[self.code]
 
     def groups(self, k: int) -> int:
+        """How many scales a row of `k` columns has."""
         return ceil_div(k, self.group_size) if self.group_size else 1
 
 
@@ -108,110 +114,28 @@ class NoWeightQuant:
 
 
 class PerChannelFp8(QuantPolicy):
+    """8-bit floats (E4M3), with one scale for each row of the weight."""
+
     def __init__(self) -> None:
         super().__init__("fp8_e4m3")
 
 
 class PerChannelInt8(QuantPolicy):
+    """8-bit integers, with one scale for each row of the weight."""
+
     def __init__(self) -> None:
         super().__init__("int8")
 
 
 class PerGroupInt4(QuantPolicy):
+    """4-bit integers, with a scale for each `group_size` columns of a row and, unless `symmetric`, a zero point."""
+
     def __init__(self, group_size: int | None = 128, symmetric: bool = True) -> None:
         super().__init__("int4", _group_size(group_size, GROUP_SIZES[1:]), not flag("symmetric", symmetric))
 
 
 class PerGroupFp4(QuantPolicy):
+    """4-bit floats (E2M1), with a scale for each `group_size` columns of a row."""
+
     def __init__(self, group_size: int | None = 32) -> None:
         super().__init__("fp4_e2m1", group_size)
-
-
-class Ranges(NamedTuple):
-    """What a weight's scales allow; quant/ranges.py has the limits."""
-
-    fits_fp16: bool = True  # its values survive a rounding to FP16
-    usual: bool = True  # no scale is huge or tiny
-    even_rows: bool = True  # each row survives a rounding to E4M3 with one scale
-
-
-@dataclass(frozen=True, eq=False)
-class Format:
-    """All that a plan knows of a quantized weight. Equal formats are one object, which is quick to compare."""
-
-    policy: QuantPolicy
-    n: int
-    k: int
-    scale_type: DType
-    has_global_scale: bool
-    reordered: bool
-    ranges: Ranges
-
-    @staticmethod
-    @functools.cache
-    def of(
-        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, ranges: Ranges
-    ) -> "Format":
-        return Format(policy, n, k, scale_type, has_global_scale, reordered, ranges)
-
-    def with_ranges(self, ranges: Ranges) -> "Format":
-        return Format.of(self.policy, self.n, self.k, self.scale_type, self.has_global_scale, self.reordered, ranges)
-
-    @property
-    def padded_shape(self) -> tuple[int, int]:
-        return round_up(self.n, STRIP), round_up(self.k, CHUNK)
-
-    @functools.cached_property
-    def sections(self) -> dict[str, View]:
-        """The flat arrays in the weight's one buffer; packed_weight.cuh gives their order."""
-        (rows, columns), policy, layout = self.padded_shape, self.policy, ScratchLayout()
-        records = rows * policy.groups(columns)
-        sizes = {
-            "codes": (DType.UINT8, rows * columns * policy._code.bits // 8),
-            "scales": (self.scale_type, records),
-            "zeros": (DType.UINT8, records * policy.zero_points),
-            "factors": (DType.FP32, rows * (self.has_global_scale or not policy.group_size)),
-            "units": (DType.FP32, rows * (bool(policy.group_size) and policy._code.takes_fp8)),
-            "order": (DType.INT32, columns * self.reordered),  # the column that each stored one stands for
-            "stored_at": (DType.INT32, columns * self.reordered),  # its inverse
-        }
-        return {name: layout.take(dtype, (size,)) for name, (dtype, size) in sizes.items() if size}
-
-    @property
-    def nbytes(self) -> int:
-        return max(section.extent[1] for section in self.sections.values())
-
-    def section(self, name: str, slot: str) -> View | None:
-        return self.sections[name]._replace(slot=slot) if name in self.sections else None
-
-    @property
-    def is_plain_fp8(self) -> bool:
-        """Whether its codes are an operand for any FP8 product with row scales."""
-        return self.policy.code == "fp8_e4m3" and not self.policy.group_size
-
-    def code_rows(self, slot: str) -> View:
-        """8-bit codes as a padded matrix, whose columns are interleaved."""
-        return View.dense(slot, DType.FP8_E4M3 if self.is_plain_fp8 else DType.UINT8, self.padded_shape)
-
-    def view(self, slot: str) -> View:
-        """The weight [N, K]. Its strides only number the elements, so that slices and transposes keep their place."""
-        dtype = DType.FP16 if self.scale_type is DType.FP16 else DType.BF16
-        return View(slot, dtype, (self.n, self.k), (SIZE_LIMIT, 1), packed=self)
-
-    def kernel_settings(self) -> dict[str, int | str]:
-        return policy_settings(self.policy, self.scale_type) | {"factors": "factors" in self.sections}
-
-
-def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:
-    return {
-        "code_header": policy._code.header,
-        "code_bits": policy._code.bits,
-        "group": policy.group_size or 0,
-        "scale_t": scale_type.kernel_name,
-        "zero_points": policy.zero_points,
-    }
-
-
-def is_upright(view: View) -> bool:
-    """Whether a view of a quantized weight has N before K."""
-    return view.strides[-2] != 1 and view.strides[-1] != SIZE_LIMIT

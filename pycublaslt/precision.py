@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from . import dtypes
+from .arguments import flag
 from .binding import ComputeType
 from .dtypes import DType, DTypeLike
-from .errors import ArgumentError, UnsupportedError, flag
+from .errors import ArgumentError, UnsupportedError
 from .runtime import cuda
 from .runtime.devices import Device, parse_device
 
@@ -18,6 +19,13 @@ HOST_CAPABILITY = (9, 0)  # host arrays are narrowed as they would be on such a 
 
 
 class Precision(enum.Enum):
+    """The type in which products are formed. Its name, such as "bf16", serves wherever a member does.
+
+    DEFAULT keeps the operands' type. FP32 forbids any narrowing. TF32, FP16 and BF16 round wider operands to that type.
+    FP8 quantizes the rows of both, or only the activations of a quantized weight. AUTO narrows float32 to the 16-bit
+    type that suits the GPU.
+    """
+
     DEFAULT = "default"
     FP32 = "fp32"
     TF32 = "tf32"
@@ -68,10 +76,17 @@ def _parse_capability(value: CapabilityLike) -> Capability:
 
 @dataclass(frozen=True, init=False)
 class AMPConfig:
-    """A precision, with the answers that code around a layer needs. No `capability` means the current GPU's."""
+    """A precision, with the answers that code around a layer needs. Pass it as `precision=`.
+
+    Args:
+        precision: A `Precision`, or its name.
+        fast_accumulation: FP8 sums are not promoted to float32, which is faster and far less accurate on long K.
+
+    The methods' `capability` is a compute capability such as (9, 0), by default the current GPU's.
+    """
 
     precision: Precision
-    fast_accumulation: bool  # FP8 sums are not promoted to float32: faster, and far less accurate on long K
+    fast_accumulation: bool
 
     def __init__(self, precision: Precision | str = Precision.AUTO, fast_accumulation: bool = False) -> None:
         try:

@@ -42,7 +42,6 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     base_alignment: int = FULL_ALIGNMENT
     offset: int = 0
-    packed: Any = None  # a quantized weight's `Format`; strides and offset then only number its elements
 
     @classmethod
     def dense(cls, slot: str, dtype: DType, shape: tuple[int, ...]) -> "View":
@@ -65,8 +64,6 @@ class View(NamedTuple):
     @property
     def extent(self) -> tuple[int, int]:
         """The first byte and one past the last, from the slot's pointer."""
-        if self.packed:
-            return 0, self.packed.nbytes
         if not self.size:
             return self.offset, self.offset
         reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
@@ -124,8 +121,6 @@ class View(NamedTuple):
 
     def at(self, pointer: int) -> NDArray[Any]:
         """The NumPy array that this is when its slot has the given address. Making it reads no memory."""
-        if self.packed:
-            return View.dense(self.slot, DType.UINT8, (self.packed.nbytes,)).at(pointer)
         if not self.size:
             return np.empty(self.shape, self.dtype.numpy)
         interface = {

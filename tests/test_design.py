@@ -1,7 +1,9 @@
-"""The public surface, the direction of imports, and what it takes to add a route or a code type."""
+"""The public surface, the direction of imports, and what it takes to add a stage, a route or a code type."""
 
 import ast
 import re
+import shutil
+from collections import namedtuple
 
 import ml_dtypes
 import numpy as np
@@ -9,10 +11,12 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt import policies, routes
+from pycublaslt.planning.keys import key_for
+from pycublaslt.problem.problem import Problem
 from pycublaslt.routes.reference import Reference
 from tests.support import public_api
 from tests.support.oracle import Expected, random
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, python
 from tests.support.weights import check, one_of_each
 
 
@@ -53,6 +57,44 @@ def test_imports_point_up_the_table_of_modules():
                 assert targets <= allowed, f"{path}:{node.lineno}"
             elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 assert "pycublaslt" not in ast.unparse(node), f"{path}:{node.lineno}"
+
+
+@pytest.mark.parametrize(
+    ("row", "before"),
+    [
+        ('Stage("mix", (Role("mix", "-k", Form.VECTOR),), mix.scale, mix.Mix, before_product=True)', "scale"),
+        ('Stage("mix", (Role("mix", "-n", Form.VECTOR),), mix.scale, mix.Mix)', "activation"),
+        ('Stage("mix", (Role("mix", "-n", Form.VECTOR),), mix.add_pairs, mix.Mix, columns_per_result=2)', "residual"),
+    ],
+    ids=["before the product", "after it", "halving the columns"],
+)
+def test_a_stage_is_one_file_one_kernel_and_one_row(backend, tmp_path, row, before):
+    for folder in ("pycublaslt", "kernels"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    sample, table = ROOT / "tests/data/new-stage", tmp_path / "pycublaslt/problem/table.py"
+    shutil.copy(sample / "mix.py", tmp_path / "pycublaslt/steps")
+    shutil.copy(sample / "mix.cu", tmp_path / "kernels/steps")
+    text = re.sub(rf'(?=Stage\(\s*"{before}")', f"{row},\n    ", table.read_text())
+    table.write_text(text.replace("import epilogue", "import epilogue, mix"))
+    script = shutil.copy(sample / "use.py", tmp_path)  # beside the copy, which it then imports
+    routes = python(script, backend.device, before).split()
+    assert routes == (["cublaslt", "decode", "empty", "prefill"] if backend.device == "cuda" else ["reference"])
+
+
+def test_a_new_field_of_a_problem_enters_its_key_once_it_is_off_its_default():
+    problem = lt.plan_matmul(random((5, 8)), random((8, 3)))._problem
+    wider = type("Wider", (namedtuple("Fields", [*problem._fields, "added"]),), dict(vars(Problem)))
+    wider._field_defaults = Problem._field_defaults | {"added": 0}
+    assert key_for(wider(*problem, 0)) == key_for(problem)
+    assert key_for(wider(*problem, 3)) == key_for(problem) | {"added": 3}
+
+
+def test_an_unknown_keyword_is_refused():
+    x = random((4, 4))
+    for call in (lt.matmul, lt.plan_matmul, lt.plan_matmul(x, x).execute, lt.plan_matmul(x, x).bind):
+        for name in ("bais", "saved"):
+            with pytest.raises(TypeError, match=f"^{name} is an unexpected keyword"):
+                call(x, x, **{name: None})
 
 
 def test_a_route_is_one_class_and_one_row(cache_dir, monkeypatch):

@@ -14,6 +14,7 @@ struct Arguments {
   double alpha, beta;
   u32 m, n, k, x_row_bytes;
   EpilogueOptions options;
+  u32 padding;
 };
 
 // The four results of one quad. Their inputs are loaded before the main loop, which hides the latency.

@@ -23,6 +23,7 @@ struct Arguments {
   u32 staged;  // out and the residual have maps, and pass through shared memory
   u32 row_tiles, column_tiles;
   u32 fewest_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
+  u32 padding;
 };
 
 struct Maps {

@@ -69,7 +69,7 @@ def _workspace_size(workspace: Array | int | None, given: int | None) -> int:
         return size
     available = 0
     if workspace is not None and not isinstance(workspace, numbers.Integral):
-        view = operands.describe(operands.read(["workspace"], [workspace])[2])["workspace"].view
+        view = operands.describe(operands.read(["workspace"], [workspace])[2])["workspace"].array
         if not view.is_dense:
             raise ArgumentError("workspace is not contiguous; pass one block of memory")
         available = view.extent[1]

@@ -14,7 +14,7 @@ from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from . import torch_state
 from .call import Call
-from .operands import Array, Signature
+from .operands import Array, Reading, Signature
 
 Probe = Callable[[], object]
 
@@ -25,7 +25,7 @@ def _probes(kind: str, array: Array) -> list[Probe]:
         return [array.data_ptr, functools.partial(getattr, array, "shape"), array.stride]
     if kind == "numpy":
         return [lambda: (array.ctypes.data, array.shape, array.strides, array.dtype)]
-    return array._probes() if kind == "packed" else []
+    return array._probes() if kind == "quantized" else []
 
 
 def _check_bindable(held: dict[str, Array], signature: Signature) -> None:
@@ -47,7 +47,7 @@ class BoundCall:
     def __init__(
         self,
         call: Call,
-        reading: tuple[dict[str, Array], dict[str, int], Signature],
+        reading: Reading,
         out: Array | None,
         stream: StreamLike = None,
         alpha: float = 1.0,

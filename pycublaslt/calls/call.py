@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
+from ..arguments import check_distinct_elements
 from ..errors import ArgumentError, CudaError
+from ..formats import memory_of
 from ..runtime import cuda, scratch, streams
 from ..runtime.devices import Device, refuse_foreign_context, using
-from ..runtime.programs import SCRATCH, SCRATCH_ALIGNMENT, Launch, Program
+from ..runtime.programs import SCRATCH, SCRATCH_ALIGNMENT, Program, Run
 from ..runtime.streams import StreamLike
 from ..views import View, round_up
 from . import overlap, torch_state
@@ -40,7 +42,9 @@ class Call:
         written = [role for role in (*writes, SCRATCH) if role in operands]
         _check_operands(operands, written, program.scratch_bytes)
         self.program, self.device, self.ordinal = program, device, device.ordinal
-        self.overlaps = overlap.Overlaps({role: item.view for role, item in operands.items()}, written, in_place)
+        self.overlaps = overlap.Overlaps(
+            {role: memory_of(item.view) for role, item in operands.items()}, written, in_place
+        )
         self._suspects = self.overlaps.suspects
         self.written_tensors = [role for role in written if operands[role].kind == "torch"]
         has_torch = any(operand.kind == "torch" for operand in operands.values())
@@ -48,12 +52,13 @@ class Call:
         framework = framework_of(next(iter(operands.values())).kind, device.ordinal)
         self.allocators = [(v.slot, framework.allocator(v.shape, v.dtype, device.ordinal)) for v in results]
         self._in_torch_operator, self._on_capture, self._on_stream = in_torch_operator, on_capture, framework.on_stream
-        self._given_scratch = operands[SCRATCH].view.extent[1] if SCRATCH in operands else None
+        self._given_scratch = operands[SCRATCH].array.extent[1] if SCRATCH in operands else None
         self.arena_bytes = program.scratch_bytes if self._given_scratch is None else 0
-        self.launch: Launch = program.launches[0] if len(program.launches) == 1 else program.run
+        self.launch = program.load(device)
         if device.is_host:
             return
-        kinds = {operand.kind for operand in operands.values() if not operand.view.packed}  # those have no stream
+        # A quantized weight has no stream.
+        kinds = {operand.kind for operand in operands.values() if isinstance(operand.view, View)}
         self.current_stream = framework.stream_getter(device.ordinal)
         self._other_streams = [FRAMEWORKS[kind].stream_getter(device.ordinal) for kind in kinds - {"foreign"}]
         self._foreign = [role for role, operand in operands.items() if operand.kind == "foreign" and "foreign" in kinds]
@@ -69,7 +74,7 @@ class Call:
         stream: StreamLike = None,
         alpha: float = 1.0,
         beta: float = 0.0,
-        eager: Launch | None = None,
+        eager: Run | None = None,
     ) -> None:
         """Adds the results to `held`. `eager` stands in for the program unless the stream is capturing."""
         for low, high, written, other in self._suspects:
@@ -201,9 +206,9 @@ def _check_operands(operands: Mapping[str, Operand], written: Collection[str], s
                 f"{role} is read-only, a lazily negated view, or a DLPack export that is a copy or unversioned; "
                 "pass an array that can be written"
             )
-        overlap.check_distinct_elements(operands[role].view)
+        check_distinct_elements(operands[role].array)
     if SCRATCH in operands:
-        view = operands[SCRATCH].view
+        view = operands[SCRATCH].array
         if not view.is_dense or view.extent[1] < scratch_bytes:
             raise ArgumentError(
                 f"scratch: got {view.size * view.dtype.itemsize} bytes with strides {view.strides}; "

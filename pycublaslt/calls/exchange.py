@@ -8,9 +8,8 @@ import numpy as np
 from ..dtypes import DType, dtype
 from ..errors import ArgumentError, ArgumentTypeError
 from ..runtime import cuda
+from ..runtime.streams import LEGACY_STREAM
 from ..views import dense_strides
-
-LEGACY_STREAM = 1  # both protocols' name for the default stream, whose handle is also 0
 
 
 class Foreign(NamedTuple):

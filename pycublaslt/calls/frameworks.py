@@ -1,4 +1,4 @@
-"""What differs between NumPy, CuPy and torch: making arrays, the current stream, and cached memory."""
+"""What differs between NumPy, CuPy and torch: making arrays, and the current stream."""
 
 import contextlib
 import functools
@@ -82,12 +82,3 @@ FRAMEWORKS = {
 def framework_of(kind: str, ordinal: int) -> Framework:
     """The framework that makes the results of a call whose first operand is of this kind."""
     return FRAMEWORKS.get(kind) or FRAMEWORKS["numpy" if ordinal < 0 else "cupy"]
-
-
-def release_cached_memory() -> None:
-    """Gives back to the driver the blocks that CuPy and torch keep idle. Under a capture, a graph may point at them."""
-    cupy, torch = cuda.cupy(), sys.modules.get("torch")
-    if not cupy.cuda.get_current_stream().is_capturing():
-        cupy.get_default_memory_pool().free_all_blocks()
-    if torch and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..formats import AnyView
 from ..runtime import cuda
 from ..runtime.devices import Device, check_device_name, device_name, get_device, parse_device
 from ..views import View, alignment_of, dense_strides
@@ -20,7 +21,8 @@ Array: TypeAlias = Any
 # Each is left as its framework gives it.
 Facts: TypeAlias = tuple[str, str, Any, Any, Any, int, int, bool]
 Signature: TypeAlias = tuple[Facts, ...]
-_Reading: TypeAlias = tuple[Array, int, Facts]  # what to keep alive, its address, its facts
+Reading: TypeAlias = tuple[dict[str, Array], dict[str, int], Signature]
+_OneReading: TypeAlias = tuple[Array, int, Facts]  # what to keep alive, its address, its facts
 
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:
@@ -56,12 +58,12 @@ class Spec:
         return Spec(self.shape[::-1], self.dtype, self.strides[::-1], self.device)
 
 
-def _read_numpy(role: str, array: Array) -> _Reading:
+def _read_numpy(role: str, array: Array) -> _OneReading:
     pointer, writable = array.ctypes.data, array.flags.writeable
     return array, pointer, (role, "numpy", array.shape, array.strides, array.dtype, -1, pointer & 15, writable)
 
 
-def _read_torch(role: str, tensor: Array) -> _Reading:
+def _read_torch(role: str, tensor: Array) -> _OneReading:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ArgumentError(
             f"{role} requires a gradient, which this call would not record; pass {role}.detach() or use "
@@ -85,11 +87,11 @@ def _read_torch(role: str, tensor: Array) -> _Reading:
     return tensor, pointer, facts
 
 
-def _read_spec(role: str, spec: Spec) -> _Reading:
+def _read_spec(role: str, spec: Spec) -> _OneReading:
     return spec, 0, (role, "spec", spec.shape, spec.strides, spec.dtype, parse_device(spec.device).ordinal, 0, True)
 
 
-def _read_foreign(role: str, array: Array) -> _Reading:
+def _read_foreign(role: str, array: Array) -> _OneReading:
     with cuda.translated():
         if hasattr(array, "__dlpack__"):
             found = exchange.from_dlpack(role, array)
@@ -105,15 +107,15 @@ def _read_foreign(role: str, array: Array) -> _Reading:
     return found, pointer, facts
 
 
-def _refuse_mask(role: str, array: Array) -> _Reading:
+def _refuse_mask(role: str, array: Array) -> _OneReading:
     raise ArgumentTypeError(f"{role} has a mask, which a matrix product would ignore; pass {role}.filled(0)")
 
 
-def _refuse_proxy(role: str, proxy: Array) -> _Reading:
+def _refuse_proxy(role: str, proxy: Array) -> _OneReading:
     raise UnsupportedError(f"torch.fx would not see this call; {torch_state.USE_THE_MODULE}")
 
 
-class _Readers(dict[type, Callable[[str, Array], _Reading] | None]):
+class _Readers(dict[type, Callable[[str, Array], _OneReading] | None]):
     _KNOWN = (
         ("numpy.ma", "MaskedArray", _refuse_mask),
         ("numpy", "ndarray", _read_numpy),
@@ -122,7 +124,7 @@ class _Readers(dict[type, Callable[[str, Array], _Reading] | None]):
         ("torch.fx", "Proxy", _refuse_proxy),
     )
 
-    def __missing__(self, kind: type) -> Callable[[str, Array], _Reading] | None:
+    def __missing__(self, kind: type) -> Callable[[str, Array], _OneReading] | None:
         # A framework that was never imported cannot have made the array.
         for module, name, reader in self._KNOWN:
             if issubclass(kind, getattr(sys.modules.get(module), name, ())):
@@ -134,7 +136,7 @@ READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy})
 
 
 @torch_state.hidden_from_compiler
-def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> tuple[dict[str, Array], dict[str, int], Signature]:
+def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> Reading:
     """For the arrays that are present: what keeps each alive, its address, and a hashable description of all."""
     held, pointers, signature = {}, {}, []
     for role, array in zip(roles, arrays):
@@ -153,16 +155,22 @@ def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> tuple[dict[str
 class Operand(NamedTuple):
     """One array's facts in our own terms."""
 
-    view: View
+    view: AnyView
     kind: str
     ordinal: int
     writable: bool
+
+    @property
+    def array(self) -> View:
+        """Its view, for a role that no quantized weight can have."""
+        assert isinstance(self.view, View)
+        return self.view
 
 
 def describe(signature: Signature) -> dict[str, Operand]:
     operands = {}
     for role, kind, shape, strides, element, ordinal, low_bits, writable in signature:
-        if kind == "packed":
+        if kind == "quantized":
             operands[role] = Operand(element._replace(slot=role), kind, ordinal, writable)
             continue
         dtype = dtypes.dtype(element, role)
@@ -200,7 +208,7 @@ def pointer_of(name: str, value: Array | int | None) -> int:
             raise ArgumentError(f"{name}: {value} is not an address")
         return int(value)
     held, pointers, ((_, kind, *_),) = read([name], [value])
-    if kind in ("spec", "packed") or (kind == "torch" and held[name] is not value):
+    if kind in ("spec", "quantized") or (kind == "torch" and held[name] is not value):
         raise ArgumentTypeError(
             f"{name}: a Spec, a quantized weight or a lazily negated tensor has no address; pass a plain array"
         )

@@ -12,17 +12,6 @@ _MOST_WORK = 100_000  # for NumPy's exact solver; beyond it, arrays count as ove
 _MOST_PAIRED_WRITES = 16  # with more, sorting the arrays by address is quicker than trying every pair
 
 
-def check_distinct_elements(view: View) -> None:
-    reach = view.dtype.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(view.strides, view.shape) if size > 1):
-        if stride < reach and view.size:
-            raise ArgumentError(
-                f"{view.slot}: with shape {view.shape} and strides {view.strides}, its elements may share memory; "
-                "pass an array that is not broadcast"
-            )
-        reach += stride * (size - 1)
-
-
 def _check_pair(written: View, other: View, distance: int, may_coincide: bool) -> None:
     """The exact test, for arrays whose extents meet. `distance` is from the other's address to the written one's."""
     alike = (written.dtype, written.shape, written.steps) == (other.dtype, other.shape, other.steps)

@@ -198,7 +198,14 @@ def load_checkpoint(
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> Checkpoint:
-    """Opens a folder, or a model on the Hugging Face hub. The last four options are each layer's, as in `Linear`."""
+    """Opens a GPTQ, AWQ, compressed-tensors, FP8, dense or saved checkpoint, as a mapping from names to `Linear`s.
+
+    Args:
+        source: A folder of safetensors files, or a model's name on the Hugging Face hub.
+        device: Where the layers go: "cuda", "cuda:N" or "cpu".
+        revision: Of a model on the hub.
+        activation, precision, tune, workspace_limit: Each layer's, as in `Linear`.
+    """
     Request.parse(activation, None, precision, workspace_limit)
     parse_tune(tune)
     options = {"activation": activation, "precision": precision, "tune": tune, "workspace_limit": workspace_limit}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
+from ..arguments import check_type
 from ..calls.operands import Spec
 from ..checkpoints import companions, folders
 from ..checkpoints.loading import Contents, Lazy
@@ -16,13 +17,13 @@ from ..checkpoints.selection import skipped
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layers.linear import Linear
-from ..planning.cache import bucket_tops
+from ..planning.buckets import bucket_tops
 from ..planning.candidates import build
-from ..planning.matmul import plan_matmul
-from ..planning.plan import Plan
+from ..planning.planner import Decision, decide
 from ..planning.tuning.bench import bench_for
 from ..policies import QuantPolicy
-from ..problem.request import Request, check_type
+from ..problem.problem import Problem
+from ..problem.request import Request
 from ..progress import progress
 from ..quant import quantizer
 from ..quant.transfers import to_framework
@@ -88,7 +89,7 @@ def _distinct_layers(options: argparse.Namespace) -> Iterator[tuple[Linear, DTyp
     settings, device = {"precision": options.precision, "activation": options.activation}, parse_device(options.device)
     Request.parse(options.activation, None, options.precision, None)
     contents = None if options.shape else Contents(options.source, options.revision)
-    stored = contents and contents.config.get(str, "dtype", "torch_dtype", default=None)
+    stored = contents.config.get(str, "dtype", "torch_dtype", default=None) if contents else None
     check_type("--dtype", dtype := dtypes.dtype(options.dtype or stored or "bf16", "--dtype"))
     layers = (
         _layers_of(contents, options, device, dtype, **settings).values()
@@ -97,27 +98,32 @@ def _distinct_layers(options: argparse.Namespace) -> Iterator[tuple[Linear, DTyp
     )
     seen: set[Hashable] = set()
     for layer in progress(layers, "layers", "layers"):
-        if (kind := (layer._settings, *layer._operands().values())) not in seen:
+        if (kind := (layer._operation, *layer._operands().values())) not in seen:
             seen.add(kind)
             yield layer, dtype
 
 
-def _row(layer: Linear, rows: int, plan: Plan) -> dict[str, Any]:
+def _problem_of(layer: Linear, rows: int, dtype: DType) -> Problem:
+    (work,) = layer._passes(layer._operation, rows, dtype, False, None)
+    return work.products[0].problem
+
+
+def _row(layer: Linear, rows: int, decision: Decision) -> dict[str, Any]:
     weight = layer.weight.policy if isinstance(layer.weight, QuantizedWeight) else layer.dtype
     sizes = {"M": rows, "N": layer.out_features, "K": layer.in_features}
-    return {"layer": layer.name, **sizes, "weight": str(weight), "route": plan.route, "source": plan.source}
+    route, source = decision.choice.route, decision.source
+    return {"layer": layer.name, **sizes, "weight": str(weight), "route": route, "source": source}
 
 
 def tune(options: argparse.Namespace) -> dict[str, Any]:
     results, effort = [], "exhaustive" if options.exhaustive else "measure"
     check_writable()
     for layer, dtype in _distinct_layers(options):
-        layer._retune(effort)
         counts = options.rows or bucket_tops(options.max_rows, isinstance(layer.weight, QuantizedWeight))
         for rows in progress(counts, layer.name, "row counts"):
-            plan = layer.plan(rows, dtype)
-            entry = plan._decision.entry
-            results.append(_row(layer, rows, plan) | {"microseconds": entry and entry.microseconds})
+            decision = decide(_problem_of(layer, rows, dtype), effort)
+            microseconds = decision.entry.microseconds if decision.entry else None
+            results.append(_row(layer, rows, decision) | {"microseconds": microseconds})
     return {
         "plans": results,
         "cache": str(cache_dir()),
@@ -125,28 +131,23 @@ def tune(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _microseconds(plan: Plan) -> float:
-    with using(plan._problem.device), bench_for(plan._problem) as bench:
-        burst = bench.timer(build(bench.problem, plan._decision.choice))
+def _microseconds(decision: Decision) -> float:
+    with using(decision.problem.device), bench_for(decision.problem) as bench:
+        burst = bench.timer(build(bench.problem, decision.choice))
         return statistics.median(burst() for _ in range(_BURSTS))
 
 
 def bench(options: argparse.Namespace) -> dict[str, Any]:
     results = []
     for layer, dtype in _distinct_layers(options):
+        weight = Spec((layer.out_features, layer.in_features), dtype, device=layer.device)
+        bias = None if layer.bias is None else Spec((layer.out_features,), dtype, device=layer.device)
+        dense = Linear(weight, bias, activation=layer.activation)
         for rows in progress(options.rows, layer.name, "row counts"):
-            x, weight = (
-                Spec((size, layer.in_features), dtype, device=layer.device) for size in (rows, layer.out_features)
-            )
-            bias = None if layer.bias is None else Spec((layer.out_features,), dtype, device=layer.device)
-            plan, dense = (
-                layer.plan(rows, dtype),
-                plan_matmul(x, weight.T, bias=bias, activation=layer.activation, tune="heuristic"),
-            )
-            ours, theirs = _microseconds(plan), _microseconds(dense)
-            results.append(
-                _row(layer, rows, plan) | {"microseconds": ours, "dense_untuned": theirs, "speed_up": theirs / ours}
-            )
+            decision = decide(_problem_of(layer, rows, dtype), "auto")
+            ours, theirs = _microseconds(decision), _microseconds(decide(_problem_of(dense, rows, dtype), "heuristic"))
+            times = {"microseconds": ours, "dense_untuned": theirs, "speed_up": theirs / ours}
+            results.append(_row(layer, rows, decision) | times)
     return {"times": results, "device": parse_device(options.device).model}
 
 

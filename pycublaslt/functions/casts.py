@@ -4,14 +4,14 @@ import numbers
 from collections.abc import Callable, Hashable, Mapping
 
 from .. import dtypes
+from ..arguments import broadcast
 from ..calls.call import Call
 from ..calls.operands import Array, Operand, common_device, describe, read
-from ..dtypes import DType, DTypeLike
+from ..dtypes import FP8_TYPES, WIDE_FLOATS, DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..problem.problem import SCALE_BLOCK
-from ..problem.request import FP8_TYPES, WIDE_FLOATS, broadcast
 from ..runtime.devices import Device, using
-from ..runtime.programs import ScratchLayout
+from ..runtime.programs import BumpAllocator
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from ..steps.finish import Finish
@@ -74,22 +74,22 @@ def cast(
         raise ArgumentError(f"scale: got {scale}; it must be finite and not zero in fp32")
 
     def prepare(operands: dict[str, Operand], device: Device) -> Call:
-        source = operands["x"].view
-        target = operands["out"].view if out is not None else View.dense("out", element, source.shape)
+        source = operands["x"].array
+        target = operands["out"].array if out is not None else View.dense("out", element, source.shape)
         if (target.shape, target.dtype) != (source.shape, element):
             raise ArgumentError(
                 f"out is {target.dtype} of shape {target.shape}; pass {element} of shape {source.shape}"
             )
         views = {"source": source, "out": target}
         if "scale" in operands:
-            given = operands["scale"].view
+            given = operands["scale"].array
             if given.dtype is not DType.FP32:
                 raise ArgumentTypeError(f"scale is {given.dtype}; it must be fp32")
             views["out_scale"] = broadcast(
                 given._replace(shape=(), strides=()) if given.size == 1 else given, source.shape, "x's"
             )
-        program = elementwise(views, -by_number).program(device)
-        return Call(program, device, operands, ["out"], [target] * (out is None), [("out", "x")])
+        program = elementwise(views, alpha_power=-1 if by_number else 0).program(device)
+        return Call(program, device, operands, ["out"], [target] if out is None else [], [("out", "x")])
 
     arrays = {"x": x, "scale": None if by_number else scale, "out": out}
     held = run_op(("cast", element, by_number), arrays, prepare, stream, divisor)
@@ -116,7 +116,7 @@ def _quantize(x: Array, dtype: DTypeLike, block: tuple[int, int] | None, stream:
         raise ArgumentTypeError(f"dtype: got {element}; codes are fp8_e4m3, fp8_e5m2 or int8")
 
     def prepare(operands: dict[str, Operand], device: Device) -> Call:
-        source = operands["x"].view
+        source = operands["x"].array
         if source.dtype not in WIDE_FLOATS[1:]:
             raise ArgumentTypeError(f"x is {source.dtype}; it must be fp32, fp16 or bf16, so cast it first")
         tile = block if block and block[0] > 1 else (SCALE_BLOCK,)
@@ -125,7 +125,7 @@ def _quantize(x: Array, dtype: DTypeLike, block: tuple[int, int] | None, stream:
         counts = [ceil_div(size, step) if block else 1 for size, step in zip(source.shape[-len(tile) :], tile)]
         codes = View.dense("codes", element, source.shape)
         scales = View.dense("scales", DType.FP32, (*source.shape[: -len(tile)], *counts))
-        scratch = ScratchLayout()
+        scratch = BumpAllocator()
         matrices = [view.broadcast_to((1, *view.shape)) for view in (source, codes, scales)]
         steps = quantize_steps(matrices[0], matrices[1], matrices[2], scratch, block)
         return Call(program_of(steps, device).needing(scratch.size), device, operands, [], [codes, scales])

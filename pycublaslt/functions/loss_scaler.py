@@ -2,21 +2,21 @@
 
 import dataclasses
 import numbers
-import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ..arguments import check_type, count
 from ..calls.call import Call
 from ..calls.operands import Array, Operand
 from ..dtypes import DType
 from ..errors import ArgumentError
-from ..problem.request import check_type, count
 from ..runtime import cuda
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device, parse_device, using
-from ..runtime.launch import Grid, kernel_program, zeroing_program
+from ..runtime.kernel_arguments import Arguments
+from ..runtime.launch import Grid, KernelLaunch, zeroing_program
 from ..runtime.programs import Program
 from ..runtime.streams import StreamLike
 from ..steps import host
@@ -25,6 +25,7 @@ from ..views import View
 from .casts import elementwise, run_op
 
 _STATE = ("scale", "clean_steps", "growth_factor", "backoff_factor", "growth_interval")
+ARGUMENTS = Arguments(("flag", "scale", "clean_steps"), {"growth": "float", "backoff": "float", "interval": "i64"})
 
 
 def _arrays_in(grads: Any) -> Iterator[Array]:
@@ -77,7 +78,7 @@ class LossScaler:
         def prepare(operands: dict[str, Operand], device: Device) -> Call:
             source = self._float_view(operands["dy"])
             out = View.dense("out", source.dtype, source.shape)
-            step = elementwise({"source": source, "a_scale": operands["scale"].view, "out": out})
+            step = elementwise({"source": source, "a_scale": operands["scale"].array, "out": out})
             return Call(step.program(device), device, operands, [], [out])
 
         return run_op("scaled", {"dy": dy, "scale": self._scale}, prepare, stream)["out"]
@@ -93,7 +94,7 @@ class LossScaler:
             raise ArgumentError("grads holds no array; pass the gradients to unscale")
 
         def prepare(operands: dict[str, Operand], device: Device) -> Call:
-            flag, scale = View.dense("found_inf", DType.FP32, ()), operands["scale"].view
+            flag, scale = View.dense("found_inf", DType.FP32, ()), operands["scale"].array
             views = [self._float_view(operands[name]) for name in arrays]
             steps: list[Finish] = [
                 elementwise({"source": v, "out_scale": scale, "amax_out": flag, "out": v}) for v in views
@@ -109,10 +110,10 @@ class LossScaler:
         """Backs off after an overflow, and grows after `growth_interval` steps without one."""
 
         def prepare(operands: dict[str, Operand], device: Device) -> Call:
-            flag = operands["found_inf"].view
+            flag = operands["found_inf"].array
             if flag.dtype is not DType.FP32 or flag.size != 1 or flag.alignment < 4:
                 raise ArgumentError(f"found_inf is {flag.dtype} of shape {flag.shape}; pass what unscale returned")
-            views = {"flag": flag, "scale": operands["scale"].view, "clean_steps": operands["clean_steps"].view}
+            views = {"flag": flag, "scale": operands["scale"].array, "clean_steps": operands["clean_steps"].array}
             return Call(self._scalar_step(device, views), device, operands, ["scale", "clean_steps"])
 
         arrays = {"found_inf": found_inf, "scale": self._scale, "clean_steps": self._clean_steps}
@@ -132,6 +133,7 @@ class LossScaler:
         return dict(zip(_STATE, (self._scale.item(), self._clean_steps.item(), *self._schedule)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         if not isinstance(state, Mapping) or state.keys() != set(_STATE):
             raise ArgumentError(f"state: got {state!r}; pass a state_dict(), which has {', '.join(_STATE)}")
         scale = _real("scale", state["scale"], 1, DType.FP32.max)
@@ -143,20 +145,23 @@ class LossScaler:
         self._schedule = growth, backoff, interval
         with using(self._device):
             for array, value in ((self._scale, scale), (self._clean_steps, clean_steps)):
-                array.fill(value) if self._device.is_host else array.set(np.array(value, array.dtype))
+                if self._device.is_host:
+                    array.fill(value)
+                else:
+                    array.set(np.array(value, array.dtype))
 
     @staticmethod
     def _float_view(operand: Operand) -> View:
-        check_type(operand.view.slot, operand.view.dtype)
-        return operand.view
+        check_type(operand.array.slot, operand.array.dtype)
+        return operand.array
 
     def _scalar_step(self, device: Device, views: dict[str, View]) -> Program:
         """Sets the flag from the largest magnitude or, given the state too, moves the scale."""
         growth, backoff, interval = self._schedule
         if not device.is_host:
-            kernel = Specialization.of("loss_scale", update="scale" in views)
-            arrays = [views.get(role) for role in ("flag", "scale", "clean_steps")]
-            return kernel_program(device, kernel, Grid(1, 1), arrays, struct.pack("@ffq", growth, backoff, interval))
+            kernel = Specialization.of("loss_scale", ARGUMENTS, update="scale" in views)
+            constants = {"growth": growth, "backoff": backoff, "interval": interval}
+            return KernelLaunch(kernel, Grid(1, 1), views, constants).program()
 
         def compute(arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, Any]:
             if "scale" not in arrays:

@@ -1,43 +1,35 @@
-"""The methods that all layers share. A subclass says what its passes consist of."""
+"""What all layers share. A layer is an operation joined to its parameters."""
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Self
 
 from .. import dtypes
+from ..arguments import count
 from ..calls.bound import BoundCall
-from ..calls.call import Call
 from ..calls.frameworks import framework_of
-from ..calls.operands import Array, Operand, Signature, common_device, describe, read
+from ..calls.operands import Array, Operand, common_device, describe, read
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning.cache import bucket_rows, bucket_tops
+from ..planning.buckets import bucket_rows, bucket_tops
 from ..planning.candidates import prepare_for_similar
 from ..planning.matmul import TuneLike
-from ..planning.plan import views_of
-from ..planning.planner import Tune, memos, parse_tune
-from ..problem.request import count
-from ..quant import captures
+from ..planning.plan import Plan, views_of
+from ..planning.planner import parse_tune
 from ..runtime import scratch
 from ..runtime.devices import using
-from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from ..views import View
+from .operations import Operation
 from .passes import Pass
 from .state import Grads, Saved
-
-# Calls hold no arrays, so equal layers share them.
-_calls: Memo[tuple[Hashable, ...], Call] = Memo(8192)
-memos.append(_calls)
 
 
 class Layer:
     name: str
     in_features: int
     out_features: int
-    _tune: Tune
-    _settings: Hashable  # all that decides a pass, apart from its arrays and `_tune`
-    _in_torch_operator = False  # as in `Call`
+    _operation: Operation
 
     def __init__(self, name: str | None, parameters: Mapping[str, Array | None]) -> None:
         if not isinstance(name, str | None):
@@ -47,11 +39,12 @@ class Layer:
         self._parameters, self._roles = tuple(present.values()), ("x", "out", "residual", *present)
         self._state_bytes, self._is_built = 0, False
 
-    def _forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+    def _adopt(self, operation: Any) -> None:
+        """Makes it the layer's, and keeps its settings as the plain attributes that a pickle holds."""
         raise NotImplementedError
 
-    def _backward(self, work: Pass, needs: Collection[str]) -> None:
-        raise NotImplementedError
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_operation"}
 
     def _gradient_names(self) -> tuple[str, ...]:
         raise NotImplementedError
@@ -66,6 +59,9 @@ class Layer:
     def _operands(self) -> dict[str, Operand]:
         return describe(read(self._roles[3:], self._parameters)[2])
 
+    def _has_quantized_weight(self) -> bool:
+        return any(operand.kind == "quantized" for operand in self._operands().values())
+
     @property
     def dtype(self) -> DType:
         """The weight's type; for a quantized one, FP16 if its scales are, else BF16."""
@@ -73,10 +69,12 @@ class Layer:
 
     @property
     def device(self) -> str:
+        """ "cpu" or "cuda:N": where the parameters are."""
         return str(common_device(self._operands()))
 
     @property
     def is_built(self) -> bool:
+        """Whether `build` has run. Calls work without it."""
         return self._is_built
 
     @property
@@ -93,9 +91,15 @@ class Layer:
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> Array:
-        """The layer on `x` [..., K], plus `residual`. `out` may be `residual`."""
+        """The layer on `x` [..., K]. Returns `out`, or a new array of `x`'s kind, without waiting for the GPU.
+
+        Args:
+            out, out_dtype: Where the result goes, and its type, by default `x`'s.
+            residual: Added after the activation. `out` may be this array.
+            stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `x`'s library.
+        """
         held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        self._forward_call(signature, out_dtype, False).run(held, pointers, stream)
+        self._operation.forward_call(signature, out_dtype, False).run(held, pointers, stream)
         return held["out"] if out is None else out
 
     def bind(
@@ -109,7 +113,7 @@ class Layer:
     ) -> BoundCall:
         """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
         reading = read(self._roles, (x, out, residual, *self._parameters))
-        return BoundCall(self._forward_call(reading[2], out_dtype, False), reading, out, stream)
+        return BoundCall(self._operation.forward_call(reading[2], out_dtype, False), reading, out, stream)
 
     def forward_train(
         self,
@@ -122,7 +126,7 @@ class Layer:
     ) -> tuple[Array, Saved]:
         """The result, and what `backward` needs. Leave `x` and the weights unchanged until then."""
         held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        call = self._forward_call(signature, out_dtype, True)
+        call = self._operation.forward_call(signature, out_dtype, True)
         call.run(held, pointers, stream)
         kept = {"x": x} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
         return held["out"] if out is None else out, Saved(self, kept)
@@ -155,9 +159,7 @@ class Layer:
         given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
         arrays = {"dy": dy, **saved.arrays, **dict(zip(self._roles[3:], self._parameters)), **given}
         held, pointers, signature = read(arrays, arrays.values())
-        key = self._tune, self._settings, wanted, signature
-        call = _calls.get(key) or self._admit(key, signature, given, lambda work: self._backward(work, wanted))
-        call.run(held, pointers, stream, 1.0, 1.0)
+        self._operation.backward_call(signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
         return self._grads(held | given)
 
     def _check_needs(self, needs: Iterable[str] | None) -> tuple[str, ...]:
@@ -167,34 +169,9 @@ class Layer:
         asked = [needs] if isinstance(needs, str) or not isinstance(needs, Iterable) else list(needs)
         for name in asked:
             if name not in names:
-                frozen = ", as a quantized weight is frozen" * any(
-                    o.view.packed is not None for o in self._operands().values()
-                )
+                frozen = ", as a quantized weight is frozen" if self._has_quantized_weight() else ""
                 raise ArgumentError(f"needs: {self.name} has no gradient {name!r}{frozen}; choose among {names}")
         return tuple(name for name in names if name in asked)
-
-    def _forward_call(self, signature: Signature, out_dtype: DTypeLike, train: bool) -> Call:
-        element = None if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
-        key = self._tune, self._settings, element, train, signature
-        if call := _calls.get(key):
-            return call
-        if signature[0][0] != "x":
-            raise ArgumentTypeError("x: got None; pass an array")
-        return self._admit(key, signature, ["out"], lambda work: self._forward(work, element, train))
-
-    def _admit(
-        self, key: tuple[Hashable, ...], signature: Signature, writes: Collection[str], assemble: Callable[[Pass], None]
-    ) -> Call:
-        operands = describe(signature)
-        work = Pass(common_device(operands), views_of(operands))
-        with using(work.device):
-            assemble(work)
-        dense = [role for role, operand in operands.items() if role == "weight" and operand.kind == "torch"]
-        in_place, on_capture = [("out", "residual")], captures.recorder_for([p._problem for p in work.plans], dense)
-        call = Call(
-            work.program(), work.device, operands, writes, work.results, in_place, self._in_torch_operator, on_capture
-        )
-        return _calls.keep(key, call)
 
     def build(
         self,
@@ -219,7 +196,7 @@ class Layer:
             raise ArgumentTypeError(f"rows: got {rows!r}; pass a list of row counts")
         operands = self._operands()
         device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
-        quantized = "packed" in kinds
+        quantized = self._has_quantized_weight()
         counts = (
             bucket_tops(count("max_rows", max_rows), quantized)
             if rows is None
@@ -230,17 +207,16 @@ class Layer:
             counts += [size for size in (2, 3, counts[-1] - 1) if 0 < size < counts[-1]]
         if accumulate is not None and not train:
             raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
-        passes = [
-            (work, bucket_rows(size, quantized) if rows is None else range(0))
-            for size in counts
-            for work in self._passes(operands, size, dtype, residual, out_dtype, train, mode, accumulate)
-        ]
-        if mode is not None:
-            self._retune("auto" if mode in ("measure", "exhaustive") else mode)
-        for work, others in passes:
-            with using(work.device):
-                alike = [prepare_for_similar(plan._problem, plan._decision.choice, others) for plan in work.plans]
-            self._state_bytes = max(self._state_bytes, work.program(max(alike, default=0)).scratch_bytes)
+        operation = self._operation if mode is None else self._operation.retuned(mode)
+        for size in counts:
+            others = bucket_rows(size, quantized) if rows is None else range(0)
+            for work in self._passes(operation, size, dtype, residual, out_dtype, train, accumulate):
+                decisions = work.decisions()
+                with using(device):
+                    alike = [prepare_for_similar(each.problem, each.choice, others) for each in decisions]
+                    program = work.program([each.program for each in decisions], max(alike, default=0)).loaded(device)
+                self._state_bytes = max(self._state_bytes, program.scratch_bytes)
+        self._adopt(operation.retuned("auto") if mode in ("measure", "exhaustive") else operation)
         if not device.is_host:
             if quantized and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
                 kinds.add("torch")  # a quantized weight does not tell whose arrays will come
@@ -249,40 +225,39 @@ class Layer:
         self._is_built = True
         return self
 
-    def _retune(self, tune: Tune) -> None:
-        self._tune = tune
+    def _plans(self, rows: int, dtype: DTypeLike, residual: bool, out_dtype: DTypeLike) -> list[Plan]:
+        (work,) = self._passes(self._operation, count("rows", rows), dtype, residual, out_dtype)
+        return [product.plan() for product in work.products]
 
     def _passes(
         self,
-        operands: Mapping[str, Operand],
+        operation: Operation,
         rows: int,
         dtype: DTypeLike,
         residual: bool,
         out_dtype: DTypeLike,
         train: bool = False,
-        tune: Tune | None = None,
         accumulate: DTypeLike = None,
     ) -> list[Pass]:
         """For contiguous arrays: inference, and with `train` also both passes of training."""
+        operands = self._operands()
         device, parameters = common_device(operands), views_of(operands)
         element = self.dtype if dtype is None else dtypes.dtype(dtype)
         result = element if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
         k, n = self.in_features, self.out_features
         inputs = parameters | {"x": View.dense("x", element, (rows, k))}
         addend = {"residual": View.dense("residual", result, (rows, n))} if residual else {}
-        passes = []
-        with using(device):
-            for training in (False, True)[: 1 + bool(train)]:
-                passes.append(Pass(device, inputs | addend, tune))
-                self._forward(passes[-1], result, training)
-            if train:
-                kept = {view.slot: view for view in passes[-1].results if view.slot != "out"}
-                if accumulate is not None:
-                    buffers = (
-                        View.dense(f"{slot}_grad", dtypes.dtype(accumulate, "accumulate"), view.shape)
-                        for slot, view in parameters.items()
-                    )
-                    kept |= {view.slot: view for view in buffers}
-                passes.append(Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))}, tune))
-                self._backward(passes[-1], self._gradient_names())
-        return passes
+        inference = Pass(device, inputs | addend)
+        operation.forward(inference, result, False)
+        if not train:
+            return [inference]
+
+        forward = Pass(device, inputs | addend)
+        operation.forward(forward, result, True)
+        kept = {view.slot: view for view in forward.results if view.slot != "out"}
+        if accumulate is not None:
+            for slot, view in parameters.items():
+                kept[f"{slot}_grad"] = View.dense(f"{slot}_grad", dtypes.dtype(accumulate, "accumulate"), view.shape)
+        backward = Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))})
+        operation.backward(backward, self._gradient_names())
+        return [inference, forward, backward]

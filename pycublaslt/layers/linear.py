@@ -1,27 +1,40 @@
 """The linear layer."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from ..calls.operands import Array, common_device
-from ..dtypes import DType, DTypeLike
+from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.matmul import TuneLike
-from ..planning.plan import Plan
+from ..planning.plan import Plan, views_of
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
-from ..problem.request import Request, check_type, count
+from ..problem.request import Request
 from ..runtime.streams import StreamLike
 from .base import Layer
-from .passes import Pass, Projection
+from .operations import LinearOperation
 from .state import Grads
 
 
 class Linear(Layer):
-    """`activation(x @ weight.T + bias) + residual`, for `weight` [N, K], dense or a `QuantizedWeight`.
+    """`activation(x @ weight.T + bias) + residual`. Call it on `x` [..., K].
 
-    It refers to the caller's weight and bias, so an update in place takes effect at once.
+    It refers to the caller's weight and bias, so an update in place takes effect at once. Each shape of `x` is planned
+    at its first call, or ahead by `build`. `forward_train` and `backward` train it.
+
+    Args:
+        weight: [N, K]: a CuPy, torch, NumPy or DLPack array, or a `QuantizedWeight`.
+        bias: [N], of any float type.
+        activation, precision, tune, workspace_limit: As in `plan_matmul`.
+        name: For messages.
+
+    Example:
+        layer = lt.Linear(lt.quantize(weight, lt.PerGroupInt4()), activation="silu")
+        y = layer(x)
     """
 
+    _operation: LinearOperation
     _stored_k_first = False
 
     def __init__(
@@ -38,31 +51,33 @@ class Linear(Layer):
         if weight is None:
             raise ArgumentTypeError("weight: got None; pass an array")
         super().__init__(name, {"weight": weight, "bias": bias})
-        self._request, self._tune = Request.parse(activation, None, precision, workspace_limit), parse_tune(tune)
-        self._settings = repr((self._stored_k_first, self._in_torch_operator, self._request))  # a string keeps its hash
+        request = Request.parse(activation, None, precision, workspace_limit)
+        self._adopt(LinearOperation.of(request, parse_tune(tune), self._stored_k_first, False))
         operands = self._operands()
         common_device(operands)
-        for slot, operand in operands.items():
-            check_type(slot, operand.view.dtype)
-        shape, self._is_quantized = operands["weight"].view.shape, bool(operands["weight"].view.packed)
-        if len(shape) != 2:
-            raise ArgumentError(f"weight has shape {shape}; it must be a matrix")
-        self.out_features, self.in_features = shape[::-1] if self._stored_k_first else shape
-        if bias is not None and operands["bias"].view.shape != (self.out_features,):
-            raise ArgumentError(
-                f"bias has shape {operands['bias'].view.shape}; this weight needs ({self.out_features},)"
-            )
+        self.out_features, self.in_features = self._operation.features(views_of(operands))
+        self._is_quantized = operands["weight"].kind == "quantized"
+
+    def _adopt(self, operation: LinearOperation) -> None:
+        self._operation, self._request, self._tune = operation, operation.request, operation.tune
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adopt(LinearOperation.of(self._request, self._tune, self._stored_k_first, False))
 
     @property
     def weight(self) -> Array:
+        """The caller's own weight."""
         return self._parameters[0]
 
     @property
     def bias(self) -> Array | None:
+        """The caller's own bias, if any."""
         return self._parameters[1] if len(self._parameters) > 1 else None
 
     @property
     def activation(self) -> str | None:
+        """Its name, if any."""
         return self._request.activation
 
     def __repr__(self) -> str:
@@ -70,28 +85,11 @@ class Linear(Layer):
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None) -> Plan:
         """The plan that a call on a contiguous `x` of that many rows would use."""
-        return self._passes(self._operands(), count("rows", rows), dtype, residual, out_dtype)[0].plans[0]
-
-    def _projection(self, work: Pass, prefix: str = "") -> Projection:
-        return Projection(work, prefix, self._request, self._tune, self._stored_k_first)
-
-    def _forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
-        layer, x = self._projection(work), work.views["x"]
-        out = work.result("out", out_dtype or x.dtype, layer.out_shape(x))
-        layer.forward(x, out, work.views.get("residual"), train)
-
-    def _backward(self, work: Pass, needs: Collection[str]) -> None:
-        layer, x = self._projection(work), work.views["x"]
-        dz = layer.preactivation_gradient(
-            work.output_gradient(layer.out_shape(x)), x, "bias" in needs, "input" in needs or "weight" in needs
-        )
-        if "input" in needs:
-            layer.input_gradient(dz, x, {"out": work.result("out", x.dtype, x.shape)})
-        if "weight" in needs:
-            layer.weight_gradient(dz, x)
+        return self._plans(rows, dtype, residual, out_dtype)[0]
 
     def _gradient_names(self) -> tuple[str, ...]:
-        return ("input", *self._roles[3 + self._is_quantized :])
+        trained = [name for name in self._roles[3:] if not (name == "weight" and self._is_quantized)]
+        return "input", *trained
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         given = {name: buffer for name, buffer in vars(grads).items() if buffer is not None and name != "input"}
@@ -137,6 +135,9 @@ def linear(
     residual: Array | None = None,
     stream: StreamLike = None,
 ) -> Array:
-    """Makes a `Linear` and calls it. Its plans are kept for the next call like this one."""
+    """`activation(x @ weight.T + bias) + residual`, with the arguments of `Linear` and of its call.
+
+    Its plans are kept for the next call like this one. Keeping a `Linear` costs less host time.
+    """
     layer = Linear(weight, bias, activation=activation, precision=precision, tune=tune, workspace_limit=workspace_limit)
     return layer(x, out=out, out_dtype=out_dtype, residual=residual, stream=stream)

@@ -1,18 +1,15 @@
 """Two linear layers, whose backward pass shares work."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from ..calls.operands import Array, common_device
-from ..dtypes import DType, DTypeLike
+from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.plan import Plan
-from ..planning.planner import Tune
-from ..problem.request import count
-from ..steps.finish import Finish
-from ..views import View
 from .base import Layer
 from .linear import Linear
-from .passes import Pass, Projection
+from .operations import MlpOperation
 from .state import Grads
 
 
@@ -39,66 +36,32 @@ class MLP(Layer):
         self.in_features, self.out_features = up.in_features, down.out_features
         # Without an activation, the hidden array is itself the pre-activation.
         self._keeps_hidden = bool(keep_hidden) or up.activation is None
-        self._retune(None)
+        self._adopt(MlpOperation.of(up._operation, down._operation, self._keeps_hidden))
 
     @property
     def up(self) -> Linear:
+        """The first layer."""
         return self._halves["up"]
 
     @property
     def down(self) -> Linear:
+        """The second layer."""
         return self._halves["down"]
 
-    def _retune(self, tune: Tune | None) -> None:
-        self._tunes = tune or self.up._tune, tune or self.down._tune
-        self._tune = "auto" if {"auto", "cached"} & set(self._tunes) else self._tunes[0]
-        self._settings = repr((self.up._settings, self.down._settings, self._tunes, self._keeps_hidden))
+    def _adopt(self, operation: MlpOperation) -> None:
+        self._operation, self._tunes = operation, (operation.up.tune, operation.down.tune)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        up, down = (half._operation.retuned(tune) for half, tune in zip(self._halves.values(), self._tunes))
+        self._adopt(MlpOperation.of(up, down, self._keeps_hidden))
 
     def plan(
         self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None
     ) -> tuple[Plan, Plan]:
         """The two plans that a call on a contiguous `x` of that many rows would use."""
-        up, down = self._passes(self._operands(), count("rows", rows), dtype, residual, out_dtype)[0].plans
+        up, down = self._plans(rows, dtype, residual, out_dtype)
         return up, down
-
-    def _projections(self, work: Pass) -> list[Projection]:
-        halves = zip(self._halves.items(), self._tunes)
-        return [half._projection(work, f"{role}.")._replace(tune=tune) for (role, half), tune in halves]
-
-    def _forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
-        (up, down), x = self._projections(work), work.views["x"]
-        place = work.result if train and self._keeps_hidden else work.temporary
-        hidden = place("hidden", x.dtype, up.out_shape(x))
-        out = work.result("out", out_dtype or x.dtype, down.out_shape(hidden))
-        up.forward(x, hidden, None, train)
-        down.forward(hidden, out, work.views.get("residual"), train)
-
-    def _backward(self, work: Pass, needs: Collection[str]) -> None:
-        (up, down), x = self._projections(work), work.views["x"]
-        hidden = View.dense("hidden", x.dtype, up.out_shape(x))
-        dy = work.output_gradient(down.out_shape(hidden))
-        dz_down = down.preactivation_gradient(dy, hidden, "down" in needs and self.down.bias is not None, bool(needs))
-        saved, hidden = up.view("preactivation"), hidden.flattened(1)
-        saved = saved and saved.flattened(1)
-        activated = (
-            work.temporary("hidden", x.dtype, hidden.shape) if "down" in needs and not self._keeps_hidden else None
-        )
-
-        if "input" in needs or "up" in needs:
-            dz_up = work.temporary("up.dz", up.gradient_type(x), hidden.shape)
-            total, accumulate = (
-                up.parameter_gradient("bias") if "up" in needs and self.up.bias is not None else (None, False)
-            )
-            views = {"out": dz_up, "saved": saved, "activated": activated, "bias_grad": total}
-            down.input_gradient(dz_down, hidden, views, activation=self.up.activation, adds_to_bias_grad=accumulate)
-        elif activated and saved:
-            work.add(Finish({"source": saved, "out": activated}, self.up.activation))
-        if "down" in needs:
-            down.weight_gradient(dz_down, hidden)
-        if "input" in needs:
-            up.input_gradient(dz_up, x, {"out": work.result("out", x.dtype, x.shape)})
-        if "up" in needs:
-            up.weight_gradient(dz_up, x)
 
     def _gradient_names(self) -> tuple[str, ...]:
         return "input", *(role for role, half in self._halves.items() if not half._is_quantized)

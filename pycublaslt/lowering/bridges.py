@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..policies import is_upright
+from ..formats import AnyView, WeightView, with_one_batch_axis
 from ..precision import Precision
+from ..problem.declarations import Form
 from ..problem.problem import Problem
+from ..problem.table import MAY_BE_OUT, ROLES, STAGE_NAMED
 from ..runtime.programs import SCRATCH
-from ..steps.finish import Finish
-from ..steps.gradient import Gradient
 from ..steps.step import Step, runs_down
 from ..views import FULL_ALIGNMENT, View, round_up
+from .epilogue import finish_steps
 from .needs import Needs
 from .prologue import Preparation, is_small_and_shared, lines_of, usable
 
@@ -31,42 +32,26 @@ class Lowered(NamedTuple):
     scratch_bytes: int
 
 
-def finish_steps(problem: Problem, rest: tuple[str, ...], source: View | None, scratch_start: int) -> tuple[Step, ...]:
-    """Applies the remaining stages to what the core left in `source`; None stands for zeros."""
-    left, out = problem.only(rest), problem.out
-    views = {role: view for role, view in left.views.items() if role not in ("a", "b")}
-    given = {"source": source} if source else {}
-    if not (problem.saved or problem.bias_grad):
-        broadcast = {role: view.broadcast_to(out.shape) for role, view in views.items()}
-        return (Finish(given | broadcast, left.activation, alpha_power=int(problem.sum_type is DType.INT32)),)
-
-    steps: list[Step] = []
-    scales = {role: views.pop(role).broadcast_to(out.shape) for role in ("a_scale", "b_scale") if role in views}
-    if scales or source is None:
-        source = source or out
-        steps.append(Finish(given | scales | {"out": source}))
-    derive = "activation" in rest
-    if problem.saved and problem.activated:
-        views["saved"] = problem.saved
-    if source == out and not derive:
-        del views["out"]
-    if views:
-        steps.append(
-            Gradient({"source": source, **views}, problem.activation, derive, problem.adds_to_bias_grad, scratch_start)
-        )
-    return tuple(steps)
+def _can_be_transposed(problem: Problem) -> bool:
+    """Whether nothing in it tells rows from columns."""
+    return (
+        not problem.is_quantized
+        and all(ROLES[role].form in (Form.MATRIX, Form.SINGLE) for role in problem.operands)
+        and not any(STAGE_NAMED[name].step for name in problem.stages_before + problem.stages)
+    )
 
 
 def _transposed(problem: Problem) -> Problem:
-    """out.T = b.T @ a.T, for a problem in which nothing tells rows from columns."""
+    """out.T = b.T @ a.T"""
     flipped = {role: view.T for role, view in problem.views.items()}
+    flipped["a"], flipped["b"] = flipped["b"], flipped["a"]
     gradient = {"a": "b", "b": "a", None: None}[problem.gradient]
-    return problem.with_views(flipped | {"a": flipped["b"], "b": flipped["a"]})._replace(gradient=gradient)
+    return problem.with_views(flipped, m=problem.n, n=problem.m, out_n=problem.m, gradient=gradient)
 
 
-def _lies_by_rows(view: View) -> bool:
-    if view.packed:
-        return is_upright(view)
+def _lies_by_rows(view: AnyView) -> bool:
+    if isinstance(view, WeightView):
+        return not view.transposed
     return lines.are_rows if (lines := lines_of(view)) else not runs_down(view)
 
 
@@ -78,15 +63,22 @@ class _Lowering(Preparation):
         self.problem, self.needs, self.fused = problem, needs, bridge.fused
         self.rest = problem.stages[len(bridge.fused) :]
         self.pad = bridge.pad or needs.k_last
-        self.pad_result = self.pad and not needs.reads_packed
+        self.pad_result = self.pad and not needs.reads_quantized
 
         # Both factors are handled with K last. Each keeps its orientation, and its contiguous axis gets padded.
-        self.factors = (problem.a, problem.b.T)
-        self.by_rows = [needs.k_last or _lies_by_rows(view) for view in self.factors]
+        self.a, self.b = self._after_early_stages(), problem.b.T
+        self.by_rows = [needs.k_last or _lies_by_rows(view) for view in (self.a, self.b)]
         unit = FULL_ALIGNMENT // problem.factor_types[0].itemsize if self.pad else 1
         self.m = round_up(problem.m, needs.row_multiple if self.by_rows[0] else unit)
         self.n = round_up(problem.n, min(unit, 16 if problem.out.dtype.is_fp8 else 8) if self.pad_result else 1)
         self.k = round_up(problem.k, unit if any(self.by_rows) else 1)
+
+    def _after_early_stages(self) -> View:
+        a = self.problem.a
+        for name in self.problem.stages_before:
+            source, a = a, self.scratch.take(a.dtype, a.shape)
+            self.apply(STAGE_NAMED[name], self.problem.operands_of([name]), source, a)
+        return a
 
     def lowered(self) -> Lowered | None:
         a, b = self._factors()
@@ -102,52 +94,67 @@ class _Lowering(Preparation):
         operands = self._fused_operands(core, result, copies_pay=direct or bool(self.rest))
         if operands is None:
             return None
-        views = {role: view.flattened(2) for role, view in (operands | {"a": a, "b": b, "out": result}).items()}
+        views = {role: with_one_batch_axis(view) for role, view in {**operands, "a": a, "b": b, "out": result}.items()}
         for role in ("a", "b", "c", "residual"):
-            if role in views and is_small_and_shared(views[role], self.needs.least_shared_bytes):
-                views[role] = self.expand(views[role])
-        core = core.with_views(views)
-        core = core._replace(
+            view = views.get(role)
+            if isinstance(view, View) and is_small_and_shared(view, self.needs.least_shared_bytes):
+                views[role] = self.expand(view)
+        core = core.with_views(
+            views,
+            m=self.m,
+            n=self.n,
+            k=self.k,
+            out_n=self.n,
             precision=problem.precision if problem.precision is Precision.TF32 else Precision.DEFAULT,
             gradient=None,
             workspace_limit=min(problem.workspace_limit, self.needs.largest_workspace),
         )
-        finish: tuple[Step, ...] = ()
-        if self.rest or not direct:
-            finish = finish_steps(problem, self.rest, result._replace(shape=problem.out.shape), self.scratch.size)
-        return Lowered(tuple(self.steps), core, finish, self.scratch.size)
+        prepare = tuple(self.steps)
+        if direct and not self.rest:
+            return Lowered(prepare, core, (), self.scratch.size)
+        product = result._replace(shape=(*problem.batch, problem.m, problem.n))
+        return Lowered(prepare, core, finish_steps(problem, self.rest, product, self), self.scratch.size)
 
     def _usable(self, view: View, dtype: DType) -> bool:
         return usable(view, (self.m, self.n), dtype, self.pad_result)
 
-    def _factors(self) -> tuple[View, View]:
-        shapes, types = ((self.m, self.k), (self.n, self.k)), self.problem.factor_types
-        if self.problem.may_narrow:
-            return self._fp8_factors(*shapes)
-        if self.problem.precision is Precision.FP8:
-            (a, a_scale), (b, b_scale) = map(self.quantize, self.factors, shapes, types)
-            self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale.T)
-        else:
-            a, b = map(self._factor, self.factors, shapes, types, self.by_rows)
-        return self.gather(a, b) if b.packed and b.packed.reordered else a, b.T
-
-    def _fp8_factors(self, x_shape: tuple[int, int], weight_shape: tuple[int, int]) -> tuple[View, View]:
-        """For a quantized weight. Where its codes are read in place, x takes on the order of their columns."""
-        (x, weight), own_kernel = self.factors, self.needs.reads_packed
-        in_place = own_kernel or weight.packed.is_plain_fp8
-        if in_place and weight.packed.reordered:
-            x = self.gather(self._factor(x, x_shape, self.problem.kept_wide().factor_types[0], True), weight)
-        a, a_scale = self.quantize(x, x_shape, DType.FP8_E4M3, interleaved=in_place, releases=own_kernel)
-        b, b_scale = (weight, None) if own_kernel else self.fp8_rows(weight, weight_shape)
-        self.problem = self.problem._replace(a_scale=a_scale, b_scale=b_scale and b_scale.T)
+    def _factors(self) -> tuple[View, AnyView]:
+        (a_type, b_type), b = self.problem.factor_types, self.b
+        if isinstance(b, WeightView):
+            return self._with_fp8_activations(b) if self.problem.has_fp8_activations else self._with_quantized(b)
+        if self.problem.precision is not Precision.FP8:
+            return self._factor(self.a, a_type), self._factor(b, b_type, is_b=True).T
+        a, a_scale = self.quantize(self.a, (self.m, self.k), a_type)
+        b, b_scale = self.quantize(b, (self.n, self.k), b_type)
+        self.problem = self.problem.with_views({"a_scale": a_scale, "b_scale": b_scale.T})
         return a, b.T
 
-    def _factor(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool) -> View:
-        if view.packed:
-            return view if self.needs.reads_packed else self.dequantize(view, shape, dtype)
+    def _with_quantized(self, weight: WeightView) -> tuple[View, AnyView]:
+        x_type, weight_type = self.problem.factor_types
+        x = self._factor(self.a, x_type)
+        if not self.needs.reads_quantized:
+            return x, self.dequantize(weight, (self.n, self.k), weight_type).T
+        return self.gather(x, weight) if weight.format.reordered else x, weight.T
+
+    def _with_fp8_activations(self, weight: WeightView) -> tuple[View, AnyView]:
+        """Where the weight's codes are read in place, x takes on the order of their columns."""
+        x, own_kernel = self.a, self.needs.reads_quantized
+        in_place = own_kernel or weight.format.is_plain_fp8
+        if in_place and weight.format.reordered:
+            x = self.gather(self._factor(x, self.problem.kept_wide().factor_types[0]), weight)
+        x, x_scales = self.quantize(x, (self.m, self.k), DType.FP8_E4M3, interleaved=in_place, releases=own_kernel)
+        self.problem = self.problem.with_views({"a_scale": x_scales})
+        if own_kernel:
+            return x, weight.T
+        codes, scales = self.fp8_rows(weight, (self.n, self.k))
+        self.problem = self.problem.with_views({"b_scale": scales.T})
+        return x, codes.T
+
+    def _factor(self, view: View, dtype: DType, is_b: bool = False) -> View:
+        shape = (self.n if is_b else self.m, self.k)
         if usable(view, shape, dtype, self.pad, self.needs.k_last):
             return view
-        return self.copy(view, shape, dtype, by_rows)
+        return self.copy(view, shape, dtype, self.by_rows[is_b])
 
     def _result(self) -> View:
         out, types = self.problem.out, self.needs.result_types
@@ -155,7 +162,7 @@ class _Lowering(Preparation):
         short_range = out.dtype is DType.FP16 or out.dtype.is_fp8
         dtype = out.dtype if out.dtype in types and not (self.rest and short_range) else types[0]
         # out may be c or residual, so it cannot hold an unfinished result while they are unread.
-        if self._usable(out, dtype) and not {"c", "residual"} & set(self.rest):
+        if self._usable(out, dtype) and self.problem.operands_of(self.rest).keys().isdisjoint(MAY_BE_OUT):
             return out
         return self.scratch.take(dtype, (*self.problem.batch, self.m, self.n))
 
@@ -164,7 +171,7 @@ class _Lowering(Preparation):
         if views is None:
             return None
         for role in ("c", "residual", "saved", "preactivation"):
-            if (view := getattr(core, role)) and self._usable(view, result.dtype):
+            if (view := core.operands.get(role)) and self._usable(view, result.dtype):
                 views[role] = view
             elif view and self.pad_result and copies_pay and view.dtype is result.dtype and role != "preactivation":
                 views[role] = self.copy(view, (self.m, self.n), result.dtype)  # no dearer than a finish kernel
@@ -178,7 +185,7 @@ class _Lowering(Preparation):
             if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or may_overflow):
                 return None
             views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
-        if core.bias_grad or core.activated or ((core.out_scale or core.amax_out) and not result.dtype.is_fp8):
+        if (core.out_scale or core.amax_out) and not result.dtype.is_fp8:
             return None
         if core.out_scale:  # cores multiply by it
             views["out_scale"] = self.ones((1, 1), divisor=core.out_scale)
@@ -189,12 +196,12 @@ class _Lowering(Preparation):
         kind = core.scale_kind
         if kind not in self.needs.scale_kinds or (kind != "one" and math.prod(core.batch) > 1):
             return None
-        if self.needs.reads_packed:
-            return {role: view for role, view in core.views.items() if role == "a_scale"}
+        if self.needs.reads_quantized:
+            return {role: view for role, view in core.operands.items() if role == "a_scale"}
         depth = max(core.a_scale.shape[-1] if core.a_scale else 1, core.b_scale.shape[-2] if core.b_scale else 1)
         views = {}
         for role, given, size, length in (
-            ("a_scale", core.a_scale and core.a_scale.T, core.m, self.m),
+            ("a_scale", core.a_scale.T if core.a_scale else None, core.m, self.m),
             ("b_scale", core.b_scale, core.n, self.n),
         ):
             if kind == "one":
@@ -216,11 +223,12 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     stages = problem.stages
     if needs is None:
         return Lowered((), problem, (), 0) if bridge == (False, stages) else None
-    if bridge.fused != stages[: len(bridge.fused)] or (problem.scale_kind == "block" and not bridge.fused):
+    if bridge.fused != stages[: len(bridge.fused)] or not set(bridge.fused) <= set(needs.fuses):
+        return None
+    if problem.scale_kind == "block" and not bridge.fused:
         return None
     problem = problem._replace(precision=needs.precision or problem.precision)
-    one_sided = problem.bias or problem.a_scale or problem.b_scale or problem.bias_grad or problem.b.packed
-    if runs_down(problem.out) and not one_sided:
+    if runs_down(problem.out) and _can_be_transposed(problem):
         problem = _transposed(problem)
     return _Lowering(problem, needs, bridge).lowered()
 
@@ -245,8 +253,9 @@ def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
 
 
 def _copies_result(lowered: Lowered | None) -> bool:
-    core = lowered and lowered.core
-    return any(view and view.slot == SCRATCH for view in (core.out, core.c, core.residual)) if core else False
+    if lowered is None:
+        return False
+    return any(view.slot == SCRATCH for view in (lowered.core.out, lowered.core.c, lowered.core.residual) if view)
 
 
 def slices_for(problem: Problem, needs: Needs | None, bridge: Bridge) -> Iterator[Problem]:
@@ -264,7 +273,8 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Low
     """Every distinct way to the core, the rule's favourite first: the most fused, and padded if that should pay."""
     stages = problem.stages
     counts = list(range(len(stages), -1, -1)) if needs else [len(stages)]
-    if needs and problem.activated:  # its kernel reads `saved` anyway, and applies the slope for less than a core does
+    if needs and "activated" in problem.operands:
+        # Its kernel reads `saved` anyway, and applies the slope for less than a core does.
         counts.sort(key=lambda count: "activation" in stages[:count])
     for count in counts:
         options = [Bridge(pad, stages[:count]) for pad in (False, True)]

@@ -1,6 +1,5 @@
 """When a quantized weight's activations go to FP8, once the precision allows it. This holds for every route."""
 
-from ..policies import is_upright
 from ..problem.problem import Problem
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
@@ -11,15 +10,15 @@ _COLUMNS_TO_REPAY, _PRODUCTS_TO_REPAY = 1500, 4.2e9
 
 
 def declines(problem: Problem) -> str | None:
-    if problem.may_narrow and not is_upright(problem.b.T):
+    if problem.has_fp8_activations and not problem.sums_along_weights_k:
         return "the sum runs along the weight's N"
-    if problem.may_narrow and problem.m < _FEWEST_ROWS:
+    if problem.has_fp8_activations and problem.m < _FEWEST_ROWS:
         return f"FP8 gains nothing below {_FEWEST_ROWS} rows"
     return None
 
 
 def reservation(problem: Problem) -> str | None:
     saved = problem.m * problem.k * (problem.n - _COLUMNS_TO_REPAY)
-    if problem.may_narrow and (problem.m < _FEWEST_ROWS_BY_RULE or saved < _PRODUCTS_TO_REPAY):
+    if problem.has_fp8_activations and (problem.m < _FEWEST_ROWS_BY_RULE or saved < _PRODUCTS_TO_REPAY):
         return "at this size, quantizing x costs more than FP8 saves"
     return None

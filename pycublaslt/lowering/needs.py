@@ -13,8 +13,9 @@ class Needs(NamedTuple):
     """The form to which the bridging steps must bring a problem."""
 
     result_types: tuple[DType, ...]  # the widest first
+    fuses: tuple[str, ...]  # the stages that it may take; the route can still refuse a case
     precision: Precision | None = None  # in place of the problem's
-    reads_packed: bool = False  # a quantized weight; it then asks alignment of the activations alone
+    reads_quantized: bool = False  # a quantized weight; it then asks alignment of the activations alone
     gains_from_padding: bool = False
     k_last: bool = False  # both factors contiguous along K, and everything fully aligned
     row_multiple: int = 1

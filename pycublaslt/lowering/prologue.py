@@ -1,11 +1,13 @@
 """Which layouts a core can use in place, and the copies that give it the others."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..policies import SIZE_LIMIT, is_upright
+from ..formats import WeightView
+from ..problem.declarations import Stage
 from ..quant.steps import Dequantize, GatherColumns
-from ..runtime.programs import ScratchLayout
+from ..runtime.programs import BumpAllocator
 from ..steps.finish import Finish
 from ..steps.quantize import quantize_steps
 from ..steps.step import Step
@@ -53,13 +55,13 @@ def _shared(view: View) -> View:
 
 
 class Preparation:
-    """Collects the steps before a core, and the scratch that they fill."""
+    """Collects the steps around a core, and the scratch that they fill."""
 
     def __init__(self) -> None:
-        self.scratch = ScratchLayout()
+        self.scratch = BumpAllocator()
         self.steps: list[Step] = []
 
-    def copy(self, view: View, shape: tuple[int, int], dtype: DType, by_rows: bool = True) -> View:
+    def copy(self, view: View, shape: tuple[int, ...], dtype: DType, by_rows: bool = True) -> View:
         """A dense copy, padded with zeros."""
         source = _shared(view)
         target = self.scratch.take(dtype, (*source.shape[:-2], *(shape if by_rows else shape[::-1])))
@@ -94,26 +96,34 @@ class Preparation:
         batch = view.shape[:-2]
         return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
 
-    def dequantize(self, view: View, shape: tuple[int, int], dtype: DType) -> View:
-        """A dense copy that lies as the weight does."""
-        source, upright = _shared(view), is_upright(view)
-        target = self.scratch.take(dtype, shape if upright else shape[::-1])
-        self.steps.append(Dequantize({"source": source if upright else source.T, "out": target}))
-        return (target if upright else target.T).broadcast_to((*view.shape[:-2], *shape))
+    def apply(self, stage: Stage, operands: Mapping[str, View], source: View, out: View) -> None:
+        """Runs a stage's own kernel. `out` can be given one batch axis, and the others are copied if they cannot."""
+        assert stage.step
+        views = {"out": out.flattened(2)}
+        for role, view in {"source": source, **operands}.items():
+            views[role] = view.merge_leading(2) or self.copy(view, view.shape[-2:], view.dtype).flattened(2)
+        self.steps.append(stage.step(views))
 
-    def fp8_rows(self, weight: View, shape: tuple[int, int]) -> tuple[View, View]:
+    def dequantize(self, weight: WeightView, shape: tuple[int, int], dtype: DType) -> View:
+        """A dense copy that lies as the weight does."""
+        target = self.scratch.take(dtype, shape[::-1] if weight.transposed else shape)
+        self.steps.append(Dequantize(weight._replace(transposed=False, batch=()), target))
+        return (target.T if weight.transposed else target).broadcast_to((*weight.batch, *shape))
+
+    def fp8_rows(self, weight: WeightView, shape: tuple[int, int]) -> tuple[View, View]:
         """A quantized weight as E4M3, in place if its codes are that, and a scale for each row."""
-        layout, first_row, batch = weight.packed, weight.offset // SIZE_LIMIT, weight.shape[:-2]
-        scales = layout.section("units" if layout.policy.group_size else "factors", weight.slot)
+        first_row, scales = weight.rows.start, weight.section("units" if weight.format.policy.group_size else "factors")
+        assert scales is not None
         scales = scales._replace(shape=(shape[0], 1), strides=(4, 4), offset=scales.offset + 4 * first_row)
-        if layout.is_plain_fp8:
-            codes = layout.code_rows(weight.slot).narrow(0, first_row, shape[0]).narrow(1, 0, shape[1])
+        if weight.format.is_plain_fp8:
+            codes = weight.format.code_rows(weight.slot).narrow(0, first_row, shape[0]).narrow(1, 0, shape[1])
         else:
             codes = self.dequantize(weight, shape, DType.FP8_E4M3)
-        return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
+        return codes.broadcast_to((*weight.batch, *shape)), scales.broadcast_to((*weight.batch, shape[0], 1))
 
-    def gather(self, x: View, weight: View) -> View:
+    def gather(self, x: View, weight: WeightView) -> View:
         """x with its columns in the order in which a quantized weight stores its own."""
-        target, order = self.scratch.take(x.dtype, x.shape), weight.packed.section("order", weight.slot)
-        self.steps.append(GatherColumns({"source": x, "order": order, "out": target}, weight.packed.k))
+        target, order = self.scratch.take(x.dtype, x.shape), weight.section("order")
+        assert order is not None
+        self.steps.append(GatherColumns({"source": x, "order": order, "out": target}, weight.format.k))
         return target

@@ -1,29 +1,20 @@
 """Tuned choices, in memory and as one small JSON file each. docs/plans.md gives the format."""
 
-import bisect
 import hashlib
 import json
-import os
+import logging
 from typing import Any, NamedTuple
 
-from .. import binding
 from ..errors import ArgumentError
-from ..problem.problem import AXES, Problem
+from ..problem.problem import Problem
 from ..runtime import store
-from ..views import round_up
 from .candidates import Candidate
+from .keys import key_for
 
 FORMAT = 1
 _LARGEST_ENTRY = 1 << 16
-# These change what cuBLASLt computes.
-_ENVIRONMENT = (
-    "NVIDIA_TF32_OVERRIDE",
-    "CUBLAS_EMULATE_SINGLE_PRECISION",
-    "CUBLAS_EMULATE_DOUBLE_PRECISION",
-    "CUBLAS_EMULATION_STRATEGY",
-    "CUBLAS_FIXEDPOINT_EMULATION_MANTISSA_BIT_COUNT",
-    "CUBLAS_EMULATION_SPECIAL_VALUES_SUPPORT_MASK",
-)
+
+_log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -36,63 +27,6 @@ class Entry(NamedTuple):
 
 
 _entries: store.Memo[tuple[object, str], Entry] = store.Memo(4096)
-
-
-def row_bucket(rows: int, quantized: bool = False) -> int:
-    """The largest row count that shares its tuning with this one."""
-    if rows <= 1:
-        return rows
-    if quantized and rows <= 8:  # the decode kernel has faster forms for these than for 16
-        return 8
-    return round_up(rows, 16) if rows <= 128 else 1 << (rows - 1).bit_length()
-
-
-def bucket_rows(rows: int, quantized: bool = False) -> range:
-    """The row counts of this one's bucket, up to itself."""
-    top = row_bucket(rows, quantized)
-    return range(bisect.bisect_left(range(rows), top, key=lambda count: row_bucket(count, quantized)), rows + 1)
-
-
-def bucket_tops(max_rows: int, quantized: bool) -> list[int]:
-    tops = [min(1, max_rows)]
-    while tops[-1] < max_rows:
-        tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))
-    return tops
-
-
-def key_for(problem: Problem) -> dict[str, Any]:
-    """Stored keys must keep matching, so a new field may only appear for problems that could not be stated before."""
-    device, sizes = problem.device, {"m": problem.m, "n": problem.n, "k": problem.k}
-    key: dict[str, Any] = {
-        "device": [device.model, *device.capability, device.multiprocessors],
-        "sizes": [
-            *problem.batch,
-            *(
-                row_bucket(size, bool(problem.b.packed)) if axis == problem.rows_axis else size
-                for axis, size in sizes.items()
-            ),
-        ],
-        "precision": problem.precision.value,
-        "activation": problem.activation,
-        "workspace_limit": problem.workspace_limit,
-        "operands": {
-            role: [str(view.dtype), view.alignment, *view.strides]
-            + [size for size, axis in zip(view.shape[-2:], AXES[role]) if size != sizes.get(axis, 1)]
-            for role, view in problem.views.items()
-        },
-    }
-    for field in ("fast_accumulation", "gradient", "rows_axis"):
-        if getattr(problem, field) != Problem._field_defaults[field]:
-            key[field] = getattr(problem, field)
-    if layout := problem.b.packed:
-        traits = layout.has_global_scale, layout.reordered, layout.ranges.fits_fp16
-        key["weight"] = [*vars(layout.policy).values(), str(layout.scale_type), *traits]
-        if not all(layout.ranges[1:]):
-            key["unusual_scales"] = list(layout.ranges[1:])
-    if not device.is_host:
-        key["cublaslt"] = binding.version()
-        key["environment"] = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
-    return key
 
 
 def _digest(data: object) -> str:
@@ -145,7 +79,8 @@ def load(problem: Problem) -> Entry | None:
     name = file_name(key)
     place = store.cache_dir(), name
     entry = _entries.get(place) or _parse(_read(name), key)
-    return entry and _entries.keep(place, entry)
+    _log.debug("cache %s for %s: %s", "hit" if entry else "miss", problem, name)
+    return _entries.keep(place, entry) if entry else None
 
 
 def save(problem: Problem, entry: Entry) -> None:

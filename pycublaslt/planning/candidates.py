@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, UnsupportedError
@@ -13,10 +11,12 @@ from ..lowering.bridges import Bridge, Lowered, bridges, lower, slices, slices_f
 from ..problem.problem import Problem
 from ..routes import ROUTES
 from ..routes.base import Route
-from ..runtime.devices import using
-from ..runtime.launch import zeroing_program
+from ..runtime.compiler import Specialization
+from ..runtime.launch import compile_in_parallel, kernels_of, zeroing_program
 from ..runtime.programs import Program
 from ..steps.step import Step, program_of
+
+_STORED_NAMES = {"output_scale": "narrow"}  # of stages, in a choice's JSON
 
 
 class Candidate(NamedTuple):
@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 
     def arithmetic(self, problem: Problem) -> Problem:
         """The problem as this candidate computes it."""
-        return problem.kept_wide() if self.wide and problem.may_narrow else problem
+        return problem.kept_wide() if self.wide and problem.has_fp8_activations else problem
 
     @classmethod
     def from_json(cls, data: Any) -> "Candidate":
@@ -41,18 +41,25 @@ class Candidate(NamedTuple):
                 values_are_plain = all(type(value) in (int, str) for value in settings.values())
                 if names_are_text and values_are_plain and others in ({}, {"wide": True}):
                     settings.pop("source", None)  # release 0.1 stored a hash of the kernel's source
-                    return cls(route, Bridge(pad, tuple(fused)), (), bool(others)).having(settings)
+                    stages = {stored: stage for stage, stored in _STORED_NAMES.items()}
+                    bridge = Bridge(pad, tuple(stages.get(name, name) for name in fused))
+                    return cls(route, bridge, (), bool(others)).having(settings)
         raise ArgumentError(f"tune: {data!r} is not a choice; pass plan.choice or one of plan.candidates()")
 
     def to_json(self) -> dict[str, Any]:
-        pad, fused = self.bridge
-        choice = {"route": self.route, "pad": pad, "fused": list(fused), "settings": dict(self.settings)}
+        fused = [_STORED_NAMES.get(stage, stage) for stage in self.bridge.fused]
+        choice = {"route": self.route, "pad": self.bridge.pad, "fused": fused, "settings": dict(self.settings)}
         return choice | {"wide": True} if self.wide else choice
 
     def __str__(self) -> str:
-        fused = f", fusing {' + '.join(self.bridge.fused)}" if self.bridge.fused else ""
-        remarks = ", padded" * self.bridge.pad + ", keeping 16-bit activations" * self.wide
-        return ROUTES[self.route].explain(dict(self.settings)) + fused + remarks
+        parts = [ROUTES[self.route].explain(dict(self.settings))]
+        if self.bridge.fused:
+            parts.append(f"fusing {' + '.join(self.bridge.fused)}")
+        if self.bridge.pad:
+            parts.append("padded")
+        if self.wide:
+            parts.append("keeping 16-bit activations")
+        return ", ".join(parts)
 
 
 class Option(NamedTuple):
@@ -71,11 +78,11 @@ class Option(NamedTuple):
         return fp8_activations.reservation(self.problem) or self.route.reservation(self.problem)
 
     def __str__(self) -> str:
-        return self.route.name + " in FP8" * self.problem.may_narrow
+        return f"{self.route.name} in FP8" if self.problem.has_fp8_activations else self.route.name
 
 
 def options(problem: Problem) -> list[Option]:
-    arithmetics = [(problem, False), (problem.kept_wide(), True)] if problem.may_narrow else [(problem, False)]
+    arithmetics = [(problem, False), (problem.kept_wide(), True)] if problem.has_fp8_activations else [(problem, False)]
     return [Option(route, *arithmetic) for arithmetic in arithmetics for route in ROUTES.values()]
 
 
@@ -140,7 +147,7 @@ def adapted(problem: Problem, candidate: Candidate) -> Candidate:
 
 
 def build(problem: Problem, candidate: Candidate) -> Program:
-    """Checks the candidate against the problem, and raises `UnsupportedError` if it does not fit."""
+    """As plain data: nothing is compiled or loaded. Raises `UnsupportedError` if the candidate does not fit."""
     device, parts = problem.device, []
     if problem.amax_out and not device.is_host:
         parts.append(zeroing_program(device, problem.amax_out))
@@ -161,29 +168,36 @@ def build(problem: Problem, candidate: Candidate) -> Program:
     return Program.chain(parts)
 
 
+def kernels_for(problem: Problem, wanted: Iterable[Candidate]) -> list[Specialization]:
+    """Of the routes that compile. A candidate that does not fit is left for its own `build` to refuse."""
+    kernels = []
+    for candidate in dict.fromkeys(wanted):
+        if ROUTES[candidate.route].compiles:
+            with contextlib.suppress(UnsupportedError):
+                kernels += kernels_of(build(problem, candidate))
+    return kernels
+
+
 def compile_all(problem: Problem, wanted: Iterable[Candidate]) -> None:
-    """In parallel. A candidate that does not fit is left for its own `build` to refuse."""
-
-    def compile_one(candidate: Candidate) -> None:
-        with using(problem.device), contextlib.suppress(UnsupportedError):
-            build(problem, candidate)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(compile_one, (each for each in dict.fromkeys(wanted) if ROUTES[each.route].compiles)))
+    compile_in_parallel(kernels_for(problem, wanted), problem.device)
 
 
 def prepare_for_similar(problem: Problem, chosen: Candidate, row_counts: range) -> int:
     """Loads the kernels that these other row counts might need, and returns the most scratch that they would take."""
     most, kernels = 0, []
     # The rule takes over where the chosen one does not fit, and may change the arithmetic within a bucket.
-    favourites = {each.wide: each for each in reversed(list(candidates(problem)))} if problem.b.packed else {}
+    favourites = {each.wide: each for each in reversed(list(candidates(problem)))} if problem.is_quantized else {}
     for (way, lowered), leader in itertools.product(ways(problem), {chosen, *favourites.values()}):
         if (way.route, way.wide) != (leader.route, leader.wide):
             continue
         route, steps = ROUTES[way.route], program_of(lowered.prepare + lowered.finish, problem.device)
+        steps.load(problem.device)
         if len(way.bridge.fused) >= len(leader.bridge.fused):
             most = max(most, steps.scratch_bytes, lowered.scratch_bytes + route.most_workspace(lowered.core))
         if way.bridge == leader.bridge:
             kernels += [way.having(settings) for settings in route.rule_over(lowered.core, row_counts)]
     compile_all(problem, kernels)
+    for candidate in kernels:
+        with contextlib.suppress(UnsupportedError):
+            build(problem, candidate).load(problem.device)
     return most

@@ -5,33 +5,47 @@ from typing import Any
 
 from ..calls.bound import BoundCall
 from ..calls.call import Call
-from ..calls.operands import Array, Operand, Signature, describe, read
+from ..calls.operands import Array, Operand, Reading, Signature, describe, read
 from ..errors import ArgumentError, ArgumentTypeError
-from ..problem.problem import WRITTEN, Problem
+from ..formats import AnyView, WeightView
 from ..problem.request import Request, coefficient, make_problem
+from ..problem.table import MAY_BE_OUT, ROLES, WRITTEN
 from ..quant import captures
 from ..runtime.devices import Device, device_name, using
-from ..runtime.programs import SCRATCH, Program
+from ..runtime.programs import SCRATCH
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
-from ..views import View
-from .candidates import accepting, candidates, lowered_slices, options
+from .candidates import candidates
 from .planner import Tune, decide, decide_like
+from .report import report
 
-ROLES = ("a", "b", "out", "bias", "c", "residual", "a_scale", "b_scale", "out_scale", "amax_out", SCRATCH)
-_IN_PLACE = (("out", "c"), ("out", "residual"))
+# The arrays that the public functions name, in the order in which they hand them to `read`.
+KEYWORDS = ("a", "b", "out", "bias", "c", "residual", "a_scale", "b_scale", "out_scale", "amax_out", SCRATCH)
+IN_PLACE = tuple(("out", role) for role in MAY_BE_OUT)
 
 
-def views_of(operands: Mapping[str, Operand]) -> dict[str, View]:
+def read_with(arrays: tuple[Array | None, ...], further: Mapping[str, Array | None]) -> Reading:
+    """Reads the arrays of `KEYWORDS`, and those of any further role that the table has."""
+    for name in further:
+        if name not in ROLES or not ROLES[name].public:
+            raise ArgumentTypeError(f"{name} is an unexpected keyword argument; help() on this function lists them")
+    return read((*KEYWORDS, *further), (*arrays, *further.values()))
+
+
+def views_of(operands: Mapping[str, Operand]) -> dict[str, AnyView]:
     return {role: operand.view for role, operand in operands.items() if role != SCRATCH}
 
 
 class Plan:
-    """Made by `plan_matmul`. It holds no operands, and may be shared by threads and streams."""
+    """A product whose kernels are chosen and loaded. `plan_matmul` makes it.
+
+    `execute` runs it on any arrays of the planned shapes, types and device, and `bind` fixes them for the cheapest
+    call. `describe` tells what runs, and why. It holds no operands, and may be shared by threads and streams.
+    """
 
     def __init__(
         self,
-        views: Mapping[str, View],
+        views: Mapping[str, AnyView],
         device: Device,
         request: Request,
         tune: Tune,
@@ -43,11 +57,11 @@ class Plan:
         self._alpha = 1.0 if alpha is None else coefficient("alpha", alpha, self._problem)
         self._beta = float("c" in views) if beta is None else coefficient("beta", beta, self._problem)
         self._decision = decide(self._problem, tune)
-        self._programs: Memo[Problem, Program] = Memo(64)  # for other strides and alignments
         self._calls: Memo[Signature, Call] = Memo(256)
 
     @property
     def route(self) -> str:
+        """The kind of kernel that multiplies: one of `registered_routes()`."""
         return self._decision.choice.route
 
     @property
@@ -73,29 +87,7 @@ class Plan:
 
     def describe(self) -> str:
         """A report for people: the steps, the scratch, the time, and why others lost."""
-        problem, (choice, _, source, entry) = self._problem, self._decision
-        first, *later = lowered_slices(problem, choice)
-        steps = [*map(str, first.prepare), str(choice), *map(str, first.finish)]
-        rows = {
-            "problem": [str(choice.arithmetic(problem))],
-            "device": [f"{problem.device} ({problem.device.model})"],
-            "route": [self.route],
-            "steps": steps + [f"repeated over {len(later) + 1} slices"] * bool(later),
-            "scratch": [f"{self.scratch_bytes:,} bytes"],
-            "source": [source],
-            "time": [
-                f"{entry.microseconds:.1f} us at {entry.rows} rows, of {entry.timed} timed" if entry else "not timed"
-            ],
-            "lost": list(entry.losers) if entry else [],
-            "rule": [
-                f"{each}: {each.reservation or ('a later' if i else 'its first') + ' choice'}"
-                for i, each in enumerate(accepting(problem))
-            ],
-            "declined": [f"{each}: {each.refusal}" for each in options(problem) if each.refusal],
-        }
-        return "\n".join(
-            f"{'' if i else title:9}{line}" for title, lines in rows.items() for i, line in enumerate(lines)
-        )
+        return report(self._decision)
 
     def __repr__(self) -> str:
         return f"<Plan {self._problem}; {self.route}, {self.source}>"
@@ -117,11 +109,19 @@ class Plan:
         out: Array | None = None,
         scratch: Array | None = None,
         stream: StreamLike = None,
+        **operands: Array | None,
     ) -> Array:
-        """Runs the plan, and returns `out` or a new array. `alpha` and `beta` default to the planned values."""
-        held, pointers, signature = read(
-            ROLES, (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
-        )
+        """Runs the plan without waiting for the GPU, and returns `out` or a new array.
+
+        Pass the operands that it was planned with. Any strides work, by a copy where they must.
+
+        Args:
+            alpha, beta: By default the planned values.
+            scratch: A contiguous array of `scratch_bytes` or more, in place of the stream's own scratch.
+            stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `a`'s library.
+        """
+        arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
+        held, pointers, signature = read_with(arrays, operands) if operands else read(KEYWORDS, arrays)
         call = self._calls.get(signature) or self._admit(signature)
         call.run(
             held,
@@ -149,9 +149,10 @@ class Plan:
         out: Array | None = None,
         scratch: Array | None = None,
         stream: StreamLike = None,
+        **operands: Array | None,
     ) -> BoundCall:
         """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
-        reading = read(ROLES, (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch))
+        reading = read_with((a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch), operands)
         call = self._calls.get(reading[2]) or self._admit(reading[2])
         return BoundCall(call, reading, out, stream, *self._coefficients(alpha, beta))
 
@@ -168,11 +169,9 @@ class Plan:
         views = views_of(operands)
         self._check_fit(operands)
         problem, out = make_problem(views, self._problem.device, self._request)
-        program = self._decision.program if problem == self._problem else self._programs.get(problem)
-        if program is None:
-            program = self._programs.keep(problem, decide_like(problem, self._tune).program)
+        decision = self._decision if problem == self._problem else decide_like(problem, self._tune)
         results, on_capture = [] if "out" in views else [out], captures.recorder_for([problem])
-        return Call(program, problem.device, operands, WRITTEN, results, _IN_PLACE, on_capture=on_capture)
+        return Call(decision.program, problem.device, operands, WRITTEN, results, IN_PLACE, on_capture=on_capture)
 
     def _check_fit(self, operands: Mapping[str, Operand]) -> None:
         device = self._problem.device
@@ -184,7 +183,7 @@ class Plan:
                 raise ArgumentError(f"{role} was given, but the plan was made without it; make a plan that has it")
             if ordinal != device.ordinal:
                 raise ArgumentError(f"{role} is on {device_name(ordinal)}, but the plan is for {device}; move it there")
-            stored, expected = (each.packed.policy if each.packed else each.dtype for each in (view, planned))
+            stored, expected = (v.format.policy if isinstance(v, WeightView) else v.dtype for v in (view, planned))
             if stored != expected:
                 raise ArgumentTypeError(f"{role} is {stored}, but the plan is for {expected}; cast it, or plan again")
             if view.shape != planned.shape:

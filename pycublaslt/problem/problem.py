@@ -1,90 +1,85 @@
 """What is to be computed: a frozen description with no pointers in it."""
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ..dtypes import DType
+from ..formats import AnyView, WeightView
 from ..precision import CONVERTED, Precision, sum_type
 from ..runtime.devices import Device
 from ..views import View
+from .table import ROLES, STAGE_NAMED, STAGES, columns_per_result, stages_asked_by
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_erf", "silu")  # numbered in this order in the kernels
 SCALE_BLOCK = 128
 
-# What each operand's last two axes run along. All have the batch axes before them; "-" is an axis of its own.
-AXES = {
-    "a": "mk",
-    "b": "kn",
-    "out": "mn",
-    "a_scale": "m-",
-    "b_scale": "-n",
-    "c": "mn",
-    "bias": "mn",
-    "residual": "mn",
-    "out_scale": "--",
-    "amax_out": "--",
-    "preactivation": "mn",  # receives the activation's argument
-    "saved": "mn",  # such an argument: the product is multiplied by the activation's slope there
-    "activated": "mn",  # receives the activation of `saved`
-    "bias_grad": "-n",  # receives the sum of out's rows
-}
-WRITTEN = ("out", "amax_out", "preactivation", "activated", "bias_grad")
 
-# What happens to the product, in order, and the fields of a problem that ask for it.
-STAGES = {
-    "scale": ("a_scale", "b_scale"),
-    "c": ("c",),
-    "bias": ("bias",),
-    "save": ("preactivation",),
-    "activation": ("activation", "saved"),
-    "residual": ("residual",),
-    "gradients": ("bias_grad", "activated"),
-    "narrow": ("out_scale", "amax_out"),
-}
+class Operands(dict[str, View]):
+    """The stages' operands, by role. It is never changed, so it can be hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
-class Problem(NamedTuple):
-    """out = (activation(alpha * (a_scale * a) @ (b_scale * b) + beta * c + bias) + residual) / out_scale"""
-
+class _Fields(NamedTuple):
     device: Device
     precision: Precision  # resolved
     workspace_limit: int
+    m: int
+    n: int
+    k: int
+    out_n: int  # the result's columns, which a stage may make fewer than the product's
     a: View
-    b: View
+    b: AnyView
     out: View
+    operands: Operands = Operands()
     activation: str | None = None
-    a_scale: View | None = None
-    b_scale: View | None = None
-    c: View | None = None
-    bias: View | None = None
-    residual: View | None = None
-    out_scale: View | None = None
-    amax_out: View | None = None
-    preactivation: View | None = None
-    saved: View | None = None
-    activated: View | None = None
-    bias_grad: View | None = None
     fast_accumulation: bool = False
     adds_to_bias_grad: bool = False
     gradient: str | None = None  # "a" or "b", if FP8 must give that factor the wider range of E5M2
     rows_axis: str = "m"  # which size is the caller's row count: "k" in a weight's gradient
 
+
+class _Operand:
+    """Makes `problem.bias` short for `problem.operands.get("bias")`."""
+
+    def __set_name__(self, owner: type, role: str) -> None:
+        self._role = role
+
+    def __get__(self, problem: _Fields, owner: type) -> View | None:
+        return problem.operands.get(self._role)
+
+
+@functools.cache
+def _stage_names(asked_by: tuple[str, ...], before_product: bool) -> tuple[str, ...]:
+    return tuple(stage.name for stage in stages_asked_by(asked_by) if stage.before_product == before_product)
+
+
+class Problem(_Fields):
+    """out = a @ b, with the stages of table.py that its operands and options ask for."""
+
+    __slots__ = ()
+
+    # Those that some core fuses.
+    a_scale = _Operand()
+    b_scale = _Operand()
+    c = _Operand()
+    bias = _Operand()
+    preactivation = _Operand()
+    saved = _Operand()
+    residual = _Operand()
+    out_scale = _Operand()
+    amax_out = _Operand()
+
     @property
     def batch(self) -> tuple[int, ...]:
-        return self.out.shape[:-2]
+        return self.a.shape[:-2]
 
     @property
-    def m(self) -> int:
-        return self.out.shape[-2]
-
-    @property
-    def n(self) -> int:
-        return self.out.shape[-1]
-
-    @property
-    def k(self) -> int:
-        return self.a.shape[-1]
+    def sizes(self) -> dict[str, int]:
+        """By the letters of a role's axes."""
+        return {"m": self.m, "n": self.n, "k": self.k, "o": self.out_n}
 
     @property
     def rows(self) -> int:
@@ -92,34 +87,55 @@ class Problem(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return 2 * self.out.size * self.k
+        return 2 * math.prod(self.batch) * self.m * self.n * self.k
 
     @property
-    def views(self) -> dict[str, View]:
-        return {role: view for role in AXES if (view := getattr(self, role)) is not None}
+    def views(self) -> dict[str, AnyView]:
+        return {"a": self.a, "b": self.b, "out": self.out, **self.operands}
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.b, WeightView)
+
+    @property
+    def weight(self) -> WeightView:
+        """`b`, where it is known to be quantized."""
+        assert isinstance(self.b, WeightView)
+        return self.b
+
+    @property
+    def sums_along_weights_k(self) -> bool:
+        """As in a forward pass. A backward pass sums along a quantized weight's N."""
+        return self.weight.transposed or self.n == self.k == 1
+
+    @property
+    def stages_before(self) -> tuple[str, ...]:
+        """Those that apply to `a`."""
+        return _stage_names(tuple(self.operands), True)
 
     @property
     def stages(self) -> tuple[str, ...]:
+        """Those that apply to the product."""
+        asked_by = [*self.operands]
+        if self.activation:
+            asked_by.append("activation")
         # Quantizing makes scales, and alpha cannot be applied to integer sums.
-        scaled = self.precision is Precision.FP8 or (self.sum_type is DType.INT32 and self.out.dtype.is_float)
-        return tuple(
-            stage
-            for stage, fields in STAGES.items()
-            if any(getattr(self, field) for field in fields) or (scaled and stage == "scale")
-        )
+        if self.precision is Precision.FP8 or (not self.a.dtype.is_float and self.out.dtype.is_float):
+            asked_by.append("a_scale")
+        return _stage_names(tuple(asked_by), False)
 
     @property
     def factor_types(self) -> tuple[DType, DType]:
         """The types of a and b when they are multiplied."""
         converted = DType.FP32 if self.precision is Precision.FP32 else CONVERTED.get(self.precision)
         a = converted or self.a.dtype
-        b = converted or (a if self.b.packed else self.b.dtype)
+        b = converted or (a if self.is_quantized else self.b.dtype)
         return DType.FP8_E5M2 if self.gradient == "a" else a, DType.FP8_E5M2 if self.gradient == "b" else b
 
     @property
-    def may_narrow(self) -> bool:
-        """Whether this is a quantized weight's product with FP8 activations, which `kept_wide` may stand in for."""
-        return self.precision is Precision.FP8 and bool(self.b.packed)
+    def has_fp8_activations(self) -> bool:
+        """Whether a quantized weight's `a` goes to FP8. `kept_wide` may then stand in for this problem."""
+        return self.precision is Precision.FP8 and self.is_quantized
 
     def kept_wide(self) -> "Problem":
         """With 16-bit activations in place of FP8 ones."""
@@ -136,46 +152,66 @@ class Problem(NamedTuple):
         a_scale, b_scale = self.a_scale, self.b_scale
         if self.precision is Precision.FP8:
             return "vector"
+        if a_scale is None and b_scale is None:
+            return None
         if (a_scale and a_scale.shape[-1] > 1) or (b_scale and b_scale.shape[-2:] != (1, self.n)):
             return "block"
-        if any(any(scale.steps) for scale in (a_scale, b_scale) if scale):
-            return "vector"
-        return "one" if a_scale or b_scale else None
+        return "vector" if any(any(scale.steps) for scale in (a_scale, b_scale) if scale) else "one"
 
-    def with_views(self, views: dict[str, View]) -> "Problem":
-        return self._replace(**views)  # type: ignore[arg-type]
+    def with_views(self, views: Mapping[str, Any], **fields: Any) -> "Problem":
+        """With these roles' views, and other fields, in place of its own."""
+        operands = Operands(self.operands)
+        for role, view in views.items():
+            if role in ("a", "b", "out"):
+                fields[role] = view
+            else:
+                operands[role] = view
+        return self._replace(operands=operands, **fields)
+
+    def operands_of(self, stages: Iterable[str]) -> dict[str, View]:
+        roles = [role.name for name in stages for role in STAGE_NAMED[name].roles]
+        return {role: self.operands[role] for role in roles if role in self.operands}
 
     def only(self, stages: tuple[str, ...]) -> "Problem":
         """With the other stages left out."""
-        absent = {field: None for stage, fields in STAGES.items() if stage not in stages for field in fields}
-        return self._replace(**absent)  # type: ignore[arg-type]
+        unset: dict[str, Any] = {stage.option: None for stage in STAGES if stage.option and stage.name not in stages}
+        return self._replace(operands=Operands(self.operands_of(stages)), **unset)
+
+    def part(self, axis: int | str, start: int, length: int) -> "Problem":
+        """At most `length` positions along a batch axis, "m" or "n"."""
+        if isinstance(axis, int):
+            return self.with_views({role: view.narrow(axis, start, length) for role, view in self.views.items()})
+        length = min(length, self.sizes[axis] - start)
+        fields: dict[str, Any] = {axis: length}
+        spans = {axis: (start, length)}
+        if axis == "n":
+            ratio = columns_per_result(self.stages)
+            fields["out_n"], spans["o"] = length // ratio, (start // ratio, length // ratio)
+        elif start and "bias_grad" in self.operands:
+            fields["adds_to_bias_grad"] = True
+        views = self.views
+        for role in views:
+            for position, letter in zip((-2, -1), ROLES[role].axes):
+                if letter in spans:
+                    views[role] = views[role].narrow(position, *spans[letter])
+        return self.with_views(views, **fields)
 
     def slices(self, axis: int | str, step: int) -> Iterator["Problem"]:
-        """Parts of at most `step` along a batch axis, "m" or "n"."""
-        length = self.batch[axis] if isinstance(axis, int) else getattr(self, axis)
-        for start in range(0, length, step):
-            parts = {}
-            for role, view in self.views.items():
-                if isinstance(axis, int):
-                    parts[role] = view.narrow(axis, start, step)
-                elif axis in AXES[role]:
-                    parts[role] = view.narrow(AXES[role].index(axis) - 2, start, step)
-            adds = self.adds_to_bias_grad or (axis == "m" and start > 0 and self.bias_grad is not None)
-            yield self.with_views(parts)._replace(adds_to_bias_grad=adds)
+        length = self.batch[axis] if isinstance(axis, int) else self.sizes[axis]
+        return (self.part(axis, start, step) for start in range(0, length, step))
 
     def __str__(self) -> str:
         batch = f"{math.prod(self.batch)} x " if self.batch else ""
-        products = (
-            "tf32" if self.precision is Precision.TF32 else " x ".join(map(str, dict.fromkeys(self.factor_types)))
-        )
+        weight = self.weight.format.policy if self.is_quantized else self.b.dtype
+        products = " x ".join(map(str, dict.fromkeys(self.factor_types)))
+        parts = [
+            f"{batch}(M, N, K) = ({self.m}, {self.n}, {self.k})",
+            f"{self.a.dtype} @ {weight} -> {self.out.dtype}",
+            "products in tf32" if self.precision is Precision.TF32 else f"products in {products}",
+            "sums in the tensor cores' own width" if self.fast_accumulation else f"sums in {self.sum_type}",
+        ]
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
-            "activation": f"{self.activation}{' slope' * bool(self.saved)}",
+            "activation": f"{self.activation} slope" if self.saved else str(self.activation),
         }
-        extras = [names.get(stage, stage) for stage in self.stages]
-        weight = self.b.packed.policy if self.b.packed else self.b.dtype
-        sums = "the tensor cores' own width" if self.fast_accumulation else self.sum_type
-        return (
-            f"{batch}(M, N, K) = ({self.m}, {self.n}, {self.k}), {self.a.dtype} @ {weight} -> {self.out.dtype}, "
-            f"products in {products}, sums in {sums}{''.join(f', {extra}' for extra in extras)}"
-        )
+        return ", ".join(parts + [names.get(stage, stage) for stage in self.stages_before + self.stages])

@@ -10,10 +10,12 @@ from .. import dtypes
 from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..policies import SCALE_TYPES, SIZE_LIMIT, STRIP, Format, QuantPolicy, Ranges
+from ..formats import STRIP, Format, Ranges
+from ..policies import SCALE_TYPES, SIZE_LIMIT, QuantPolicy
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.launch import Grid, integers, kernel_program
+from ..runtime.kernel_arguments import Arguments, of_type
+from ..runtime.launch import Grid, KernelLaunch
 from ..steps.host import Values
 from ..views import View, ceil_div, round_up
 from . import packing, transfers
@@ -25,6 +27,12 @@ from .transfers import OWN, Buffer, Source
 _THREADS = 256
 _NO_PLACE = (1 << 64) - 1
 _SLICE_BYTES = 8 << 20
+PACK_ARGUMENTS = Arguments(
+    ("codes", "column_order", "packed", "first_invalid"),
+    of_type("i64", "n", "k", "fields.row_step", "fields.column_step", "fields.row_shift", "fields.column_shift")
+    | {"fields.bits": "i64", "fields.order": "u64", "fields.flip": "i64"},
+)
+UNPACK_ARGUMENTS = Arguments(("packed", "codes"), of_type("i64", "n", "k", "per_byte"))
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -129,16 +137,16 @@ def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Paramete
     return Format.of(policy._stored, *check_shape("codes", shape), dtypes.dtype(scales.dtype), *traits)
 
 
-def buffer_with(layout: Format, device: Device, parameters: Parameters) -> Buffer:
+def buffer_with(weight_format: Format, device: Device, parameters: Parameters) -> Buffer:
     """A weight's buffer, complete but for its codes."""
-    buffer = Buffer(device, layout.nbytes, "a quantized weight", lasting=True)
-    for name, values in packing.pack_parameters(layout, parameters).items():
-        buffer.write(layout.sections[name].offset, values)
+    buffer = Buffer(device, weight_format.nbytes, "a quantized weight", lasting=True)
+    for name, values in packing.pack_parameters(weight_format, parameters).items():
+        buffer.write(weight_format.sections[name].offset, values)
     return buffer
 
 
 def _pack_rows(
-    layout: Format,
+    weight_format: Format,
     parameters: Parameters,
     buffer: Buffer,
     rows: range,
@@ -147,31 +155,30 @@ def _pack_rows(
     fields: Fields,
 ) -> None:
     """`words` hold the codes of `rows`, which start at a whole strip."""
-    policy, device, codes = layout.policy, buffer.device, layout.sections["codes"]
-    row_bytes = codes.size // layout.padded_shape[0]
+    policy, device, codes = weight_format.policy, buffer.device, weight_format.sections["codes"]
+    row_bytes = codes.size // weight_format.padded_shape[0]
     target = codes._replace(slot="weight").narrow(0, rows.start * row_bytes, round_up(len(rows), STRIP) * row_bytes)
     if device.is_host:
-        values = fields.unpack(holder.fetch(words), (len(rows), layout.k)[fields.axis])
-        values = values[:, parameters.column_order] if fields.unsorted and layout.reordered else values
+        values = fields.unpack(holder.fetch(words), (len(rows), weight_format.k)[fields.axis])
+        values = values[:, parameters.column_order] if fields.unsorted and weight_format.reordered else values
         invalid = ~policy._code.are_valid(values)
         place = int(invalid.argmax()) if invalid.any() else _NO_PLACE
-        buffer.write(target.offset, packing.pack_codes(layout, values))
+        buffer.write(target.offset, packing.pack_codes(weight_format, values))
     else:
-        kernel, grid = (
-            Specialization.of("pack_codes", **layout.kernel_settings()),
+        launch = KernelLaunch(
+            Specialization.of("pack_codes", PACK_ARGUMENTS, **weight_format.kernel_settings()),
             Grid(target.size // 4 // _THREADS, _THREADS),
-        )
-        order, first_invalid = (
-            layout.section("order", "weight") if fields.unsorted else None,
-            View.dense("place", DType.UINT8, (8,)),
-        )
-        arrays, constants = (
-            [words, order, target, first_invalid],
-            integers([len(rows), layout.k, *fields.constants(words)]),
+            {
+                "codes": words,
+                "column_order": weight_format.view("weight").section("order") if fields.unsorted else None,
+                "packed": target,
+                "first_invalid": View.dense("place", DType.UINT8, (8,)),
+            },
+            {"n": len(rows), "k": weight_format.k, **fields.constants(words)},
         )
         report = Buffer(device, 8, "a report")
         report.write(0, np.array(_NO_PLACE, np.uint64))
-        holder.run(lambda: kernel_program(device, kernel, grid, arrays, constants), {"weight": buffer, "place": report})
+        holder.run(launch.program(), {"weight": buffer, "place": report})
         place = int(report.read().view(np.uint64)[0])
     if place != _NO_PLACE:
         fault = (
@@ -179,64 +186,76 @@ def _pack_rows(
             if policy._code.bits == 8
             else "above 15; pass one 4-bit code for each element"
         )
-        raise ArgumentError(f"codes[{rows.start + place // layout.k}, {place % layout.k}] is {fault}")
+        raise ArgumentError(f"codes[{rows.start + place // weight_format.k}, {place % weight_format.k}] is {fault}")
 
 
-def assemble(layout: Format, parameters: Parameters, holder: Source | Buffer, codes: View) -> Buffer:
+def assemble(weight_format: Format, parameters: Parameters, holder: Source | Buffer, codes: View) -> Buffer:
     """A weight's buffer, on the device of the `holder` of its codes, which are one in a byte."""
-    buffer = buffer_with(layout, holder.device, parameters)
-    _pack_rows(layout, parameters, buffer, range(layout.n), holder, codes, ONE_A_BYTE)
+    buffer = buffer_with(weight_format, holder.device, parameters)
+    _pack_rows(weight_format, parameters, buffer, range(weight_format.n), holder, codes, ONE_A_BYTE)
     return buffer
 
 
-def assemble_from_host(layout: Format, parameters: Parameters, words: Values, fields: Fields, device: Device) -> Buffer:
+def assemble_from_host(
+    weight_format: Format, parameters: Parameters, words: Values, fields: Fields, device: Device
+) -> Buffer:
     """The words go to the device as they are, a slice at a time, and are repacked there."""
     rows_in_word = 1 if fields.axis else 8 * words.itemsize // fields.bits
     step = STRIP * max(1, _SLICE_BYTES * rows_in_word // (STRIP * words[0].nbytes))
     buffer, holder = (
-        buffer_with(layout, device, parameters),
+        buffer_with(weight_format, device, parameters),
         Buffer(device, words[: step // rows_in_word].nbytes, "stored codes"),
     )
-    for start in range(0, layout.n, step):
+    for start in range(0, weight_format.n, step):
         part, transposed = words[start // rows_in_word :][: step // rows_in_word], words.flags.f_contiguous
         holder.write(0, lines := part.T if transposed else part)
         view = View.dense(OWN, DType.INT32 if words.itemsize == 4 else DType.UINT8, lines.shape)
         _pack_rows(
-            layout, parameters, buffer, range(layout.n)[start:][:step], holder, view.T if transposed else view, fields
+            weight_format,
+            parameters,
+            buffer,
+            range(weight_format.n)[start:][:step],
+            holder,
+            view.T if transposed else view,
+            fields,
         )
     return buffer
 
 
-def plain_codes(layout: Format, buffer: Buffer, per_byte: int) -> Values:
+def plain_codes(weight_format: Format, buffer: Buffer, per_byte: int) -> Values:
     """On the host. With two in a byte, the even column is the low half."""
-    device, plain = buffer.device, View.dense("codes", DType.UINT8, (layout.n, ceil_div(layout.k, per_byte)))
+    device, plain = (
+        buffer.device,
+        View.dense("codes", DType.UINT8, (weight_format.n, ceil_div(weight_format.k, per_byte))),
+    )
     if device.is_host:
-        codes = packing.Packed(layout, buffer.read()).codes()[: layout.n]
+        codes = packing.HostWeight(weight_format, buffer.read()).codes()[: weight_format.n]
         if per_byte == 1:
             return codes
-        codes = np.pad(codes, ((0, 0), (0, layout.k % 2)))
+        codes = np.pad(codes, ((0, 0), (0, weight_format.k % 2)))
         return codes[:, ::2] | codes[:, 1::2] << 4
-    kernel, grid = (
-        Specialization.of("unpack_codes", **layout.kernel_settings()),
+    launch = KernelLaunch(
+        Specialization.of("unpack_codes", UNPACK_ARGUMENTS, **weight_format.kernel_settings()),
         Grid(ceil_div(plain.size, _THREADS), _THREADS),
+        {"packed": weight_format.view(OWN).section("codes"), "codes": plain},
+        {"n": weight_format.n, "k": weight_format.k, "per_byte": per_byte},
     )
-    arrays, constants = [layout.section("codes", OWN), plain], integers([layout.n, layout.k, per_byte])
     target = Buffer(device, plain.size, "plain codes")
-    buffer.run(lambda: kernel_program(device, kernel, grid, arrays, constants), {"codes": target})
+    buffer.run(launch.program(), {"codes": target})
     return target.read(plain)
 
 
 def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]:
     """For weights that end at whole strips, but for the last: each section is then theirs, one after another."""
     first, device = parts[0][0], parts[0][1].device
-    n, k = check_shape("the joined weight", (sum(layout.n for layout, _ in parts), first.k))
-    ranges = Ranges(*map(all, zip(*(layout.ranges for layout, _ in parts))))
+    n, k = check_shape("the joined weight", (sum(weight_format.n for weight_format, _ in parts), first.k))
+    ranges = Ranges(*map(all, zip(*(weight_format.ranges for weight_format, _ in parts))))
     joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, ranges)
     buffer = Buffer(device, joined.nbytes, "a quantized weight", lasting=True)
     for name, section in joined.sections.items():
         offset = section.offset
-        for layout, part in parts[:1] if name in ("order", "stored_at") else parts:
-            start, end = layout.sections[name].extent
+        for weight_format, part in parts[:1] if name in ("order", "stored_at") else parts:
+            start, end = weight_format.sections[name].extent
             transfers.copy(device, buffer.address + offset, part.address + start, end - start)
             offset += end - start
     return joined, buffer

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ..calls.operands import Array
 from ..dtypes import DType
-from ..policies import Ranges
+from ..formats import Ranges
 from ..problem.problem import Problem
 from ..runtime import scratch
 from ..runtime.scratch import Capture
@@ -22,9 +22,9 @@ _assumed = weakref.WeakKeyDictionary()
 
 
 def _assumed_by(problem: Problem) -> Ranges:
-    ranges = problem.b.packed.ranges
+    ranges = problem.weight.format.ranges
     in_fp16 = DType.FP16 in (problem.a.dtype, *problem.factor_types)
-    return Ranges(ranges.fits_fp16 and in_fp16, ranges.usual, ranges.even_rows and problem.may_narrow)
+    return Ranges(ranges.fits_fp16 and in_fp16, ranges.usual, ranges.even_rows and problem.has_fp8_activations)
 
 
 def recorder(assumptions: list[tuple[str, Ranges]]) -> Recorder:
@@ -40,7 +40,7 @@ def recorder(assumptions: list[tuple[str, Ranges]]) -> Recorder:
 
 
 def recorder_for(problems: Iterable[Problem], dense_tensors: Iterable[str] = ()) -> Recorder | None:
-    assumptions = [(problem.b.slot, _assumed_by(problem)) for problem in problems if problem.b.packed]
+    assumptions = [(problem.b.slot, _assumed_by(problem)) for problem in problems if problem.is_quantized]
     assumptions += [(role, NOTHING) for role in dense_tensors]
     return recorder(assumptions) if assumptions else None
 

@@ -30,12 +30,18 @@ class Fields(NamedTuple):
         codes = codes.reshape(len(lines), -1)[:, :length] ^ np.uint8(self.flip)
         return codes if self.axis else codes.T
 
-    def constants(self, words: View) -> list[int]:
-        """The struct of this name in pack_codes.cu."""
+    def constants(self, words: View) -> dict[str, int]:
+        """The member `fields` of pack_codes.cu's arguments."""
         shift = (words.dtype.bits // self.bits).bit_length() - 1
-        order = sum(field << 4 * index for index, field in enumerate(self.order))
-        signed_order = order - (order >> 63 << 64)
-        return [*words.strides, shift * (1 - self.axis), shift * self.axis, self.bits, signed_order, self.flip]
+        return {
+            "fields.row_step": words.strides[0],
+            "fields.column_step": words.strides[1],
+            "fields.row_shift": 0 if self.axis else shift,
+            "fields.column_shift": shift if self.axis else 0,
+            "fields.bits": self.bits,
+            "fields.order": sum(field << 4 * index for index, field in enumerate(self.order)),
+            "fields.flip": self.flip,
+        }
 
 
 ONE_A_BYTE = Fields()

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import DType
-from ..policies import STRIP, Format, QuantPolicy
+from ..formats import STRIP, Format
+from ..policies import QuantPolicy
 from ..steps.host import Values
 from ..views import View, round_up
 from .ranges import largest_value, powers_to_fit_fp8
@@ -51,41 +52,43 @@ def _padded(array: Values, shape: tuple[int, ...]) -> Values:
     return padded
 
 
-def pack_codes(layout: Format, codes: Bytes) -> Bytes:
+def pack_codes(weight_format: Format, codes: Bytes) -> Bytes:
     """All the rows, or some that start at a whole strip."""
-    padded = _padded(codes, (round_up(len(codes), STRIP), layout.padded_shape[1]))
-    if layout.policy._code.bits == 8:
+    padded = _padded(codes, (round_up(len(codes), STRIP), weight_format.padded_shape[1]))
+    if weight_format.policy._code.bits == 8:
         return padded.reshape(-1, 2, 8).mT.ravel()
     nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)
     return (nibbles[..., 0] | nibbles[..., 1] << 4).ravel()
 
 
-def _pack_records(layout: Format, values: Values) -> Values:
-    rows, columns = layout.padded_shape
-    bits = _padded(values.view(f"u{values.itemsize}"), (rows, layout.policy.groups(columns)))
+def _pack_records(weight_format: Format, values: Values) -> Values:
+    rows, columns = weight_format.padded_shape
+    bits = _padded(values.view(f"u{values.itemsize}"), (rows, weight_format.policy.groups(columns)))
     return bits.reshape(rows // STRIP, 4, 2, 8, -1).transpose(_RECORD_ORDER).ravel()
 
 
-def _unpack_records(layout: Format, packed: Values) -> Values:
+def _unpack_records(weight_format: Format, packed: Values) -> Values:
     """All the rows, or some whole strips."""
-    groups = layout.policy.groups(layout.padded_shape[1])
+    groups = weight_format.policy.groups(weight_format.padded_shape[1])
     rows = packed.reshape(-1, groups, 4, 8, 2).transpose(np.argsort(_RECORD_ORDER))
-    return rows.reshape(-1, groups)[:, : layout.policy.groups(layout.k)]
+    return rows.reshape(-1, groups)[:, : weight_format.policy.groups(weight_format.k)]
 
 
-def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]:
+def pack_parameters(weight_format: Format, parameters: Parameters) -> dict[str, Values]:
     """Every section but the codes."""
     scales, zero_points, order, global_scale = parameters
-    rows, columns = layout.padded_shape
-    sections = {"scales": _pack_records(layout, scales)}
+    rows, columns = weight_format.padded_shape
+    sections = {"scales": _pack_records(weight_format, scales)}
     if zero_points is not None:
-        sections["zeros"] = _pack_records(layout, zero_points)
-    if "factors" in layout.sections:
-        of_rows = np.ones(layout.n, np.float32) if layout.policy.group_size else scales[:, 0].astype(np.float32)
+        sections["zeros"] = _pack_records(weight_format, zero_points)
+    if "factors" in weight_format.sections:
+        of_rows = (
+            np.ones(weight_format.n, np.float32) if weight_format.policy.group_size else scales[:, 0].astype(np.float32)
+        )
         sections["factors"] = _padded(of_rows * np.float32(1 if global_scale is None else global_scale), (rows,))
-    if "units" in layout.sections:
+    if "units" in weight_format.sections:
         with np.errstate(over="ignore"):  # only for scales so unusual that no kernel reads these
-            units = (powers_to_fit_fp8(layout.policy, scales) * (global_scale or 1)).astype(np.float32)
+            units = (powers_to_fit_fp8(weight_format.policy, scales) * (global_scale or 1)).astype(np.float32)
         sections["units"] = _padded(units, (rows,))
     if order is not None:
         sections["order"] = _padded(order, (columns,))
@@ -93,48 +96,50 @@ def pack_parameters(layout: Format, parameters: Parameters) -> dict[str, Values]
     return sections
 
 
-def unpack_parameters(layout: Format, read: Callable[[View], Values], global_scale: float | None) -> Parameters:
+def unpack_parameters(weight_format: Format, read: Callable[[View], Values], global_scale: float | None) -> Parameters:
     """`read` fetches one section."""
 
     def records(name: str) -> Values:
-        return _unpack_records(layout, read(layout.sections[name]))[: layout.n]
+        return _unpack_records(weight_format, read(weight_format.sections[name]))[: weight_format.n]
 
-    order = read(layout.sections["order"])[: layout.k] if layout.reordered else None
-    return Parameters(records("scales"), records("zeros") if layout.policy.zero_points else None, order, global_scale)
+    order = read(weight_format.sections["order"])[: weight_format.k] if weight_format.reordered else None
+    return Parameters(
+        records("scales"), records("zeros") if weight_format.policy.zero_points else None, order, global_scale
+    )
 
 
-class Packed(NamedTuple):
+class HostWeight(NamedTuple):
     """A weight's buffer on the host. `strips` picks some strips of rows, or all."""
 
-    layout: Format
+    weight_format: Format
     buffer: Bytes
 
     def section(self, name: str) -> Values:
-        view = self.layout.sections[name]
+        view = self.weight_format.sections[name]
         return self.buffer[slice(*view.extent)].view(view.dtype.numpy)
 
     def _strips(self, name: str, strips: Any) -> Values:
-        return self.section(name).reshape(self.layout.padded_shape[0] // STRIP, -1)[strips]
+        return self.section(name).reshape(self.weight_format.padded_shape[0] // STRIP, -1)[strips]
 
     def codes(self, strips: Any = slice(None)) -> Bytes:
-        packed, columns = self._strips("codes", strips), self.layout.padded_shape[1]
-        if self.layout.policy._code.bits == 4:
+        packed, columns = self._strips("codes", strips), self.weight_format.padded_shape[1]
+        if self.weight_format.policy._code.bits == 4:
             nibbles = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, 4, 8, 4, 4, 2, 2, 2)
             packed = nibbles.transpose(np.argsort(_NIBBLE_ORDER))
         else:
             packed = packed.reshape(-1, 8, 2).mT
-        return packed.reshape(-1, columns)[:, : self.layout.k]
+        return packed.reshape(-1, columns)[:, : self.weight_format.k]
 
     def values(self, rows: NDArray[np.intp] | None = None) -> Values:
         """Rows of the weight in float32, rounded as in dequantize.cu."""
-        layout, policy = self.layout, self.layout.policy
-        rows = np.arange(layout.n) if rows is None else rows
+        weight_format, policy = self.weight_format, self.weight_format.policy
+        rows = np.arange(weight_format.n) if rows is None else rows
         strips, positions = np.unique(rows // STRIP, return_inverse=True)
         picked = positions * STRIP + rows % STRIP
 
         def spread(name: str) -> Values:
-            records = _unpack_records(layout, self._strips(name, strips))[picked].astype(np.float32)
-            return records.repeat(policy.group_size, axis=1)[:, : layout.k] if policy.group_size else records
+            records = _unpack_records(weight_format, self._strips(name, strips))[picked].astype(np.float32)
+            return records.repeat(policy.group_size, axis=1)[:, : weight_format.k] if policy.group_size else records
 
         codes = self.codes(strips)[picked]
         if policy._code.float_type:
@@ -143,18 +148,18 @@ class Packed(NamedTuple):
             values = codes - (spread("zeros") if policy.zero_points else np.float32(policy._code.zero))
         if policy.group_size:
             values *= spread("scales")
-        if "factors" in layout.sections:
+        if "factors" in weight_format.sections:
             values *= self.section("factors")[rows, None]
-        return values[:, self.section("stored_at")[: layout.k]] if layout.reordered else values
+        return values[:, self.section("stored_at")[: weight_format.k]] if weight_format.reordered else values
 
 
-def sample_sections(layout: Format, length: int) -> dict[str, Values]:
+def sample_sections(weight_format: Format, length: int) -> dict[str, Values]:
     """For each section, a pattern to repeat through it: a random weight whose products are of moderate size."""
-    generator, policy = np.random.default_rng(0), layout.policy
-    scale = 1 if layout.scale_type is DType.FP8_E4M3 else 2 / largest_value(policy) / layout.k**0.25
+    generator, policy = np.random.default_rng(0), weight_format.policy
+    scale = 1 if weight_format.scale_type is DType.FP8_E4M3 else 2 / largest_value(policy) / weight_format.k**0.25
     scales = scale * generator.uniform(0.5, 1.5, 1021)
     noise = generator.integers(256, size=length, dtype=np.uint8)
-    identity = np.minimum(np.arange(layout.padded_shape[1] * layout.reordered), layout.k - 1)
+    identity = np.minimum(np.arange(weight_format.padded_shape[1] * weight_format.reordered), weight_format.k - 1)
     patterns = {
         "codes": noise * policy._code.are_valid(noise >> 8 - policy._code.bits),
         "scales": scales,
@@ -164,4 +169,4 @@ def sample_sections(layout: Format, length: int) -> dict[str, Values]:
         "order": identity,
         "stored_at": identity,
     }
-    return {name: patterns[name].astype(view.dtype.numpy) for name, view in layout.sections.items()}
+    return {name: patterns[name].astype(view.dtype.numpy) for name, view in weight_format.sections.items()}

@@ -4,15 +4,17 @@ from typing import Any, NoReturn, overload
 
 import numpy as np
 
+from ..arguments import check_type
 from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..policies import NoWeightQuant, QuantPolicy, policy_settings
-from ..problem.request import check_type
+from ..formats import policy_settings
+from ..policies import NoWeightQuant, QuantPolicy
 from ..runtime import cuda
 from ..runtime.compiler import Specialization
-from ..runtime.launch import Grid, integers, kernel_program
-from ..runtime.programs import Program, ScratchLayout
+from ..runtime.kernel_arguments import Arguments, of_type
+from ..runtime.launch import Grid, KernelLaunch
+from ..runtime.programs import BumpAllocator, Program, Ready
 from ..steps.host import Values
 from ..steps.step import is_bytewise
 from ..views import View, ceil_div
@@ -21,6 +23,9 @@ from .packing import Parameters
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
+ARGUMENTS = Arguments(
+    ("source", "codes", "scales", "zeros"), of_type("i64", "row_step", "column_step", "n", "k", "groups")
+)
 _THREADS = 256
 _HOST_SLICE = 1 << 22  # elements at a time, which bounds the temporaries
 
@@ -54,11 +59,12 @@ def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Progra
     n, k = weight.shape
     if not source.device.is_host:
         settings = policy_settings(policy, scale_type) | {"source_t": weight.dtype.kernel_name}
-        kernel = Specialization.of("quantize_weight", **settings, bytewise=is_bytewise([weight]))
+        kernel = Specialization.of("quantize_weight", ARGUMENTS, **settings, bytewise=is_bytewise([weight]))
         grid = Grid(ceil_div(outputs[1].size * min(32, policy.group_size or 32), _THREADS), _THREADS)
-        return kernel_program(
-            source.device, kernel, grid, [weight, *outputs], integers([*weight.strides, n, k, policy.groups(k)])
-        )
+        (row_step, column_step), (codes, scales, zeros) = weight.strides, outputs
+        pointers = {"source": weight, "codes": codes, "scales": scales, "zeros": zeros}
+        constants = {"row_step": row_step, "column_step": column_step, "n": n, "k": k, "groups": policy.groups(k)}
+        return KernelLaunch(kernel, grid, pointers, constants).program()
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         values, *targets = (view.at(pointers[view.slot]) for view in (weight, *outputs))
@@ -68,7 +74,7 @@ def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Progra
                 for target, result in zip(targets, _quantize_rows(values[start : start + step], policy, scale_type)):
                     target[start : start + step] = result
 
-    return Program((launch,))
+    return Program((Ready(launch),))
 
 
 def _refuse(source: Source, row: int) -> NoReturn:
@@ -90,7 +96,12 @@ def quantize(weight: Array, policy: QuantPolicy) -> QuantizedWeight: ...
 @overload
 def quantize(weight: Array, policy: NoWeightQuant) -> Array: ...
 def quantize(weight: Array, policy: Any) -> Any:
-    """Quantizes `weight` [N, K] on its own device, and waits for that. `NoWeightQuant` returns it as it is."""
+    """Rounds a weight to the nearest codes, on its own device, and waits for that.
+
+    Args:
+        weight: [N, K], of a float type, with finite values.
+        policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
+    """
     with cuda.translated():
         return _quantize(weight, policy)
 
@@ -98,21 +109,19 @@ def quantize(weight: Array, policy: Any) -> Any:
 def _quantize(weight: Array, policy: Any) -> Any:
     check_policy(policy)
     source = Source("weight", weight)
-    if source.view.packed:
-        raise ArgumentTypeError("weight is quantized already; pass a dense array, such as its dequantize()")
     check_type("weight", source.view.dtype)
     if isinstance(policy, NoWeightQuant):
         return weight
     n, k = check_shape("weight", source.view.shape)
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
-    groups, layout = (n, policy.groups(k)), ScratchLayout()
+    groups, allocator = (n, policy.groups(k)), BumpAllocator()
     parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
-    outputs = [layout.take(*part)._replace(slot=OWN) for part in parts]
-    plain = Buffer(source.device, layout.size, "plain codes")
-    source.run(lambda: _program(source, policy, outputs), {OWN: plain})
+    outputs = [allocator.take(*part)._replace(slot=OWN) for part in parts]
+    plain = Buffer(source.device, allocator.size, "plain codes")
+    source.run(_program(source, policy, outputs), {OWN: plain})
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))
     parameters = parameters.as_stored(policy, k)
-    packed = format_for(policy, (n, k), parameters)
-    return QuantizedWeight(packed, assemble(packed, parameters, plain, outputs[0]), None, source.kind)
+    weight_format = format_for(policy, (n, k), parameters)
+    return QuantizedWeight(weight_format, assemble(weight_format, parameters, plain, outputs[0]), None, source.kind)

@@ -4,7 +4,8 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import DType
-from ..policies import QuantPolicy, Ranges
+from ..formats import Ranges
+from ..policies import QuantPolicy
 from ..steps.host import Values
 
 _USUAL_SCALES = (2.0**-70, 8.0)  # the prefill kernel multiplies one by up to 2^125, and sums by as little as 2^-18

@@ -3,56 +3,68 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..policies import CHUNK, SIZE_LIMIT, Format
+from ..formats import CHUNK, WeightView
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.launch import Grid, integers, kernel_program
+from ..runtime.kernel_arguments import Arguments, of_type
+from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import Program
 from ..steps import host
-from ..steps.step import RUN, is_vectorized, matrix_constants
+from ..steps.step import RUN, is_vectorized, matrix_members, matrix_values
 from ..views import View, ceil_div
-from .packing import Packed
+from .packing import HostWeight
 
 _THREADS = 256
+_SECTIONS = ("codes", "scales", "zeros", "factors", "units", "stored_at")
+DEQUANTIZE_ARGUMENTS = Arguments(
+    (*_SECTIONS, "out"),
+    of_type("i64", "chunks", "first_row", "first_column", "rows", "columns") | matrix_members("matrix"),
+)
+GATHER_ARGUMENTS = Arguments(("x", "order", "out"), of_type("i64", "x_pitch", "out_pitch", "columns", "row_blocks"))
 
 
 class Dequantize(NamedTuple):
-    """`views` are "source", part of a quantized weight with N before K, and a dense "out", which may be larger.
+    """Writes part of a weight, with N before K, into a dense `out`, which may be larger.
 
     In E4M3, each row is left to be multiplied by its unit or, without groups, its factor.
     """
 
-    views: Mapping[str, View]
+    weight: WeightView
+    out: View
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {"source": self.weight.memory, "out": self.out}
 
     def __str__(self) -> str:
-        return f"dequantize {self.views['source'].shape} to {self.views['out'].dtype}"
+        return f"dequantize {self.weight.shape} to {self.out.dtype}"
 
     def program(self, device: Device) -> Program:
-        source, out = self.views["source"], self.views["out"]
-        layout: Format = source.packed
+        weight, out = self
         if device.is_host:  # where it is only ever the whole weight
             return host.program(
-                self.views, ("out",), lambda arrays, *_: {"out": Packed(layout, arrays["source"]).values()}
+                self.views, ("out",), lambda arrays, *_: {"out": HostWeight(weight.format, arrays["source"]).values()}
             )
         kernel = Specialization.of(
             "dequantize",
-            **layout.kernel_settings(),
-            reordered=layout.reordered,
+            DEQUANTIZE_ARGUMENTS,
+            **weight.format.kernel_settings(),
+            reordered=weight.format.reordered,
             out_t=out.dtype.kernel_name,
             vectorized=is_vectorized(out),
             bytewise=False,
         )
-        arrays = [
-            *(
-                layout.section(name, source.slot)
-                for name in ("codes", "scales", "zeros", "factors", "units", "stored_at")
-            ),
-            out,
-        ]
-        part = [ceil_div(layout.k, CHUNK), *divmod(source.offset, SIZE_LIMIT), *source.shape]
+        pointers = {name: weight.section(name) for name in _SECTIONS} | {"out": out}
+        constants = {
+            "chunks": ceil_div(weight.format.k, CHUNK),
+            "first_row": weight.rows.start,
+            "first_column": weight.columns.start,
+            "rows": len(weight.rows),
+            "columns": len(weight.columns),
+            **matrix_values("matrix", out),
+        }
         threads = ceil_div(out.shape[0], 16) * 8 * ceil_div(out.shape[1], RUN)
-        grid = Grid(ceil_div(threads, _THREADS), _THREADS)
-        return kernel_program(device, kernel, grid, arrays, integers(part + matrix_constants([out])))
+        return KernelLaunch(kernel, Grid(ceil_div(threads, _THREADS), _THREADS), pointers, constants).program()
 
 
 class GatherColumns(NamedTuple):
@@ -68,8 +80,9 @@ class GatherColumns(NamedTuple):
         source, out = self.views["source"], self.views["out"]
         rows, width = out.shape[-2:]
         row_blocks = ceil_div(width, _THREADS)
-        constants = integers([source.strides[-2] // 2, width, self.columns, row_blocks])
-        arrays = [source, self.views["order"], out]
-        return kernel_program(
-            device, Specialization.of("gather_columns"), Grid(rows * row_blocks, _THREADS), arrays, constants
-        )
+        return KernelLaunch(
+            Specialization.of("gather_columns", GATHER_ARGUMENTS),
+            Grid(rows * row_blocks, _THREADS),
+            {"x": source, "order": self.views["order"], "out": out},
+            {"x_pitch": source.strides[-2] // 2, "out_pitch": width, "columns": self.columns, "row_blocks": row_blocks},
+        ).program()

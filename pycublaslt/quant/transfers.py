@@ -74,11 +74,11 @@ class Buffer:
         """Any array in a buffer on the host, in place."""
         return view.at(self.address)
 
-    def run(self, program: Callable[[], Program], buffers: Mapping[str, "Buffer"]) -> None:
+    def run(self, program: Program, buffers: Mapping[str, "Buffer"]) -> None:
         """Runs a program on a GPU, and waits for it. `buffers` are its other slots."""
         pointers = {slot: buffer.address for slot, buffer in {OWN: self, **buffers}.items()}
         with using(self.device):
-            program().run(pointers, own_stream(self.device), 1.0, 0.0)
+            program.load(self.device)(pointers, own_stream(self.device), 1.0, 0.0)
             cuda.runtime().streamSynchronize(own_stream(self.device))
 
 
@@ -113,13 +113,16 @@ class Source:
             raise ArgumentTypeError(f"{name}: got None; pass an array")
         self._held, self._pointers, signature = read([name], [array])
         self._operands: dict[str, Operand] = describe(signature)
-        self.view, self.kind = self._operands[name].view, self._operands[name].kind
+        self.kind = self._operands[name].kind
+        if self.kind == "quantized":
+            raise ArgumentTypeError(f"{name} is quantized already; pass a dense array, such as its dequantize()")
+        self.view = self._operands[name].array
         self.device = common_device(self._operands)
 
-    def run(self, program: Callable[[], Program], buffers: Mapping[str, Buffer]) -> None:
+    def run(self, program: Program, buffers: Mapping[str, Buffer]) -> None:
         """Runs a program after the array's writers, and waits for it. `buffers` are its other slots."""
         with using(self.device):
-            call = Call(program(), self.device, self._operands, [])
+            call = Call(program, self.device, self._operands, [])
             if not self.device.is_host and call.is_capturing(call.current_stream()):
                 raise UnsupportedError(
                     "a quantized weight cannot be made while a graph is being captured; make it before"
@@ -136,7 +139,7 @@ class Source:
             return part.at(self._pointers[part.slot]).copy()
         dense = View.dense("copy", part.dtype, part.shape)
         buffer = Buffer(self.device, dense.extent[1], "a copy")
-        self.run(lambda: elementwise({"source": part, "out": dense}).program(self.device), {"copy": buffer})
+        self.run(elementwise({"source": part, "out": dense}).program(self.device), {"copy": buffer})
         return buffer.read(dense)
 
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arguments import count
 from ..calls import operands
 from ..calls.call import Call
 from ..calls.operands import Array, Facts
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..policies import GROUP_SIZES, STRIP, Format, QuantPolicy
-from ..problem.request import count
-from ..runtime.devices import HOST, Device, parse_device, using
+from ..formats import STRIP, Format
+from ..policies import GROUP_SIZES, QuantPolicy
+from ..runtime.devices import HOST, Device, parse_device
 from ..runtime.streams import StreamLike
 from ..steps.host import Values
 from ..views import View
@@ -37,12 +38,16 @@ class Unpacked(NamedTuple):
 
 
 class QuantizedWeight:
-    """A weight [N, K], made by `lt.quantize` or `from_codes`. It is complete once made, on every stream."""
+    """A weight [N, K] as 4- or 8-bit codes and their scales, packed for our kernels. It is never changed.
 
-    def __init__(self, layout: Format, buffer: Buffer, global_scale: float | None, kind: str) -> None:
-        self._layout, self._buffer, self._global_scale = layout, buffer, global_scale
+    `lt.quantize`, `from_codes` and `lt.load_checkpoint` make one, which is then complete on every stream. Use it as a
+    `Linear`'s weight, or as `lt.matmul(x, weight.T)`. `dequantize` gives its values, and `unpack` its codes.
+    """
+
+    def __init__(self, weight_format: Format, buffer: Buffer, global_scale: float | None, kind: str) -> None:
+        self._format, self._buffer, self._global_scale = weight_format, buffer, global_scale
         self._kind = kind  # of the array that it came from, which its own results then are
-        self._view = layout.view("weight")
+        self._view = weight_format.view("weight")
 
     @classmethod
     def from_codes(
@@ -61,9 +66,9 @@ class QuantizedWeight:
         source = assembly.codes_source(policy, codes)
         given, words = (scales, zero_points, column_order, global_scale), source.view._replace(dtype=DType.UINT8)
         parameters = assembly.checked_parameters(policy, words.shape, source.device, given)
-        layout = assembly.format_for(policy, words.shape, parameters)
-        buffer = assembly.assemble(layout, parameters, source, words)
-        return QuantizedWeight(layout, buffer, parameters.global_scale, source.kind)
+        weight_format = assembly.format_for(policy, words.shape, parameters)
+        buffer = assembly.assemble(weight_format, parameters, source, words)
+        return QuantizedWeight(weight_format, buffer, parameters.global_scale, source.kind)
 
     @classmethod
     def _from_words(
@@ -78,9 +83,9 @@ class QuantizedWeight:
     ) -> "QuantizedWeight":
         """From host arrays, with the codes as a file has them."""
         parameters = assembly.checked_parameters(policy, shape, HOST, given)
-        layout = assembly.format_for(policy, shape, parameters)
-        buffer = assembly.assemble_from_host(layout, parameters, words, fields, device)
-        return QuantizedWeight(layout, buffer, parameters.global_scale, kind)
+        weight_format = assembly.format_for(policy, shape, parameters)
+        buffer = assembly.assemble_from_host(weight_format, parameters, words, fields, device)
+        return QuantizedWeight(weight_format, buffer, parameters.global_scale, kind)
 
     @classmethod
     def concat(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
@@ -94,13 +99,13 @@ class QuantizedWeight:
             if any(other[name] != first[name] for other in others):
                 found = "" if name == "column_order" else f" ({', '.join(str(each[name]) for each in traits)})"
                 raise ArgumentError(f"weights differ in their {name}{found}, so they cannot be joined exactly")
-        if any(part._layout.n % STRIP for part in parts[:-1]):
+        if any(part._format.n % STRIP for part in parts[:-1]):
             codes, each = zip(*(part._on_host() for part in parts))
             zero_points = np.concatenate([one.zero_points for one in each]) if parts[0].policy.zero_points else None
             joined = each[0]._replace(scales=np.concatenate([one.scales for one in each]), zero_points=zero_points)
             return parts[0]._like(parts[0].policy, np.concatenate(codes), joined)
-        layout, buffer = assembly.join_strips([(part._layout, part._buffer) for part in parts])
-        return QuantizedWeight(layout, buffer, parts[0]._global_scale, parts[0]._kind)
+        weight_format, buffer = assembly.join_strips([(part._format, part._buffer) for part in parts])
+        return QuantizedWeight(weight_format, buffer, parts[0]._global_scale, parts[0]._kind)
 
     def _settled(self) -> "QuantizedWeight":
         """The weight as it is now. Only a torch module's can change."""
@@ -111,35 +116,39 @@ class QuantizedWeight:
         return []
 
     def _shared_traits(self) -> dict[str, object]:
-        layout = self._upright("concat")
+        weight_format = self._upright("concat")
         return {
-            "policy": layout.policy,
-            "K": layout.k,
+            "policy": weight_format.policy,
+            "K": weight_format.k,
             "device": self.device,
-            "scales' type": layout.scale_type,
+            "scales' type": weight_format.scale_type,
             "global_scale": self._global_scale,
-            "column_order": layout.reordered and self._buffer.read(layout.sections["order"]).tobytes(),
+            "column_order": weight_format.reordered and self._buffer.read(weight_format.sections["order"]).tobytes(),
         }
 
     def _upright(self, method: str) -> Format:
-        if self._view != self._layout.view("weight"):
+        if self._view != self._format.view("weight"):
             raise ArgumentError(f"{method} takes a weight as it was made, not its transpose; use .T again")
-        return self._layout
+        return self._format
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """(N, K), or (K, N) for a transpose."""
         return self._view.shape
 
     @property
     def policy(self) -> QuantPolicy:
-        return self._layout.policy
+        """Its codes and groups."""
+        return self._format.policy
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes, scales included."""
         return self._buffer.size
 
     @property
     def device(self) -> str:
+        """ "cpu" or "cuda:N"."""
         return str(self._buffer.device)
 
     @property
@@ -150,6 +159,7 @@ class QuantizedWeight:
         return twin
 
     def to(self, device: str) -> "QuantizedWeight":
+        """A copy on "cpu", "cuda" or "cuda:N", or the weight itself if it is there."""
         target = parse_device(device)
         return self if target == self._buffer.device else self._settled()._copied_to(target)
 
@@ -161,9 +171,9 @@ class QuantizedWeight:
         return twin
 
     def _on_host(self, per_byte: int = 1) -> tuple[Values, Parameters]:
-        layout = self._upright("unpack")
-        parameters = unpack_parameters(layout, self._buffer.read, self._global_scale)
-        return assembly.plain_codes(layout, self._buffer, per_byte), parameters
+        weight_format = self._upright("unpack")
+        parameters = unpack_parameters(weight_format, self._buffer.read, self._global_scale)
+        return assembly.plain_codes(weight_format, self._buffer, per_byte), parameters
 
     def _like(self, policy: QuantPolicy, codes: Values, parameters: Parameters) -> "QuantizedWeight":
         """Another weight on the same device, from host arrays."""
@@ -174,12 +184,12 @@ class QuantizedWeight:
 
         Grouped columns must start at a multiple of 16, and the copy has smaller groups if that cuts one.
         """
-        layout = self._upright("narrow")
+        weight_format = self._upright("narrow")
         axis, start, length = count("axis", axis), count("start", start), count("length", length)
         if axis > 1 or not 0 < length <= self.shape[axis] - start:
             raise ArgumentError(f"axis, start, length: {axis}, {start} and {length} name no part of shape {self.shape}")
-        policy = layout.policy
-        if axis and (layout.reordered or (policy.group_size and start % GROUP_SIZES[0])):
+        policy = weight_format.policy
+        if axis and (weight_format.reordered or (policy.group_size and start % GROUP_SIZES[0])):
             raise ArgumentError(
                 f"columns from {start} cannot be taken exactly: they must start at a multiple of {GROUP_SIZES[0]}, "
                 "in a weight without a column_order"
@@ -210,12 +220,11 @@ class QuantizedWeight:
 
     def dequantize(self, *, stream: StreamLike = None) -> Array:
         """The stored values, in float32."""
-        layout, device = self._layout, self._buffer.device
-        upright = layout.view("weight")
+        weight_format, device = self._format, self._buffer.device
+        upright = weight_format.view("weight")
         out = View.dense("out", DType.FP32, upright.shape)
         held, pointers = {"weight": self}, {"weight": self._buffer.address}
-        with using(device):
-            program = Dequantize({"source": upright, "out": out}).program(device)
+        program = Dequantize(upright, out).program(device)
         described = {"weight": operands.Operand(upright, self._kind, device.ordinal, False)}
         on_capture = captures.recorder([("weight", captures.NOTHING)])
         Call(program, device, described, [], [out], on_capture=on_capture).run(held, pointers, stream)
@@ -242,7 +251,7 @@ def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, Facts]:
     if role != "b" and not role.endswith("weight"):
         raise ArgumentTypeError(f"{role} is a QuantizedWeight, which can only be a layer's weight or b; dequantize it")
     view, buffer = weight._view, weight._buffer
-    return weight, buffer.address, (role, "packed", view.shape, view.strides, view, buffer.device.ordinal, 0, False)
+    return weight, buffer.address, (role, "quantized", view.shape, (), view, buffer.device.ordinal, 0, False)
 
 
 operands.READERS[QuantizedWeight] = _read

@@ -1,6 +1,7 @@
 """The route for products with nothing to multiply."""
 
-from ..lowering.bridges import finish_steps
+from ..lowering.epilogue import finish_steps
+from ..lowering.prologue import Preparation
 from ..problem.problem import Problem
 from ..runtime.programs import Program
 from ..steps.step import program_of
@@ -19,7 +20,8 @@ class Empty(Route):
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         self.refuse_settings(settings)
         stages = tuple(stage for stage in core.stages if stage != "scale")
-        return program_of(finish_steps(core, stages, None, scratch_start), core.device)
+        work = Preparation()
+        return program_of(finish_steps(core, stages, None, work), core.device).needing(work.scratch.size)
 
     def explain(self, settings: Settings) -> str:
         return "the epilogue alone"

@@ -1,23 +1,29 @@
 """What the routes of our own kernels share: they read a quantized weight as it is packed, and have one epilogue."""
 
-import struct
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..dtypes import DType
 from ..lowering.needs import Needs
-from ..policies import is_upright
-from ..precision import Precision
-from ..problem.problem import ACTIVATIONS, Problem
+from ..precision import CONVERTED, Precision
+from ..problem.problem import Problem
+from ..steps.activations import ACTIVATIONS
 from ..views import View
 from .base import MalformedSettingsError, Route, Settings
 
 TilingT = TypeVar("TilingT", bound=tuple[Any, ...])
 _WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)  # numbered in this order in epilogue.cuh
+_FUSED_STAGES = ("scale", "bias", "activation", "residual")  # the only scales are those of FP8 activations
+
+# The structs of epilogue.cuh, as members of a kernel's arguments.
+EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "residual", "out"))
+EPILOGUE_OPTIONS = {
+    f"options.{name}": "u32" for name in ("out_pitch", "residual_pitch", "bias_type", "activation", "out_is_float32")
+}
 
 
 def activation_type(problem: Problem) -> DType:
-    return problem._replace(precision=_precision(problem)).factor_types[0]
+    return CONVERTED.get(_precision(problem), problem.a.dtype)
 
 
 def _precision(problem: Problem) -> Precision:
@@ -25,13 +31,9 @@ def _precision(problem: Problem) -> Precision:
     return Precision.DEFAULT if problem.precision in (Precision.FP32, Precision.TF32) else problem.precision
 
 
-def fuses(core: Problem) -> bool:
-    """The only scales that reach such a core are those of FP8 activations."""
-    return (
-        set(core.stages) <= {"scale", "bias", "activation", "residual"}
-        and not core.saved
-        and not (core.residual and core.out.dtype is DType.FP32)
-    )
+def can_fuse(core: Problem) -> bool:
+    """The cases of `_FUSED_STAGES` that the epilogue has."""
+    return not core.saved and not (core.residual and core.out.dtype is DType.FP32)
 
 
 def result_type(core: Problem) -> DType:
@@ -39,20 +41,29 @@ def result_type(core: Problem) -> DType:
     return next((view.dtype for view in (core.out, core.a) if view.dtype.bits == 16), DType.BF16)
 
 
-def epilogue_options(core: Problem) -> bytes:
-    """The struct of that name in epilogue.cuh."""
+def epilogue_pointers(core: Problem) -> dict[str, View | None]:
+    return {
+        "pointers.factors": core.weight.section("factors"),
+        "pointers.bias": core.bias,
+        "pointers.residual": core.residual,
+        "pointers.out": core.out,
+    }
 
+
+def epilogue_options(core: Problem) -> dict[str, int]:
     def pitch(view: View | None) -> int:
         return view.steps[-2] // view.dtype.itemsize if view else 0
 
-    bias_type = _WIDE_TYPES.index(core.bias.dtype) if core.bias else 0
-    activation = ACTIVATIONS.index(core.activation)
-    return struct.pack(
-        "@5I", pitch(core.out), pitch(core.residual), bias_type, activation, core.out.dtype is DType.FP32
-    )
+    return {
+        "options.out_pitch": pitch(core.out),
+        "options.residual_pitch": pitch(core.residual),
+        "options.bias_type": _WIDE_TYPES.index(core.bias.dtype) if core.bias else 0,
+        "options.activation": ACTIVATIONS.index(core.activation),
+        "options.out_is_float32": core.out.dtype is DType.FP32,
+    }
 
 
-class PackedRoute(Route, Generic[TilingT]):
+class OwnKernelRoute(Route, Generic[TilingT]):
     """Its settings are the fields of a tiling."""
 
     compiles = True
@@ -62,18 +73,19 @@ class PackedRoute(Route, Generic[TilingT]):
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
             return "the arrays are on the host"
-        if not problem.b.packed:
+        if not problem.is_quantized:
             return "the weight is not quantized"
-        if not is_upright(problem.b.T):
+        if not problem.sums_along_weights_k:
             return "the sum runs along the weight's N"
         return "the activations are wider than 16 bits" if activation_type(problem).bits > 16 else None
 
     def needs(self, problem: Problem) -> Needs:
         return Needs(
             result_types=_WIDE_TYPES,
+            fuses=_FUSED_STAGES,
             precision=_precision(problem),
             k_last=True,
-            reads_packed=True,
+            reads_quantized=True,
             free_bias_types=_WIDE_TYPES,
             largest_batch=1,
         )

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..dtypes import DType
-from ..policies import is_upright
+from ..formats import memory_of
 from ..precision import Precision
-from ..problem.problem import SCALE_BLOCK, WRITTEN, Problem
-from ..quant.packing import Packed
+from ..problem.problem import SCALE_BLOCK, Problem
+from ..problem.table import STAGE_NAMED, WRITTEN
+from ..quant.packing import HostWeight
 from ..runtime.programs import Program
 from ..steps import host
+from ..steps.epilogue import Terms
 from ..steps.host import Values
 from .base import Route, Settings
 
@@ -33,15 +35,26 @@ def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision)
 
 
 def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta: float) -> dict[str, Values]:
-    """Each written role's value in float64, from arrays shaped as the problem's, or the same part of each."""
+    """Each written role's value in float64, from arrays shaped as the problem's, or the same part of each.
+
+    "product" is the value before the stages that follow it.
+    """
     others, (a_type, b_type) = dict(inputs), problem.factor_types
-    b_scale = others["b_scale"].mT if "b_scale" in others else None
+    a, b = others.pop("a"), others.pop("b")
+    # A block's scale varies along K, so the scales go into the factors.
+    a_scale, b_scale = others.pop("a_scale", None), others.pop("b_scale", None)
+    terms = Terms(others, np.float64, problem.activation, beta)
     with np.errstate(all="ignore"):
-        a = _factor(others.pop("a"), others.get("a_scale"), a_type, problem.precision)
+        for name in problem.stages_before:
+            a = host.saturated(STAGE_NAMED[name].compute(a.astype(np.float64), terms), problem.a.dtype).astype(a.dtype)
+        a = _factor(a, a_scale, a_type, problem.precision)
         # A quantized weight is taken as it is.
-        arithmetic = (DType.FP32, Precision.DEFAULT) if problem.b.packed else (b_type, problem.precision)
-        b = _factor(others.pop("b").mT, b_scale, *arithmetic).mT
-        return host.epilogue(alpha * (a @ b), others, problem.views, problem.activation, beta)
+        arithmetic = (DType.FP32, Precision.DEFAULT) if problem.is_quantized else (b_type, problem.precision)
+        b = _factor(b.mT, None if b_scale is None else b_scale.mT, *arithmetic).mT
+        value = product = alpha * (a @ b)
+        for name in problem.stages:
+            value = STAGE_NAMED[name].compute(value, terms)
+    return terms.results | {"product": product, "out": value}
 
 
 class Reference(Route):
@@ -56,14 +69,14 @@ class Reference(Route):
 
         def compute(arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
             inputs = {role: array for role, array in arrays.items() if role not in WRITTEN}
-            if core.b.packed:
-                weight = Packed(core.b.packed, inputs["b"]).values()
-                inputs["b"] = weight if is_upright(core.b) else weight.T
+            if core.is_quantized:
+                weight = HostWeight(core.weight.format, inputs["b"]).values()
+                inputs["b"] = weight.T if core.weight.transposed else weight
             if core.adds_to_bias_grad:
                 inputs["earlier_bias_grad"] = arrays["bias_grad"]
             return evaluate(core, inputs, alpha, beta)
 
-        return host.program(core.views, WRITTEN, compute)
+        return host.program({role: memory_of(view) for role, view in core.views.items()}, WRITTEN, compute)
 
     def explain(self, settings: Settings) -> str:
         return "NumPy in float64"

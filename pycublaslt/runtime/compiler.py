@@ -2,13 +2,16 @@
 
 import functools
 import hashlib
+import logging
 import re
 import threading
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CudaError, UnavailableError
 from . import cuda, store
+from .kernel_arguments import Arguments
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed, and beside it in a checkout.
@@ -16,17 +19,23 @@ SOURCE_DIR = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKA
 _start_lock = threading.Lock()
 _CHECKSUM_BYTES = 32
 _LARGEST_CUBIN = 64 << 20
+_ASSERTION_MACROS = "common/arguments.cuh"
+
+_log = logging.getLogger(__name__)
+_unstored: dict[Path, bytes] = {}  # cubins that the cache folder could not take, by where they belong
 
 
 class Specialization(NamedTuple):
-    """The kernel `name` in `name.cu`, with values for its named constants."""
+    """The kernel `name` in `name.cu`, with the struct that it takes and values for its named constants."""
 
     name: str
+    arguments: Arguments
     settings: tuple[tuple[str, int | str], ...]
 
     @classmethod
-    def of(cls, name: str, **settings: int | str) -> "Specialization":
-        return cls(name, tuple((key.upper(), v if isinstance(v, str) else int(v)) for key, v in settings.items()))
+    def of(cls, name: str, arguments: Arguments, **settings: int | str) -> "Specialization":
+        macros = [(key.upper(), value if isinstance(value, str) else int(value)) for key, value in settings.items()]
+        return cls(name, arguments, tuple(macros))
 
 
 def architecture(capability: tuple[int, int]) -> str:
@@ -48,7 +57,7 @@ def _sources(file_name: str) -> dict[str, bytes]:
 
 def _kernel_sources(name: str) -> dict[str, bytes]:
     (path,) = SOURCE_DIR.glob(f"*/{name}.cu")
-    return _sources(path.relative_to(SOURCE_DIR).as_posix())
+    return _sources(path.relative_to(SOURCE_DIR).as_posix()) | _sources(_ASSERTION_MACROS)
 
 
 @functools.cache
@@ -69,7 +78,7 @@ def toolchain() -> tuple[object, ...]:
     """The versions of the compiler and of NVIDIA's headers."""
     with open(Path(_include_dir(), "cuda_runtime_api.h"), "rb") as header:
         headers = re.search(rb"define CUDART_VERSION +(\d+)", header.read(1 << 15))
-    return *cuda.check(cuda.nvrtc().nvrtcVersion()), headers and int(headers[1])
+    return *cuda.check(cuda.nvrtc().nvrtcVersion()), int(headers[1]) if headers else None
 
 
 @functools.cache
@@ -100,6 +109,7 @@ def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tup
     with _start_lock:
         nvrtc = _started_nvrtc()
     (file_name, source), *headers = _kernel_sources(kernel.name).items()
+    source += f'\n#include "{_ASSERTION_MACROS}"\n{kernel.arguments.assertions}\n'.encode()
     names, texts = [name.encode() for name, _ in headers], [text for _, text in headers]
     program = cuda.check(nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), texts, names))
     try:
@@ -118,17 +128,33 @@ def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tup
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(kernel: Specialization, arch: str) -> bytes:
+class Cubin(NamedTuple):
+    content: bytes
+    path: Path | None  # None if the cache folder could not take it
+
+
+def cached_cubin(kernel: Specialization, arch: str) -> Cubin:
     """From the cache folder if it is intact there, and otherwise compiled."""
-    key = hashlib.sha256(repr((source_hash(kernel.name), _options(kernel, arch), toolchain())).encode()).hexdigest()
+    inputs = source_hash(kernel.name), kernel.arguments.assertions, _options(kernel, arch), toolchain()
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     name = f"kernels/{kernel.name}-{key[:32]}.cubin"
+    path = store.cache_dir() / name
 
     def sealed(cubin: bytes) -> bytes:
         # The loader ignores what follows the ELF image. The key is included, so another kernel's file fails too.
         return cubin + hashlib.sha256(key.encode() + cubin).digest()
 
     content = store.read(name, _LARGEST_CUBIN)
-    if content != sealed(content[:-_CHECKSUM_BYTES]):
+    if content == sealed(content[:-_CHECKSUM_BYTES]):
+        _log.debug("cache hit for the %s kernel: %s", kernel.name, path)
+        return Cubin(content, path)
+    if path not in _unstored:
+        _log.debug("cache miss for the %s kernel: %s", kernel.name, path)
+        start = time.perf_counter()
         content = sealed(compile_cubin(kernel, arch)[0])
-        store.publish(name, content)
-    return content
+        seconds = time.perf_counter() - start
+        _log.info("compiled the %s kernel for %s in %.2f s: %s", kernel.name, arch, seconds, dict(kernel.settings))
+        if store.publish(name, content):
+            return Cubin(content, path)
+        _unstored[path] = content
+    return Cubin(_unstored[path], None)

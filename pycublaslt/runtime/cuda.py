@@ -119,8 +119,9 @@ def check(result: tuple[Any, ...]) -> Any:
     """Unpacks what a cuda-python call returned, raising on a failure."""
     status, *values = result
     if int(status):
-        # NVRTC numbers its failures in its own way.
-        code = _OUT_OF_MEMORY if "OUT_OF_MEMORY" in status.name else int(status) * status.name.startswith("CUDA_")
+        code = int(status)
+        if not status.name.startswith("CUDA_"):  # NVRTC numbers its failures in its own way
+            code = _OUT_OF_MEMORY if "OUT_OF_MEMORY" in status.name else 0
         raise _failure(code, f"CUDA reported {status.name}")
     return values[0] if len(values) == 1 else values
 

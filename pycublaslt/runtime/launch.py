@@ -1,14 +1,12 @@
-"""Loads our kernels and launches them. Each takes one struct: its pointers, alpha and beta, then its constants.
-
-A kernel that uses TMA takes a second struct, of tensor maps.
-"""
+"""A launch of one of our kernels as plain data, and loading it."""
 
 import ctypes
 import functools
-import itertools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UnsupportedError
@@ -16,33 +14,41 @@ from ..views import View
 from . import compiler, cuda
 from .compiler import Specialization
 from .devices import Device, using
-from .programs import Program
-from .tensor_maps import MAP_BYTES, TensorMap
+from .kernel_arguments import MAP_BYTES
+from .programs import Program, Ready, Run
+from .tensor_maps import TensorMap
 
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
 _ATTRIBUTE = struct.Struct("@I4x3I52x")  # CUlaunchAttribute: its id, and the first words of its value
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
+_NO_MAP = bytes(MAP_BYTES)
 
-_loads = itertools.count()
 _loaded: dict[tuple[Specialization, Device], Any] = {}  # never unloaded: a caller's graph may point at any of them
 
 
 def load(kernel: Specialization, device: Device) -> Any:
     """The kernel as a CuPy `RawKernel`."""
     if (kernel, device) not in _loaded:
-        cubin = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
-        _loaded.setdefault((kernel, device), _load_cubin(cubin, kernel.name, device))
+        content, path = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
+        with using(device):
+            module = cuda.cupy().RawModule(path=str(path or _file_in_memory(kernel.name, content)))
+            _loaded.setdefault((kernel, device), module.get_function(kernel.name))
     return _loaded[kernel, device]
 
 
-def _load_cubin(cubin: bytes, name: str, device: Device) -> Any:
-    """From a file in memory, which needs no disk, and which nobody can change after its checksum was checked."""
-    # CuPy remembers modules by path, and descriptors are reused, so each load spells the path in another way.
-    spelling = "".join("/." if bit == "1" else "/" for bit in f"{next(_loads):b}")
-    with open(os.memfd_create(name), "wb") as file, using(device):
-        file.write(cubin)
-        file.flush()
-        return cuda.cupy().RawModule(path=f"/proc/self/fd{spelling}/{file.fileno()}").get_function(name)
+def compile_in_parallel(kernels: Iterable[Specialization], device: Device) -> None:
+    """Into the cache, from which they then load."""
+    arch = compiler.architecture(device.capability)
+    missing = [kernel for kernel in dict.fromkeys(kernels) if (kernel, device) not in _loaded]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: compiler.cached_cubin(kernel, arch), missing))
+
+
+def _file_in_memory(name: str, content: bytes) -> Path:
+    """It stays open, because CuPy remembers a module by its path, which a closed descriptor would pass on."""
+    path = Path(f"/proc/self/fd/{os.memfd_create(name)}")
+    path.write_bytes(content)
+    return path
 
 
 @functools.cache
@@ -64,11 +70,6 @@ def _has_dependent_launch(device: Device) -> bool:
     return device.capability >= (9, 0) and cuda.check(cuda.driver().cuDriverGetVersion()) >= 12030  # in graphs too
 
 
-def integers(values: Sequence[int]) -> bytes:
-    """Constants for a kernel that declares them all as 64-bit."""
-    return struct.pack(f"@{len(values)}q", *values)
-
-
 class Grid(NamedTuple):
     blocks: int
     threads: int
@@ -79,8 +80,11 @@ class Grid(NamedTuple):
 
 @functools.cache
 def _attributes(cluster: int, dependent: bool) -> tuple[Any, int]:
-    rows = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
-    rows += [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] * dependent
+    rows = []
+    if cluster > 1:
+        rows.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1))
+    if dependent:
+        rows.append(_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0))
     return ctypes.create_string_buffer(b"".join(rows)), len(rows)
 
 
@@ -95,37 +99,52 @@ def _clusters_at_once(kernel: Specialization, device: Device, threads: int, clus
     return 0 if status else found.value
 
 
-def kernel_program(
-    device: Device,
-    kernel: Specialization,
-    grid: Grid,
-    arrays: Sequence[View | None],
-    constants: bytes,
-    maps: Sequence[TensorMap | None] = (),
-) -> Program:
-    function, launch_kernel = _function_handle(kernel, device), _launch_function()
-    blocks, threads, cluster, shared_bytes, dependent = grid
-    if cluster > 1 and not _clusters_at_once(kernel, device, threads, cluster, shared_bytes):
-        raise UnsupportedError(f"{device} has no room for a cluster of {cluster} blocks of the {kernel.name} kernel")
-    places = [(view.slot, view.offset) if view else ("", 0) for view in arrays]
-    pack, pack_config = struct.Struct(f"@{len(places)}q2d").pack, _CONFIG.pack
-    buffer, count = _attributes(cluster, dependent and _has_dependent_launch(device))
-    attributes = ctypes.addressof(buffer)
-    byref, c_char_p, two_parameters = ctypes.byref, ctypes.c_char_p, ctypes.c_char_p * 2
-    encoders, unused = [(each.matrix.slot, each.encoder()) if each else ("", bytes) for each in maps], bytes(MAP_BYTES)
+class KernelLaunch(NamedTuple):
+    """The three mappings are by the names in `kernel.arguments`. A pointer or a map that is None or absent is null."""
 
-    def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
-        arguments = pack(*[pointers[slot] + offset if slot else 0 for slot, offset in places], alpha, beta) + constants
-        config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
-        if encoders:
-            encoded = b"".join([encode(pointers[slot]) if slot else unused for slot, encode in encoders])
-            status = launch_kernel(config, function, two_parameters(arguments, encoded), None)
-        else:
-            status = launch_kernel(config, function, byref(c_char_p(arguments)), None)
-        if status:
-            cuda.check((cuda.driver().CUresult(status),))
+    kernel: Specialization
+    grid: Grid
+    pointers: Mapping[str, View | None]
+    constants: Mapping[str, float]
+    maps: Mapping[str, TensorMap | None] = {}
 
-    return Program((launch,))
+    def load(self, device: Device) -> Run:
+        kernel, declared = self.kernel, self.kernel.arguments
+        assert self.pointers.keys() <= {*declared.pointers} and self.maps.keys() <= {*declared.maps}
+        function, launch_kernel = _function_handle(kernel, device), _launch_function()
+        blocks, threads, cluster, shared_bytes, dependent = self.grid
+        if cluster > 1 and not _clusters_at_once(kernel, device, threads, cluster, shared_bytes):
+            raise UnsupportedError(
+                f"{device} has no room for a cluster of {cluster} blocks of the {kernel.name} kernel"
+            )
+        places = [(view.slot, view.offset) if view else ("", 0) for view in map(self.pointers.get, declared.pointers)]
+        encoders = [(m.matrix.slot, m.encoder()) if m else ("", bytes) for m in map(self.maps.get, declared.maps)]
+        pack, constants, pack_config = declared.pack_call, declared.pack_constants(self.constants), _CONFIG.pack
+        buffer, count = _attributes(cluster, dependent and _has_dependent_launch(device))
+        attributes = ctypes.addressof(buffer)
+        byref, c_char_p, two_parameters = ctypes.byref, ctypes.c_char_p, ctypes.c_char_p * 2
+
+        def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+            addresses = [pointers[slot] + offset if slot else 0 for slot, offset in places]
+            arguments = pack(*addresses, alpha, beta) + constants
+            config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
+            if encoders:
+                encoded = b"".join([encode(pointers[slot]) if slot else _NO_MAP for slot, encode in encoders])
+                status = launch_kernel(config, function, two_parameters(arguments, encoded), None)
+            else:
+                status = launch_kernel(config, function, byref(c_char_p(arguments)), None)
+            if status:
+                cuda.check((cuda.driver().CUresult(status),))
+
+        return launch
+
+    def program(self, scratch_bytes: int = 0) -> Program:
+        return Program((self,), scratch_bytes)
+
+
+def kernels_of(program: Program) -> list[Specialization]:
+    """Those that loading the program would compile."""
+    return [launch.kernel for launch in program.launches if isinstance(launch, KernelLaunch)]
 
 
 def zeroing_program(device: Device, view: View) -> Program:
@@ -138,4 +157,4 @@ def zeroing_program(device: Device, view: View) -> Program:
         else:
             cuda.runtime().memsetAsync(pointers[view.slot] + start, 0, end - start, stream)
 
-    return Program((launch,))
+    return Program((Ready(launch),))

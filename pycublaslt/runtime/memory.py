@@ -1,9 +1,9 @@
 """GPU memory of our own. It bypasses the frameworks' pools, so that what is freed really returns to the device."""
 
 import functools
+import sys
 from typing import Self
 
-from ..calls.frameworks import release_cached_memory
 from ..errors import OutOfMemoryError
 from . import cuda
 from .devices import Device, in_primary_context, using
@@ -29,6 +29,15 @@ def _allocate(device: Device, size: int, pooled: bool) -> int:
     address = int(cuda.check(cu.cuMemAllocAsync(size, own_stream(device))))
     cuda.check(cu.cuStreamSynchronize(own_stream(device)))
     return address
+
+
+def release_cached_memory() -> None:
+    """Gives back to the driver the blocks that CuPy and torch keep idle. Under a capture, a graph may point at them."""
+    cupy, torch = cuda.cupy(), sys.modules.get("torch")
+    if not cupy.cuda.get_current_stream().is_capturing():
+        cupy.get_default_memory_pool().free_all_blocks()
+    if torch and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()
 
 
 def _allocate_or_reclaim(device: Device, size: int, pooled: bool) -> int:

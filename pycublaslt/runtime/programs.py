@@ -1,16 +1,33 @@
-"""Work that is ready to launch, lacking only addresses and a stream."""
+"""Work as plain data, which is loaded onto a device in a later step, and then lacks only addresses and a stream."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..dtypes import DType
 from ..views import View, round_up
+from .devices import Device
 
 SCRATCH = "scratch"  # the slot of temporary arrays
 SCRATCH_ALIGNMENT = 256  # cuBLASLt's demand of its workspace
 
 # Takes the slots' addresses, a stream, alpha and beta.
-Launch: TypeAlias = Callable[[dict[str, int], int, float, float], None]
+Run: TypeAlias = Callable[[dict[str, int], int, float, float], None]
+
+
+class Launch(Protocol):
+    """One kernel's launch, or its like."""
+
+    def load(self, device: Device) -> Run:
+        """Compiles and loads what it needs. Raises `UnsupportedError` if the device turns out to have no room."""
+
+
+class Ready(NamedTuple):
+    """A launch that has nothing to load: work on the host, or what is loaded already."""
+
+    run: Run
+
+    def load(self, device: Device) -> Run:
+        return self.run
 
 
 class Program(NamedTuple):
@@ -20,33 +37,47 @@ class Program(NamedTuple):
     @classmethod
     def chain(cls, programs: Iterable["Program"]) -> "Program":
         """One after another, in the same scratch."""
-        parts = list(programs)
-        launches = tuple(launch for part in parts for launch in part.launches)
-        return cls(launches, max((part.scratch_bytes for part in parts), default=0))
+        launches: list[Launch] = []
+        scratch_bytes = 0
+        for program in programs:
+            launches += program.launches
+            scratch_bytes = max(scratch_bytes, program.scratch_bytes)
+        return cls(tuple(launches), scratch_bytes)
 
     def needing(self, scratch_bytes: int) -> "Program":
         """With at least this much scratch."""
-        return self._replace(scratch_bytes=max(self.scratch_bytes, scratch_bytes))
+        return Program(self.launches, max(self.scratch_bytes, scratch_bytes))
 
-    def with_temporaries(self, views: Iterable[View]) -> "Program":
+    def with_temporaries(self, views: Collection[View]) -> "Program":
         """Gives each view's slot room in the scratch, beyond what the launches use for themselves."""
-        layout = ScratchLayout(round_up(self.scratch_bytes, SCRATCH_ALIGNMENT))
-        offsets = [(view.slot, layout.take(view.dtype, view.shape).offset) for view in views]
-        if not offsets:
+        if not views:
             return self
+        scratch = BumpAllocator(round_up(self.scratch_bytes, SCRATCH_ALIGNMENT))
+        offsets = [(view.slot, scratch.take(view.dtype, view.shape).offset) for view in views]
 
         def place(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
             for slot, offset in offsets:
                 pointers[slot] = pointers.get(SCRATCH, 0) + offset
 
-        return Program((place, *self.launches), layout.size)
+        return Program((Ready(place), *self.launches), scratch.size)
 
-    def run(self, pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
-        for launch in self.launches:
-            launch(pointers, stream, alpha, beta)
+    def loaded(self, device: Device) -> "Program":
+        """The same work, which now costs nothing to load."""
+        return Program(tuple([Ready(launch.load(device)) for launch in self.launches]), self.scratch_bytes)
+
+    def load(self, device: Device) -> Run:
+        runs = [launch.load(device) for launch in self.launches]
+        if len(runs) == 1:
+            return runs[0]
+
+        def run_all(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+            for run in runs:
+                run(pointers, stream, alpha, beta)
+
+        return run_all
 
 
-class ScratchLayout:
+class BumpAllocator:
     """Places temporary arrays one after another."""
 
     def __init__(self, start: int = 0) -> None:

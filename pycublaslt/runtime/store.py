@@ -33,8 +33,11 @@ def read(name: str, limit: int) -> bytes:
         return b""
 
 
-def publish(name: str, content: bytes) -> None:
-    """Writes a file that others see whole or not at all. A folder that cannot take it costs one warning."""
+def publish(name: str, content: bytes) -> bool:
+    """Writes a file that others see whole or not at all, and says whether it could.
+
+    A folder that cannot take it costs one warning.
+    """
     folder = cache_dir()
     path = folder / name
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -42,6 +45,7 @@ def publish(name: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(content)
         draft.replace(path)
+        return True
     except OSError as error:
         if folder not in _warned_folders:
             _warned_folders.add(folder)
@@ -51,6 +55,7 @@ def publish(name: str, content: bytes) -> None:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        return False
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

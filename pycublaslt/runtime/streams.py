@@ -4,11 +4,12 @@ import threading
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from ..calls.exchange import LEGACY_STREAM
 from ..errors import ArgumentError, ArgumentTypeError
 from . import cuda
 
 StreamLike: TypeAlias = Any
+
+LEGACY_STREAM = 1  # the default stream, in DLPack and the CUDA array interface; its handle is also 0
 
 in_flight: dict[int, list[tuple[int, object]]] = {}  # by stream, oldest first: an event and what it keeps alive
 _in_flight_lock = threading.RLock()

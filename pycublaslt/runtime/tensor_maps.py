@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ..views import FULL_ALIGNMENT, View, round_up
 from . import cuda
+from .kernel_arguments import MAP_BYTES
 
-MAP_BYTES = 128
 _SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a box's row
 _FETCH_128_BYTES, _FETCH_256_BYTES = 2, 3  # CUtensorMapL2promotion
 

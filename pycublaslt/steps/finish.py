@@ -1,5 +1,6 @@
 """The finish kernel: copies, casts, padding, and the part of an epilogue that a core did not fuse."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,18 +8,35 @@ from typing import NamedTuple
 import numpy as np
 
 from ..dtypes import DType
-from ..problem.problem import ACTIVATIONS, WRITTEN
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.launch import Grid, integers, kernel_program
+from ..runtime.kernel_arguments import Arguments, of_type
+from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import SCRATCH, Program
 from ..views import View, ceil_div
-from . import host
-from .step import RUN, is_bytewise, is_vectorizable, lane_bits_for, runs_down, type_settings
+from . import epilogue, host
+from .activations import ACTIVATIONS
+from .step import RUN, base_pointers, is_bytewise, is_vectorizable, lane_bits_for, member, runs_down, type_settings
 
 # As in finish.cu.
 ROLES = ("source", "a_scale", "b_scale", "c", "bias", "preactivation", "residual", "out_scale", "amax_out", "out")
+_WRITTEN = ("preactivation", "amax_out", "out")
 THREADS = 256
+
+
+def _stride_members(role: str, axes: int) -> list[str]:
+    fields = *(f"outer[{axis}]" for axis in range(axes)), "column", "vectorizable"
+    return [f"{member('strides', role)}.{field}" for field in fields]
+
+
+@functools.cache
+def arguments(axes: int) -> Arguments:
+    """For arrays with so many axes before their columns."""
+    names = [f"sizes[{axis}]" for axis in range(axes)]
+    names += ["columns", "source_rows", "source_columns", "fill", "lines", "parts", "lane_bits", "downwards"]
+    for role in ROLES:
+        names += _stride_members(role, axes)
+    return Arguments([member("base", role) for role in ROLES], of_type("i64", *names))
 
 
 class Finish(NamedTuple):
@@ -34,12 +52,19 @@ class Finish(NamedTuple):
 
     def __str__(self) -> str:
         out, source = self.views["out"], self.views.get("source")
-        if source is None or not self._only_moves:
-            terms = [role for role in self.views if role not in ("source", "out")] + [self.activation or ""]
-            return f"finish kernel: {', '.join(filter(None, terms)) or ('alpha' if source else 'fill')}"
-        changes = [f", cast to {out.dtype}"] * (source.dtype is not out.dtype)
-        changes += [f", padded to {out.shape}"] * (source.shape != out.shape)
-        return f"copy {out.slot if source.slot == SCRATCH else source.slot}{''.join(changes)}"
+        if source is not None and self._only_moves:
+            text = f"copy {out.slot if source.slot == SCRATCH else source.slot}"
+            if source.dtype is not out.dtype:
+                text += f", cast to {out.dtype}"
+            if source.shape != out.shape:
+                text += f", padded to {out.shape}"
+            return text
+        terms = [role for role in self.views if role not in ("source", "out")]
+        if self.activation:
+            terms.append(self.activation)
+        if not terms:
+            terms.append("alpha" if source else "fill")
+        return f"finish kernel: {', '.join(terms)}"
 
     @property
     def _only_moves(self) -> bool:
@@ -63,14 +88,16 @@ class Finish(NamedTuple):
 
     def specialization(self) -> Specialization:
         """Depends on types and on the number of axes, never on sizes."""
+        axes = len(self.views["out"].shape) - 1
         return Specialization.of(
             "finish",
+            arguments(axes),
             **type_settings(ROLES, self._views_to_move()),
             real="double" if self._in_double else "float",
             activation=ACTIVATIONS.index(self.activation),
             alpha_power=self.alpha_power,
             one_out_scale="out_scale" in self.views and not any(self.views["out_scale"].steps),
-            axes=len(self.views["out"].shape) - 1,
+            axes=axes,
             runs=self._runs,
             bytewise=is_bytewise(self.views.values()),
         )
@@ -80,7 +107,7 @@ class Finish(NamedTuple):
         if not views["out"].size:
             return Program()
         if device.is_host:
-            return host.program(views, WRITTEN, self._compute)
+            return host.program(views, _WRITTEN, self._compute)
         if runs_down(views["out"]) or views["out"].shape[-1] == 1:
             views = {role: view.T for role, view in views.items()}
         out = views["out"]
@@ -91,21 +118,28 @@ class Finish(NamedTuple):
         parts = ceil_div(columns, RUN << lane_bits)
         threads = lines * ceil_div(parts, self._runs) if downwards else ceil_div(lines * parts << lane_bits, self._runs)
 
-        constants = [*sizes, columns, *source.shape[-2:], self.fill, lines, parts, lane_bits, downwards]
-        arrays = [views.get(role) for role in ROLES]
-        for view in arrays:
-            constants += [*view.steps, is_vectorizable(view) and not lane_bits] if view else [0] * (len(sizes) + 2)
-        return kernel_program(
-            device, self.specialization(), Grid(ceil_div(threads, THREADS), THREADS), arrays, integers(constants)
-        )
+        constants = {f"sizes[{axis}]": size for axis, size in enumerate(sizes)}
+        constants |= {"columns": columns, "source_rows": source.shape[-2], "source_columns": source.shape[-1]}
+        constants |= {"fill": self.fill, "lines": lines, "parts": parts, "lane_bits": lane_bits, "downwards": downwards}
+        for role in ROLES:
+            names = _stride_members(role, len(sizes))
+            if view := views.get(role):
+                constants.update(zip(names, (*view.steps, is_vectorizable(view) and not lane_bits), strict=True))
+            else:
+                constants |= dict.fromkeys(names, 0)
+        grid = Grid(ceil_div(threads, THREADS), THREADS)
+        return KernelLaunch(self.specialization(), grid, base_pointers(views), constants).program()
 
     def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
-        value = np.full(arrays.pop("out").shape, self.fill, np.float64 if self._in_double else np.float32)
+        value = np.full(arrays["out"].shape, self.fill, np.float64 if self._in_double else np.float32)
         if "source" in arrays:
-            source = arrays.pop("source")
-            value[tuple(map(slice, source.shape))] = source
-        value = value * arrays.get("a_scale", 1) * arrays.get("b_scale", 1)
-        value = value / alpha if self.alpha_power < 0 else value * alpha**self.alpha_power
+            value[tuple(map(slice, arrays["source"].shape))] = arrays["source"]
         if "amax_out" in arrays:
             arrays["earlier_amax_out"] = arrays["amax_out"]
-        return host.epilogue(value, arrays, self.views, self.activation, beta)
+        terms = epilogue.Terms(arrays, value.dtype, self.activation, beta)
+        value = epilogue.apply_scales(value, terms)
+        value = value / alpha if self.alpha_power < 0 else value * alpha**self.alpha_power
+        value = epilogue.add_bias(epilogue.add_c(value, terms), terms)
+        value = epilogue.apply_activation(epilogue.save_preactivation(value, terms), terms)
+        value = epilogue.scale_output(epilogue.add_residual(value, terms), terms)
+        return terms.results | {"out": value}

@@ -6,16 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from ..dtypes import DType
-from ..problem.problem import ACTIVATIONS, WRITTEN
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.launch import Grid, integers, kernel_program
-from ..runtime.programs import Program, ScratchLayout
+from ..runtime.launch import Grid, KernelLaunch
+from ..runtime.programs import BumpAllocator, Program
 from ..views import View, ceil_div, round_up
-from . import host
-from .step import RUN, is_bytewise, is_vectorized, lane_bits_for, matrix_constants, type_settings
+from . import epilogue, host
+from .activations import ACTIVATIONS
+from .step import (
+    RUN,
+    arguments_with_matrices,
+    base_pointers,
+    is_bytewise,
+    is_vectorized,
+    lane_bits_for,
+    type_settings,
+    values_of_matrices,
+)
 
 ROLES = ("source", "saved", "out", "activated", "sums")  # as in gradient.cu
+ARGUMENTS = arguments_with_matrices(ROLES, "lane_bits", "panels", "band_rows", "accumulate")
 THREADS = 256
 _THREAD_ROWS = 16  # the fewest that a thread takes, unless the matrix ends first
 _MOST_BANDS = 1024
@@ -31,10 +41,10 @@ class Gradient(NamedTuple):
     scratch_start: int = 0
 
     def __str__(self) -> str:
-        terms = [f"{self.activation} slope"] * (self.derive and "saved" in self.views)
-        return (
-            f"gradient kernel: {', '.join(terms + [role for role in ('activated', 'bias_grad') if role in self.views])}"
-        )
+        terms = [role for role in ("activated", "bias_grad") if role in self.views]
+        if self.derive and "saved" in self.views:
+            terms.insert(0, f"{self.activation} slope")
+        return f"gradient kernel: {', '.join(terms)}"
 
     @property
     def _real(self) -> DType:
@@ -44,7 +54,7 @@ class Gradient(NamedTuple):
         views = dict(self.views)
         rows, columns = views["source"].shape
         if device.is_host:
-            return host.program(views, WRITTEN, self._compute)
+            return host.program(views, ("out", "activated", "bias_grad"), self._compute)
         total = views.pop("bias_grad", None)
         if not columns or not (rows or total):
             return Program()
@@ -52,19 +62,18 @@ class Gradient(NamedTuple):
         band_rows = round_up(max(1, ceil_div(rows, _MOST_BANDS)), _THREAD_ROWS * THREADS >> lane_bits)
         bands = ceil_div(rows, band_rows)
         if total is None or bands <= 1:
-            return self._pass(device, views | ({"sums": total} if total else {}), lane_bits, band_rows, self.accumulate)
-        scratch = ScratchLayout(self.scratch_start)
+            return self._pass(views | ({"sums": total} if total else {}), lane_bits, band_rows, self.accumulate)
+        scratch = BumpAllocator(self.scratch_start)
         partial = scratch.take(self._real, (bands, round_up(columns, RUN))).narrow(1, 0, columns)
-        first = self._pass(device, views | {"sums": partial}, lane_bits, band_rows, False)
+        first = self._pass(views | {"sums": partial}, lane_bits, band_rows, False)
         # Narrow panels, so that many blocks share the few rows that are left.
-        second = self._pass(device, {"source": partial, "sums": total}, 1, bands, self.accumulate)
+        second = self._pass({"source": partial, "sums": total}, 1, bands, self.accumulate)
         return Program.chain([first, second]).needing(scratch.size)
 
-    def _pass(
-        self, device: Device, views: dict[str, View], lane_bits: int, band_rows: int, accumulate: bool
-    ) -> Program:
+    def _pass(self, views: dict[str, View], lane_bits: int, band_rows: int, accumulate: bool) -> Program:
         kernel = Specialization.of(
             "gradient",
+            ARGUMENTS,
             **type_settings(ROLES, views),
             real=self._real.kernel_name,
             activation=ACTIVATIONS.index(self.activation) if "saved" in views else 0,
@@ -72,16 +81,18 @@ class Gradient(NamedTuple):
             derive=self.derive and "saved" in views,
             bytewise=is_bytewise(views.values()),
         )
-        (rows, columns), arrays = views["source"].shape, [views.get(role) for role in ROLES]
+        rows, columns = views["source"].shape
         panels = ceil_div(columns, RUN << lane_bits)
-        constants = integers([lane_bits, panels, band_rows, accumulate, *matrix_constants(arrays)])
-        return kernel_program(
-            device, kernel, Grid(panels * max(1, ceil_div(rows, band_rows)), THREADS), arrays, constants
-        )
+        constants = {"lane_bits": lane_bits, "panels": panels, "band_rows": band_rows, "accumulate": accumulate}
+        grid = Grid(panels * max(1, ceil_div(rows, band_rows)), THREADS)
+        return KernelLaunch(kernel, grid, base_pointers(views), constants | values_of_matrices(ROLES, views)).program()
 
     def _compute(self, arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
-        inputs = {"saved": arrays["saved"]} if "saved" in arrays else {}
         if self.accumulate:
-            inputs["earlier_bias_grad"] = arrays["bias_grad"]
-        activation = self.activation if "saved" in arrays else None
-        return host.epilogue(arrays["source"].astype(np.float64), inputs, self.views, activation, 0, self.derive)
+            arrays["earlier_bias_grad"] = arrays["bias_grad"]
+        terms = epilogue.Terms(arrays, np.float64, self.activation)
+        value = terms["source"]
+        if self.derive and "saved" in terms:
+            value = epilogue.apply_activation(value, terms)
+        epilogue.record_gradients(value, terms)
+        return terms.results | {"out": value}

@@ -1,7 +1,6 @@
 """The kernels' arithmetic in NumPy, for host arrays."""
 
-import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,43 +8,10 @@ from numpy.typing import NDArray
 
 from .. import dtypes
 from ..dtypes import DType
-from ..runtime.programs import Program
+from ..runtime.programs import Program, Ready
 from ..views import View, ceil_div
 
 Values: TypeAlias = NDArray[Any]
-
-_GELU_LINEAR = math.sqrt(8 / math.pi)
-_GELU_CUBIC = _GELU_LINEAR * 0.044715
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
-
-
-def _sigmoid(x: Values) -> Values:
-    return 1 / (1 + np.exp(-x))
-
-
-# Each smooth activation is x * gate(x). With each gate, its derivative from x and the gate's value.
-_GATES: dict[str, tuple[Callable[[Values], Values], Callable[[Values, Values], Values]]] = {
-    "gelu": (
-        lambda x: _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)),
-        lambda x, gate: gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x),
-    ),
-    "gelu_erf": (lambda x: _erfc(-x / math.sqrt(2)) / 2, lambda x, gate: np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
-    "silu": (_sigmoid, lambda x, gate: gate * (1 - gate)),
-}
-
-
-def activate(activation: str | None, x: Values) -> Values:
-    if activation is None:
-        return x
-    return np.maximum(x, 0) if activation == "relu" else x * _GATES[activation][0](x)
-
-
-def slope(activation: str, x: Values) -> Values:
-    if activation == "relu":
-        return np.heaviside(x, 0)
-    gate, gate_slope = _GATES[activation]
-    near, value = np.clip(x, -64, 64), gate(x)  # beyond, the gate is flat
-    return value + near * gate_slope(near, value)
 
 
 def saturated(values: Values, dtype: DType) -> Values:
@@ -55,35 +21,6 @@ def saturated(values: Values, dtype: DType) -> Values:
     if dtype.is_float:
         return values
     return np.clip(np.rint(np.nan_to_num(values)), np.iinfo(dtype.numpy).min, dtype.max)
-
-
-def epilogue(
-    value: Values,
-    inputs: Mapping[str, Values],
-    wanted: Container[str],
-    activation: str | None,
-    beta: float,
-    derive: bool = True,
-) -> dict[str, Values]:
-    """All that follows a scaled product, in `value`'s type: what each written role among `wanted` receives."""
-    wide = {role: array.astype(value.dtype) for role, array in inputs.items() if role != "c" or beta}
-    if "c" in wide:
-        value = value + beta * wide["c"]
-    if "bias" in wide:
-        value = value + wide["bias"]
-    results = {"preactivation": value}
-    if "saved" not in wide:
-        value = activate(activation, value)
-    else:
-        results["activated"] = activate(activation, wide["saved"])
-        value = value * slope(activation, wide["saved"]) if derive and activation else value
-    if "residual" in wide:
-        value = value + wide["residual"]
-    if "bias_grad" in wanted:
-        results["bias_grad"] = value.sum(axis=-2, keepdims=True) + wide.get("earlier_bias_grad", 0)
-    if "amax_out" in wanted:
-        results["amax_out"] = np.maximum(np.abs(value).max(initial=0), np.max(wide.get("earlier_amax_out", 0)))
-    return results | {"out": value / wide["out_scale"] if "out_scale" in wide else value}
 
 
 def quantize(source: Values, dtype: DType, tile: tuple[int, int]) -> tuple[Values, Values]:
@@ -101,7 +38,7 @@ def quantize(source: Values, dtype: DType, tile: tuple[int, int]) -> tuple[Value
 
 def program(
     views: Mapping[str, View],
-    written: tuple[str, ...],
+    written: Iterable[str],
     compute: Callable[[dict[str, Values], float, float], Mapping[str, Values]],
 ) -> Program:
     """`compute` takes every role's array, alpha and beta. Nothing is written until it has returned."""
@@ -117,4 +54,4 @@ def program(
                         results[role] if exact else saturated(results[role], dtypes.dtype(arrays[role].dtype))
                     )
 
-    return Program((launch,))
+    return Program((Ready(launch),))

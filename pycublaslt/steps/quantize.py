@@ -6,15 +6,29 @@ from typing import NamedTuple
 from ..errors import UnsupportedError
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
-from ..runtime.launch import Grid, integers, kernel_program
-from ..runtime.programs import Program, ScratchLayout
+from ..runtime.launch import Grid, KernelLaunch
+from ..runtime.programs import BumpAllocator, Program
 from ..views import View, alignment_of, ceil_div, round_up
 from . import host
 from .finish import Finish
-from .step import RUN, Step, is_bytewise, is_vectorized, matrix_constants, runs_down, type_settings
+from .step import (
+    RUN,
+    Step,
+    arguments_with_matrices,
+    base_pointers,
+    is_bytewise,
+    is_vectorized,
+    runs_down,
+    type_settings,
+    values_of_matrices,
+)
 
 # As in the two kernels.
 ROLES = ("source", "codes", "scales")
+ARGUMENTS = {
+    "quantize_tiles": arguments_with_matrices(ROLES, "tile_columns", "tiles_across", "tiles", "team"),
+    "quantize_columns": arguments_with_matrices(ROLES, "panels", "cluster"),
+}
 _MOST_THREADS = 512
 _COLUMN_THREADS, _PANEL_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
 _STASH_BYTES = _BLOCK_ROWS * _PANEL_COLUMNS * 2
@@ -45,19 +59,21 @@ class Quantize(NamedTuple):
                 lambda arrays, *_: dict(zip(ROLES[1:], host.quantize(arrays["source"], codes.dtype, tile))),
             )
         by_columns = self.block is None and runs_down(source) and not self.interleaved
-        return self._by_columns(device) if by_columns else self._by_tiles(device, tile)
+        return self._by_columns(device) if by_columns else self._by_tiles(tile)
 
-    def _launch(
-        self, device: Device, name: str, source: View, grid: Grid, constants: list[int], **settings: int
-    ) -> Program:
-        arrays = [source, self.views["codes"], self.views["scales"]]
-        types = type_settings(ROLES[:2], self.views)
+    def _launch(self, name: str, source: View, grid: Grid, constants: dict[str, int], **settings: int) -> Program:
+        views = {**self.views, "source": source}
         kernel = Specialization.of(
-            name, **types, largest_code=int(arrays[1].dtype.max), bytewise=is_bytewise([source]), **settings
+            name,
+            ARGUMENTS[name],
+            **type_settings(("source", "codes"), views),
+            largest_code=int(views["codes"].dtype.max),
+            bytewise=is_bytewise([source]),
+            **settings,
         )
-        return kernel_program(device, kernel, grid, arrays, integers(constants + matrix_constants(arrays)))
+        return KernelLaunch(kernel, grid, base_pointers(views), constants | values_of_matrices(ROLES, views)).program()
 
-    def _by_tiles(self, device: Device, tile: tuple[int, int]) -> Program:
+    def _by_tiles(self, tile: tuple[int, int]) -> Program:
         source, codes, scales = (self.views[role] for role in ROLES)
         vectorized = is_vectorized(source) and is_vectorized(codes)
         runs = 16 // source.dtype.itemsize if vectorized else 2  # 128 bytes in flight for each thread
@@ -70,10 +86,11 @@ class Quantize(NamedTuple):
             team = ceil_div(tile_runs, runs * ceil_div(tile_runs, runs * _MOST_THREADS))
             team = round_up(team, 32) if team > 32 else 1 << (max(team, 1 + self.interleaved) - 1).bit_length()
         tiles, threads = scales.shape[0] * scales.shape[1] * across, team if team > 32 else 128
-        grid, constants = Grid(ceil_div(tiles * team, threads), threads), [columns, across, tiles, team]
+        grid = Grid(ceil_div(tiles * team, threads), threads)
+        constants = {"tile_columns": columns, "tiles_across": across, "tiles": tiles, "team": team}
         settings = {"vectorized": vectorized, "runs": runs, "block_rows": rows if self.block else 0}
         settings |= {"interleaved": self.interleaved, "releases": self.releases}
-        return self._launch(device, "quantize_tiles", source, grid, constants, **settings)
+        return self._launch("quantize_tiles", source, grid, constants, **settings)
 
     def _by_columns(self, device: Device) -> Program:
         source, codes = self.views["source"].T, self.views["codes"]
@@ -85,17 +102,16 @@ class Quantize(NamedTuple):
         stash = (
             vectorized and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
         )
-        grid = Grid(count * panels * cluster, _COLUMN_THREADS, cluster, stash * _STASH_BYTES)
-        return self._launch(
-            device, "quantize_columns", source, grid, [panels, cluster], vectorized=vectorized, stash=stash
-        )
+        grid = Grid(count * panels * cluster, _COLUMN_THREADS, cluster, _STASH_BYTES if stash else 0)
+        constants = {"panels": panels, "cluster": cluster}
+        return self._launch("quantize_columns", source, grid, constants, vectorized=vectorized, stash=stash)
 
 
 def quantize_steps(
     source: View,
     codes: View,
     scales: View,
-    scratch: ScratchLayout,
+    scratch: BumpAllocator,
     block: tuple[int, int] | None = None,
     **options: bool,
 ) -> list[Step]:

@@ -1,9 +1,10 @@
 """What the small kernels share: how they are described, and how they see a matrix."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from ..runtime.devices import Device
+from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.programs import Program
 from ..views import View, alignment_of, ceil_div
 
@@ -14,7 +15,8 @@ class Step(Protocol):
     """One small kernel's work, as plain data. `str` describes it."""
 
     @property
-    def views(self) -> Mapping[str, View]: ...
+    def views(self) -> Mapping[str, View]:
+        """The arrays that it reads and writes, by its kernel's names for them."""
 
     def program(self, device: Device) -> Program: ...
 
@@ -54,9 +56,39 @@ def type_settings(roles: Iterable[str], views: Mapping[str, View]) -> dict[str, 
     return {f"{role}_t": views[role].dtype.kernel_name if role in views else "Absent" for role in roles}
 
 
-def matrix_constants(views: Iterable[View | None]) -> list[int]:
-    """The struct `Matrix` of runs.cuh for each view, which has at most one batch axis."""
-    constants: list[int] = []
-    for view in views:
-        constants += [*(0, *view.steps)[-3:], is_vectorizable(view), *view.shape[-2:]] if view else [0] * 6
-    return constants
+def member(array: str, role: str) -> str:
+    """A role's element of one of the arrays in a kernel's struct, such as "base[SOURCE]"."""
+    return f"{array}[{role.upper()}]"
+
+
+def base_pointers(views: Mapping[str, View]) -> dict[str, View]:
+    return {member("base", role): view for role, view in views.items()}
+
+
+def matrix_members(name: str) -> dict[str, str]:
+    """The declaration of a `Matrix` of runs.cuh."""
+    fields = "batch", "row", "column", "vectorizable", "rows", "columns"
+    return of_type("i64", *(f"{name}.{field}" for field in fields))
+
+
+def matrix_values(name: str, view: View | None) -> dict[str, int]:
+    """Its constants, for a view that has at most one batch axis."""
+    if view is None:
+        return dict.fromkeys(matrix_members(name), 0)
+    batch, row, column = (0, *view.steps)[-3:]
+    return dict(zip(matrix_members(name), (batch, row, column, is_vectorizable(view), *view.shape[-2:])))
+
+
+def arguments_with_matrices(roles: Sequence[str], *integers: str) -> Arguments:
+    """For a kernel that takes `base[ROLES]`, some 64-bit integers, and `matrix[ROLES]`."""
+    constants = of_type("i64", *integers)
+    for role in roles:
+        constants |= matrix_members(member("matrix", role))
+    return Arguments([member("base", role) for role in roles], constants)
+
+
+def values_of_matrices(roles: Iterable[str], views: Mapping[str, View]) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for role in roles:
+        values |= matrix_values(member("matrix", role), views.get(role))
+    return values

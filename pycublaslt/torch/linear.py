@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from ..formats import Format
 from ..planning.matmul import TuneLike
-from ..policies import Format
 from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
 from . import operators, state, weight_bytes
-from .options import Options, as_json, layout_in
+from .options import Options, as_json, format_in
 from .weight import view_of
 
 # While pickling, by the id of a buffer `packed`: the empty tensor that stands for it, so that ties survive.
@@ -80,13 +80,16 @@ class Linear(nn.Linear):
 
     @property
     def activation(self) -> str | None:
+        """Its name, if any."""
         return Options.from_text(self.options).activation
 
     @property
     def is_quantized(self) -> bool:
+        """Whether `weight` is a `QuantizedWeight`."""
         return "packed" in self._buffers
 
     def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+        """The layer on `input` [..., K]. The result has its type, or `out_dtype`."""
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
             out_dtype = torch.promote_types(input.dtype, self._weight_dtype)
         return operators.linear(input, self._operand(), self._parameter("bias"), self.options, out_dtype)
@@ -124,7 +127,7 @@ class Linear(nn.Linear):
     def extra_repr(self) -> str:
         details = [f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"]
         details += [f"activation={self.activation}"] if self.activation else []
-        return ", ".join(details + ([f"weight={layout_in(self.options).policy}"] if self.is_quantized else []))
+        return ", ".join(details + ([f"weight={format_in(self.options).policy}"] if self.is_quantized else []))
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "packed" in self._buffers:
@@ -159,23 +162,24 @@ class Linear(nn.Linear):
     def _adopt(self, weight: QuantizedWeight) -> None:
         """Makes the module's a weight that was just made `in_torch_memory`."""
         self._check_shape(weight)
-        self._hold(weight_bytes.as_tensor(weight), weight._layout)
+        self._hold(weight_bytes.as_tensor(weight), weight._format)
 
     def _check_shape(self, weight: QuantizedWeight) -> None:
         if weight.shape != (self.out_features, self.in_features):
             raise ArgumentError(f"weight has shape {weight.shape}; it must have {self.out_features, self.in_features}")
 
-    def _hold(self, tensor: Tensor, layout: Format) -> None:
-        weight_bytes.checked_weight(tensor, layout)  # now, since no call can check it during a graph's capture
+    def _hold(self, tensor: Tensor, weight_format: Format) -> None:
+        # Now, since no call can check it during a graph's capture.
+        weight_bytes.checked_weight(tensor, weight_format)
         dense = self._parameters.pop("weight", None)
         if dense is not None and dense.is_floating_point():
             self._weight_dtype = dense.dtype
         elif self._weight_dtype is None:
-            scales_type = getattr(torch, layout.view("weight").dtype.numpy.name)
+            scales_type = getattr(torch, weight_format.view("weight").dtype.numpy.name)
             self._weight_dtype = scales_type if self.bias is None else self.bias.dtype
         self.register_buffer("packed", tensor, persistent=False)
-        self.options = Options.from_text(self.options)._replace(layout=layout).to_text()
-        self._bare_options = Options.checked()._replace(layout=layout).to_text()
+        self.options = Options.from_text(self.options)._replace(weight_format=weight_format).to_text()
+        self._bare_options = Options.checked()._replace(weight_format=weight_format).to_text()
 
     def _is_n_first(self, values: Tensor) -> bool:
         """For a layer that was a Conv1D: whether dense values are laid out as its quantized weight is."""
@@ -192,7 +196,7 @@ class Linear(nn.Linear):
             parameter = nn.Parameter(parameter.detach().t(), parameter.requires_grad)
         del self.packed
         self._answers_in_weight_dtype = False
-        self.options = Options.from_text(self.options)._replace(layout=None).to_text()
+        self.options = Options.from_text(self.options)._replace(weight_format=None).to_text()
         self._parameters = {"weight": parameter, **self._parameters}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -218,7 +222,7 @@ class Linear(nn.Linear):
 
     def _check_ahead(self) -> None:
         if self.is_quantized and self.packed.is_cuda:
-            weight_bytes.as_weight(self.packed, layout_in(self.options))
+            weight_bytes.as_weight(self.packed, format_in(self.options))
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if self.is_quantized:
@@ -254,11 +258,11 @@ class Linear(nn.Linear):
     def _load(self, weight: QuantizedWeight) -> None:
         """In place where the format allows, so that captured graphs see it."""
         self._check_shape(weight)
-        old, layout = self._operand(), Options.from_text(self.options).layout
-        if layout and layout.with_ranges(weight._layout.ranges) is weight._layout:
+        old, weight_format = self._operand(), Options.from_text(self.options).weight_format
+        if weight_format and weight_format.with_ranges(weight._format.ranges) is weight._format:
             weight_bytes.overwrite(old, weight)
         else:
-            weight_bytes.check_no_graph_breaks(old, layout, None)
+            weight_bytes.check_no_graph_breaks(old, weight_format, None)
             self._adopt(weight)
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -301,7 +305,7 @@ class Linear(nn.Linear):
             self.packed = weight_bytes.as_tensor(weight)
         elif not self.packed.numel():  # otherwise a tied module has filled it
             self.packed.data = weight_bytes.as_tensor(weight)
-        self._hold(self.packed, weight._layout)
+        self._hold(self.packed, weight._format)
 
 
 # Between processes torch shares tensors' memory, so there the packed bytes go as they are.

@@ -1,5 +1,6 @@
 """The custom operators under `pycublaslt::`, and the eager call around them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,41 +8,43 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..errors import UnsupportedError
+from ..calls.operands import read
+from ..errors import ArgumentError, UnsupportedError
+from ..formats import Format
 from ..layers.linear import Linear
-from ..layers.state import Saved
-from ..policies import Format
-from ..runtime.store import Memo
+from ..layers.operations import LinearOperation
+from ..planning.planner import parse_tune
+from ..problem.request import Request
 from . import weight_bytes
-from .options import Options, layout_in
+from .options import Options, format_in
 
-_GRADIENTS = ("input", "weight", "bias")
+_GRADIENTS = {"input": "out", "weight": "weight_grad", "bias": "bias_grad"}  # with their slots
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
-class _Layer(Linear):
-    _in_torch_operator = True
-
-    def having(self, parameters: tuple[Any, ...]) -> "_Layer":
-        """With other parameters of the same shapes, at a tenth of the constructor's cost."""
-        twin = object.__new__(_Layer)
-        twin.__dict__ = self.__dict__ | {"_parameters": parameters}
-        return twin
-
-
-_blanks: Memo[tuple[Any, ...], tuple[_Layer, Format | None]] = Memo(4096)
+@functools.lru_cache(4096)
+def _operation_for(options: str) -> tuple[LinearOperation, Format | None]:
+    settings = Options.from_text(options)
+    request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
+    return LinearOperation.of(request, parse_tune(settings.tune), False, True), settings.weight_format
 
 
 def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
-    key = options, weight.shape, bias is None or bias.shape
-    if (found := _blanks.get(key)) is None:
-        settings = Options.from_text(options)
-        operand = weight_bytes.as_weight(weight, settings.layout) if settings.layout else weight
-        layer = _Layer(operand, bias, **settings.keywords, name="Linear")
-        found = _blanks.keep(key, (layer.having(()), settings.layout))
-    blank, layout = found
-    operand = weight_bytes.as_weight(weight, layout) if layout else weight
-    return blank.having((operand,) if bias is None else (operand, bias))
+    """The `lt.Linear` that these arguments of an operator stand for."""
+    settings = Options.from_text(options)
+    operand = weight_bytes.as_weight(weight, settings.weight_format) if settings.weight_format else weight
+    return Linear(operand, bias, **settings.keywords)
+
+
+def _run_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
+    operation, weight_format = _operation_for(options)
+    operand = weight_bytes.as_weight(weight, weight_format) if weight_format else weight
+    held, pointers, signature = read(("x", "weight", "bias"), (x, operand, bias))
+    operation.forward_call(signature, out_dtype, keep).run(held, pointers)
+    return held
 
 
 @torch.library.custom_op("pycublaslt::linear", mutates_args=())
@@ -50,11 +53,8 @@ def forward_op(
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keep` and an activation, the pre-activation; otherwise an empty tensor."""
     with torch.no_grad():
-        layer = layer_for(weight, bias, options)
-        if keep and layer.activation:
-            y, saved = layer.forward_train(x, out_dtype=out_dtype)
-            return y, saved.arrays["preactivation"]
-        return layer(x, out_dtype=out_dtype), x.new_empty(0)
+        results = _run_forward(x, weight, bias, options, keep, out_dtype)
+    return results["out"], results["preactivation"] if "preactivation" in results else x.new_empty(0)
 
 
 @forward_op.register_fake
@@ -62,7 +62,7 @@ def _forward_fake(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
     settings = Options.from_text(options)
-    n, k = (settings.layout.n, settings.layout.k) if settings.layout else weight.shape
+    n, k = (settings.weight_format.n, settings.weight_format.k) if settings.weight_format else weight.shape
     torch._check(x.shape[-1] == k, lambda: f"x has shape {tuple(x.shape)}, but the weight takes {k} features")
     y = x.new_empty((*x.shape[:-1], n), dtype=out_dtype)
     if not (keep and settings.activation):
@@ -81,15 +81,20 @@ def backward_op(
     needs: Sequence[bool],
 ) -> list[Tensor]:
     """Those of the gradients of x, the weight and the bias that `needs` marks."""
-    names = [name for name, needed in zip(_GRADIENTS, needs) if needed]
+    names = tuple(name for name, needed in zip(_GRADIENTS, needs) if needed)
+    operation, weight_format = _operation_for(options)
+    if weight_format and "weight" in names:
+        raise ArgumentError("needs: a quantized weight is frozen, so it has no gradient")
     with torch.no_grad():
-        layer = layer_for(weight, bias, options)
-        if layer.activation and preactivation is None:
-            saved = layer.forward_train(x, out_dtype=dy.dtype)[1]
-        else:
-            saved = Saved(layer, {"x": x} | ({"preactivation": preactivation} if layer.activation else {}))
-        grads = layer.backward(dy, saved, needs=names)
-    return [getattr(grads, name) for name in names]
+        if not operation.request.activation:
+            preactivation = None
+        elif preactivation is None:
+            preactivation = _run_forward(x, weight, bias, options, True, dy.dtype)["preactivation"]
+        operand = weight_bytes.as_weight(weight, weight_format) if weight_format else weight
+        roles = "dy", "x", "preactivation", "weight", "bias"
+        held, pointers, signature = read(roles, (dy, x, preactivation, operand, bias))
+        operation.backward_call(signature, names, ()).run(held, pointers, None, 1.0, 1.0)
+    return [held[_GRADIENTS[name]] for name in names]
 
 
 @backward_op.register_fake
@@ -126,13 +131,13 @@ forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 @torch.library.custom_op("pycublaslt::dequantize", mutates_args=())
 def dequantize_op(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
     """A quantized weight's values [N, K]."""
-    return weight_bytes.as_weight(weight, layout_in(options)).dequantize().to(dtype)
+    return weight_bytes.as_weight(weight, format_in(options)).dequantize().to(dtype)
 
 
 @dequantize_op.register_fake
 def _dequantize_fake(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
-    layout = layout_in(options)
-    return weight.new_empty((layout.n, layout.k), dtype=dtype)
+    weight_format = format_in(options)
+    return weight.new_empty((weight_format.n, weight_format.k), dtype=dtype)
 
 
 def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -170,7 +175,7 @@ def linear(
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if is_unobserved(x, weight, bias):
-        return layer_for(weight, bias, options)(x, out_dtype=out_dtype)
+        return _run_forward(x, weight, bias, options, False, out_dtype)["out"]
     keep = torch.is_grad_enabled() and not torch.jit.is_tracing()  # which checks its trace again without gradients
     try:
         return forward_op(x, weight, bias, options, keep, out_dtype)[0]

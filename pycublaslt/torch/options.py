@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from .. import dtypes
 from ..errors import ArgumentError
+from ..formats import Format, Ranges
 from ..planning.matmul import TuneLike
 from ..planning.planner import Tune, parse_tune
-from ..policies import Format, QuantPolicy, Ranges
+from ..policies import QuantPolicy
 from ..precision import AMPConfig, PrecisionLike
 from ..problem.request import Request
 
@@ -17,9 +18,15 @@ def as_json(tune: Tune) -> TuneLike:
     return tune if isinstance(tune, str) else tune.to_json()
 
 
-def format_to_json(layout: Format) -> list[Any]:
-    traits = layout.has_global_scale, layout.reordered, layout.ranges
-    return [list(vars(layout.policy).values()), layout.n, layout.k, str(layout.scale_type), *traits]
+def format_to_json(weight_format: Format) -> list[Any]:
+    traits = weight_format.has_global_scale, weight_format.reordered, weight_format.ranges
+    return [
+        list(vars(weight_format.policy).values()),
+        weight_format.n,
+        weight_format.k,
+        str(weight_format.scale_type),
+        *traits,
+    ]
 
 
 def format_from_json(data: list[Any]) -> Format:
@@ -32,7 +39,7 @@ class Options(NamedTuple):
     precision: AMPConfig
     tune: TuneLike
     workspace_limit: int
-    layout: Format | None = None  # of a quantized weight
+    weight_format: Format | None = None  # of a quantized weight
 
     @classmethod
     def checked(
@@ -52,22 +59,24 @@ class Options(NamedTuple):
         return dict(zip(self._fields[:-1], self))
 
     def to_text(self) -> str:
-        activation, amp, tune, limit, layout = self
+        activation, amp, tune, limit, weight_format = self
         precision = amp.precision.value, amp.fast_accumulation
-        return json.dumps([activation, precision, tune, limit, layout and format_to_json(layout)])
+        return json.dumps(
+            [activation, precision, tune, limit, format_to_json(weight_format) if weight_format else None]
+        )
 
     @staticmethod
     @functools.lru_cache(4096)
     def from_text(text: str) -> "Options":
         try:
-            activation, precision, tune, limit, layout = json.loads(text)
+            activation, precision, tune, limit, weight_format = json.loads(text)
             options = Options.checked(activation, AMPConfig(*precision), tune, limit)
-            return options._replace(layout=layout and format_from_json(layout))
+            return options._replace(weight_format=format_from_json(weight_format) if weight_format else None)
         except (ValueError, TypeError) as error:
             raise ArgumentError(f"options: {text[:80]!r} is not a module's `options` ({error})") from None
 
 
-def layout_in(text: str) -> Format:
-    if (layout := Options.from_text(text).layout) is None:
+def format_in(text: str) -> Format:
+    if (weight_format := Options.from_text(text).weight_format) is None:
         raise ArgumentError("options: these are a dense module's; pass a quantized module's `options`")
-    return layout
+    return weight_format

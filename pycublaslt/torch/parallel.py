@@ -9,9 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import ArgumentError, ArgumentTypeError, flag
+from ..arguments import count, flag
+from ..errors import ArgumentError, ArgumentTypeError
 from ..policies import GROUP_SIZES
-from ..problem.request import count
 from ..quant.weight import QuantizedWeight
 from ..views import ceil_div
 from . import collectives, operators

@@ -15,7 +15,7 @@ from ..errors import UnsupportedError
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import parse_device
 from . import operators, state, weight_bytes
-from .options import layout_in
+from .options import format_in
 from .watched import Watched
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -78,17 +78,17 @@ class ModuleWeight(QuantizedWeight):
         self._tensor, self._options, self._shape, self._dtype, self._flipped = tensor, options, shape, dtype, flipped
 
     def _now(self, read: Callable[..., QuantizedWeight] = weight_bytes.as_weight) -> QuantizedWeight:
-        weight = read(self._tensor, layout_in(self._options))
+        weight = read(self._tensor, format_in(self._options))
         return weight.T if self._flipped else weight
 
     def _settled(self) -> QuantizedWeight:
         return self._now(weight_bytes.checked_weight)
 
     def _probes(self) -> list[Callable[[], object]]:
-        return [self._tensor.data_ptr, lambda: self._now()._layout]
+        return [self._tensor.data_ptr, lambda: self._now()._format]
 
     # All that the methods of a `QuantizedWeight` read.
-    _layout = property(lambda self: self._now()._layout)
+    _format = property(lambda self: self._now()._format)
     _buffer = property(lambda self: self._now()._buffer)
     _view = property(lambda self: self._now()._view)
     _global_scale = property(lambda self: self._settled()._global_scale)

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import ArgumentError, UnsupportedError
-from ..policies import Format, Ranges
+from ..formats import Format, Ranges
 from ..quant.captures import NOTHING, would_break
 from ..quant.transfers import Buffer, weight_allocator
 from ..quant.weight import QuantizedWeight
@@ -64,8 +64,8 @@ def in_torch_memory() -> Iterator[None]:
 
 
 @functools.cache
-def _digest(layout: Format) -> int:
-    text = repr(format_to_json(layout.with_ranges(NOTHING)))
+def _digest(weight_format: Format) -> int:
+    text = repr(format_to_json(weight_format.with_ranges(NOTHING)))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
@@ -77,59 +77,61 @@ def _sum_of_words(tensor: Tensor) -> int:
 
 def as_tensor(weight: QuantizedWeight) -> Tensor:
     """Takes over the memory of a weight that was just made `in_torch_memory`."""
-    buffer, layout = weight._buffer, weight._layout
+    buffer, weight_format = weight._buffer, weight._format
 
     def write_trailer(seal: int) -> None:
-        trailer = _TRAILER.pack(weight._global_scale or 0, *layout.ranges, seal)
-        buffer.write(layout.nbytes, np.frombuffer(trailer, np.uint8))
+        trailer = _TRAILER.pack(weight._global_scale or 0, *weight_format.ranges, seal)
+        buffer.write(weight_format.nbytes, np.frombuffer(trailer, np.uint8))
 
     write_trailer(0)
-    write_trailer((_digest(layout) - _sum_of_words(buffer.owner)) % 2**64)
+    write_trailer((_digest(weight_format) - _sum_of_words(buffer.owner)) % 2**64)
     return buffer.owner
 
 
-def _key(tensor: Tensor, layout: Format) -> tuple[object, ...]:
+def _key(tensor: Tensor, weight_format: Format) -> tuple[object, ...]:
     try:
-        return tensor.data_ptr(), tensor._version, layout
+        return tensor.data_ptr(), tensor._version, weight_format
     except RuntimeError:  # made in inference mode
-        return tensor.data_ptr(), None, layout
+        return tensor.data_ptr(), None, weight_format
 
 
-def as_weight(tensor: Tensor, layout: Format) -> QuantizedWeight:
+def as_weight(tensor: Tensor, weight_format: Format) -> QuantizedWeight:
     """For one call, during which the caller holds the tensor. On a GPU, it is checked only after a write."""
     known = getattr(tensor.untyped_storage(), "pycublaslt_weight", None)
-    return known[1] if known and known[0] == _key(tensor, layout) else checked_weight(tensor, layout)
+    return known[1] if known and known[0] == _key(tensor, weight_format) else checked_weight(tensor, weight_format)
 
 
-def checked_weight(tensor: Tensor, layout: Format) -> QuantizedWeight:
-    """`layout` is the options'. Its ranges count only for bytes without a trailer, as in an older exported program."""
-    buffer = _buffer_of(tensor, layout)
-    has_trailer = tensor.numel() > layout.nbytes
+def checked_weight(tensor: Tensor, weight_format: Format) -> QuantizedWeight:
+    """The ranges of the options' format count only for bytes without a trailer, as in an older exported program."""
+    buffer = _buffer_of(tensor, weight_format)
+    has_trailer = tensor.numel() > weight_format.nbytes
     if tensor.is_cuda and (not has_trailer or torch.cuda.is_current_stream_capturing()):
         # Our kernels read a weight before the kernel ahead has finished, so that one must not be its writer.
         tensor.new_ones(1)
-        return QuantizedWeight(layout.with_ranges(NOTHING) if has_trailer else layout, buffer, None, "torch")
-    if not has_trailer:
-        return QuantizedWeight(layout, buffer, None, "torch")
-    if _sum_of_words(tensor) != _digest(layout):
-        raise ArgumentError(
-            f"packed no longer holds a weight of {layout.policy}: its bytes were averaged, overwritten, or copied "
-            "from another format. Leave it out of arithmetic on buffers, and restore it with load_state_dict"
+        return QuantizedWeight(
+            weight_format.with_ranges(NOTHING) if has_trailer else weight_format, buffer, None, "torch"
         )
-    trailer = Buffer.borrowed(buffer.device, buffer.address + layout.nbytes, _TRAILER.size).read()
+    if not has_trailer:
+        return QuantizedWeight(weight_format, buffer, None, "torch")
+    if _sum_of_words(tensor) != _digest(weight_format):
+        raise ArgumentError(
+            f"packed no longer holds a weight of {weight_format.policy}: its bytes were averaged, overwritten, or "
+            "copied from another format. Leave it out of arithmetic on buffers, and restore it with load_state_dict"
+        )
+    trailer = Buffer.borrowed(buffer.device, buffer.address + weight_format.nbytes, _TRAILER.size).read()
     global_scale, *ranges, _ = _TRAILER.unpack(trailer.tobytes())
-    weight = QuantizedWeight(layout.with_ranges(Ranges(*ranges)), buffer, global_scale or None, "torch")
+    weight = QuantizedWeight(weight_format.with_ranges(Ranges(*ranges)), buffer, global_scale or None, "torch")
     if tensor.is_cuda:
-        tensor.untyped_storage().pycublaslt_weight = _key(tensor, layout), weight
+        tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format), weight
     return weight
 
 
-def _buffer_of(tensor: Tensor, layout: Format) -> Buffer:
+def _buffer_of(tensor: Tensor, weight_format: Format) -> Buffer:
     """The same object for as long as the memory is, since graphs are recorded against it."""
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"the quantized weight is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
-    address, size = tensor.data_ptr(), layout.nbytes + _TRAILER.size
-    sized = tensor.shape in ((size,), (layout.nbytes,))
+    address, size = tensor.data_ptr(), weight_format.nbytes + _TRAILER.size
+    sized = tensor.shape in ((size,), (weight_format.nbytes,))
     if not sized or not address or (tensor.dtype, tensor.stride(), address % 16) != (torch.uint8, (1,), 0):
         raise ArgumentError(
             f"weight is {tensor.dtype} {tuple(tensor.shape)}; a packed weight of this format is {size} "
@@ -137,12 +139,14 @@ def _buffer_of(tensor: Tensor, layout: Format) -> Buffer:
         )
     buffers = vars(tensor.untyped_storage()).setdefault("pycublaslt_buffers", {})
     device = get_device(tensor.get_device())
-    return buffers.setdefault((address, size), Buffer.borrowed(device, address, layout.nbytes))
+    return buffers.setdefault((address, size), Buffer.borrowed(device, address, weight_format.nbytes))
 
 
-def check_no_graph_breaks(tensor: Tensor, layout: Format | None, ranges: Ranges | None) -> None:
+def check_no_graph_breaks(tensor: Tensor, weight_format: Format | None, ranges: Ranges | None) -> None:
     """Before a module's weight, dense or quantized, gets values with these `ranges`, or with None is replaced."""
-    if tensor.is_cuda and would_break(_buffer_of(tensor, layout) if layout else tensor.untyped_storage(), ranges):
+    if tensor.is_cuda and would_break(
+        _buffer_of(tensor, weight_format) if weight_format else tensor.untyped_storage(), ranges
+    ):
         change = "is of another format" if ranges is None else "has scales outside the range of the graph's kernels"
         raise UnsupportedError(
             f"a CUDA graph reads this weight, and the new one {change}; delete the graph "
@@ -152,7 +156,7 @@ def check_no_graph_breaks(tensor: Tensor, layout: Format | None, ranges: Ranges 
 
 def overwrite(tensor: Tensor, weight: QuantizedWeight) -> None:
     """With a weight of the same format that was just made `in_torch_memory`. Captured graphs then see it."""
-    check_no_graph_breaks(tensor, weight._layout, weight._layout.ranges)
+    check_no_graph_breaks(tensor, weight._format, weight._format.ranges)
     with torch.inference_mode(tensor.is_inference()):
         tensor.copy_(as_tensor(weight))
-    checked_weight(tensor, weight._layout)
+    checked_weight(tensor, weight._format)

@@ -8,7 +8,7 @@ import pycublaslt as lt
 from pycublaslt.planning import planner
 from pycublaslt.planning.candidates import build
 from pycublaslt.runtime.launch import zeroing_program
-from pycublaslt.runtime.programs import Program
+from pycublaslt.runtime.programs import Program, Ready
 from pycublaslt.views import View
 from tests.fuzz.products import run_seed
 from tests.support.processes import python
@@ -35,9 +35,9 @@ def writing_past_the_end(problem, choice):
 
 def scaling_by_alpha_twice(problem, choice):
     right = build(problem, choice)
-    return Program(
-        (lambda pointers, stream, alpha, beta: right.run(pointers, stream, alpha**2, beta),), right.scratch_bytes
-    )
+    run = right.load(problem.device)
+    wrong = Ready(lambda pointers, stream, alpha, beta: run(pointers, stream, alpha**2, beta))
+    return Program((wrong,), right.scratch_bytes)
 
 
 def leaving_the_last_row(problem, choice):
@@ -56,7 +56,9 @@ def leaving_the_last_row(problem, choice):
 def test_a_planted_fault_is_caught(backend, fault, symptoms, monkeypatch):
     assert not run_seed(SEED, backend)[1]
     monkeypatch.setattr(planner, "build", fault)
+    lt.clear_memory_cache()
     report = "".join(run_seed(SEED, backend)[1])
+    lt.clear_memory_cache()
     assert all(symptom in report for symptom in symptoms), report
 
 

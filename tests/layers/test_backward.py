@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pycublaslt as lt
-from pycublaslt.layers import passes
+from pycublaslt.planning import candidates, planner
 from tests.layers.test_layers import parameters
 from tests.support import oracle
 from tests.support.oracle import LIMITS, Expected, poisoned, random
@@ -158,8 +158,6 @@ def test_mlp_needs(backend, needs, keep_hidden):
 @pytest.mark.parametrize("fused_stages", [0, 1, 2, 3])
 @pytest.mark.parametrize(("rows", "sizes"), [((300,), (64, 256, 64)), ((37,), (19, 35, 11))])
 def test_fused_and_unfused_candidates_have_the_same_derivative(gpu, monkeypatch, cache_dir, fused_stages, rows, sizes):
-    from pycublaslt.planning import candidates, planner
-
     used = set()
 
     def at_most_so_fused(problem):
@@ -201,8 +199,8 @@ def test_a_tuned_mlp_accumulates_and_repeats_its_bits(backend, cache_dir):
     x, dy = (backend.put(random((1000, 64), "bf16", seed)) for seed in range(2))
     _, saved = mlp.forward_train(x)
     first, second = (mlp.backward(dy, saved) for _ in range(2))
-    assert {plan.source for key, plan in passes._plans.items() if key[0] == "auto"} == {"cache"}
-    assert not any("rejected" in plan.describe() for plan in passes._plans.values())
+    assert {decision.source for decision in planner._decisions.values()} == {"cache"}
+    assert not any("rejected" in line for decision in planner._decisions.values() for line in decision.entry.losers)
 
     def arrays(grads):
         return [backend.get(array) for half in (grads.up, grads.down) for array in (half.weight, half.bias)]

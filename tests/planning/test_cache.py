@@ -9,7 +9,8 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt import binding
-from pycublaslt.planning import cache
+from pycublaslt.planning import cache, keys
+from pycublaslt.planning.buckets import row_bucket
 from pycublaslt.runtime.devices import Device
 from tests.support.oracle import Expected, random
 from tests.support.processes import output_of, python, start
@@ -88,17 +89,17 @@ def test_row_counts_share_a_bucket(backend, cache_dir):
     between, a, b = plan(backend.device, rows=131), random((131, 64), "bf16"), random((48, 64), "bf16").T
     assert between.choice == choice
     Expected(a, b).check(backend.get(between.execute(backend.put(a), backend.put(b))))
-    assert [cache.row_bucket(rows) for rows in (0, 1, 2, 16, 17, 128, 129, 4097)] == [0, 1, 16, 16, 32, 128, 256, 8192]
+    assert [row_bucket(rows) for rows in (0, 1, 2, 16, 17, 128, 129, 4097)] == [0, 1, 16, 16, 32, 128, 256, 8192]
 
 
-def test_a_one_shot_call_notices_later_tuning(cache_dir):
-    from pycublaslt.planning.matmul import _one_shots
+def test_a_one_shot_call_notices_later_tuning(cache_dir, caplog):
+    caplog.set_level("INFO", "pycublaslt")
 
     a = random((8, 8))
     lt.matmul(a, a)
     lt.plan_matmul(a, a, tune="measure")
     lt.matmul(a, a)
-    assert [kept.source for kept, _ in _one_shots.values()] == ["cache"]
+    assert [message.split()[-1] for message in caplog.messages] == ["(heuristic)", "(measured)", "(cache)"]
 
 
 def resealed(document):
@@ -200,10 +201,10 @@ for n in itertools.islice(itertools.cycle(range(1, 41)), int(sys.argv[1])):
 
 def test_the_key_of_a_gpu_problem_stays_as_format_1_has_it(monkeypatch):
     pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
-    for name in cache._ENVIRONMENT:
+    for name in keys._ENVIRONMENT:
         monkeypatch.delenv(name, raising=False)
     problem = plan(tune="heuristic", rows=200)._problem._replace(device=Device(3, "NVIDIA H100", (9, 0), 132))
-    assert cache.key_for(problem) == {
+    assert keys.key_for(problem) == {
         "device": ["NVIDIA H100", 9, 0, 132],
         "sizes": [256, 48, 64],
         "precision": "default",

@@ -6,7 +6,7 @@ import pytest
 import pycublaslt as lt
 from pycublaslt.binding import ComputeType
 from tests.support import oracle
-from tests.support.oracle import Expected, check_matmul, poisoned, random
+from tests.support.oracle import TYPES, Expected, check_matmul, poisoned, random
 
 E4, E5 = "fp8_e4m3", "fp8_e5m2"
 
@@ -247,4 +247,24 @@ def test_the_oracle_notices_a_wrong_element():
     result = expected.value.astype(a.dtype)
     result[3, 3] += 0.05 * abs(expected.value).max()
     with pytest.raises(AssertionError, match="1 of 256"):
+        expected.check(result)
+
+
+def held_by_fp8(shape, seed):
+    """Rows that E4M3 holds exactly once their largest value, 448 times a power of two, has set their scale."""
+    values = random(shape, "fp8_e4m3", seed, scale=50).astype(np.float32)
+    values[:, seed] = 448
+    return (values * 2.0 ** (np.arange(shape[0])[:, None] % 5 - 10)).astype(TYPES["bf16"])
+
+
+def test_fp8_products_of_values_that_it_holds_meet_the_tight_bound(backend):
+    x, weight = held_by_fp8((64, 1024), 0), held_by_fp8((256, 1024), 1)
+    arrays, expected = (backend.put(x), backend.put(weight).T), Expected(x, weight.T, formed="fp8", out_dtype="bf16")
+    for choice in lt.plan_matmul(*arrays, precision="fp8").candidates():
+        expected.check(result := backend.get(lt.matmul(*arrays, precision="fp8", tune=choice)))
+
+    # A fault that hides in the bound for rounded operands.
+    result[0, np.argsort(abs(expected.value[0]))[128:160]] = 0
+    Expected(x, weight.T, precision="fp8").check(result)
+    with pytest.raises(AssertionError, match="elements are wrong"):
         expected.check(result)

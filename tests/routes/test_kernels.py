@@ -1,5 +1,6 @@
 """Compilation and the cubin cache. No GPU is needed."""
 
+import itertools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,22 @@ from pycublaslt.runtime import compiler
 from pycublaslt.steps.finish import Finish
 from pycublaslt.views import View
 from tests.support import machine_code
-from tests.support.kernel_variants import SETTINGS, variants
+from tests.support.kernel_variants import SETTINGS, decode_variant, variants
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
+
+
+def spilled_bytes(log):
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+def spill_limit(arch, kernel):
+    """As docs/architecture.md gives it."""
+    if dict(kernel.settings).get("MAX_ROWS") == 32:
+        return 140 if arch == "sm_120" else 100
+    return 64
 
 
 @pytest.mark.compile
@@ -35,7 +47,15 @@ def test_every_kernel_compiles_for_every_architecture(name):
                 assert name == "decode" or not machine_code.overwritten_operands(code), job
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
-                assert all(int(spilled) <= 64 for spilled in re.findall(r"(\d+) bytes spill stores", log)), (job, log)
+                assert spilled_bytes(log) <= spill_limit(*job), (job, log)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(("arch", "shapes"), [("sm_90a", (18432, 28672)), ("sm_120", (28672,))])
+def test_the_tilings_that_spill_most_stay_within_the_manuals_limit(arch, shapes):
+    for n, group, zero_points in itertools.product(shapes, (32, 128), (False, True)):
+        kernel = decode_variant(arch, "int4", group, lt.DType.BF16, zero_points, lt.DType.BF16, 32, n, 0)
+        assert spilled_bytes(compiler.compile_cubin(kernel, arch, "--ptxas-options=-v")[1]) <= spill_limit(arch, kernel)
 
 
 def test_a_write_to_an_operand_in_flight_is_found():
@@ -52,13 +72,13 @@ def test_a_write_to_an_operand_in_flight_is_found():
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(cache_dir, monkeypatch):
-    content = compiler.cached_cubin(COPY, "sm_90a")
-    (path,), other = list(cache_dir.glob("kernels/*")), compiler.cached_cubin(COPY, "sm_80")
+    content = compiler.cached_cubin(COPY, "sm_90a").content
+    (path,), other = list(cache_dir.glob("kernels/*")), compiler.cached_cubin(COPY, "sm_80").content
     for damaged in (content[:-100], content[:500] + bytes([content[500] ^ 1]) + content[501:], other, b""):
         path.write_bytes(damaged)
-        assert compiler.cached_cubin(COPY, "sm_90a") == content == path.read_bytes()
+        assert compiler.cached_cubin(COPY, "sm_90a") == (content, path) and path.read_bytes() == content
     monkeypatch.delattr(compiler, "compile_cubin")
-    assert compiler.cached_cubin(COPY, "sm_90a") == content
+    assert compiler.cached_cubin(COPY, "sm_90a") == (content, path)
 
 
 def test_the_key_covers_included_headers(cache_dir, kernel_sources):
@@ -73,7 +93,7 @@ def test_the_key_covers_included_headers(cache_dir, kernel_sources):
 
 def test_a_failed_compilation_shows_the_log():
     with pytest.raises(lt.CudaError, match="BYTEWISE"):
-        compiler.compile_cubin(compiler.Specialization.of("finish"), "sm_80")
+        compiler.compile_cubin(COPY._replace(settings=()), "sm_80")
 
 
 @pytest.mark.gpu
@@ -86,3 +106,30 @@ def test_kernels_load_as_raw_kernels_even_without_a_writable_folder(gpu, cache_d
         kernel = launch.load(unseen, devices.get_device(0))
     assert isinstance(kernel, gpu.cupy.RawKernel)
     assert kernel.max_threads_per_block == 256
+
+
+DISAGREEMENTS = [
+    ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "u32 n, m, k, x_row_bytes;", "declares m at byte"),
+    ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "int m, n, k, x_row_bytes;", "declares m as u32"),
+    ("decode/decode.cu", "  u32 padding;", "  u32 added, padding;", "bytes of Arguments"),
+    ("gemm/epilogue.cuh", "u32 bias_type, activation,", "u32 activation, bias_type,", "options.bias_type at byte"),
+    ("prefill/tiling.cuh", "TensorMap residual, out;", "TensorMap out, residual;", "declares residual at byte"),
+    ("steps/finish.cu", "C, BIAS,", "BIAS, C,", r"declares base\[C\] at byte"),
+]
+
+
+@pytest.mark.parametrize(("file", "old", "new", "message"), DISAGREEMENTS)
+def test_a_struct_that_disagrees_with_its_declaration_does_not_compile(kernel_sources, file, old, new, message):
+    path = kernel_sources / file
+    path.write_text(path.read_text().replace(old, new))
+    name = "prefill" if "prefill" in file else "finish" if "finish" in file else "decode"
+    with pytest.raises(lt.CudaError, match=message):
+        compiler.compile_cubin(variants(name, ["sm_90a"])[0][1], "sm_90a")
+
+
+def test_the_sanitizers_edits_still_apply():
+    pytest.importorskip("cupy")
+    from tests.fuzz import sanitize
+
+    for file, old, _ in (*sanitize.NO_NAMED_BARRIER[1:], *sanitize.EVERY_LANE_ARRIVES[1:]):
+        assert old in (compiler.SOURCE_DIR / file).read_text()

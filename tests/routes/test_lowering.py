@@ -22,7 +22,7 @@ def apply(views, pointers, product, activation, beta):
 
 
 def run_steps(steps, pointers, beta):
-    program_of(steps, HOST).run(pointers, 0, 1.0, beta)
+    program_of(steps, HOST).load(HOST)(pointers, 0, 1.0, beta)
 
 
 @pytest.mark.parametrize("seed", range(150))

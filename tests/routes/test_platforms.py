@@ -11,8 +11,9 @@ import pycublaslt as lt
 from pycublaslt import binding
 from pycublaslt.binding import ClusterShape
 from pycublaslt.calls.operands import describe, read
+from pycublaslt.functions import loss_scaler
 from pycublaslt.lowering.bridges import bridges
-from pycublaslt.planning import cache
+from pycublaslt.planning.keys import key_for
 from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.routes import ROUTES
 from pycublaslt.routes.cublaslt import known_faults, route
@@ -101,7 +102,7 @@ def test_where_a_small_shared_input_is_expanded(device, version, expanded, monke
     problem, _ = make_problem(views, device, Request.parse(None, None, None, None))
     for _, (prepare, core, _, scratch_bytes) in bridges(problem, ROUTES["cublaslt"].needs(problem)):
         scratch = Host().put(np.zeros(scratch_bytes + 1, np.uint8))
-        program_of(prepare, HOST).run(slots := pointers | {"scratch": scratch.ctypes.data}, 0, 1.0, 0.0)
+        program_of(prepare, HOST).load(HOST)(slots := pointers | {"scratch": scratch.ctypes.data}, 0, 1.0, 0.0)
         assert bool(core.a.strides[0]) == expanded and (core.a.at(slots[core.a.slot]) == a).all()
 
 
@@ -130,15 +131,15 @@ def test_the_newest_tiles_and_later_ones_can_be_set():
 def test_a_variable_that_changes_the_arithmetic_is_in_the_key(name, monkeypatch):
     monkeypatch.setattr(binding, "version", lambda: 130100)
     problem = lt.plan_matmul(random((5, 8)), random((8, 3)))._problem._replace(device=H100)
-    before = cache.key_for(problem)
+    before = key_for(problem)
     monkeypatch.setenv(name, "1")
-    assert cache.key_for(problem) != before
+    assert key_for(problem) != before
 
 
 def test_an_nvrtc_that_does_not_know_the_gpu_says_to_upgrade():
     pytest.importorskip("cuda.bindings", reason="needs the cu12 or cu13 extra")
     with pytest.raises(lt.UnavailableError, match="sm_990.*upgrade"):
-        compiler.compile_cubin(compiler.Specialization("loss_scale", ()), "sm_990")
+        compiler.compile_cubin(compiler.Specialization.of("loss_scale", loss_scaler.ARGUMENTS), "sm_990")
 
 
 def test_the_oldest_libraries_that_ci_tests_are_the_oldest_that_install():

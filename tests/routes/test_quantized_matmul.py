@@ -173,19 +173,20 @@ def test_tuning(backend, cache_dir, policy, transposed):
 
 
 @pytest.mark.gpu
-def test_a_choice_lapses_with_its_kernel_and_bad_settings_never_run(gpu, cache_dir):
+def test_a_choice_outlives_its_kernels_source_and_bad_settings_never_run(gpu, cache_dir):
     arrays = gpu.put(random((1, 256), "bf16")), random_weight(gpu, INT4, 64, 256)[0].T
     choice = lt.plan_matmul(*arrays, tune="measure").choice
-    for change in ({"source": "0" * 16}, {"teams": 64}, {"depth": 0}, {"split": 3}, {"slabs": "1; #error"}):
+    for change in ({"other": 0}, {"teams": 64}, {"depth": 0}, {"split": 3}, {"slabs": "1; #error"}):
         with pytest.raises(lt.UnsupportedError):
             lt.plan_matmul(*arrays, tune=choice | {"settings": choice["settings"] | change})
     (path,) = cache_dir.glob("plans/*.json")
     document = json.loads(path.read_text())
     del document["checksum"]
-    document["choice"]["settings"]["source"] = "0" * 16
+    document["choice"]["settings"]["source"] = "0" * 16  # as release 0.1 stored it
     path.write_text(json.dumps(document | {"checksum": cache._digest(document)}))
     lt.clear_memory_cache()
-    assert lt.plan_matmul(*arrays).source == "heuristic"
+    plan = lt.plan_matmul(*arrays)
+    assert (plan.source, plan.choice) == ("cache", choice)
 
 
 @pytest.mark.gpu

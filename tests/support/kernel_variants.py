@@ -5,13 +5,17 @@ import random
 import re
 
 from pycublaslt import DType, QuantPolicy, dtype
-from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Format, Ranges
+from pycublaslt.formats import Format, Ranges
+from pycublaslt.functions import loss_scaler
+from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES
+from pycublaslt.quant import assembly, quantizer, steps
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
 from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
+from pycublaslt.steps import finish, gradient, quantize
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
@@ -26,6 +30,17 @@ WEIGHT = {
     "scale_t": FLOATS,
     "zero_points": (0, 1),
     "factors": (0, 1),
+}
+
+ARGUMENTS = {
+    "pack_codes": assembly.PACK_ARGUMENTS,
+    "unpack_codes": assembly.UNPACK_ARGUMENTS,
+    "dequantize": steps.DEQUANTIZE_ARGUMENTS,
+    "gather_columns": steps.GATHER_ARGUMENTS,
+    "quantize_weight": quantizer.ARGUMENTS,
+    "gradient": gradient.ARGUMENTS,
+    "loss_scale": loss_scaler.ARGUMENTS,
+    **quantize.ARGUMENTS,
 }
 
 SETTINGS = {
@@ -102,21 +117,25 @@ def decode_variant(arch, code, group, scale_type, zero_points, activations, rows
     """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
     capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
     device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
-    layout = Format.of(
+    weight_format = Format.of(
         QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, Ranges()
     )
-    offers = list(tilings(rows, layout, device))
-    return decode.specialization(layout, activations, activations, offers[offer % len(offers)])
+    offers = list(tilings(rows, weight_format, device))
+    return decode.specialization(weight_format, activations, activations, offers[offer % len(offers)])
 
 
 def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows):
     policy = QuantPolicy(code, group, zero_points and "int" in code)
-    layout = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
+    weight_format = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
     promote = products == "promoted" and policy._code.takes_fp8
     activations = dtype("fp8_e4m3" if promote else products if policy._code.takes_fp8 or "16" in products else "bf16")
-    arithmetic = Arithmetic(layout, activations, promote)
+    arithmetic = Arithmetic(weight_format, activations, promote)
     tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
     return prefill.specialization(arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling)
+
+
+def arguments_of(name, settings):
+    return finish.arguments(settings["axes"]) if name == "finish" else ARGUMENTS[name]
 
 
 def variants(name, architectures):
@@ -125,8 +144,8 @@ def variants(name, architectures):
     rows = covering({"arch": architectures, **SETTINGS[name]})
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
-    for row in rows if name == "quantize_tiles" else ():  # as ops/quantize.py derives it
+    for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it
         row["runs"] = (4 if row["source_t"] == "float" else 8) if row["vectorized"] else 2
     for row in (row for row in rows if "code" in row):
         row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
-    return [(row.pop("arch"), Specialization.of(name, **row)) for row in rows]
+    return [(row.pop("arch"), Specialization.of(name, arguments_of(name, row), **row)) for row in rows]

@@ -17,7 +17,7 @@ class Awq(Reader):
         settings.refuse_extras()
         self.has_zeros = settings.get(bool, "zero_point", default=True)
         if settings.get(str, "backend", default="") in ("llm-awq", "llm_awq"):
-            settings.refuse("backend is 'llm-awq', whose layout is not supported; use a checkpoint from AutoAWQ")
+            settings.refuse("backend is 'llm-awq', whose weight_format is not supported; use a checkpoint from AutoAWQ")
         self.group_size = settings.group_size("group_size", "q_group_size", default=128)
         self.overrides = Overrides(settings)
 

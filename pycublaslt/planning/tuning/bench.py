@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...dtypes import DType
-from ...problem.problem import WRITTEN, Problem
+from ...formats import WeightView, memory_of
+from ...problem.declarations import Kind
+from ...problem.problem import Problem
+from ...problem.table import ROLES, WRITTEN
 from ...quant.packing import sample_sections
 from ...runtime import cuda
 from ...runtime.graphs import Graph
@@ -29,7 +32,7 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
     generator = np.random.default_rng(list(role.encode()))
     length = min(_PATTERN_LENGTH, ceil_div(high - low, view.dtype.itemsize) + 1)
     values = generator.standard_normal(length)
-    if role.endswith("_scale"):
+    if ROLES[role].kind is Kind.SCALE:
         values = 1 + np.tanh(values) / 2
     elif not view.dtype.is_float:
         values = np.rint(2 * values)
@@ -60,15 +63,16 @@ class Bench:
         self.owned.close()
 
     def prepare(self) -> None:
-        for role, view in self.problem.views.items():
+        for role, operand in self.problem.views.items():
+            view = memory_of(operand)
             low, high = view.extent
             lead = round_up(-low, SCRATCH_ALIGNMENT) + (view.base_alignment if view.base_alignment < 16 else 0)
             size = round_up(lead + high, SCRATCH_ALIGNMENT)
             address = self.allocate(size)
             self.pointers[role], self.spans[role] = address + lead, (address, size)
-            if view.packed:
-                for name, pattern in sample_sections(view.packed, _PATTERN_LENGTH).items():
-                    start, end = view.packed.sections[name].extent
+            if isinstance(operand, WeightView):
+                for name, pattern in sample_sections(operand.format, _PATTERN_LENGTH).items():
+                    start, end = operand.format.sections[name].extent
                     self.fill(address + start, end - start, pattern.view(np.uint8))
             elif role not in WRITTEN and view.size:
                 self.fill(address + lead + low, high - low, _random_bytes(role, view, self.problem))
@@ -87,7 +91,7 @@ class Bench:
     def array(self, role: str) -> NDArray[Any]:
         """An operand's present content, on the host."""
         view, (address, size) = self.problem.views[role], self.spans[role]
-        if view.packed:
+        if isinstance(view, WeightView):
             return self.fetch(address, size)
         if not view.size:
             return np.empty(view.shape, view.dtype.numpy)
@@ -101,7 +105,7 @@ class Bench:
         self.run(program)
 
     def run(self, program: Program) -> None:
-        program.run(self.pointers, 0, 1.0, self.beta)
+        program.load(self.problem.device)(self.pointers, 0, 1.0, self.beta)
 
     def timer(self, program: Program) -> Callable[[], float]:
         """A function that times one burst, and returns microseconds for each call."""
@@ -167,16 +171,17 @@ class DeviceBench(Bench):
         return dict(self.pointers)
 
     def run(self, program: Program) -> None:
-        program.run(self._pointers_for(program), self._stream, 1.0, self.beta)
+        program.load(self.problem.device)(self._pointers_for(program), self._stream, 1.0, self.beta)
 
     def timer(self, program: Program) -> Callable[[], float]:
         runtime, stream, (start, end) = self._runtime, self._stream, self._events
         pointers, slot = self._pointers_for(program), self.problem.b.slot
+        run = program.load(self.problem.device)
 
         def calls(capturing_stream: int) -> None:
             for call in range(self._calls):
                 weight = pointers[slot] + self._weight_shifts[call % len(self._weight_shifts)]
-                program.run(pointers | {slot: weight}, capturing_stream, 1.0, self.beta)
+                run(pointers | {slot: weight}, capturing_stream, 1.0, self.beta)
 
         graph = Graph(self.problem.device, calls)
 

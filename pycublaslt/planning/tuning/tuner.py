@@ -82,7 +82,7 @@ def tune(problem: Problem, effort: str) -> Entry:
             contest.search()
         order, verifier = contest.final(entrants[0]), Verifier(bench) if problem.out.size else None
         for winner in order:
-            if fault := verifier and verifier.fault(build(bench.problem, winner), winner.arithmetic(problem)):
+            if verifier and (fault := verifier.fault(build(bench.problem, winner), winner.arithmetic(problem))):
                 contest.faults[winner] = fault
                 continue
             losers = [f"{contest.times[c]:.1f} us: {c}" for c in order if c != winner and c not in contest.faults][:5]

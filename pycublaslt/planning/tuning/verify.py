@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...dtypes import DType
-from ...policies import is_upright
+from ...formats import WeightView
 from ...precision import Precision
-from ...problem.problem import AXES, SCALE_BLOCK, WRITTEN, Problem
-from ...quant.packing import Packed
+from ...problem.declarations import Form
+from ...problem.problem import SCALE_BLOCK, Problem
+from ...problem.table import ROLES, WRITTEN, columns_per_result
+from ...quant.packing import HostWeight
 from ...routes.reference import evaluate
 from ...runtime.programs import Program
 from ...steps.host import saturated
@@ -31,10 +33,15 @@ def _tolerance(problem: Problem) -> float:
         return 0
     products = 32 * (DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32).eps * math.sqrt(problem.k + 64)
     if problem.precision is Precision.TF32 or problem.factor_types[0].is_fp8:
-        products = 2**-8 * (1 + problem.fast_accumulation * math.sqrt(problem.k) / 8)
-    if problem.may_narrow:
-        products += DType.FP8_E4M3.eps / 2 * bool(problem.b.packed.policy.group_size)
-    elif problem.b.packed:
+        products = 2**-8
+    if problem.fast_accumulation:
+        products *= 1 + math.sqrt(problem.k) / 8
+    if problem.stages_before:  # their results are rounded to a's type, which may fall either way
+        products += 2 * problem.a.dtype.eps
+    if problem.has_fp8_activations:
+        if problem.weight.format.policy.group_size:
+            products += DType.FP8_E4M3.eps / 2
+    elif problem.is_quantized:
         products += 2 * problem.factor_types[1].eps + 2**-10
     return 2 * problem.out.dtype.eps + products
 
@@ -44,15 +51,17 @@ class Verifier:
 
     def __init__(self, bench: Bench) -> None:
         self._bench, problem = bench, bench.problem
-        self._positions = {"m": _sample(problem.m, _SAMPLES), "n": _sample(problem.n, _SAMPLES)}
+        results, ratio = _sample(problem.out_n, _SAMPLES), columns_per_result(problem.stages)
+        columns = (results[:, None] * ratio + np.arange(ratio)).ravel()
+        self._positions = {"m": _sample(problem.m, _SAMPLES), "n": columns, "o": results}
         self._inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
 
     def _part(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
-        if (view := self._bench.problem.views[role]).packed:
-            weight, positions = Packed(view.packed, array), self._positions["n"]
-            return weight.values()[:, positions] if is_upright(view) else weight.values(positions).T
+        if isinstance(view := self._bench.problem.views[role], WeightView):
+            weight, positions = HostWeight(view.format, array), self._positions["n"]
+            return weight.values(positions).T if view.transposed else weight.values()[:, positions]
         indices = [_sample(size, 2) for size in array.shape[:-2]]
-        for axis, size in zip(AXES[role], array.shape[-2:]):
+        for axis, size in zip(ROLES[role].axes, array.shape[-2:]):
             positions = self._positions.get(axis, np.arange(size))
             indices.append(positions if positions[-1:].sum() < max(size, 1) else positions // SCALE_BLOCK)
         return array[np.ix_(*indices)]
@@ -61,12 +70,12 @@ class Verifier:
         """`problem` is the bench's, with the program's own arithmetic."""
         exact = evaluate(problem, self._inputs, 1.0, self._bench.beta)
         self._bench.run_on_poison(program)
-        for role in (role for role in WRITTEN if role in problem.views and AXES[role] == "mn"):
+        for role in (role for role in WRITTEN if role in problem.views and ROLES[role].form is Form.MATRIX):
             array, dtype = self._bench.array(role), problem.views[role].dtype
             if dtype.is_float and array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize):
                 return "it left elements unwritten"
             expected = saturated(exact[role], dtype)
-            bound = _tolerance(problem) * (np.abs(expected) + 1 + np.sqrt(np.mean(exact["preactivation"] ** 2)))
+            bound = _tolerance(problem) * (np.abs(expected) + 1 + np.sqrt(np.mean(exact["product"] ** 2)))
             wrong = ~(np.abs(self._part(role, array).astype(np.float64) - expected) <= bound)
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} checked elements were wrong"

@@ -15,7 +15,7 @@ from ...lowering.prologue import lines_of
 from ...precision import COMPUTE_TYPES, Precision
 from ...problem.problem import Problem
 from ...runtime.devices import Device, using
-from ...runtime.programs import SCRATCH, Launch
+from ...runtime.programs import SCRATCH, Run
 from ...views import FULL_ALIGNMENT, View, alignment_of
 
 _STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
@@ -90,6 +90,7 @@ class Gemm:
     """out.T = b.T @ a.T, so the library's A is our b, and its bias runs along N."""
 
     def __init__(self, core: Problem, epilogue: Epilogue) -> None:
+        assert isinstance(core.b, View)
         self.core, self.epilogue = core, epilogue
         out, addend = _column_major(core.out), core.c or core.residual
         c = out if addend is None else _column_major(addend)
@@ -127,7 +128,7 @@ class Gemm:
             desc.epilogue_aux_ld = _column_major(auxiliary).layout.ld
         return desc
 
-    def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Launch:
+    def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Run:
         """The hot path. Arguments are ctypes objects made once, which halves the cost of passing them."""
         desc, lock, owners = self._make_desc(), threading.Lock(), (self, algo)
         matmul, set_attribute = _unchecked("Matmul"), _unchecked("MatmulDescSetAttribute")
@@ -175,6 +176,16 @@ class Gemm:
                     raise failure("Matmul", status)
 
         return launch
+
+
+class GemmLaunch(NamedTuple):
+    gemm: Gemm
+    algo: binding.Algo
+    workspace_start: int
+    workspace_bytes: int
+
+    def load(self, device: Device) -> Run:
+        return self.gemm.launch(self.algo, self.workspace_start, self.workspace_bytes)
 
 
 @functools.cache

@@ -11,8 +11,8 @@ from ...binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme, 
 from ...binding.library import version_text
 from ...dtypes import DType
 from ...errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
+from ...formats import CHUNK, WeightView
 from ...lowering.needs import LARGEST_SIZE, Needs
-from ...policies import CHUNK
 from ...precision import LEAST_CAPABILITY, Precision
 from ...problem.problem import Problem
 from ...runtime import streams
@@ -20,11 +20,12 @@ from ...runtime.programs import Program
 from ...views import ceil_div, round_up
 from ..base import Route, Settings
 from . import known_faults
-from .gemm import Gemm, gemm_for, handle_for
+from .gemm import Gemm, GemmLaunch, gemm_for, handle_for
 from .known_faults import Platform
 
 _HOPPER_ALGO = 66
 _HEURISTIC_COUNT = 8
+_FUSED_STAGES = ("scale", "c", "bias", "save", "activation", "residual", "output_scale")
 _SHARED_INPUT_BYTES, _MOST_EXPANDED = 1 << 20, 64  # the fault spares larger inputs; copies then stay within 64 MiB each
 # With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
 _DEQUANTIZED_BYTES, _DEQUANTIZED_WORKSPACE = 56 << 20, 7 << 20
@@ -77,6 +78,12 @@ def unavoidable_fault(factor: DType, platform: Platform) -> str | None:
 
 def _has_fine_scales(problem: Problem) -> bool:
     return problem.device.capability == (9, 0) and binding.version() >= 120900
+
+
+def _shares_an_input(problem: Problem) -> bool:
+    """Whether one matrix serves all the products of a batch."""
+    inputs = [view for view in (problem.a, problem.b, problem.c, problem.residual) if view]
+    return math.prod(problem.batch) > 1 and any(isinstance(v, WeightView) or not any(v.steps[:-2]) for v in inputs)
 
 
 def _forbidden_flags(core: Problem) -> int:
@@ -173,26 +180,31 @@ class CublasLt(Route):
             return "block scales need compute capability 9.0 and cuBLASLt 12.9; use row scales"
         if problem.scale_kind == "block" and problem.n > LARGEST_SIZE:
             return "N is too large for block scales"
-        if problem.may_narrow and not problem.b.packed.is_plain_fp8 and not all(problem.b.packed.ranges[1:]):
-            return "the weight's scales are too unusual, or too uneven within a row, for E4M3"
+        if problem.has_fp8_activations and not problem.weight.format.is_plain_fp8:
+            ranges = problem.weight.format.ranges
+            if not (ranges.usual and ranges.even_rows):
+                return "the weight's scales are too unusual, or too uneven within a row, for E4M3"
         return None
 
     def needs(self, problem: Problem) -> Needs:
         needs = self._needs_anywhere(problem)
-        shares = any(not any(view.steps[:-2]) for view in (problem.a, problem.b, problem.c, problem.residual) if view)
-        if math.prod(problem.batch) > 1 and shares and known_faults.SHARED_INPUT.concerns(Platform.of(problem.device)):
+        if _shares_an_input(problem) and known_faults.SHARED_INPUT.concerns(Platform.of(problem.device)):
             largest_batch = min(needs.largest_batch, _MOST_EXPANDED)
             return needs._replace(least_shared_bytes=_SHARED_INPUT_BYTES, largest_batch=largest_batch)
         return needs
 
     def _needs_anywhere(self, problem: Problem) -> Needs:
-        if not problem.b.packed:
+        if not problem.is_quantized:
             return self._dense_needs(problem)
-        layout = problem.b.packed
-        if problem.factor_types[0] is DType.FP16 and not layout.ranges.fits_fp16:
+        weight_format = problem.weight.format
+        if problem.factor_types[0] is DType.FP16 and not weight_format.ranges.fits_fp16:
             problem = problem._replace(precision=Precision.TF32)  # as many digits, and float32's range
         needs = self._dense_needs(problem)
-        dense_bytes = 0 if problem.may_narrow and layout.is_plain_fp8 else problem.k * problem.factor_types[1].itemsize
+        dense_bytes = (
+            0
+            if problem.has_fp8_activations and weight_format.is_plain_fp8
+            else problem.k * problem.factor_types[1].itemsize
+        )
         rows = min(problem.m, _DEQUANTIZED_ROWS) * math.prod(problem.batch)
         result_bytes = rows * needs.result_types[0].itemsize * (2 if problem.c or problem.residual else 1)
 
@@ -203,7 +215,7 @@ class CublasLt(Route):
 
         return needs._replace(
             precision=problem.precision,
-            largest_batch=1 if problem.may_narrow else needs.largest_batch,
+            largest_batch=1 if problem.has_fp8_activations else needs.largest_batch,
             largest_rows=_DEQUANTIZED_ROWS,
             largest_columns=columns(dense_bytes),
             largest_copied_columns=columns(dense_bytes + result_bytes),
@@ -213,16 +225,17 @@ class CublasLt(Route):
     def _dense_needs(self, problem: Problem) -> Needs:
         factor, blocks = problem.factor_types[0], problem.scale_kind == "block"
         if factor is DType.INT8:
-            return Needs(result_types=(DType.INT32,), k_last=True)
+            return Needs(result_types=(DType.INT32,), fuses=_FUSED_STAGES, k_last=True)
         if not factor.is_fp8:
             tensor_cores = factor.bits == 16 or problem.precision is Precision.TF32
-            return Needs(result_types=(problem.sum_type, factor), gains_from_padding=tensor_cores)
-        narrow_results = problem.factor_types if problem.scale_kind in (None, "one") else ()
+            return Needs(result_types=(problem.sum_type, factor), fuses=_FUSED_STAGES, gains_from_padding=tensor_cores)
+        fp8_results = problem.factor_types if problem.scale_kind in (None, "one") else ()
         needs = Needs(
-            result_types=(DType.FP32, DType.BF16, DType.FP16, *narrow_results),
+            result_types=(DType.FP32, DType.BF16, DType.FP16, *fp8_results),
+            fuses=_FUSED_STAGES,
             k_last=True,
             scale_kinds=("one", "vector", "block") if _has_fine_scales(problem) else ("one",),
-            bias_types=dict.fromkeys((DType.FP32, *narrow_results), DType.BF16),
+            bias_types=dict.fromkeys((DType.FP32, *fp8_results), DType.BF16),
         )
         return needs._replace(row_multiple=4, largest_batch=1) if blocks else needs
 
@@ -282,7 +295,7 @@ class CublasLt(Route):
         size = _workspace_bytes(gemm, algo)
         if warning := unavoidable_fault(core.a.dtype, Platform.of(core.device)):
             warnings.warn(warning, RuntimeWarning, stacklevel=1)
-        return Program((gemm.launch(algo, scratch_start, size),), scratch_start + size)
+        return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
 
     def explain(self, settings: Settings) -> str:
         parts = [f"cuBLASLt algorithm {settings['id']}"]
@@ -303,6 +316,7 @@ def _promising_tiles(core: Problem, tiles: tuple[int, ...], splits: tuple[int, .
         blocks = core.batch[0] * ceil_div(core.n, along_n) * ceil_div(core.m, along_m) * split
         waves = ceil_div(blocks, core.device.multiprocessors)
         per_step = max(along_n * along_m / 64, along_n + along_m)  # arithmetic or loads, whichever takes longer
-        return waves * (per_step * (core.k / split + 128) + (split > 1) * 4 * along_n * along_m)
+        reduction = 4 * along_n * along_m if split > 1 else 0
+        return waves * (per_step * (core.k / split + 128) + reduction)
 
     return sorted(itertools.product([tile for tile in tiles if tile in _TILE_SIZES], splits), key=cost)[:160]

@@ -1,31 +1,44 @@
 """The decode kernel's route: a quantized weight and a few rows."""
 
 import math
-import struct
 from collections.abc import Iterator
 
 from ...dtypes import DType
 from ...errors import UnsupportedError
+from ...formats import Format
 from ...lowering.needs import Needs
-from ...policies import Format
 from ...problem.problem import Problem
 from ...runtime.compiler import Specialization
-from ...runtime.launch import Grid, kernel_program
+from ...runtime.kernel_arguments import Arguments, of_type
+from ...runtime.launch import Grid, KernelLaunch
 from ...runtime.programs import Program
 from ..base import Settings
-from ..own_kernels import PackedRoute, activation_type, epilogue_options, fuses, result_type
+from ..own_kernels import (
+    EPILOGUE_OPTIONS,
+    EPILOGUE_POINTERS,
+    OwnKernelRoute,
+    activation_type,
+    can_fuse,
+    epilogue_options,
+    epilogue_pointers,
+    result_type,
+)
 from .tilings import ROW_CLASSES, Tiling, nearby, tilings
 
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
+ARGUMENTS = Arguments(
+    ("x", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
+    of_type("u32", "m", "n", "k", "x_row_bytes") | EPILOGUE_OPTIONS | {"padding": "u32"},
+)
 
 
-def specialization(layout: Format, activations: DType, result: DType, tiling: Tiling) -> Specialization:
+def specialization(weight_format: Format, activations: DType, result: DType, tiling: Tiling) -> Specialization:
     types: dict[str, int | str] = {"fp16": activations is DType.FP16, "result_t": result.kernel_name}
-    settings = layout.kernel_settings() | tiling._asdict() | types
-    return Specialization.of("decode", **settings, shared_bytes=tiling.shared_bytes(layout))
+    settings = weight_format.kernel_settings() | tiling._asdict() | types
+    return Specialization.of("decode", ARGUMENTS, **settings, shared_bytes=tiling.shared_bytes(weight_format))
 
 
-class Decode(PackedRoute[Tiling]):
+class Decode(OwnKernelRoute[Tiling]):
     name = "decode"
     accepts = f"a quantized weight and up to {_MOST_ROWS} rows of FP16 or BF16; fuses bias, activation and residual"
     tiling_type, fields = Tiling, Tiling._fields
@@ -43,28 +56,28 @@ class Decode(PackedRoute[Tiling]):
         return super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
 
     def offers(self, core: Problem) -> Iterator[Settings]:
-        if fuses(core):
-            yield from map(self.settings_of, tilings(core.m, core.b.packed, core.device))
+        if can_fuse(core):
+            yield from map(self.settings_of, tilings(core.m, core.weight.format, core.device))
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         found = nearby(self.tiling_of(settings))
-        return (self.settings_of(tiling) for tiling in found if tiling.fits(core.b.packed, core.device))
+        return (self.settings_of(tiling) for tiling in found if tiling.fits(core.weight.format, core.device))
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
-        tiling, layout, device = self.tiling_of(settings), core.b.packed, core.device
-        if not fuses(core) or core.m > tiling.max_rows or not tiling.fits(layout, device):
+        tiling, weight_format, device = self.tiling_of(settings), core.weight.format, core.device
+        if not can_fuse(core) or core.m > tiling.max_rows or not tiling.fits(weight_format, device):
             raise UnsupportedError("the decode kernel's settings do not fit these rows, stages, weight or GPU")
-        blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(layout)
+        blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(weight_format)
         if not tiling.portable and device.multiprocessors // 2 < blocks <= device.multiprocessors:
             # Under dependent launch, a grid meant as one block a multiprocessor lands two to one wherever two fit.
             shared_bytes = max(shared_bytes, device.shared_bytes // 2 + 2048)
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
-        sections = [layout.section(name, core.b.slot) for name in ("codes", "scales", "zeros", "factors")]
-        constants = struct.pack("@4I20s4x", core.m, core.n, core.k, core.a.steps[-2], epilogue_options(core))
-        arrays = [core.a, *sections, core.bias, core.residual, core.out]
-        kernel = specialization(layout, core.a.dtype, result_type(core), tiling)
-        return kernel_program(device, kernel, grid, arrays, constants).needing(scratch_start)
+        pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros")}
+        pointers |= {"x": core.a, **epilogue_pointers(core)}
+        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2], "padding": 0}
+        kernel = specialization(weight_format, core.a.dtype, result_type(core), tiling)
+        return KernelLaunch(kernel, grid, pointers, constants | epilogue_options(core)).program(scratch_start)
 
     def explain(self, settings: Settings) -> str:
         fields = ", ".join(f"{field} {settings[field]}" for field in self.fields if field != "portable")
-        return f"{'portable ' * settings['portable']}decode kernel, {fields}"
+        return f"portable decode kernel, {fields}" if settings["portable"] else f"decode kernel, {fields}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from ...policies import CHUNK, Format
+from ...formats import CHUNK, Format
 from ...runtime.devices import Device
 from ...views import ceil_div, round_up
 
@@ -30,17 +30,17 @@ class Tiling(NamedTuple):
     def blocks(self, n: int) -> int:
         return ceil_div(n, 16 * self.slabs * self.warps_n) * self.split
 
-    def shared_bytes(self, layout: Format) -> int:
-        bits = layout.policy._code.bits
-        groups = CHUNK // layout.policy.group_size if layout.policy.group_size else 0
-        records = groups * 16 * (layout.scale_type.itemsize + layout.policy.zero_points)
+    def shared_bytes(self, weight_format: Format) -> int:
+        bits = weight_format.policy._code.bits
+        groups = CHUNK // weight_format.policy.group_size if weight_format.policy.group_size else 0
+        records = groups * 16 * (weight_format.scale_type.itemsize + weight_format.policy.zero_points)
         weight_slot = round_up(self.slabs * (256 * bits + records), 128)
         x_slot = self.max_rows * 2 * CHUNK if self.max_rows > 1 else 384
         quads = self.warps_n * self.slabs * 8 * ceil_div(self.max_rows, 2)
         inbox = 16 * round_up(quads, self.split) if self.split > 1 else 0
         return self.teams * (self.depth + 1) * (self.warps_n * weight_slot + x_slot) + inbox + 8
 
-    def fits(self, layout: Format, device: Device) -> bool:
+    def fits(self, weight_format: Format, device: Device) -> bool:
         """Whether the kernel compiles and launches with these settings, which may come from outside."""
         hopper = device.capability >= (9, 0)
         return (
@@ -53,13 +53,13 @@ class Tiling(NamedTuple):
             and (self.warps_n == 1 or self.teams < 16)
             and 1 <= self.early <= self.depth <= 4
             and (self.portable, self.split) in (((0, 1), (0, 2), (0, 4), (1, 1)) if hopper else ((1, 1),))
-            and self.shared_bytes(layout) <= device.shared_bytes
+            and self.shared_bytes(weight_format) <= device.shared_bytes
         )
 
 
 # For one row, by the codes' bits: the most slabs for each multiprocessor, the most chunks, and then slabs,
 # teams and depth. The first that applies is the rule. It favours blocks that all fit at once, with enough to do.
-_NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
+_SINGLE_ROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
     4: [
         (2, 32, (1, 8, 2)),
         (2, 40, (1, 8, 3)),
@@ -81,28 +81,28 @@ _NARROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
 }
 
 
-def _narrow_blocks(layout: Format, device: Device) -> Iterator[Tiling]:
+def _single_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling]:
     """With one row, x is too small to be worth sharing, so there are many blocks of one slab or two."""
-    slabs_each, chunks = ceil_div(layout.n, 16) / device.multiprocessors, ceil_div(layout.k, CHUNK)
-    rules = _NARROW_RULES[layout.policy._code.bits]
+    slabs_each, chunks = ceil_div(weight_format.n, 16) / device.multiprocessors, ceil_div(weight_format.k, CHUNK)
+    rules = _SINGLE_ROW_RULES[weight_format.policy._code.bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
-    for slabs, teams, depth in (rule, *(shape for table in _NARROW_RULES.values() for *_, shape in table)):
+    for slabs, teams, depth in (rule, *(shape for table in _SINGLE_ROW_RULES.values() for *_, shape in table)):
         yield Tiling(1, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
-def _block_slabs(layout: Format, device: Device, split: int) -> int:
+def _block_slabs(weight_format: Format, device: Device, split: int) -> int:
     """The fewest that fill the GPU in whole waves. Clusters of 4 leave a tenth of the multiprocessors unused."""
-    slabs, clusters = ceil_div(layout.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
+    slabs, clusters = ceil_div(weight_format.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 
-def _splits(layout: Format, device: Device) -> tuple[int, ...]:
+def _splits(weight_format: Format, device: Device) -> tuple[int, ...]:
     """The better first. Splitting K lets fewer blocks read each part of x."""
-    slabs_each = ceil_div(layout.n, 16) / device.multiprocessors
+    slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
     if slabs_each > 2.5:
         return (1, 2) if slabs_each > 5 else (2, 4)
-    balanced = slabs_each < 1.5 or _block_slabs(layout, device, 4) <= 2 * _block_slabs(layout, device, 2)
-    return (4, 2) if balanced or (layout.policy._code.bits == 4 and layout.k > 40 * CHUNK) else (2, 4)
+    balanced = slabs_each < 1.5 or _block_slabs(weight_format, device, 4) <= 2 * _block_slabs(weight_format, device, 2)
+    return (4, 2) if balanced or (weight_format.policy._code.bits == 4 and weight_format.k > 40 * CHUNK) else (2, 4)
 
 
 def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
@@ -113,10 +113,12 @@ def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
     return [(4, 1), *smaller] if split == 2 and chunks >= 6 else smaller
 
 
-def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[int, ...]) -> Iterator[Tiling]:
+def _multi_row_blocks(
+    max_rows: int, weight_format: Format, device: Device, splits: tuple[int, ...]
+) -> Iterator[Tiling]:
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
     for split in splits:
-        per_block, chunks = _block_slabs(layout, device, split), ceil_div(layout.k, CHUNK * split)
+        per_block, chunks = _block_slabs(weight_format, device, split), ceil_div(weight_format.k, CHUNK * split)
         widths: tuple[int, ...] = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
         if max_rows > 16 and device.capability >= (10, 0):
             widths = (1,)  # with more slabs, a warp spills hundreds of bytes of registers there
@@ -124,23 +126,27 @@ def _wide_blocks(max_rows: int, layout: Format, device: Device, splits: tuple[in
             for teams, depth in _teams_and_depths(split, chunks):
                 early = depth if chunks >= 6 * teams else 1
                 best = Tiling(max_rows, slabs, ceil_div(per_block, slabs), teams, split, depth, early)
-                if best._replace(portable=int(split == 1)).fits(layout, device):
+                if best._replace(portable=int(split == 1)).fits(weight_format, device):
                     yield from (best, best._replace(early=3 - early))
                     yield from (best._replace(teams=4, depth=1, early=1), best._replace(teams=2, depth=2, early=2))
                     break
 
 
-def tilings(rows: int, layout: Format, device: Device) -> Iterator[Tiling]:
+def tilings(rows: int, weight_format: Format, device: Device) -> Iterator[Tiling]:
     """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
     max_rows = next(size for size in ROW_CLASSES if rows <= size)
 
     def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
-        blocks = _narrow_blocks(layout, device) if max_rows == 1 else _wide_blocks(max_rows, layout, device, splits)
-        found = [t for option in blocks if (t := option._replace(portable=portable)).fits(layout, device)]
+        blocks = (
+            _single_row_blocks(weight_format, device)
+            if max_rows == 1
+            else _multi_row_blocks(max_rows, weight_format, device, splits)
+        )
+        found = [t for option in blocks if (t := option._replace(portable=portable)).fits(weight_format, device)]
         return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]
 
     if device.capability >= (9, 0):
-        yield from fitting(_splits(layout, device), portable=0)
+        yield from fitting(_splits(weight_format, device), portable=0)
         yield fitting((1,), portable=1)[0]
     else:
         yield from fitting((1,), portable=1)

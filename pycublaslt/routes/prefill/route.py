@@ -1,28 +1,44 @@
 """The prefill kernel's route: a quantized weight and many rows, on Hopper."""
 
 import math
-import struct
 from collections.abc import Iterator
 
 from ...dtypes import DType
 from ...errors import UnsupportedError
+from ...formats import CHUNK, STRIP
 from ...lowering.needs import Needs
-from ...policies import CHUNK, STRIP
 from ...precision import Precision
 from ...problem.problem import Problem
 from ...runtime.compiler import Specialization
-from ...runtime.launch import Grid, kernel_program
+from ...runtime.kernel_arguments import Arguments, of_type
+from ...runtime.launch import Grid, KernelLaunch
 from ...runtime.programs import Program
 from ...runtime.tensor_maps import TensorMap
 from ...views import FULL_ALIGNMENT, View, alignment_of, ceil_div
 from ..base import Settings
-from ..own_kernels import PackedRoute, activation_type, epilogue_options, fuses, result_type
+from ..own_kernels import (
+    EPILOGUE_OPTIONS,
+    EPILOGUE_POINTERS,
+    OwnKernelRoute,
+    activation_type,
+    can_fuse,
+    epilogue_options,
+    epilogue_pointers,
+    result_type,
+)
 from .tilings import ROW_STEP, Arithmetic, Tiling, rule_rows, schedule, schedules
 
 _FEWEST_ROWS = 17
 _MOST_ROWS_OF_BARE_FP8 = 512
 _OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
 _STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
+ARGUMENTS = Arguments(
+    ("x_scales", "codes", "scales", "zeros", "units", *EPILOGUE_POINTERS),
+    of_type("u32", "m", "n", "chunks")
+    | EPILOGUE_OPTIONS
+    | of_type("u32", "staged", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding"),
+    maps=("x", "x_tail", "codes", "residual", "out"),
+)
 
 
 def specialization(arithmetic: Arithmetic, result: DType, tiling: Tiling) -> Specialization:
@@ -32,13 +48,13 @@ def specialization(arithmetic: Arithmetic, result: DType, tiling: Tiling) -> Spe
         "fp8": activations.is_fp8,
         "result_t": result.kernel_name,
     }
-    settings = arithmetic.layout.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
-    return Specialization.of("prefill", **settings, promote=arithmetic.promote)
+    settings = arithmetic.weight_format.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
+    return Specialization.of("prefill", ARGUMENTS, **settings, promote=arithmetic.promote)
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
     activations = activation_type(problem)
-    return Arithmetic(problem.b.packed, activations, activations.is_fp8 and not problem.fast_accumulation)
+    return Arithmetic(problem.weight.format, activations, activations.is_fp8 and not problem.fast_accumulation)
 
 
 def _can_be_staged(view: View) -> bool:
@@ -46,7 +62,18 @@ def _can_be_staged(view: View) -> bool:
     return view.dtype.bits == 16 and alignment_of(view.alignment, view.steps[-2], 2 * view.shape[-1]) == FULL_ALIGNMENT
 
 
-class Prefill(PackedRoute[Tiling]):
+def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, TensorMap]:
+    maps = {"x": TensorMap(core.a, tiling.tile_m), "x_tail": TensorMap(core.a, (core.m - 1) % tiling.tile_m + 1)}
+    if arithmetic.bits == 8:
+        codes = core.weight.format.code_rows(core.b.slot)
+        maps["codes"] = TensorMap(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
+    results = {"out": core.out, "residual": core.residual} if core.residual else {"out": core.out}
+    if all(map(_can_be_staged, results.values())):
+        maps |= {name: TensorMap(view, tiling.tile_m // tiling.split) for name, view in results.items()}
+    return maps
+
+
+class Prefill(OwnKernelRoute[Tiling]):
     name = "prefill"
     accepts = (
         f"a quantized weight and {_FEWEST_ROWS} rows or more of FP16, BF16 or, where allowed, FP8, on compute "
@@ -57,7 +84,7 @@ class Prefill(PackedRoute[Tiling]):
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        arithmetic, ranges = _arithmetic(problem), problem.b.packed.ranges
+        arithmetic, ranges = _arithmetic(problem), problem.weight.format.ranges
         if problem.device.capability != (9, 0):
             return "it needs compute capability 9.0"
         if problem.m < _FEWEST_ROWS or not problem.flops:
@@ -75,20 +102,25 @@ class Prefill(PackedRoute[Tiling]):
 
     def reservation(self, problem: Problem) -> str | None:
         bare = problem.stages == ("scale",) and _can_be_staged(problem.out)
-        if problem.may_narrow and problem.b.packed.is_plain_fp8 and bare and problem.m > _MOST_ROWS_OF_BARE_FP8:
+        if (
+            problem.has_fp8_activations
+            and problem.weight.format.is_plain_fp8
+            and bare
+            and problem.m > _MOST_ROWS_OF_BARE_FP8
+        ):
             return f"with no epilogue, cuBLASLt is faster above {_MOST_ROWS_OF_BARE_FP8} rows"
         if math.prod(problem.batch) > 8 and problem.m < 256:
             return "it would read the weight again for each of many small matrices"
         return None
 
     def needs(self, problem: Problem) -> Needs:
-        return super().needs(problem)._replace(scale_kinds=("vector",) * activation_type(problem).is_fp8)
+        return super().needs(problem)._replace(scale_kinds=("vector",) if activation_type(problem).is_fp8 else ())
 
     def _ranking(self, core: Problem) -> list[Settings]:
         return [self.settings_of(each.tiling) for each in schedules(_arithmetic(core), rule_rows(core.m), core.device)]
 
     def offers(self, core: Problem) -> Iterator[Settings]:
-        if fuses(core):
+        if can_fuse(core):
             yield from self._ranking(core)[:_OFFERS]
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
@@ -108,35 +140,29 @@ class Prefill(PackedRoute[Tiling]):
         return map(self.settings_of, {schedules(_arithmetic(core), rows, core.device)[0].tiling for rows in counts})
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
-        tiling, arithmetic, layout = self.tiling_of(settings), _arithmetic(core), core.b.packed
-        if not fuses(core) or not tiling.fits(arithmetic):
+        tiling, arithmetic = self.tiling_of(settings), _arithmetic(core)
+        if not can_fuse(core) or not tiling.fits(arithmetic):
             raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
-        ring, tiles = tiling.ring(arithmetic), schedule(tiling, arithmetic, core.m, core.device)
-        codes, *sections = (
-            layout.section(name, core.b.slot) for name in ("codes", "scales", "zeros", "units", "factors")
-        )
-        staged = all(_can_be_staged(view) for view in (core.out, core.residual) if view)
-        maps = [
-            TensorMap(core.a, tiling.tile_m),
-            TensorMap(core.a, (core.m - 1) % tiling.tile_m + 1),
-            TensorMap(layout.code_rows(core.b.slot), STRIP, ring.stage_k, reads_ahead=True)
-            if arithmetic.bits == 8
-            else None,
-            *(
-                TensorMap(view, tiling.tile_m // tiling.split) if view and staged else None
-                for view in (core.residual, core.out)
-            ),
-        ]
-        constants = struct.pack(
-            "@3I20s5I4x",
-            *(core.m, core.n, ceil_div(layout.k, CHUNK), epilogue_options(core), staged),
-            *(tiles.row_tiles, tiles.column_tiles, *divmod(ceil_div(core.n, STRIP), tiles.column_tiles)),
-        )
+        tiles, maps = schedule(tiling, arithmetic, core.m, core.device), _maps(core, arithmetic, tiling)
+        pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros", "units")}
+        pointers |= {"x_scales": core.a_scale, **epilogue_pointers(core)}
+        fewest_strips, wide_tiles = divmod(ceil_div(core.n, STRIP), tiles.column_tiles)
+        constants = {
+            "m": core.m,
+            "n": core.n,
+            "chunks": ceil_div(core.weight.format.k, CHUNK),
+            **epilogue_options(core),
+            "staged": "out" in maps,
+            "row_tiles": tiles.row_tiles,
+            "column_tiles": tiles.column_tiles,
+            "fewest_strips": fewest_strips,
+            "wide_tiles": wide_tiles,
+            "padding": 0,
+        }
         # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
         grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
-        arrays = [core.a_scale, codes, *sections, core.bias, core.residual, core.out]
         kernel = specialization(arithmetic, result_type(core), tiling)
-        return kernel_program(core.device, kernel, grid, arrays, constants, maps).needing(scratch_start)
+        return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
 
     def explain(self, settings: Settings) -> str:
         return "prefill kernel, tile {tile_m} rows x {warpgroups} strips, split {split}".format_map(settings)

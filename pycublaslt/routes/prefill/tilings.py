@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ...dtypes import DType
-from ...policies import CHUNK, STRIP, Format
+from ...formats import CHUNK, STRIP, Format
 from ...runtime.devices import Device
 from ...views import ceil_div, round_up
 
@@ -21,17 +21,17 @@ _LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4:
 class Arithmetic(NamedTuple):
     """All but the tiling that selects a kernel."""
 
-    layout: Format
+    weight_format: Format
     activations: DType
     promote: bool = False  # FP8 sums are moved to float32 after each chunk
 
     @property
     def bits(self) -> int:
-        return self.layout.policy._code.bits
+        return self.weight_format.policy._code.bits
 
     @property
     def rounds_weights(self) -> bool:
-        group = self.layout.policy.group_size
+        group = self.weight_format.policy.group_size
         return bool(group) and not (self.promote and group == CHUNK)
 
 
@@ -48,9 +48,13 @@ class Tiling(NamedTuple):
 
     def ring(self, arithmetic: Arithmetic) -> Ring:
         """As many stages as fit: whole chunks, unless only a few of those would."""
-        layout, fp8, owned_rows = arithmetic.layout, arithmetic.activations.is_fp8, self.tile_m // self.split
-        group = layout.policy.group_size
-        record = STRIP * (layout.scale_type.itemsize * bool(group) + layout.policy.zero_points)
+        weight_format, fp8, owned_rows = (
+            arithmetic.weight_format,
+            arithmetic.activations.is_fp8,
+            self.tile_m // self.split,
+        )
+        group = weight_format.policy.group_size
+        record = STRIP * (weight_format.scale_type.itemsize * bool(group) + weight_format.policy.zero_points)
         for_each_strip = owned_rows * (128 + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
         fixed = self.warpgroups * for_each_strip + 16
 
@@ -71,7 +75,7 @@ class Tiling(NamedTuple):
             and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote * (1 + arithmetic.rounds_weights)]
             and self.split in (1, 2, 4)
             and self.tile_m % (8 * self.split) == 0
-            and self.split <= ceil_div(arithmetic.layout.k, CHUNK)
+            and self.split <= ceil_div(arithmetic.weight_format.k, CHUNK)
             and self.ring(arithmetic).stages >= 3
         )
 
@@ -114,21 +118,22 @@ def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> f
     (_, rows, split), costs = tiling, _COSTS[arithmetic.activations.bits, arithmetic.bits, arithmetic.promote]
     multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
     feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
-    loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.layout.k / 1024 / split
+    loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.weight_format.k / 1024 / split
     if arithmetic.bits == 8 and tiling.ring(arithmetic).stages < 4:  # too few bytes are in flight
         loop *= 1.15
     return (loop + strips * rows * (costs.finishing + costs.exchanging * (split - 1) / split)) / 1000
 
 
 def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) -> Schedule:
-    strips, row_tiles = ceil_div(arithmetic.layout.n, STRIP), ceil_div(rows, tiling.tile_m)
+    strips, row_tiles = ceil_div(arithmetic.weight_format.n, STRIP), ceil_div(rows, tiling.tile_m)
     fewest, room = ceil_div(strips, tiling.warpgroups), _clusters_at_once(tiling.split, device)
     waves = ceil_div(row_tiles * fewest, room)
 
     def with_columns(columns: int) -> Schedule:
-        narrow, wide = divmod(strips, columns)
-        wide_waves, tiles = ceil_div(wide * row_tiles, room), row_tiles * columns
-        counts = {narrow + 1: wide_waves, narrow: waves - wide_waves}  # the busiest block's tiles, by their strips
+        fewest_strips, wide_tiles = divmod(strips, columns)
+        wide_waves, tiles = ceil_div(wide_tiles * row_tiles, room), row_tiles * columns
+        # The busiest block's tiles, by their strips.
+        counts = {fewest_strips + 1: wide_waves, fewest_strips: waves - wide_waves}
         time = sum(count * _tile_microseconds(tiling, arithmetic, width) for width, count in counts.items())
         blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, room)
         return Schedule(_LAUNCH_MICROSECONDS + time, tiling, row_tiles, columns, blocks)

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import nn
 
+from ...arguments import check_type
 from ...checkpoints.selection import skipped
 from ...dtypes import dtype
 from ...errors import ArgumentError, OutOfMemoryError
 from ...planning.matmul import TuneLike
 from ...policies import NoWeightQuant, QuantPolicy
 from ...precision import PrecisionLike
-from ...problem.request import check_precision_suits, check_type
+from ...problem.request import check_precision_suits
 from ...quant.assembly import check_shape
 from ...quant.quantizer import check_policy, quantize
 from ...quant.weight import QuantizedWeight
@@ -34,7 +35,7 @@ def make_ours(module: nn.Module, options: Options) -> None:
     """By changing its class, which keeps its parameters, hooks and mode, and every reference to it."""
     if isinstance(module, Linear):
         former = Options.from_text(module.options)
-        options = options._replace(activation=former.activation, layout=former.layout)
+        options = options._replace(activation=former.activation, weight_format=former.weight_format)
     else:
         module.out_features, module.in_features = weight_of(module).shape
         module.transposed, module.__class__ = is_transposed(module), Linear
@@ -68,7 +69,7 @@ def _check_quantizable(name: str, weight: torch.Tensor) -> None:
 def _give(modules: list[nn.Module], weight: QuantizedWeight) -> None:
     tensor = weight_bytes.as_tensor(weight)
     for module in modules:
-        module._hold(tensor, weight._layout)
+        module._hold(tensor, weight._format)
 
 
 @contextlib.contextmanager
@@ -139,9 +140,14 @@ def convert(
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> nn.Module:
-    """Converts each `nn.Linear` and `Conv1D` that `skip` does not name, and returns the model.
+    """Turns each `nn.Linear` and `Conv1D` of a model into our `Linear`, in place, and returns the model.
 
-    With a policy, their weights are quantized. A warning names every layer that stays as it is against the request.
+    A warning names every layer that stays as it is against the request.
+
+    Args:
+        policy: Such as `lt.PerGroupInt4()`, to quantize their weights. Without one they stay dense.
+        skip: The names of layers to leave, such as "lm_head".
+        precision, tune, workspace_limit: Each layer's, as in `lt.plan_matmul`.
     """
     options, layers = Options.checked(None, precision, tune, workspace_limit), linear_layers(model)
     check_policy(NoWeightQuant() if policy is None else policy)

@@ -91,7 +91,7 @@ class _Filling:
         self._check_shape(name, source, weight.shape, weight_of(module).shape)
         tensor = weight_bytes.as_tensor(weight)
         twin = self._by_original.setdefault(-id(module.weight), tensor)
-        self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._layout
+        self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._format
 
     def _check_shape(self, name: str, source: str, found: Any, needed: Any) -> None:
         if tuple(found) != tuple(needed):

@@ -1,0 +1,168 @@
+"""The format in which a quantized weight is kept, and views of such a weight: plain data."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from .dtypes import DType
+from .policies import QuantPolicy
+from .runtime.programs import BumpAllocator
+from .views import View, round_up
+
+# As in packed_weight.cuh.
+STRIP = 64
+CHUNK = 128
+
+
+class Ranges(NamedTuple):
+    """What a weight's scales allow; quant/ranges.py has the limits."""
+
+    fits_fp16: bool = True  # its values survive a rounding to FP16
+    usual: bool = True  # no scale is huge or tiny
+    even_rows: bool = True  # each row survives a rounding to E4M3 with one scale
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """All that a plan knows of a quantized weight. Equal formats are one object, which is quick to compare."""
+
+    policy: QuantPolicy
+    n: int
+    k: int
+    scale_type: DType
+    has_global_scale: bool
+    reordered: bool
+    ranges: Ranges
+
+    @staticmethod
+    @functools.cache
+    def of(
+        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, ranges: Ranges
+    ) -> "Format":
+        return Format(policy, n, k, scale_type, has_global_scale, reordered, ranges)
+
+    def with_ranges(self, ranges: Ranges) -> "Format":
+        return Format.of(self.policy, self.n, self.k, self.scale_type, self.has_global_scale, self.reordered, ranges)
+
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        return round_up(self.n, STRIP), round_up(self.k, CHUNK)
+
+    @functools.cached_property
+    def sections(self) -> dict[str, View]:
+        """The flat arrays in the weight's one buffer; packed_weight.cuh gives their order."""
+        (rows, columns), policy, buffer = self.padded_shape, self.policy, BumpAllocator()
+        records = rows * policy.groups(columns)
+        sizes = {
+            "codes": (DType.UINT8, rows * columns * policy._code.bits // 8),
+            "scales": (self.scale_type, records),
+        }
+        if policy.zero_points:
+            sizes["zeros"] = DType.UINT8, records
+        if self.has_global_scale or not policy.group_size:
+            sizes["factors"] = DType.FP32, rows
+        if policy.group_size and policy._code.takes_fp8:
+            sizes["units"] = DType.FP32, rows
+        if self.reordered:
+            sizes["order"] = DType.INT32, columns  # the column that each stored one stands for
+            sizes["stored_at"] = DType.INT32, columns  # its inverse
+        return {name: buffer.take(dtype, (size,)) for name, (dtype, size) in sizes.items()}
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return max(section.extent[1] for section in self.sections.values())
+
+    @property
+    def is_plain_fp8(self) -> bool:
+        """Whether its codes are an operand for any FP8 product with row scales."""
+        return self.policy.code == "fp8_e4m3" and not self.policy.group_size
+
+    def code_rows(self, slot: str) -> View:
+        """8-bit codes as a padded matrix, whose columns are interleaved."""
+        return View.dense(slot, DType.FP8_E4M3 if self.is_plain_fp8 else DType.UINT8, self.padded_shape)
+
+    def view(self, slot: str) -> "WeightView":
+        """The whole weight [N, K]."""
+        return WeightView(slot, self, range(self.n), range(self.k))
+
+    def kernel_settings(self) -> dict[str, int | str]:
+        return policy_settings(self.policy, self.scale_type) | {"factors": "factors" in self.sections}
+
+
+def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:
+    return {
+        "code_header": policy._code.header,
+        "code_bits": policy._code.bits,
+        "group": policy.group_size or 0,
+        "scale_t": scale_type.kernel_name,
+        "zero_points": policy.zero_points,
+    }
+
+
+class WeightView(NamedTuple):
+    """Some `rows` and `columns` of a quantized weight [N, K], whose buffer is at whatever pointer `slot` has.
+
+    It has a `View`'s ways to take parts, but no strides: only the kernels know where an element is.
+    """
+
+    slot: str
+    format: Format
+    rows: range
+    columns: range
+    transposed: bool = False  # K comes before N
+    batch: tuple[int, ...] = ()  # axes that it is broadcast along
+
+    @property
+    def dtype(self) -> DType:
+        """Of the activations that suit it."""
+        return DType.FP16 if self.format.scale_type is DType.FP16 else DType.BF16
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        n, k = len(self.rows), len(self.columns)
+        return (*self.batch, k, n) if self.transposed else (*self.batch, n, k)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def memory(self) -> View:
+        """The whole buffer, as bytes."""
+        return View.dense(self.slot, DType.UINT8, (self.format.nbytes,))
+
+    @property
+    def T(self) -> "WeightView":
+        return self._replace(transposed=not self.transposed)
+
+    def section(self, name: str) -> View | None:
+        section = self.format.sections.get(name)
+        return None if section is None else section._replace(slot=self.slot)
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "WeightView":
+        return self._replace(batch=shape[:-2])
+
+    def narrow(self, axis: int, start: int, length: int) -> "WeightView":
+        """At most `length` positions from `start`. Batch axes count from 0, and the others are -2 and -1."""
+        if axis >= 0:
+            size = min(length, self.batch[axis] - start)
+            return self._replace(batch=(*self.batch[:axis], size, *self.batch[axis + 1 :]))
+        if axis == (-1 if self.transposed else -2):
+            return self._replace(rows=self.rows[start : start + length])
+        return self._replace(columns=self.columns[start : start + length])
+
+
+AnyView: TypeAlias = View | WeightView
+
+
+def memory_of(view: AnyView) -> View:
+    """The elements that a kernel may touch."""
+    return view.memory if isinstance(view, WeightView) else view
+
+
+def with_one_batch_axis(view: AnyView) -> AnyView:
+    """For a view that is known to allow it."""
+    if isinstance(view, WeightView):
+        return view._replace(batch=(math.prod(view.batch),))
+    return view.flattened(2)

@@ -1,0 +1,103 @@
+"""The products and small kernels that one linear layer adds to a pass."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..dtypes import WIDE_FLOATS, DType
+from ..errors import ArgumentError, ArgumentTypeError
+from ..formats import AnyView, WeightView
+from ..planning.planner import Tune
+from ..precision import CONVERTED, Precision
+from ..problem.request import Request, resolve_for
+from ..steps.gradient import Gradient
+from ..views import View
+from .passes import Pass
+
+
+class Projection(NamedTuple):
+    """One linear layer's settings, and its parameters in a pass. Its slots' names start with `prefix`."""
+
+    work: Pass
+    prefix: str
+    request: Request
+    tune: Tune
+    stored_k_first: bool  # the weight is [K, N]
+
+    def view(self, name: str) -> View | None:
+        return self.work.views.get(self.prefix + name)
+
+    @property
+    def weight(self) -> AnyView:
+        """[N, K]"""
+        stored = self.work.given[self.prefix + "weight"]
+        return stored.T if self.stored_k_first else stored
+
+    def out_shape(self, x: View) -> tuple[int, ...]:
+        n, k = self.weight.shape
+        if x.shape[-1:] != (k,):
+            raise ArgumentError(f"{x.slot} has shape {x.shape}, but the weight takes {k} features; pass [..., {k}]")
+        return (*x.shape[:-1], n)
+
+    def _resolved(self, x: View) -> Request:
+        """With the precision that the forward pass really has, which the backward pass then shares."""
+        weight, asked = self.weight.dtype, self.request.precision
+        if x.dtype not in WIDE_FLOATS:
+            raise ArgumentTypeError(
+                f"{x.slot} is {x.dtype}; a layer takes floats of 16 bits or more, and lt.matmul others"
+            )
+        precision = resolve_for(asked, x, self.weight, self.work.device)
+        is_master_weight = weight is DType.FP32 and x.dtype.bits == 16
+        converted = isinstance(self.weight, WeightView) or (is_master_weight and precision in CONVERTED)
+        if x.dtype is not weight and not converted:
+            hint = f", or give the layer precision={str(x.dtype)!r}" if is_master_weight else ""
+            raise ArgumentTypeError(f"{x.slot} is {x.dtype} but the weight is {weight}; cast one of them{hint}")
+        return self.request._replace(precision=precision)
+
+    def gradient_type(self, x: View) -> DType:
+        """In which the pre-activation's gradient is kept for the two products that read it."""
+        precision = self._resolved(x).precision
+        return x.dtype if precision is Precision.FP8 else CONVERTED.get(precision, x.dtype)
+
+    def forward(self, x: View, out: View, residual: View | None, train: bool) -> None:
+        views = {"a": x, "b": self.weight.T, "out": out, "bias": self.view("bias"), "residual": residual}
+        if train and self.request.activation:
+            # In the result's type, unless that is FP8.
+            dtype = out.dtype if out.dtype in WIDE_FLOATS else x.dtype
+            views["preactivation"] = self.work.result(self.prefix + "preactivation", dtype, out.shape)
+        self.work.multiply(views, self._resolved(x), self.tune)
+
+    def parameter_gradient(self, name: str) -> tuple[View, bool]:
+        """Where a parameter's gradient goes, and whether it is added to what is there."""
+        parameter, slot = self.work.views[self.prefix + name], f"{self.prefix}{name}_grad"
+        given = self.work.views.get(slot)
+        dtype = DType.FP32 if given and given.dtype is DType.FP32 else parameter.dtype
+        return self.work.result(slot, dtype, parameter.shape), given is not None
+
+    def preactivation_gradient(self, dy: View, x: View, needs_bias: bool, needs_products: bool) -> View:
+        """Also sums it into the bias's gradient, if that is needed."""
+        source, dtype, saved = self.work.as_matrix(dy), self.gradient_type(x), self.view("preactivation")
+        views, accumulate = {"source": source} | ({"saved": saved.flattened(1)} if saved else {}), False
+        if needs_products and (saved or dtype is not source.dtype):
+            views["out"] = self.work.temporary(self.prefix + "dz", dtype, source.shape)
+        if needs_bias:
+            total, accumulate = self.parameter_gradient("bias")
+            views["bias_grad"] = total.broadcast_to((1, *total.shape))
+        if "out" in views or needs_bias:
+            self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
+        return views.get("out", source)
+
+    def _backward_request(self, x: View) -> Request:
+        return self._resolved(x)._replace(activation=None, a_is_gradient=True)
+
+    def weight_gradient(self, dz: View, x: View) -> None:
+        total, accumulate = self.parameter_gradient("weight")
+        out = total.T if self.stored_k_first else total
+        views = {"a": dz.T, "b": self.work.as_matrix(x), "out": out, "c": out if accumulate else None}
+        self.work.multiply(views, self._backward_request(x)._replace(rows_axis="k"), self.tune)
+
+    def input_gradient(self, dz: View, x: View, views: Mapping[str, View | None], **options: str | bool | None) -> None:
+        """`views` has "out", and whatever of the previous layer's gradient the product should take on."""
+        request = self._backward_request(x)._replace(**options)  # type: ignore[arg-type]
+        out = views["out"]
+        assert out is not None
+        self.work.multiply({"a": dz.split_rows(out.shape[:-1]), "b": self.weight, **views}, request, self.tune)

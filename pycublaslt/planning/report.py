@@ -1,0 +1,36 @@
+"""A decision, explained for people."""
+
+from collections.abc import Iterator
+
+from ..problem.problem import Problem
+from .candidates import accepting, lowered_slices, options
+from .planner import Decision
+
+
+def _rule_lines(problem: Problem) -> Iterator[str]:
+    for index, option in enumerate(accepting(problem)):
+        rank = "a later choice" if index else "its first choice"
+        yield f"{option}: {option.reservation or rank}"
+
+
+def report(decision: Decision) -> str:
+    problem, choice, program, source, entry = decision
+    first, *later = lowered_slices(problem, choice)
+    steps = [*map(str, first.prepare), str(choice), *map(str, first.finish)]
+    if later:
+        steps.append(f"repeated over {len(later) + 1} slices")
+    sections = {
+        "problem": [str(choice.arithmetic(problem))],
+        "device": [f"{problem.device} ({problem.device.model})"],
+        "route": [choice.route],
+        "steps": steps,
+        "scratch": [f"{program.scratch_bytes:,} bytes"],
+        "source": [source],
+        "time": [f"{entry.microseconds:.1f} us at {entry.rows} rows, of {entry.timed} timed" if entry else "not timed"],
+        "lost": list(entry.losers) if entry else [],
+        "rule": list(_rule_lines(problem)),
+        "declined": [f"{option}: {option.refusal}" for option in options(problem) if option.refusal],
+    }
+    return "\n".join(
+        f"{'' if index else title:9}{line}" for title, lines in sections.items() for index, line in enumerate(lines)
+    )

@@ -1,0 +1,55 @@
+"""How an operand and a stage are declared. table.py has the declarations."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..steps.epilogue import Terms
+from ..steps.host import Values
+from ..steps.step import Step
+from ..views import View
+
+
+class Kind(enum.Enum):
+    """What an operand holds, which decides its type and the tuner's sample data."""
+
+    VALUE = "a float of 16 bits or more"
+    SCALE = "a positive float32"
+
+
+class Form(enum.Enum):
+    """The shape in which the caller gives an operand."""
+
+    MATRIX = "that of a product or of the result, or one that broadcasts to it"
+    VECTOR = "one value for each position of its last axis"
+    SCALES = "one value, or one for each row, column or block of a factor"
+    SINGLE = "one value"
+
+
+class Role(NamedTuple):
+    """An operand. Every operand has the batch axes and then two more, which `axes` names by what they run along:
+
+    m  the rows     k  the sum     n  the product's columns     o  the result's columns     -  none of these
+    """
+
+    name: str
+    axes: str
+    form: Form = Form.MATRIX
+    kind: Kind = Kind.VALUE
+    written: bool = False
+    may_be_out: bool = False  # the caller may pass the result's own array for it
+    public: bool = True  # a keyword of `matmul`; the others serve the layers' backward passes
+
+
+class Stage(NamedTuple):
+    """Something that is done to `a` before the product, or to the product after it. Any of its operands asks for it."""
+
+    name: str
+    roles: tuple[Role, ...]
+    compute: Callable[[Values, Terms], Values]  # its NumPy form
+    # Its small kernel, for where a core does not fuse it. That takes the stage's operands, "source" and "out", each
+    # with one batch axis. None for the stages that share the finish and gradient kernels.
+    step: Callable[[Mapping[str, View]], Step] | None = None
+    option: str | None = None  # a field of the problem that asks for it too
+    before_product: bool = False
+    columns_per_result: int = 1  # it turns so many neighbouring columns into one

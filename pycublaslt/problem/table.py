@@ -1,0 +1,54 @@
+"""The operation, declared once. The checks, the lowering, the tuner and the cache key all read these tables."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from ..steps import epilogue
+from .declarations import Form, Kind, Role, Stage
+
+# In the order in which they apply.
+STAGES = (
+    Stage(
+        "scale",
+        (Role("a_scale", "m-", Form.SCALES, Kind.SCALE), Role("b_scale", "-n", Form.SCALES, Kind.SCALE)),
+        epilogue.apply_scales,
+    ),
+    Stage("c", (Role("c", "mn", may_be_out=True),), epilogue.add_c),
+    Stage("bias", (Role("bias", "mn", Form.VECTOR),), epilogue.add_bias),
+    Stage("save", (Role("preactivation", "mn", written=True, public=False),), epilogue.save_preactivation),
+    # With a `saved` pre-activation, the product is multiplied by the activation's slope there.
+    Stage("activation", (Role("saved", "mn", public=False),), epilogue.apply_activation, option="activation"),
+    Stage("residual", (Role("residual", "mo", may_be_out=True),), epilogue.add_residual),
+    Stage(
+        "gradients",
+        (
+            Role("activated", "mo", written=True, public=False),  # receives the activation of `saved`
+            Role("bias_grad", "-o", Form.VECTOR, written=True, public=False),  # receives the sum of the rows
+        ),
+        epilogue.record_gradients,
+    ),
+    Stage(
+        "output_scale",
+        (
+            Role("out_scale", "--", Form.SINGLE, Kind.SCALE),
+            Role("amax_out", "--", Form.SINGLE, Kind.SCALE, written=True),
+        ),
+        epilogue.scale_output,
+    ),
+)
+
+_ALWAYS_PRESENT = (Role("a", "mk"), Role("b", "kn"), Role("out", "mo", written=True))
+
+STAGE_NAMED = {stage.name: stage for stage in STAGES}
+ROLES = {role.name: role for role in (*_ALWAYS_PRESENT, *(role for stage in STAGES for role in stage.roles))}
+WRITTEN = tuple(name for name, role in ROLES.items() if role.written)
+MAY_BE_OUT = tuple(name for name, role in ROLES.items() if role.may_be_out)
+
+
+def stages_asked_by(names: Collection[str]) -> list[Stage]:
+    """`names` are of operands and options."""
+    return [stage for stage in STAGES if stage.option in names or any(role.name in names for role in stage.roles)]
+
+
+def columns_per_result(stages: Iterable[str]) -> int:
+    return math.prod([STAGE_NAMED[name].columns_per_result for name in stages])

@@ -1,0 +1,95 @@
+"""The programs of our own kernels are plain data, so they are checked here for GPUs that this machine need not have."""
+
+import itertools
+
+import pytest
+
+import pycublaslt as lt
+from pycublaslt.formats import Format, Ranges
+from pycublaslt.planning.candidates import build, ways
+from pycublaslt.problem.request import Request, make_problem
+from pycublaslt.routes import ROUTES
+from pycublaslt.runtime.devices import Device
+from pycublaslt.views import View
+
+GPUS = [
+    Device(0, "H100", (9, 0), 132, 50 << 20, 227 << 10),
+    Device(0, "A100", (8, 0), 108, 40 << 20, 163 << 10),
+    Device(0, "RTX 4090", (8, 9), 128, 72 << 20, 99 << 10),
+    Device(0, "B200", (10, 0), 148, 126 << 20, 227 << 10),
+    Device(0, "RTX 5090", (12, 0), 170, 96 << 20, 99 << 10),
+]
+POLICIES = [lt.PerGroupInt4(128), lt.PerGroupInt4(32, False), lt.PerChannelFp8(), lt.QuantPolicy("int8", 16, True)]
+SHAPES = [(6144, 4096), (4096, 14336), (128_256, 4096), (101, 203)]
+ROW_COUNTS = (1, 7, 16, 32, 100, 1000, 4096)
+BF16 = lt.DType.BF16
+
+
+def problem_on(device, policy, m, n, k, precision=None, reordered=False):
+    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), n, k, BF16, False, reordered, Ranges())
+    shapes = {"a": (m, k), "bias": (n,), "residual": (m, n)}
+    views = {role: View.dense(role, BF16, shape) for role, shape in shapes.items()} | {"b": weight.view("b").T}
+    return make_problem(views, device, Request.parse("silu", None, precision, None))[0]
+
+
+def own_programs(problem):
+    """Every offer of the most fused way to each of our kernels."""
+    seen = {("cublaslt", False), ("cublaslt", True)}  # its offers come from the GPU's library
+    for way, lowered in ways(problem):
+        if (way.route, way.wide) not in seen:
+            seen.add((way.route, way.wide))
+            for settings in ROUTES[way.route].offers(lowered.core):
+                yield way.route, build(problem, way.having(settings))
+
+
+def check_launch(launch, problem, scratch_bytes):
+    device, grid, declared = problem.device, launch.grid, launch.kernel.arguments
+    assert 0 < grid.blocks < 2**31 and grid.blocks % grid.cluster == 0
+    assert 0 < grid.threads <= 1024 and grid.threads % 32 == 0
+    assert dict(launch.kernel.settings).get("SHARED_BYTES", 0) <= grid.shared_bytes <= device.shared_bytes
+    assert grid.cluster <= (8 if device.capability >= (9, 0) else 1)
+    declared.pack_constants(launch.constants)  # raises unless each is named once, and fits its type
+    assert launch.pointers.keys() <= set(declared.pointers) and launch.maps.keys() <= set(declared.maps)
+    sizes = {role: view.extent[1] for role, view in problem.views.items() if role != "b"}
+    sizes |= {"b": problem.weight.format.nbytes, "scratch": scratch_bytes}
+    for view in [*filter(None, launch.pointers.values()), *(each.matrix for each in launch.maps.values())]:
+        assert view.extent[0] >= 0 and view.extent[1] <= sizes[view.slot], view
+    for each in launch.maps.values():
+        assert each.matrix.alignment == 16 and each.matrix.steps[-2] % 16 == 0 and 0 < each.box_rows <= 256
+
+
+def rows_covered(launch, problem):
+    """Checks that a core's grid spans the weight."""
+    settings, given, blocks = dict(launch.kernel.settings), launch.constants, launch.grid.blocks
+    assert given["n"] == problem.n and launch.grid.cluster == settings["SPLIT"]
+    assert launch.pointers["pointers.bias"].slot == "bias"
+    if launch.kernel.name == "decode":
+        block_columns = 16 * settings["SLABS"] * settings["WARPS_N"]
+        assert blocks // settings["SPLIT"] == -(-problem.n // block_columns)
+        assert launch.grid.threads == 32 * settings["WARPS_N"] * settings["TEAMS"]
+        assert given["m"] <= settings["MAX_ROWS"] and problem.k <= given["k"] < problem.k + 8
+        assert given["x_row_bytes"] % 16 == 0 and settings["PORTABLE"] >= (problem.device.capability < (9, 0))
+    else:
+        assert given["column_tiles"] * given["fewest_strips"] + given["wide_tiles"] == -(-problem.n // 64)
+        assert given["fewest_strips"] + bool(given["wide_tiles"]) <= settings["WARPGROUPS"]
+        assert given["row_tiles"] == -(-problem.m // settings["TILE_M"]) and given["chunks"] == -(-problem.k // 128)
+        tiles = given["row_tiles"] * given["column_tiles"]
+        assert blocks == (tiles * settings["SPLIT"] if settings["SPLIT"] > 1 else min(tiles, 132))
+    return given["m"]
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+@pytest.mark.parametrize("device", GPUS, ids=lambda device: device.model)
+def test_every_offer_fits_the_gpu_and_covers_the_product(device, policy):
+    precisions = [None, "fp8"] if device.capability >= (8, 9) and policy.code != "int8" else [None]
+    for (n, k), m, precision in itertools.product(SHAPES, ROW_COUNTS, precisions):
+        problem, routes = problem_on(device, policy, m, n, k, precision, reordered=n == 4096), set()
+        for route, program in own_programs(problem):
+            routes.add(route)
+            for launch in program.launches:
+                check_launch(launch, problem, program.scratch_bytes)
+            cores = [launch for launch in program.launches if launch.kernel.name == route]
+            assert sum(rows_covered(launch, problem) for launch in cores) == m
+            if n % 8 == 0 and n != 4096 and precision is None:
+                assert (len(program.launches), program.scratch_bytes) == (len(cores), 0)
+        assert ("decode" in routes, "prefill" in routes) == (m <= 128, m > 16 and device.model == "H100")
