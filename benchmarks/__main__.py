@@ -18,7 +18,7 @@ from . import picture
 
 FOLDERS = {
     "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows", "decoder"),
-    "resources": ("host", "memory", "loading"),
+    "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
 }
 SUITES = {suite: f"benchmarks.{folder}.{suite}" for folder, suites in FOLDERS.items() for suite in suites}

@@ -72,14 +72,14 @@ def device_timer(call, weights, rows):
     return timer
 
 
-def host_times(contestants):
+def host_times(contestants, calls=300):
     """Microseconds of wall clock a call, without waiting for the GPU. Each contestant takes the call's number."""
     times = {name: [] for name in contestants}
     for _ in range(10):
         for name, call in contestants.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for index in range(300):
+            for index in range(calls):
                 call(index)
-            times[name].append((time.perf_counter() - start) / 300 * 1e6)
+            times[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: statistics.median(values[1:]) for name, values in times.items()}

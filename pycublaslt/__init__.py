@@ -20,6 +20,7 @@ from .errors import (
 )
 from .functions.casts import cast, quantize_blocks, quantize_rows
 from .functions.loss_scaler import LossScaler
+from .layers.base import warm_up
 from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.state import Grads, Saved
@@ -85,4 +86,5 @@ __all__ = [
     "release_scratch",
     "save_checkpoint",
     "scratch_usage",
+    "warm_up",
 ]

@@ -12,7 +12,7 @@ import pycublaslt as lt
 import pycublaslt.torch as ltt
 
 from .. import humming_peer
-from ..measure import check, device_time, host_times, normal
+from ..measure import check, device_times, host_times, normal
 from ..report import Report
 
 BLOCKS, HIDDEN, INNER, VOCABULARY, CONTEXT = 32, 4096, 14336, 128256, 1024
@@ -112,10 +112,10 @@ def run():
     )
     for title, blocks in contestants.items():
         check(decoder.logits(blocks[:2]), stored if title == "W4A16" else dense, 0.6 if "Humming" in title else 0.03)
-    times = {
-        title: device_time(lambda blocks: decoder.logits(blocks).argmax(), [blocks], CONTEXT)
-        for title, blocks in contestants.items()
-    }
+    times = device_times(
+        {title: (lambda blocks: decoder.logits(blocks).argmax(), [blocks]) for title, blocks in contestants.items()},
+        CONTEXT,
+    )
     times["Humming"] = min(times["Humming"], times.pop("Humming PDL"))
     report.rows += [{"": title, "microseconds": time, "tokens a second": 1e6 / time} for title, time in times.items()]
     report.target("W4A16 over torch BF16", times["torch BF16"] / times["W4A16"], at_least=2)

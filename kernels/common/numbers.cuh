@@ -57,10 +57,9 @@ DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7ffff
 DEVICE u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);
-#else {
+#else
   UNROLL
   for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
-}
-return value;
+  return value;
 #endif
 }

@@ -14,7 +14,7 @@ struct Arguments {
   double alpha, beta;
   u32 m, n, k, x_row_bytes;
   EpilogueOptions options;
-  u32 padding;
+  u32 activation, padding;
 };
 
 // The four results of one quad. Their inputs are loaded before the main loop, which hides the latency.
@@ -53,7 +53,7 @@ struct Results {
     each([&](float& value, u32 c, u32) {
       value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
     });
-    with_activation(args.options.activation,
+    with_activation(args.activation,
                     [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
     each([&](float value, u32 c, u32 r) {
       const u32 row = corner.x + r, column = corner.y + 8 * c;

@@ -1,4 +1,4 @@
-// What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual. All options are run-time.
+// What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual.
 // Setting: RESULT_T, the 16-bit type of the residual, and of out unless that is float32.
 #pragma once
 #include "common/activations.cuh"
@@ -14,7 +14,7 @@ struct EpiloguePointers {
 
 struct EpilogueOptions {
   u32 out_pitch, residual_pitch;  // in elements
-  u32 bias_type, activation, out_is_float32;
+  u32 bias_type, out_is_float32;
 };
 
 // One output column's inputs. They are kept as loaded, since converting them would wait for the load.

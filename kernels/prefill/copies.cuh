@@ -56,16 +56,16 @@ DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread)
 
 // It lands where the results will replace it.
 DEVICE void fetch_residual(const Arguments& args, const Maps& maps, const Work& work) {
-  const u32 boxes = args.staged && args.pointers.residual ? work.strips : 0;
+  const u32 boxes = STAGED && args.pointers.residual ? work.strips : 0;
   barrier_expect(inputs_ready(), boxes * OUT_BYTES);
-  for (u32 i = 0; i < boxes; ++i)
+  for (u32 i = 0; i != boxes; ++i)
     load_box(shared_address(i * OUT_BYTES), maps.residual, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
 }
 
 // The consumers touch global memory only after `inputs_ready`, and so after this wait.
 DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, u32 warp) {
   const bool copies = warp == 0 && elect();
-  if (copies && args.staged) prefetch_map(maps.out);
+  if (copies && STAGED) prefetch_map(maps.out);
   wait_for_previous_kernel();
   for (u32 parity = 0; work.remains(args); work.advance(args), parity ^= 1) {
     const u32 thread = warp * 32 + threadIdx.x % 32, row = work.owned_row() + 8 * thread;
@@ -76,7 +76,7 @@ DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, 
     if (copies) fetch_residual(args, maps, work);
     if (warp) barrier_arrive_warp(inputs_ready());
     barrier_wait(results_ready(), parity);
-    if (copies && args.staged) {
+    if (copies && STAGED) {
       for (u32 i = 0; i < work.strips; ++i)
         store_box(maps.out, work.owned_row(), (work.strip + i) * STRIP, shared_address(i * OUT_BYTES));
       wait_until_boxes_are_read();

@@ -51,10 +51,11 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
     const float2 column = shared_at<float2>(COLUMNS_AT + (warpgroup * STRIP + column_of(i)) * 8);
     sums[i] = sums[i] * column.x + column.y;
   }
-  with_activation(args.options.activation, [&](int known) {
-    UNROLL
-    for (u32 i = 0; i < OWNED_SUMS; ++i) sums[i] = activate(known, sums[i]);
-  });
+  UNROLL
+  for (u32 i = 0; i < OWNED_SUMS; ++i) {
+    sums[i] = activate(ACTIVATION, sums[i]);
+    asm("" : "+f"(sums[i]));  // or its last product may be fused with the residual's sum, in some kernels only
+  }
 }
 
 // Transposing accesses turn a warp's 16 weight rows by 8 rows of x into 8 rows of the result, swizzled as its map

@@ -4,6 +4,8 @@
 // of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Further settings:
 //   STAGE_K       columns in a slot of the ring, 64 or 128
 //   STAGES        slots
+//   STAGED        1 if out and the residual have maps, and pass through shared memory
+//   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
 //   SHARED_BYTES  as pycublaslt/routes/prefill/tilings.py works them out
 #pragma once
 #include "common/shared_memory.cuh"
@@ -20,7 +22,6 @@ struct Arguments {
   double alpha, beta;
   u32 m, n, chunks;
   EpilogueOptions options;
-  u32 staged;  // out and the residual have maps, and pass through shared memory
   u32 row_tiles, column_tiles;
   u32 fewest_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
   u32 padding;

@@ -1,12 +1,12 @@
 """Runs a program on the caller's arrays: results, overlap, device, stream and scratch."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
 from ..arguments import check_distinct_elements
+from ..dtypes import DType
 from ..errors import ArgumentError, CudaError
 from ..formats import memory_of
 from ..runtime import cuda, scratch, streams
@@ -28,6 +28,8 @@ class Call:
     `in_torch_operator` leaves it to torch to hold the results and to look out for tracers.
     """
 
+    was_seen = False  # for its user to set: a shortcut pays only for a call that comes again
+
     def __init__(
         self,
         program: Program,
@@ -47,14 +49,17 @@ class Call:
         )
         self._suspects = self.overlaps.suspects
         self.written_tensors = [role for role in written if operands[role].kind == "torch"]
+        self.takes_only_tensors = all(operand.kind == "torch" for operand in operands.values())
         has_torch = any(operand.kind == "torch" for operand in operands.values())
         self._tell_torch = torch_state.reporter(self.written_tensors) if has_torch and not in_torch_operator else None
         framework = framework_of(next(iter(operands.values())).kind, device.ordinal)
+        self._allocator = framework.allocator
         self.allocators = [(v.slot, framework.allocator(v.shape, v.dtype, device.ordinal)) for v in results]
         self._in_torch_operator, self._on_capture, self._on_stream = in_torch_operator, on_capture, framework.on_stream
         self._given_scratch = operands[SCRATCH].array.extent[1] if SCRATCH in operands else None
         self.arena_bytes = program.scratch_bytes if self._given_scratch is None else 0
         self.launch = program.load(device)
+        self._minds_capture = bool(results or on_capture)
         if device.is_host:
             return
         # A quantized weight has no stream.
@@ -91,7 +96,8 @@ class Call:
                     return self.run(held, pointers, stream, alpha, beta, eager)
             own = self.current_stream()
             target = own if stream is None else streams.handle_of(stream)
-            capturing = self.is_capturing(target)
+            in_order = target == own and self.one_framework
+            capturing = (self._minds_capture or self.arena_bytes > 0 or not in_order) and self.is_capturing(target)
             if capturing:
                 eager = None
                 self._enter_graph(held, pointers, target)
@@ -103,10 +109,7 @@ class Call:
                     self.allocate(held, pointers, target)
                 if streams.in_flight:
                     streams.release_finished()
-            if target == own and self.one_framework:
-                settle = None
-            else:
-                settle = self._order_streams(held, own, target, capturing, joined=stream is None)
+            settle = None if in_order else self._order_streams(held, own, target, capturing, joined=stream is None)
             if self.arena_bytes:
                 arena = scratch.arena_for(self.device, target, capturing)
                 with arena.lock:
@@ -136,9 +139,35 @@ class Call:
             for role, allocate in self.allocators:
                 held[role], pointers[role] = allocate()
 
+    def _copy(self) -> "Call":
+        twin = object.__new__(Call)  # `copy.copy` takes five times as long
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def resized(self, program: Program, results: Iterable[tuple[str, tuple[int, ...], DType]]) -> "Call":
+        """For arrays with other sizes but otherwise alike. `results` have their slots, shapes and types.
+
+        If the caller gives any array that is written, `check_overlaps_of` must follow.
+        """
+        twin = self._copy()
+        twin.program, twin.launch, twin.arena_bytes = program, program.load(self.device), program.scratch_bytes
+        twin.allocators = [(slot, self._allocator(shape, dtype, self.ordinal)) for slot, shape, dtype in results]
+        return twin
+
+    def check_overlaps_of(self, views: Mapping[str, View]) -> None:
+        """These take the place of their roles' views."""
+        self.overlaps = self.overlaps.with_views(views)
+        self._suspects = self.overlaps.suspects
+
+    def guarded(self) -> "Call":
+        """The same call for tensors of which a guard has shown that no tracer watches them."""
+        twin = self._copy()
+        twin._tell_torch = torch_state.marker(self.written_tensors) if self._tell_torch else None
+        return twin
+
     def settled(self) -> "Call":
         """The same call for arrays that are already checked and allocated, whose owner reports to torch."""
-        twin = copy.copy(self)
+        twin = self._copy()
         twin._suspects, twin.allocators, twin._tell_torch = [], [], None
         return twin
 

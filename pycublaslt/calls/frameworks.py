@@ -11,6 +11,7 @@ import numpy as np
 
 from ..dtypes import DType
 from ..runtime import cuda
+from ..views import dense_strides
 
 Shape = tuple[int, ...]
 
@@ -40,13 +41,24 @@ def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tu
     return allocate
 
 
+@functools.cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy.name)
+
+
 def _torch_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
     torch = sys.modules["torch"]
-    element, sizes = getattr(torch, dtype.numpy.name), shape or ((),)  # torch parses separate sizes faster
-    device = torch.device("cpu") if ordinal < 0 else torch.device("cuda", ordinal)
+    element, strides = _torch_type(dtype), dense_strides(shape, 1)
+    # What torch's own compiler calls, in half the time of `torch.empty`. It knows only torch's current GPU.
+    guards, current = torch._C._dynamo.guards, torch._C._cuda_getDevice if ordinal >= 0 else None
 
     def allocate() -> tuple[Any, int]:
-        tensor = torch.empty(*sizes, dtype=element, device=device)
+        if current is None:
+            tensor = guards._empty_strided_cpu(shape, strides, element)
+        elif current() == ordinal:
+            tensor = guards._empty_strided_cuda(shape, strides, element)
+        else:
+            tensor = torch.empty(shape, dtype=element, device=ordinal)
         return tensor, tensor.data_ptr()
 
     return allocate

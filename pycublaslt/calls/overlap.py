@@ -51,6 +51,9 @@ class Overlaps:
                 if other not in self._writes or other > role:
                     self.suspects.append((other_start - end, other_end - start, role, other))
 
+    def with_views(self, views: Mapping[str, View]) -> "Overlaps":
+        return Overlaps({**self._views, **views}, self._writes, self._in_place)
+
     def check(self, pointers: Mapping[str, int]) -> None:
         if self._sorts:
             meeting = self._meeting_in_order(pointers)

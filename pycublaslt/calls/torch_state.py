@@ -41,16 +41,39 @@ def refuse_tracing(arrays: Iterable[object] = ()) -> None:
         raise UnsupportedError(f"{tracer} would not see this call, and would record a wrong result; {USE_THE_MODULE}")
 
 
+def is_watched() -> bool:
+    """Whether a tracer, a transform or a mode would notice a call that bypasses the dispatcher."""
+    torch = sys.modules["torch"]
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """torch.compile's own guard. In one call it compares tensors with these: class, type, device, sizes, strides,
+    `requires_grad`, and the dispatch keys, which show tracing and transforms but not modes. It holds none of them."""
+    guards = sys.modules["torch"]._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def differentiation_probe(tensors: Sequence[Any]) -> Callable[[], bool]:
+    """Tells what their guard does not: whether torch might now want a derivative of a call on such tensors."""
+    torch = sys.modules["torch"]
+    forward_ad, is_grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
+    requires_grad = any(tensor.requires_grad for tensor in tensors)
+    return lambda: forward_ad._current_level >= 0 or (requires_grad and is_grad_enabled())
+
+
 def as_they_are_now(tensors: tuple[Any, ...]) -> Callable[[], bool]:
     """A quick check that the tensors keep their memory and layout, and that no tracer has started. It may say no to
     harmless changes too, such as entering inference mode."""
-    torch = sys.modules["torch"]
-    if torch._C._are_functorch_transforms_active():  # a further transform would look the same
+    if is_watched():  # a further watcher would look the same
         return lambda: False
-    # torch.compile's own guard, which compares the sizes, the strides and the thread's dispatch keys in one call.
-    guard = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    address_of, dispatch_modes = torch.Tensor.data_ptr, torch._C._len_torch_dispatch_stack
-    addresses = [*map(address_of, tensors)]
+    guard, address_of = guard_for(tensors), sys.modules["torch"].Tensor.data_ptr
+    addresses, dispatch_modes = [*map(address_of, tensors)], sys.modules["torch"]._C._len_torch_dispatch_stack
     return lambda: guard(*tensors) and [*map(address_of, tensors)] == addresses and not dispatch_modes()
 
 
@@ -77,3 +100,14 @@ def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
             increment_version((held[role],))
 
     return report
+
+
+def marker(written: Sequence[str]) -> Callable[[Mapping[str, object]], None] | None:
+    """`mark_written` alone."""
+    increment_version = sys.modules["torch"]._C._increment_version
+
+    def mark(held: Mapping[str, object]) -> None:
+        for role in written:
+            increment_version((held[role],))
+
+    return mark if written else None

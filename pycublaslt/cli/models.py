@@ -17,13 +17,14 @@ from ..checkpoints.selection import skipped
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layers.linear import Linear
-from ..planning.buckets import bucket_tops
+from ..planning.ahead import tune_all
 from ..planning.candidates import build
 from ..planning.planner import Decision, decide
 from ..planning.tuning.bench import bench_for
 from ..policies import QuantPolicy
 from ..problem.problem import Problem
 from ..problem.request import Request
+from ..problem.rows import bucket_tops
 from ..progress import progress
 from ..quant import quantizer
 from ..quant.transfers import to_framework
@@ -108,22 +109,28 @@ def _problem_of(layer: Linear, rows: int, dtype: DType) -> Problem:
     return work.products[0].problem
 
 
-def _row(layer: Linear, rows: int, decision: Decision) -> dict[str, Any]:
+def _columns(layer: Linear, rows: int) -> dict[str, Any]:
     weight = layer.weight.policy if isinstance(layer.weight, QuantizedWeight) else layer.dtype
-    sizes = {"M": rows, "N": layer.out_features, "K": layer.in_features}
-    route, source = decision.choice.route, decision.source
-    return {"layer": layer.name, **sizes, "weight": str(weight), "route": route, "source": source}
+    return {"layer": layer.name, "M": rows, "N": layer.out_features, "K": layer.in_features, "weight": str(weight)}
+
+
+def _outcome(decision: Decision) -> dict[str, Any]:
+    return {"route": decision.choice.route, "source": decision.source}
 
 
 def tune(options: argparse.Namespace) -> dict[str, Any]:
-    results, effort = [], "exhaustive" if options.exhaustive else "measure"
+    effort = "exhaustive" if options.exhaustive else "measure"
     check_writable()
-    for layer, dtype in _distinct_layers(options):
-        counts = options.rows or bucket_tops(options.max_rows, isinstance(layer.weight, QuantizedWeight))
-        for rows in progress(counts, layer.name, "row counts"):
-            decision = decide(_problem_of(layer, rows, dtype), effort)
-            microseconds = decision.entry.microseconds if decision.entry else None
-            results.append(_row(layer, rows, decision) | {"microseconds": microseconds})
+    products = [
+        (_columns(layer, rows), _problem_of(layer, rows, dtype))
+        for layer, dtype in _distinct_layers(options)
+        for rows in options.rows or bucket_tops(options.max_rows, isinstance(layer.weight, QuantizedWeight))
+    ]
+    measured, results = tune_all([(problem, effort) for _, problem in products]), []
+    for columns, problem in products:
+        decision = measured.pop(problem, None) or decide(problem, effort)
+        microseconds = decision.entry.microseconds if decision.entry else None
+        results.append(columns | _outcome(decision) | {"microseconds": microseconds})
     return {
         "plans": results,
         "cache": str(cache_dir()),
@@ -147,7 +154,7 @@ def bench(options: argparse.Namespace) -> dict[str, Any]:
             decision = decide(_problem_of(layer, rows, dtype), "auto")
             ours, theirs = _microseconds(decision), _microseconds(decide(_problem_of(dense, rows, dtype), "heuristic"))
             times = {"microseconds": ours, "dense_untuned": theirs, "speed_up": theirs / ours}
-            results.append(_row(layer, rows, decision) | times)
+            results.append(_columns(layer, rows) | _outcome(decision) | times)
     return {"times": results, "device": parse_device(options.device).model}
 
 

@@ -1,28 +1,23 @@
 """What all layers share. A layer is an operation joined to its parameters."""
 
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 from .. import dtypes
 from ..arguments import count
 from ..calls.bound import BoundCall
-from ..calls.frameworks import framework_of
 from ..calls.operands import Array, Operand, common_device, describe, read
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning.buckets import bucket_rows, bucket_tops
-from ..planning.candidates import prepare_for_similar
 from ..planning.matmul import TuneLike
 from ..planning.plan import Plan, views_of
-from ..planning.planner import parse_tune
-from ..runtime import scratch
-from ..runtime.devices import using
 from ..runtime.streams import StreamLike
 from ..views import View
+from .calls import backward_call, forward_call
 from .operations import Operation
 from .passes import Pass
 from .state import Grads, Saved
+from .warming import Foreseen, warm
 
 
 class Layer:
@@ -99,7 +94,7 @@ class Layer:
             stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `x`'s library.
         """
         held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        self._operation.forward_call(signature, out_dtype, False).run(held, pointers, stream)
+        forward_call(self._operation, signature, out_dtype, False).run(held, pointers, stream)
         return held["out"] if out is None else out
 
     def bind(
@@ -113,7 +108,7 @@ class Layer:
     ) -> BoundCall:
         """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
         reading = read(self._roles, (x, out, residual, *self._parameters))
-        return BoundCall(self._operation.forward_call(reading[2], out_dtype, False), reading, out, stream)
+        return BoundCall(forward_call(self._operation, reading[2], out_dtype, False), reading, out, stream)
 
     def forward_train(
         self,
@@ -126,7 +121,7 @@ class Layer:
     ) -> tuple[Array, Saved]:
         """The result, and what `backward` needs. Leave `x` and the weights unchanged until then."""
         held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        call = self._operation.forward_call(signature, out_dtype, True)
+        call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)
         kept = {"x": x} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
         return held["out"] if out is None else out, Saved(self, kept)
@@ -159,7 +154,7 @@ class Layer:
         given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
         arrays = {"dy": dy, **saved.arrays, **dict(zip(self._roles[3:], self._parameters)), **given}
         held, pointers, signature = read(arrays, arrays.values())
-        self._operation.backward_call(signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
+        backward_call(self._operation, signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
         return self._grads(held | given)
 
     def _check_needs(self, needs: Iterable[str] | None) -> tuple[str, ...]:
@@ -185,44 +180,8 @@ class Layer:
         train: bool = False,
         accumulate: DTypeLike = None,
     ) -> Self:
-        """Plans every bucket up to `max_rows`, or just `rows`, for an `x` of `dtype`, by default the weight's.
-
-        Afterwards no such call on the current stream compiles, waits or grows scratch. Builds add up.
-        `train` plans the backward pass too, and `accumulate` its form that adds into buffers of that type.
-        """
-        if (max_rows is None) == (rows is None):
-            raise ArgumentError("max_rows, rows: give exactly one, as in build(max_rows=4096) or build(rows=[1, 16])")
-        if not isinstance(rows, Iterable | None):
-            raise ArgumentTypeError(f"rows: got {rows!r}; pass a list of row counts")
-        operands = self._operands()
-        device, kinds = common_device(operands), {operand.kind for operand in operands.values()}
-        quantized = self._has_quantized_weight()
-        counts = (
-            bucket_tops(count("max_rows", max_rows), quantized)
-            if rows is None
-            else [count("rows", item) for item in rows]
-        )
-        mode = None if tune is None else parse_tune(tune)
-        if rows is None:  # small and odd counts may take other kernels and copies than the buckets' tops
-            counts += [size for size in (2, 3, counts[-1] - 1) if 0 < size < counts[-1]]
-        if accumulate is not None and not train:
-            raise ArgumentError("accumulate concerns the backward pass; pass train=True too")
-        operation = self._operation if mode is None else self._operation.retuned(mode)
-        for size in counts:
-            others = bucket_rows(size, quantized) if rows is None else range(0)
-            for work in self._passes(operation, size, dtype, residual, out_dtype, train, accumulate):
-                decisions = work.decisions()
-                with using(device):
-                    alike = [prepare_for_similar(each.problem, each.choice, others) for each in decisions]
-                    program = work.program([each.program for each in decisions], max(alike, default=0)).loaded(device)
-                self._state_bytes = max(self._state_bytes, program.scratch_bytes)
-        self._adopt(operation.retuned("auto") if mode in ("measure", "exhaustive") else operation)
-        if not device.is_host:
-            if quantized and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-                kinds.add("torch")  # a quantized weight does not tell whose arrays will come
-            for stream in {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}:
-                scratch.reserve(device, stream, self._state_bytes)
-        self._is_built = True
+        """Compiles and plans ahead of the calls: `warm_up` for this layer alone, with the same arguments."""
+        warm([(self, Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate))])
         return self
 
     def _plans(self, rows: int, dtype: DTypeLike, residual: bool, out_dtype: DTypeLike) -> list[Plan]:
@@ -242,7 +201,7 @@ class Layer:
         """For contiguous arrays: inference, and with `train` also both passes of training."""
         operands = self._operands()
         device, parameters = common_device(operands), views_of(operands)
-        element = self.dtype if dtype is None else dtypes.dtype(dtype)
+        element = next(iter(parameters.values())).dtype if dtype is None else dtypes.dtype(dtype)
         result = element if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
         k, n = self.in_features, self.out_features
         inputs = parameters | {"x": View.dense("x", element, (rows, k))}
@@ -261,3 +220,37 @@ class Layer:
         backward = Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))})
         operation.backward(backward, self._gradient_names())
         return [inference, forward, backward]
+
+
+def warm_up(
+    layers: Iterable[Layer],
+    max_rows: int | None = None,
+    dtype: DTypeLike = None,
+    *,
+    rows: Iterable[int] | None = None,
+    tune: TuneLike | None = None,
+    residual: bool = False,
+    out_dtype: DTypeLike = None,
+    train: bool = False,
+    accumulate: DTypeLike = None,
+) -> None:
+    """Compiles every kernel that the layers need, on all cores, and plans their calls.
+
+    Afterwards no such call on the current stream compiles, waits for the GPU or grows scratch. Warm-ups add up.
+
+    Args:
+        layers: `Linear`s and `MLP`s. Equal ones cost nothing more.
+        max_rows, rows: Every row count up to the former, or just those of the latter.
+        dtype, out_dtype: Of `x` and of the result. They default to the weight's.
+        tune: In place of the layers' own. "measure" and "exhaustive" tune now, and leave them with "auto".
+        residual: Whether the calls will pass one.
+        train: For `forward_train` and `backward` too.
+        accumulate: The type of the buffers that `backward` will add into.
+    """
+    foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate)
+    given = list(layers) if isinstance(layers, Iterable) else [None]
+    if not all(isinstance(layer, Layer) for layer in given):
+        raise ArgumentTypeError(
+            "layers: pass a list of lt.Linear and lt.MLP; for a model, use pycublaslt.torch.warm_up"
+        )
+    warm([(layer, foreseen) for layer in given])

@@ -52,7 +52,7 @@ class Linear(Layer):
             raise ArgumentTypeError("weight: got None; pass an array")
         super().__init__(name, {"weight": weight, "bias": bias})
         request = Request.parse(activation, None, precision, workspace_limit)
-        self._adopt(LinearOperation.of(request, parse_tune(tune), self._stored_k_first, False))
+        self._adopt(LinearOperation.of(request, parse_tune(tune), self._stored_k_first))
         operands = self._operands()
         common_device(operands)
         self.out_features, self.in_features = self._operation.features(views_of(operands))
@@ -63,7 +63,7 @@ class Linear(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._adopt(LinearOperation.of(self._request, self._tune, self._stored_k_first, False))
+        self._adopt(LinearOperation.of(self._request, self._tune, self._stored_k_first))
 
     @property
     def weight(self) -> Array:

@@ -1,20 +1,15 @@
 """What a layer does, apart from its parameters. Equal layers share one operation, and so their calls."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from .. import dtypes
 from ..arguments import check_type
-from ..calls.call import Call
-from ..calls.operands import Signature, common_device, describe
-from ..dtypes import DType, DTypeLike
-from ..errors import ArgumentError, ArgumentTypeError
+from ..dtypes import DType
+from ..errors import ArgumentError
 from ..formats import AnyView
-from ..planning.plan import IN_PLACE, views_of
-from ..planning.planner import Tune, warm_calls
+from ..planning.planner import Tune
 from ..problem.request import Request
-from ..quant import captures
 from ..steps.finish import Finish
 from ..views import View
 from .passes import Pass
@@ -25,7 +20,6 @@ class Operation:
     """Stateless. A subclass says what its passes consist of."""
 
     tune: Tune  # "auto" if any of its products follows the cache
-    in_torch_operator = False  # as in `Call`
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
         raise NotImplementedError
@@ -36,31 +30,6 @@ class Operation:
     def retuned(self, tune: Tune) -> "Operation":
         raise NotImplementedError
 
-    def forward_call(self, signature: Signature, out_dtype: DTypeLike, train: bool) -> Call:
-        element = None if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
-        key = self.tune, self, element, train, signature
-        if call := warm_calls.get(key):
-            return call
-        if signature[0][0] != "x":
-            raise ArgumentTypeError("x: got None; pass an array")
-        return warm_calls.keep(key, self._call(signature, ["out"], lambda work: self.forward(work, element, train)))
-
-    def backward_call(self, signature: Signature, needs: tuple[str, ...], buffers: Collection[str]) -> Call:
-        """`buffers` are the slots of the gradients for which the caller gave arrays."""
-        key = self.tune, self, needs, signature
-        if call := warm_calls.get(key):
-            return call
-        return warm_calls.keep(key, self._call(signature, buffers, lambda work: self.backward(work, needs)))
-
-    def _call(self, signature: Signature, writes: Collection[str], assemble: Callable[[Pass], None]) -> Call:
-        operands = describe(signature)
-        work = Pass(common_device(operands), views_of(operands))
-        assemble(work)
-        program = work.program([decision.program for decision in work.decisions()])
-        dense = [role for role, operand in operands.items() if role == "weight" and operand.kind == "torch"]
-        on_capture = captures.recorder_for([product.problem for product in work.products], dense)
-        return Call(program, work.device, operands, writes, work.results, IN_PLACE, self.in_torch_operator, on_capture)
-
 
 @dataclass(frozen=True, eq=False)
 class LinearOperation(Operation):
@@ -69,15 +38,14 @@ class LinearOperation(Operation):
     request: Request
     tune: Tune
     stored_k_first: bool  # the weight is [K, N]
-    in_torch_operator: bool
 
     @staticmethod
     @functools.cache
-    def of(request: Request, tune: Tune, stored_k_first: bool, in_torch_operator: bool) -> "LinearOperation":
-        return LinearOperation(request, tune, stored_k_first, in_torch_operator)
+    def of(request: Request, tune: Tune, stored_k_first: bool) -> "LinearOperation":
+        return LinearOperation(request, tune, stored_k_first)
 
     def retuned(self, tune: Tune) -> "LinearOperation":
-        return self.of(self.request, tune, self.stored_k_first, self.in_torch_operator)
+        return self.of(self.request, tune, self.stored_k_first)
 
     def features(self, parameters: Mapping[str, AnyView]) -> tuple[int, int]:
         """Checks the weight and the bias, and returns N and K."""

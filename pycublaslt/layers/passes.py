@@ -91,11 +91,13 @@ class Pass:
         self.products.append(Product(make_problem(present, self.device, request)[0], tune, present, request))
         self._parts.append(None)
 
-    def decisions(self) -> list[Decision]:
-        return [decide(product.problem, product.tune) for product in self.products]
+    def decisions(self, load: bool = True) -> list[Decision]:
+        return [decide(product.problem, product.tune, load) for product in self.products]
 
     def program(self, of_products: Iterable[Program], least_scratch: int = 0) -> Program:
         """With a program for each product."""
         products = iter(of_products)
+        if self._parts == [None] and not (self.temporaries or least_scratch):
+            return next(products)
         parts = [next(products) if part is None else part for part in self._parts]
         return Program.chain(parts).needing(least_scratch).with_temporaries(self.temporaries)

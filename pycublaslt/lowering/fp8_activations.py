@@ -1,6 +1,7 @@
 """When a quantized weight's activations go to FP8, once the precision allows it. This holds for every route."""
 
 from ..problem.problem import Problem
+from ..problem.rows import row_class
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
 _FEWEST_ROWS_BY_RULE = 97
@@ -18,7 +19,7 @@ def declines(problem: Problem) -> str | None:
 
 
 def reservation(problem: Problem) -> str | None:
-    saved = problem.m * problem.k * (problem.n - _COLUMNS_TO_REPAY)
+    saved = row_class(problem.m) * problem.k * (problem.n - _COLUMNS_TO_REPAY)
     if problem.has_fp8_activations and (problem.m < _FEWEST_ROWS_BY_RULE or saved < _PRODUCTS_TO_REPAY):
         return "at this size, quantizing x costs more than FP8 saves"
     return None

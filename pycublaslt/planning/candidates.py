@@ -11,8 +11,8 @@ from ..lowering.bridges import Bridge, Lowered, bridges, lower, slices, slices_f
 from ..problem.problem import Problem
 from ..routes import ROUTES
 from ..routes.base import Route
-from ..runtime.compiler import Specialization
-from ..runtime.launch import compile_in_parallel, kernels_of, zeroing_program
+from ..runtime.devices import Device
+from ..runtime.launch import compile_in_parallel, zeroing_program
 from ..runtime.programs import Program
 from ..steps.step import Step, program_of
 
@@ -168,36 +168,27 @@ def build(problem: Problem, candidate: Candidate) -> Program:
     return Program.chain(parts)
 
 
-def kernels_for(problem: Problem, wanted: Iterable[Candidate]) -> list[Specialization]:
+def programs_to_compile(problem: Problem, wanted: Iterable[Candidate]) -> Iterator[tuple[Program, Device]]:
     """Of the routes that compile. A candidate that does not fit is left for its own `build` to refuse."""
-    kernels = []
     for candidate in dict.fromkeys(wanted):
         if ROUTES[candidate.route].compiles:
             with contextlib.suppress(UnsupportedError):
-                kernels += kernels_of(build(problem, candidate))
-    return kernels
+                yield build(problem, candidate), problem.device
 
 
 def compile_all(problem: Problem, wanted: Iterable[Candidate]) -> None:
-    compile_in_parallel(kernels_for(problem, wanted), problem.device)
+    compile_in_parallel(programs_to_compile(problem, wanted))
 
 
-def prepare_for_similar(problem: Problem, chosen: Candidate, row_counts: range) -> int:
-    """Loads the kernels that these other row counts might need, and returns the most scratch that they would take."""
-    most, kernels = 0, []
-    # The rule takes over where the chosen one does not fit, and may change the arithmetic within a bucket.
-    favourites = {each.wide: each for each in reversed(list(candidates(problem)))} if problem.is_quantized else {}
-    for (way, lowered), leader in itertools.product(ways(problem), {chosen, *favourites.values()}):
-        if (way.route, way.wide) != (leader.route, leader.wide):
-            continue
-        route, steps = ROUTES[way.route], program_of(lowered.prepare + lowered.finish, problem.device)
-        steps.load(problem.device)
-        if len(way.bridge.fused) >= len(leader.bridge.fused):
-            most = max(most, steps.scratch_bytes, lowered.scratch_bytes + route.most_workspace(lowered.core))
-        if way.bridge == leader.bridge:
-            kernels += [way.having(settings) for settings in route.rule_over(lowered.core, row_counts)]
-    compile_all(problem, kernels)
-    for candidate in kernels:
-        with contextlib.suppress(UnsupportedError):
-            build(problem, candidate).load(problem.device)
-    return most
+def fallback_steps(problem: Problem, chosen: Candidate) -> Program:
+    """What other row counts of the bucket may need where a library multiplies: steps, and the most scratch."""
+    if ROUTES[chosen.route].compiles:
+        return Program()
+    parts, most = [], 0
+    for way, lowered in ways(problem):
+        if (way.route, way.wide) == (chosen.route, chosen.wide):
+            parts.append(program_of(lowered.prepare + lowered.finish, problem.device))
+            if len(way.bridge.fused) >= len(chosen.bridge.fused):
+                workspace = ROUTES[way.route].most_workspace(lowered.core)
+                most = max(most, parts[-1].scratch_bytes, lowered.scratch_bytes + workspace)
+    return Program(Program.chain(parts).launches, most)

@@ -7,9 +7,9 @@ from .. import binding
 from ..formats import AnyView, Format
 from ..policies import SIZE_LIMIT
 from ..problem.problem import Problem
+from ..problem.rows import row_bucket
 from ..problem.table import ROLES
 from ..views import FULL_ALIGNMENT, View
-from .buckets import row_bucket
 
 # These change what cuBLASLt computes.
 _ENVIRONMENT = (

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..calls import torch_state
 from ..calls.bound import BoundCall
 from ..calls.call import Call
 from ..calls.operands import Array, Operand, Reading, Signature, describe, read
+from ..calls.shortcuts import Shortcut, with_shortcut
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import AnyView, WeightView
 from ..problem.request import Request, coefficient, make_problem
@@ -58,6 +60,7 @@ class Plan:
         self._beta = float("c" in views) if beta is None else coefficient("beta", beta, self._problem)
         self._decision = decide(self._problem, tune)
         self._calls: Memo[Signature, Call] = Memo(256)
+        self._shortcuts: dict[tuple[type, ...], tuple[Shortcut, ...]] = {}  # by the classes of `execute`'s arrays
 
     @property
     def route(self) -> str:
@@ -121,15 +124,22 @@ class Plan:
             stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `a`'s library.
         """
         arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
-        held, pointers, signature = read_with(arrays, operands) if operands else read(KEYWORDS, arrays)
+        alpha = self._alpha if alpha is None else coefficient("alpha", alpha, self._problem)
+        beta = self._beta if beta is None else coefficient("beta", beta, self._problem)
+        if self._shortcuts and not operands:
+            tensors = [array for array in arrays if array is not None]
+            for shortcut in self._shortcuts.get(tuple(map(type, arrays)), ()):
+                if (pointers := shortcut.pointers(tensors)) and not shortcut.note():
+                    held = dict(zip(shortcut.roles, tensors))
+                    shortcut.call.run(held, pointers, stream, alpha, beta)
+                    return held["out"]
+        held, pointers, signature = reading = read_with(arrays, operands) if operands else read(KEYWORDS, arrays)
         call = self._calls.get(signature) or self._admit(signature)
-        call.run(
-            held,
-            pointers,
-            stream,
-            self._alpha if alpha is None else coefficient("alpha", alpha, self._problem),
-            self._beta if beta is None else coefficient("beta", beta, self._problem),
-        )
+        call.run(held, pointers, stream, alpha, beta)
+        if call.takes_only_tensors and not operands:
+            kinds, tensors = tuple(map(type, arrays)), [array for array in arrays if array is not None]
+            known, differentiates = self._shortcuts.get(kinds, ()), torch_state.differentiation_probe(tensors)
+            self._shortcuts[kinds] = with_shortcut(known, call, reading, tensors, differentiates)
         return held["out"] if out is None else out
 
     def bind(

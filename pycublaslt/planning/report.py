@@ -14,7 +14,7 @@ def _rule_lines(problem: Problem) -> Iterator[str]:
 
 
 def report(decision: Decision) -> str:
-    problem, choice, program, source, entry = decision
+    problem, choice, entry = decision.problem, decision.choice, decision.entry
     first, *later = lowered_slices(problem, choice)
     steps = [*map(str, first.prepare), str(choice), *map(str, first.finish)]
     if later:
@@ -24,8 +24,8 @@ def report(decision: Decision) -> str:
         "device": [f"{problem.device} ({problem.device.model})"],
         "route": [choice.route],
         "steps": steps,
-        "scratch": [f"{program.scratch_bytes:,} bytes"],
-        "source": [source],
+        "scratch": [f"{decision.program.scratch_bytes:,} bytes"],
+        "source": [decision.source],
         "time": [f"{entry.microseconds:.1f} us at {entry.rows} rows, of {entry.timed} timed" if entry else "not timed"],
         "lost": list(entry.losers) if entry else [],
         "rule": list(_rule_lines(problem)),

@@ -20,7 +20,7 @@ class Route:
 
     name: str
     accepts: str
-    compiles = False  # each of its settings is a kernel of its own
+    compiles = False  # each of its settings is a kernel of its own, and its rule picks one for a whole class of rows
 
     def declines(self, problem: Problem) -> str | None:
         """Why no bridge could bring this problem to the core, if so."""
@@ -46,13 +46,13 @@ class Route:
         """Settings that were tuned at another row count, unless the rule's are clearly better at this one."""
         return settings
 
-    def rule_over(self, core: Problem, row_counts: range) -> Iterator[Settings]:
-        """The rule's settings at other row counts of the core's bucket, where those are other kernels."""
-        yield from ()
-
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         """Raises `UnsupportedError` for settings that are malformed or cannot run it."""
         raise NotImplementedError
+
+    def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
+        """For fewer rows of the same class, from what `build` gave for a core that has no steps around it."""
+        return self.build(core.part("m", 0, rows), settings, 0)
 
     def most_workspace(self, core: Problem) -> int:
         """An upper bound over all settings."""

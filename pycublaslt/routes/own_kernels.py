@@ -7,7 +7,6 @@ from ..dtypes import DType
 from ..lowering.needs import Needs
 from ..precision import CONVERTED, Precision
 from ..problem.problem import Problem
-from ..steps.activations import ACTIVATIONS
 from ..views import View
 from .base import MalformedSettingsError, Route, Settings
 
@@ -17,9 +16,7 @@ _FUSED_STAGES = ("scale", "bias", "activation", "residual")  # the only scales a
 
 # The structs of epilogue.cuh, as members of a kernel's arguments.
 EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "residual", "out"))
-EPILOGUE_OPTIONS = {
-    f"options.{name}": "u32" for name in ("out_pitch", "residual_pitch", "bias_type", "activation", "out_is_float32")
-}
+EPILOGUE_OPTIONS = {f"options.{name}": "u32" for name in ("out_pitch", "residual_pitch", "bias_type", "out_is_float32")}
 
 
 def activation_type(problem: Problem) -> DType:
@@ -58,7 +55,6 @@ def epilogue_options(core: Problem) -> dict[str, int]:
         "options.out_pitch": pitch(core.out),
         "options.residual_pitch": pitch(core.residual),
         "options.bias_type": _WIDE_TYPES.index(core.bias.dtype) if core.bias else 0,
-        "options.activation": ACTIVATIONS.index(core.activation),
         "options.out_is_float32": core.out.dtype is DType.FP32,
     }
 

@@ -10,19 +10,20 @@ _CODES = {"u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 class Arguments:
     """A kernel's `struct Arguments`: its `pointers`, the doubles alpha and beta, then its `constants` with their types.
 
-    A name is as C++ spells it after `args.`, such as "options.activation" or "base[SOURCE]". The struct may have no
+    A name is as C++ spells it after `args.`, such as "options.bias_type" or "base[SOURCE]". The struct may have no
     gaps, so that no member can hide in one. `maps` are the members of a second parameter, `struct Maps`, for TMA.
     """
 
     def __init__(self, pointers: Sequence[str], constants: Mapping[str, str], maps: Sequence[str] = ()) -> None:
         self.pointers, self.constants, self.maps = tuple(pointers), dict(constants), tuple(maps)
+        self.names = frozenset([*pointers, *maps])
         self.pack_call = struct.Struct(f"={len(pointers)}q2d").pack  # the part that differs from call to call
         self._pack_constants = struct.Struct("=" + "".join(_CODES[kind] for kind in constants.values())).pack
         self.assertions = self._assertions()
 
     def pack_constants(self, values: Mapping[str, float]) -> bytes:
-        assert values.keys() == self.constants.keys(), values.keys() ^ self.constants.keys()
-        return self._pack_constants(*[values[name] for name in self.constants])
+        assert len(values) == len(self.constants), values.keys() ^ self.constants.keys()
+        return self._pack_constants(*map(values.__getitem__, self.constants))
 
     def _assertions(self) -> str:
         """C++ for the end of the kernel's source, in the macros of common/arguments.cuh."""

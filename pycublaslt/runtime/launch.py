@@ -5,18 +5,19 @@ import functools
 import os
 import struct
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UnsupportedError
+from ..progress import progress
 from ..views import View
 from . import compiler, cuda
 from .compiler import Specialization
 from .devices import Device, using
 from .kernel_arguments import MAP_BYTES
 from .programs import Program, Ready, Run
-from .tensor_maps import TensorMap
+from .tensor_maps import TensorMap, encoded
 
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
 _ATTRIBUTE = struct.Struct("@I4x3I52x")  # CUlaunchAttribute: its id, and the first words of its value
@@ -34,14 +35,6 @@ def load(kernel: Specialization, device: Device) -> Any:
             module = cuda.cupy().RawModule(path=str(path or _file_in_memory(kernel.name, content)))
             _loaded.setdefault((kernel, device), module.get_function(kernel.name))
     return _loaded[kernel, device]
-
-
-def compile_in_parallel(kernels: Iterable[Specialization], device: Device) -> None:
-    """Into the cache, from which they then load."""
-    arch = compiler.architecture(device.capability)
-    missing = [kernel for kernel in dict.fromkeys(kernels) if (kernel, device) not in _loaded]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kernel: compiler.cached_cubin(kernel, arch), missing))
 
 
 def _file_in_memory(name: str, content: bytes) -> Path:
@@ -100,17 +93,17 @@ def _clusters_at_once(kernel: Specialization, device: Device, threads: int, clus
 
 
 class KernelLaunch(NamedTuple):
-    """The three mappings are by the names in `kernel.arguments`. A pointer or a map that is None or absent is null."""
+    """The three mappings are by the names in `kernel.arguments`. A pointer or a map that is left out is null."""
 
     kernel: Specialization
     grid: Grid
     pointers: Mapping[str, View | None]
     constants: Mapping[str, float]
-    maps: Mapping[str, TensorMap | None] = {}
+    maps: Mapping[str, TensorMap] = {}
 
     def load(self, device: Device) -> Run:
         kernel, declared = self.kernel, self.kernel.arguments
-        assert self.pointers.keys() <= {*declared.pointers} and self.maps.keys() <= {*declared.maps}
+        assert declared.names.issuperset([*self.pointers, *self.maps])
         function, launch_kernel = _function_handle(kernel, device), _launch_function()
         blocks, threads, cluster, shared_bytes, dependent = self.grid
         if cluster > 1 and not _clusters_at_once(kernel, device, threads, cluster, shared_bytes):
@@ -118,7 +111,7 @@ class KernelLaunch(NamedTuple):
                 f"{device} has no room for a cluster of {cluster} blocks of the {kernel.name} kernel"
             )
         places = [(view.slot, view.offset) if view else ("", 0) for view in map(self.pointers.get, declared.pointers)]
-        encoders = [(m.matrix.slot, m.encoder()) if m else ("", bytes) for m in map(self.maps.get, declared.maps)]
+        maps = [*map(self.maps.get, declared.maps)]
         pack, constants, pack_config = declared.pack_call, declared.pack_constants(self.constants), _CONFIG.pack
         buffer, count = _attributes(cluster, dependent and _has_dependent_launch(device))
         attributes = ctypes.addressof(buffer)
@@ -128,9 +121,9 @@ class KernelLaunch(NamedTuple):
             addresses = [pointers[slot] + offset if slot else 0 for slot, offset in places]
             arguments = pack(*addresses, alpha, beta) + constants
             config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
-            if encoders:
-                encoded = b"".join([encode(pointers[slot]) if slot else _NO_MAP for slot, encode in encoders])
-                status = launch_kernel(config, function, two_parameters(arguments, encoded), None)
+            if maps:
+                described = b"".join([encoded(each, pointers[each.slot]) if each else _NO_MAP for each in maps])
+                status = launch_kernel(config, function, two_parameters(arguments, described), None)
             else:
                 status = launch_kernel(config, function, byref(c_char_p(arguments)), None)
             if status:
@@ -142,9 +135,28 @@ class KernelLaunch(NamedTuple):
         return Program((self,), scratch_bytes)
 
 
-def kernels_of(program: Program) -> list[Specialization]:
-    """Those that loading the program would compile."""
-    return [launch.kernel for launch in program.launches if isinstance(launch, KernelLaunch)]
+def kernel_launches(program: Program) -> list[KernelLaunch]:
+    return [launch for launch in program.launches if isinstance(launch, KernelLaunch)]
+
+
+def compile_in_parallel(programs: Iterable[tuple[Program, Device]]) -> None:
+    """Puts in the cache all the kernels that loading the programs would compile, on every core."""
+    jobs = {
+        (launch.kernel, compiler.architecture(device.capability)): None
+        for program, device in programs
+        for launch in kernel_launches(program)
+        if (launch.kernel, device) not in _loaded
+    }
+    if not jobs:
+        return
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "pycublaslt-compiler")
+    try:
+        compiling = [pool.submit(compiler.cached_cubin, *job) for job in jobs]
+        with progress(as_completed(compiling), "compiling", "kernels", len(jobs)) as finished:
+            for each in finished:
+                each.result()
+    finally:  # after Ctrl-C, those that have begun finish by themselves
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def zeroing_program(device: Device, view: View) -> Program:

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import uuid
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -68,18 +69,19 @@ def check_writable() -> None:
         file.write(b"\0")
 
 
-class Memo(dict[Key, Value]):
+class Memo(OrderedDict[Key, Value]):
     """Forgets its oldest entry when full. Reading is a plain dictionary's, and takes no lock."""
 
     def __init__(self, capacity: int) -> None:
+        super().__init__()
         self.capacity = capacity
         self._lock = threading.RLock()
 
     def keep(self, key: Key, value: Value) -> Value:
         with self._lock:
-            if key not in self and len(self) >= self.capacity:
-                del self[next(iter(self))]
             self[key] = value
+            if len(self) > self.capacity:
+                self.popitem(last=False)
         return value
 
     def forget(self, unwanted: Callable[[Key], bool] = lambda key: True) -> None:

@@ -19,6 +19,16 @@ from .models.conversion import convert
 from .models.filling import fill
 from .models.pretrained import from_pretrained
 from .models.saving import save_model
+from .models.warming import warm_up
 from .parallel import ColumnParallelLinear, RowParallelLinear
 
-__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "convert", "fill", "from_pretrained", "save_model"]
+__all__ = [
+    "ColumnParallelLinear",
+    "Linear",
+    "RowParallelLinear",
+    "convert",
+    "fill",
+    "from_pretrained",
+    "save_model",
+    "warm_up",
+]

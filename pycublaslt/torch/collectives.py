@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operators import is_unobserved
+from .direct import is_unobserved
 
 # "sum" adds the ranks' tensors, and "share" marks one that they all have and use in their own ways.
 # "join" puts their features side by side, and "split" takes this rank's. Each is its partner's gradient.
@@ -60,4 +60,6 @@ def exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: 
     """For "sum", x must be a contiguous tensor that the caller no longer needs."""
     if kind == "share" and not x.requires_grad:
         return x
-    return (_exchange if is_unobserved(x, x, None) else exchange_op)(x, kind, sizes, rank, group_name)
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not is_unobserved(x):
+        return exchange_op(x, kind, sizes, rank, group_name)
+    return _exchange(x, kind, sizes, rank, group_name)

@@ -19,7 +19,7 @@ from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
-from . import operators, state, weight_bytes
+from . import direct, operators, state, weight_bytes
 from .options import Options, as_json, format_in
 from .weight import view_of
 
@@ -109,10 +109,12 @@ class Linear(nn.Linear):
     ) -> Self:
         """Plans, compiles and optionally tunes ahead of the calls, as `lt.Linear.build` does."""
         with torch.no_grad():
-            layer = operators.layer_for(self._operand(), self.bias, self.options)
-            layer.build(max_rows, dtype, rows=rows, **options)
-        self.options = Options.from_text(self.options)._replace(tune=as_json(layer._tune)).to_text()
+            layer = direct.layer_for(self._operand(), self.bias, self.options)
+            self._tune_as(layer.build(max_rows, dtype, rows=rows, **options))
         return self
+
+    def _tune_as(self, layer: Any) -> None:
+        self.options = Options.from_text(self.options)._replace(tune=as_json(layer._tune)).to_text()
 
     def reset_parameters(self) -> None:
         if self.is_quantized:

@@ -1,6 +1,5 @@
 """The custom operators under `pycublaslt::`, and the eager call around them."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,43 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..calls.operands import read
-from ..errors import ArgumentError, UnsupportedError
-from ..formats import Format
-from ..layers.linear import Linear
-from ..layers.operations import LinearOperation
-from ..planning.planner import parse_tune
-from ..problem.request import Request
-from . import weight_bytes
+from ..errors import UnsupportedError
+from . import direct, weight_bytes
+from .direct import PLAIN_CLASSES
 from .options import Options, format_in
-
-_GRADIENTS = {"input": "out", "weight": "weight_grad", "bias": "bias_grad"}  # with their slots
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
-
-
-@functools.lru_cache(4096)
-def _operation_for(options: str) -> tuple[LinearOperation, Format | None]:
-    settings = Options.from_text(options)
-    request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
-    return LinearOperation.of(request, parse_tune(settings.tune), False, True), settings.weight_format
-
-
-def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
-    """The `lt.Linear` that these arguments of an operator stand for."""
-    settings = Options.from_text(options)
-    operand = weight_bytes.as_weight(weight, settings.weight_format) if settings.weight_format else weight
-    return Linear(operand, bias, **settings.keywords)
-
-
-def _run_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
-) -> dict[str, Tensor]:
-    """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
-    operation, weight_format = _operation_for(options)
-    operand = weight_bytes.as_weight(weight, weight_format) if weight_format else weight
-    held, pointers, signature = read(("x", "weight", "bias"), (x, operand, bias))
-    operation.forward_call(signature, out_dtype, keep).run(held, pointers)
-    return held
 
 
 @torch.library.custom_op("pycublaslt::linear", mutates_args=())
@@ -53,7 +19,8 @@ def forward_op(
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keep` and an activation, the pre-activation; otherwise an empty tensor."""
     with torch.no_grad():
-        results = _run_forward(x, weight, bias, options, keep, out_dtype)
+        found = direct.find_forward(x, weight, bias, options, keep, out_dtype)
+        results = direct.forward(x, weight, bias, options, keep, out_dtype, found)
     return results["out"], results["preactivation"] if "preactivation" in results else x.new_empty(0)
 
 
@@ -81,20 +48,10 @@ def backward_op(
     needs: Sequence[bool],
 ) -> list[Tensor]:
     """Those of the gradients of x, the weight and the bias that `needs` marks."""
-    names = tuple(name for name, needed in zip(_GRADIENTS, needs) if needed)
-    operation, weight_format = _operation_for(options)
-    if weight_format and "weight" in names:
-        raise ArgumentError("needs: a quantized weight is frozen, so it has no gradient")
     with torch.no_grad():
-        if not operation.request.activation:
-            preactivation = None
-        elif preactivation is None:
-            preactivation = _run_forward(x, weight, bias, options, True, dy.dtype)["preactivation"]
-        operand = weight_bytes.as_weight(weight, weight_format) if weight_format else weight
-        roles = "dy", "x", "preactivation", "weight", "bias"
-        held, pointers, signature = read(roles, (dy, x, preactivation, operand, bias))
-        operation.backward_call(signature, names, ()).run(held, pointers, None, 1.0, 1.0)
-    return [held[_GRADIENTS[name]] for name in names]
+        saved, wanted = (x, weight, bias, preactivation), tuple(needs)
+        gradients = direct.backward(dy, saved, options, wanted, direct.find_backward(dy, saved, options, wanted))
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 @backward_op.register_fake
@@ -110,19 +67,26 @@ def _backward_fake(
     return [like.new_empty(like.shape) for like, needed in zip((x, weight, bias), needs) if needed and like is not None]
 
 
+def _savable(tensor: Tensor | None) -> Tensor | None:
+    """torch's own layer saves only what its gradients read, so it can take tensors that were made in inference mode."""
+    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
+
+
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.options, keep, _ = inputs
-    # torch's own layer saves only what its gradients read, so it can take tensors that were made in inference mode.
-    x, weight, bias = (each.clone() if each is not None and each.is_inference() else each for each in (x, weight, bias))
-    ctx.save_for_backward(x, weight, bias, output[1] if keep else None)
+    ctx.save_for_backward(_savable(x), _savable(weight), _savable(bias), output[1] if keep else None)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients_by_operator(ctx: Any, dy: Tensor | None, saved: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:3])
-    grads = iter(() if dy is None else backward_op(dy, *ctx.saved_tensors, ctx.options, needs))
-    return *(next(grads, None) if needed else None for needed in needs), None, None, None
+    grads = iter(() if dy is None else backward_op(dy, *saved, ctx.options, needs))
+    return tuple(next(grads, None) if needed else None for needed in needs)
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    return *_gradients_by_operator(ctx, dy, ctx.saved_tensors), None, None, None
 
 
 forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
@@ -140,23 +104,30 @@ def _dequantize_fake(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor
     return weight.new_empty((weight_format.n, weight_format.k), dtype=dtype)
 
 
-def is_unobserved(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether nothing in torch would notice a call that bypasses its dispatcher, which costs as much as the call."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) in _PLAIN
-        and type(weight) in _PLAIN
-        and type(bias) in _PLAIN
-        and not x.is_meta
-        and not torch._C._len_torch_dispatch_stack()
-        and not (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
-        and not (
-            torch.is_grad_enabled()
-            and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
-        )
-    )
+class EagerLinear(torch.autograd.Function):
+    """The operator and its derivative, without the dispatcher, which costs several times as much as the call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, details: tuple[Any, ...]) -> Tensor:
+        ctx.options, out_dtype, found = details
+        results = direct.forward(x, weight, bias, ctx.options, True, out_dtype, found)
+        ctx.save_for_backward(_savable(x), _savable(weight), _savable(bias), results.get("preactivation"))
+        ctx.set_materialize_grads(False)
+        return results["out"]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        # A second derivative must reach the operator, which says that it has none.
+        if dy is not None and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            found = direct.find_backward(dy, saved, ctx.options, needs)
+            if found or direct.is_unobserved(dy, *saved):
+                return *direct.backward(dy, saved, ctx.options, needs, found), None
+        return *_gradients_by_operator(ctx, dy, saved), None
+
+
+# Function.apply only adds the handling of torch.func's transforms, which never come this way.
+_apply_eagerly = super(torch.autograd.Function, EagerLinear).apply
 
 
 def autocast(tensor: Tensor | None) -> Tensor | None:
@@ -174,8 +145,15 @@ def linear(
         raise UnsupportedError("forward-mode differentiation is not supported; use backward, or torch.nn.Linear")
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    if is_unobserved(x, weight, bias):
-        return _run_forward(x, weight, bias, options, False, out_dtype)["out"]
+    if not torch.compiler.is_compiling() and type(x) in PLAIN_CLASSES and type(weight) in PLAIN_CLASSES:
+        records = torch.is_grad_enabled() and (
+            x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        found = direct.find_forward(x, weight, bias, options, records, out_dtype)
+        if found or direct.is_unobserved(x, weight, bias):
+            if records:
+                return _apply_eagerly(x, weight, bias, (options, out_dtype, found))
+            return direct.forward(x, weight, bias, options, False, out_dtype, found)["out"]
     keep = torch.is_grad_enabled() and not torch.jit.is_tracing()  # which checks its trace again without gradients
     try:
         return forward_op(x, weight, bias, options, keep, out_dtype)[0]

@@ -10,7 +10,7 @@ import pytest
 import pycublaslt as lt
 from pycublaslt import binding
 from pycublaslt.planning import cache, keys
-from pycublaslt.planning.buckets import row_bucket
+from pycublaslt.problem.rows import row_bucket
 from pycublaslt.runtime.devices import Device
 from tests.support.oracle import Expected, random
 from tests.support.processes import output_of, python, start

@@ -24,13 +24,13 @@ def told(caplog, cache_dir):
 
 
 def test_each_decision_is_told_with_its_source_and_a_warm_call_tells_nothing(backend, told):
-    x, weight = backend.put(random((5, 72), "bf16")), backend.put(random((40, 72), "bf16"))
+    x, weight = backend.put(random((8, 72), "bf16")), backend.put(random((40, 72), "bf16"))
     layer = lt.Linear(weight)
-    assert re.search(r"(?s)cache miss for .*\(5, 40, 72\).* on c\w+.*\(heuristic\)", told(lambda: layer(x)))
+    assert re.search(r"(?s)cache miss for .*\(8, 40, 72\).* on c\w+.*\(heuristic\)", told(lambda: layer(x)))
     assert told(lambda: layer(x)) == ""
     assert told(lambda: lt.Linear(weight, tune="measure")(x)).endswith("(measured)")
     assert re.search(r"(?s)cache hit for .*\(cache\)", told(lambda: layer(x)))
-    choice = layer.plan(5).choice
+    choice = layer.plan(8).choice
     assert told(lambda: lt.Linear(weight, tune=choice)(x)).endswith("(given)")
 
 

@@ -7,7 +7,7 @@ import pytest
 import pycublaslt as lt
 from pycublaslt.planning.tuning import tuner
 from pycublaslt.routes import ROUTES
-from pycublaslt.routes.cublaslt.route import known_fault
+from pycublaslt.routes.cublaslt.algorithms import known_fault
 from pycublaslt.routes.reference import Reference
 from pycublaslt.runtime.programs import Program
 from tests.support.oracle import Expected, random

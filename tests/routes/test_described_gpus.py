@@ -6,8 +6,11 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.formats import Format, Ranges
-from pycublaslt.planning.candidates import build, ways
+from pycublaslt.planning.candidates import build, by_rule, ways
+from pycublaslt.planning.planner import Decision
+from pycublaslt.planning.resizing import Resizer
 from pycublaslt.problem.request import Request, make_problem
+from pycublaslt.problem.rows import row_class
 from pycublaslt.routes import ROUTES
 from pycublaslt.runtime.devices import Device
 from pycublaslt.views import View
@@ -52,10 +55,11 @@ def check_launch(launch, problem, scratch_bytes):
     assert launch.pointers.keys() <= set(declared.pointers) and launch.maps.keys() <= set(declared.maps)
     sizes = {role: view.extent[1] for role, view in problem.views.items() if role != "b"}
     sizes |= {"b": problem.weight.format.nbytes, "scratch": scratch_bytes}
-    for view in [*filter(None, launch.pointers.values()), *(each.matrix for each in launch.maps.values())]:
+    for view in filter(None, launch.pointers.values()):
         assert view.extent[0] >= 0 and view.extent[1] <= sizes[view.slot], view
     for each in launch.maps.values():
-        assert each.matrix.alignment == 16 and each.matrix.steps[-2] % 16 == 0 and 0 < each.box_rows <= 256
+        assert each.offset + (each.rows - 1) * each.pitch + each.columns * each.itemsize <= sizes[each.slot]
+        assert each.offset % 16 == each.pitch % 16 == 0 and 0 < each.box_rows <= 256
 
 
 def rows_covered(launch, problem):
@@ -93,3 +97,34 @@ def test_every_offer_fits_the_gpu_and_covers_the_product(device, policy):
             if n % 8 == 0 and n != 4096 and precision is None:
                 assert (len(program.launches), program.scratch_bytes) == (len(cores), 0)
         assert ("decode" in routes, "prefill" in routes) == (m <= 128, m > 16 and device.model == "H100")
+
+
+def as_sent(program):
+    """All that reaches the GPU."""
+    return program.scratch_bytes, [
+        (*launch[:2], {name: (v.slot, v.offset) for name, v in launch.pointers.items() if v}, *launch[3:])
+        for launch in program.launches
+    ]
+
+
+@pytest.mark.parametrize("device", GPUS[:2], ids=lambda device: device.model)
+@pytest.mark.parametrize(
+    ("policy", "n", "k", "precision"),
+    [
+        (POLICIES[0], 6144, 4096, None),
+        (POLICIES[2], 4096, 14336, None),
+        (POLICIES[1], 101, 203, None),
+        (POLICIES[0], 4096, 4096, "fp8"),
+    ],
+)
+def test_a_program_resized_from_its_class_is_the_one_planned_for_its_rows(device, policy, n, k, precision):
+    hopper, resizers = device.model == "H100", {}
+    for m in [*range(2, 129), *(range(129, 5000, 29) if hopper else ())]:
+        exact, largest = (
+            problem_on(device, policy, rows, n, k, precision if hopper else None) for rows in (m, row_class(m))
+        )
+        if largest not in resizers:
+            choice = by_rule(largest)
+            resizers[largest] = Resizer(Decision(largest, choice, "heuristic", None, build(largest, choice)), "auto")
+        if m < largest.m:
+            assert as_sent(resizers[largest].program(m)) == as_sent(build(exact, by_rule(exact))), m

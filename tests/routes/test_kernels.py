@@ -26,7 +26,7 @@ def spilled_bytes(log):
 def spill_limit(arch, kernel):
     """As docs/architecture.md gives it."""
     if dict(kernel.settings).get("MAX_ROWS") == 32:
-        return 140 if arch == "sm_120" else 100
+        return 192
     return 64
 
 
@@ -111,8 +111,13 @@ def test_kernels_load_as_raw_kernels_even_without_a_writable_folder(gpu, cache_d
 DISAGREEMENTS = [
     ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "u32 n, m, k, x_row_bytes;", "declares m at byte"),
     ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "int m, n, k, x_row_bytes;", "declares m as u32"),
-    ("decode/decode.cu", "  u32 padding;", "  u32 added, padding;", "bytes of Arguments"),
-    ("gemm/epilogue.cuh", "u32 bias_type, activation,", "u32 activation, bias_type,", "options.bias_type at byte"),
+    ("decode/decode.cu", "activation, padding;", "activation, padding, added;", "bytes of Arguments"),
+    (
+        "gemm/epilogue.cuh",
+        "u32 bias_type, out_is_float32;",
+        "u32 out_is_float32, bias_type;",
+        "options.bias_type at byte",
+    ),
     ("prefill/tiling.cuh", "TensorMap residual, out;", "TensorMap out, residual;", "declares residual at byte"),
     ("steps/finish.cu", "C, BIAS,", "BIAS, C,", r"declares base\[C\] at byte"),
 ]

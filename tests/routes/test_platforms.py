@@ -16,7 +16,7 @@ from pycublaslt.lowering.bridges import bridges
 from pycublaslt.planning.keys import key_for
 from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.routes import ROUTES
-from pycublaslt.routes.cublaslt import known_faults, route
+from pycublaslt.routes.cublaslt import algorithms, known_faults
 from pycublaslt.routes.cublaslt.known_faults import Platform
 from pycublaslt.routes.reference import Reference
 from pycublaslt.runtime import compiler, launch, memory
@@ -47,8 +47,8 @@ SPARK = Device(0, "NVIDIA GB10", (12, 1))
 )
 def test_where_algorithm_66_is_skipped(platform, cluster, refused):
     config = {"id": 66, "cluster_shape_id": ClusterShape[f"SHAPE_{cluster}"]}
-    assert bool(route.platform_fault(config, platform)) == refused
-    assert not route.platform_fault(config | {"id": 21}, platform)
+    assert bool(algorithms.platform_fault(config, platform)) == refused
+    assert not algorithms.platform_fault(config | {"id": 21}, platform)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_where_algorithm_66_is_skipped(platform, cluster, refused):
 )
 def test_where_a_type_gets_a_warning(device, version, warned):
     types, platform = list(lt.DType), Platform(device, version)
-    assert {str(each) for each in types if route.unavoidable_fault(each, platform)} == warned
+    assert {str(each) for each in types if algorithms.unavoidable_fault(each, platform)} == warned
 
 
 def test_which_versions_spoil_a_capture():
@@ -161,7 +161,7 @@ def test_results_are_right_with_a_guard_in_force(gpu, fault, cache_dir, monkeypa
         plan = lt.plan_matmul(x := gpu.put(a), w := gpu.put(b))
         Expected(a, b).check(gpu.get(plan.execute(x, w)))
         platform = Platform.of(get_device(0))
-        assert not any(route.platform_fault(each["settings"], platform) for each in plan.candidates())
+        assert not any(algorithms.platform_fault(each["settings"], platform) for each in plan.candidates())
     lt.clear_memory_cache()
 
 

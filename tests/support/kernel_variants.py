@@ -16,6 +16,7 @@ from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
 from pycublaslt.steps import finish, gradient, quantize
+from pycublaslt.steps.activations import ACTIVATIONS
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
@@ -68,6 +69,8 @@ SETTINGS = {
         "global_scale": (False, True),
         "products": ("bf16", "fp16", "fp8_e4m3", "promoted"),
         "rows": (32, 100, 256, 4096),
+        "activation": ACTIVATIONS,
+        "staged": (False, True),
     },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
@@ -124,14 +127,16 @@ def decode_variant(arch, code, group, scale_type, zero_points, activations, rows
     return decode.specialization(weight_format, activations, activations, offers[offer % len(offers)])
 
 
-def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows):
+def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged):
     policy = QuantPolicy(code, group, zero_points and "int" in code)
     weight_format = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
     promote = products == "promoted" and policy._code.takes_fp8
     activations = dtype("fp8_e4m3" if promote else products if policy._code.takes_fp8 or "16" in products else "bf16")
     arithmetic = Arithmetic(weight_format, activations, promote)
     tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
-    return prefill.specialization(arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling)
+    return prefill.specialization(
+        arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling, activation, staged
+    )
 
 
 def arguments_of(name, settings):

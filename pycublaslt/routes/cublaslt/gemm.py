@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import binding
@@ -20,6 +21,7 @@ from ...views import FULL_ALIGNMENT, View, alignment_of
 
 _STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
 _SCALARS: dict[DType, Any] = {DType.FP64: ctypes.c_double, DType.FP32: ctypes.c_float, DType.INT32: ctypes.c_int32}
+_POINTER = struct.Struct("@P")
 _EPILOGUES = {None: 0, "relu": Epilogue.RELU, "gelu": Epilogue.GELU}
 
 
@@ -72,15 +74,38 @@ class Matrix(NamedTuple):
     alignment: int
 
 
+@functools.lru_cache(maxsize=256)  # a weight's serves every row count
+def _layout(dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int) -> MatrixLayout:
+    layout = MatrixLayout(binding.DataType(dtype.cuda_data_type), rows, columns, pitch)
+    if count > 1:
+        layout.batch_count, layout.strided_batch_offset = count, batch_pitch
+    return layout
+
+
+class Descriptor:
+    """Two equal `MatmulDesc`s, for any sizes. Launches set the pointers of theirs, so they hold `lock`."""
+
+    def __init__(self, compute_type: ComputeType, scale_type: DType, attributes: Mapping[str, Any]) -> None:
+        self.for_queries, self.for_launches = (MatmulDesc(compute_type, scale_type, **attributes) for _ in range(2))
+        self.lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=256)
+def _descriptor(
+    device: Device, compute_type: ComputeType, scale_type: DType, *attributes: tuple[str, Any]
+) -> Descriptor:
+    """One for each device, so that a thread that waits for one GPU holds up no other."""
+    return Descriptor(compute_type, scale_type, dict(attributes))
+
+
 def _column_major(view: View, k_first: bool = False) -> Matrix:
     """The transpose of a row-major view, which is the same memory read as column-major."""
     lines = lines_of(view.T if k_first else view)
     assert lines is not None
     count, rows, columns = view.shape
     plain = lines.are_rows != k_first
-    layout = MatrixLayout(view.dtype, *((columns, rows) if plain else (rows, columns)), lines.pitch)
-    if count > 1:
-        layout.batch_count, layout.strided_batch_offset = count, view.strides[0] // view.dtype.itemsize
+    sizes = (columns, rows) if plain else (rows, columns)
+    layout = _layout(view.dtype, *sizes, lines.pitch, count, view.steps[0] // view.dtype.itemsize)
     pitch_bytes = lines.pitch * view.dtype.itemsize
     alignment = alignment_of(view.alignment, view.steps[0])
     return Matrix(view, layout, Operation.N if plain else Operation.T, pitch_bytes, alignment)
@@ -110,27 +135,19 @@ class Gemm:
             "epilogue_aux_pointer": core.preactivation or core.saved,
         }
         self.pointer_attributes = {name: view for name, view in pointed.items() if view}
-        self.query_desc = self._make_desc()
-
-    def _make_desc(self) -> MatmulDesc:
-        desc = MatmulDesc(
-            self.compute_type,
-            self.core.sum_type,
-            transa=self.matrices[0].operation,
-            transb=self.matrices[1].operation,
-            epilogue=self.epilogue,
-            **_scale_modes(self.core),
-            **dict.fromkeys(self.pointer_attributes, _STAND_IN),
-        )
-        if self.core.fast_accumulation:
-            desc.fast_accum = True
+        attributes: dict[str, Any] = {"transa": self.matrices[0].operation, "transb": self.matrices[1].operation}
+        attributes |= {"epilogue": epilogue, **_scale_modes(core), **dict.fromkeys(self.pointer_attributes, _STAND_IN)}
+        if core.fast_accumulation:
+            attributes["fast_accum"] = True
         if auxiliary := self.pointer_attributes.get("epilogue_aux_pointer"):
-            desc.epilogue_aux_ld = _column_major(auxiliary).layout.ld
-        return desc
+            attributes["epilogue_aux_ld"] = _column_major(auxiliary).layout.ld
+        self._descriptor = _descriptor(core.device, self.compute_type, core.sum_type, *attributes.items())
+        self.query_desc = self._descriptor.for_queries
+        self.workspaces: dict[bytes, int] = {}  # of the algorithms that the library has accepted for it
 
     def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Run:
         """The hot path. Arguments are ctypes objects made once, which halves the cost of passing them."""
-        desc, lock, owners = self._make_desc(), threading.Lock(), (self, algo)
+        desc, lock, owners = self._descriptor.for_launches, self._descriptor.lock, (self, algo)
         matmul, set_attribute = _unchecked("Matmul"), _unchecked("MatmulDescSetAttribute")
         a, b, c, d, workspace, queue = (ctypes.c_void_p() for _ in range(6))
         (a_slot, a_at), (b_slot, b_at), (c_slot, c_at), (d_slot, d_at) = (
@@ -148,9 +165,10 @@ class Gemm:
             *(ctypes.byref(alpha_value), a, a_layout, b, b_layout, ctypes.byref(beta_value), c, c_layout, d, d_layout),
             *(fixed(algo.address), workspace, fixed(workspace_bytes), queue),
         )
-        numbers = MatmulDesc.attributes()
-        attributes = [(numbers[name].number, v.slot, v.offset) for name, v in self.pointer_attributes.items()]
-        pack = struct.Struct("@P").pack
+        attributes = [
+            (getattr(MatmulDesc, name).number, v.slot, v.offset) for name, v in self.pointer_attributes.items()
+        ]
+        pack = _POINTER.pack
 
         # The last parameter keeps alive what the arguments point to.
         def launch(

@@ -1,16 +1,15 @@
-"""The cuBLASLt route: which algorithms to offer, and which never to run."""
+"""The cuBLASLt route: what it accepts, and which algorithms it offers."""
 
-import copy
 import itertools
 import math
 import warnings
 from collections.abc import Iterator
 
 from ... import binding
-from ...binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme, Tile
+from ...binding import ClusterShape, Tile
 from ...binding.library import version_text
 from ...dtypes import DType
-from ...errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
+from ...errors import UnsupportedError
 from ...formats import CHUNK, WeightView
 from ...lowering.needs import LARGEST_SIZE, Needs
 from ...precision import LEAST_CAPABILITY, Precision
@@ -20,11 +19,22 @@ from ...runtime.programs import Program
 from ...views import ceil_div, round_up
 from ..base import Route, Settings
 from . import known_faults
-from .gemm import Gemm, GemmLaunch, gemm_for, handle_for
+from .algorithms import (
+    CLUSTER_SIZES,
+    HEURISTIC_COUNT,
+    algo_for,
+    changed,
+    forbidden_flags,
+    is_fit,
+    preference_for,
+    stand_ins,
+    traits_of,
+    unavoidable_fault,
+    workspace_bytes,
+)
+from .gemm import GemmLaunch, gemm_for, handle_for
 from .known_faults import Platform
 
-_HOPPER_ALGO = 66
-_HEURISTIC_COUNT = 8
 _FUSED_STAGES = ("scale", "c", "bias", "save", "activation", "residual", "output_scale")
 _SHARED_INPUT_BYTES, _MOST_EXPANDED = 1 << 20, 64  # the fault spares larger inputs; copies then stay within 64 MiB each
 # With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
@@ -33,47 +43,6 @@ _DEQUANTIZED_ROWS = 1 << 14  # beside so many, dequantizing again costs little
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
 _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in Tile if tile}
-_CLUSTER_SIZES = {int(shape): math.prod(map(int, shape.name[6:].split("x"))) for shape in ClusterShape if shape}
-
-
-def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | None:
-    """Why an algorithm would give wrong or needlessly rounded results. It applies whatever the library's version."""
-    split = config["splitk_num"]
-    if split > 1 and config["reduction_scheme"] != ReductionScheme.COMPUTE_TYPE:
-        return "it does not keep split-K partial sums in the compute type"
-    if config["id"] == _HOPPER_ALGO:
-        # The fault needs K // split to be a multiple of the stage size, and every stage size is a multiple of 8.
-        if split > 1 and k % split and k // split % 8 == 0:
-            return f"it can drop the last columns when {split} splits do not divide K = {k}"
-        if largest_pitch_bytes >= 1 << 31:
-            return "it overflows on lines that are 2 GiB or more apart"
-    return None
-
-
-def platform_fault(config: Settings, platform: Platform) -> str | None:
-    """As `known_fault`, for the faults of some versions on some GPUs."""
-    if config["id"] != _HOPPER_ALGO:
-        return None
-    if known_faults.TENSOR_MEMORY.concerns(platform):
-        return known_faults.TENSOR_MEMORY.effect
-    if known_faults.WIDE_CLUSTERS.concerns(platform) and _CLUSTER_SIZES.get(config["cluster_shape_id"], 4) >= 4:
-        return known_faults.WIDE_CLUSTERS.effect
-    return None
-
-
-def unavoidable_fault(factor: DType, platform: Platform) -> str | None:
-    """A warning for a fault that is tied to no algorithm, so that only another library avoids it."""
-    by_type = (
-        (known_faults.INT8, factor is DType.INT8),
-        (known_faults.FP8_ON_GEFORCE, factor.is_fp8),
-        (known_faults.HALVES_ON_SPARK, factor.bits == 16),
-    )
-    for fault in (fault for fault, applies in by_type if applies and fault.concerns(platform)):
-        return (
-            f"with cuBLASLt {version_text(platform.version)} on {platform.device.model}, {fault.effect} (NVIDIA's "
-            f"fault {fault.number}); install pycublaslt[cu13] with nvidia-cublas>={version_text(fault.fixed_in)}"
-        )
-    return None
 
 
 def _has_fine_scales(problem: Problem) -> bool:
@@ -84,77 +53,6 @@ def _shares_an_input(problem: Problem) -> bool:
     """Whether one matrix serves all the products of a batch."""
     inputs = [view for view in (problem.a, problem.b, problem.c, problem.residual) if view]
     return math.prod(problem.batch) > 1 and any(isinstance(v, WeightView) or not any(v.steps[:-2]) for v in inputs)
-
-
-def _forbidden_flags(core: Problem) -> int:
-    true_float32 = core.a.dtype is DType.FP32 and core.precision is not Precision.TF32
-    return NumericalImplFlags.ACCUMULATOR_16F | (NumericalImplFlags.TENSOR_OP_MASK if true_float32 else 0)
-
-
-def _workspace_bytes(gemm: Gemm, algo: Algo) -> int:
-    """Raises `UnsupportedError` unless the algorithm is fit for the problem."""
-    core = gemm.core
-    try:
-        size = handle_for(core.device).algo_check(gemm.query_desc, *gemm.layouts, algo).workspace_size
-    except CublasLtError as error:
-        raise UnsupportedError(f"cuBLASLt refuses the algorithm ({binding.status_name(error.status)})") from None
-    caps = algo.caps
-    fault = known_fault(algo.config, core.k, max(matrix.pitch_bytes for matrix in gemm.matrices))
-    fault = fault or platform_fault(algo.config, Platform.of(core.device))
-    if size > core.workspace_limit:
-        fault = f"it needs {size} bytes of workspace, above the limit"
-    elif any(getattr(caps, f"min_alignment_{name}_bytes") > m.alignment for name, m in zip("abcd", gemm.matrices)):
-        fault = "it needs better aligned operands"  # the library's own check never sees the pointers
-    elif caps.numerical_impl_flags & _forbidden_flags(core):
-        fault = "it computes in a narrower type than was asked for"
-    elif (core.c or core.residual) and not caps.out_of_place_result_support:
-        fault = "it needs c and out to be one array"
-    if fault:
-        raise UnsupportedError(f"the algorithm is not used: {fault}")
-    return size
-
-
-def _fit(gemm: Gemm, algo: Algo) -> bool:
-    try:
-        _workspace_bytes(gemm, algo)
-    except UnsupportedError:
-        return False
-    return True
-
-
-def _changed(algo: Algo, **config: int) -> Algo:
-    twin = copy.copy(algo)
-    if "splitk_num" in config:
-        twin.reduction_scheme = ReductionScheme.COMPUTE_TYPE if config["splitk_num"] > 1 else ReductionScheme.NONE
-    for name, value in config.items():
-        setattr(twin, name, value)
-    return twin
-
-
-def _stand_ins(gemm: Gemm, refused: list[Algo], preference: binding.Preference) -> list[Algo]:
-    """For when each of the heuristic's favourites has a fault. Most lose it without their split or their cluster."""
-    handle = handle_for(gemm.core.device)
-    sources = (
-        lambda: [_changed(old, splitk_num=1) for old in refused],
-        lambda: [_changed(old, splitk_num=1, cluster_shape_id=ClusterShape.SHAPE_1x1x1) for old in refused],
-        lambda: [each.algo for each in handle.heuristics(gemm.query_desc, *gemm.layouts, preference, 256)],
-        lambda: [handle.algo_init(*gemm.types, number) for number in handle.algo_ids(*gemm.types)],
-    )
-    for source in sources:
-        if found := [algo for algo in source() if _fit(gemm, algo)]:  # type: ignore[no-untyped-call]
-            return found[:_HEURISTIC_COUNT]
-    return []
-
-
-def _algo(gemm: Gemm, settings: Settings) -> Algo:
-    """From its nine numbers, which gives the heuristic's bytes again and, unlike bytes, can be checked."""
-    if settings.keys() != Algo.attributes().keys():
-        raise UnsupportedError(f"the settings of cuBLASLt are {', '.join(Algo.attributes())}")
-    config = dict(settings)
-    try:
-        return handle_for(gemm.core.device).algo_init(*gemm.types, config.pop("id"), **config)
-    except (ArgumentError, ArgumentTypeError, CublasLtError) as error:
-        raise UnsupportedError(f"the settings name no algorithm for these types: {error}") from None
 
 
 class CublasLt(Route):
@@ -251,27 +149,23 @@ class CublasLt(Route):
                 f"with cuBLASLt {version_text(binding.version())}, {known_faults.CAPTURE.effect}; plan first, by "
                 "making this call once before the capture, or capture on a non-blocking stream"
             )
-        preference = binding.Preference(
-            max_workspace_bytes=core.workspace_limit,
-            reduction_scheme_mask=ReductionScheme.COMPUTE_TYPE,
-            impl_mask=(1 << 64) - 1 & ~int(_forbidden_flags(core)),
-            **{f"min_alignment_{name}_bytes": matrix.alignment for name, matrix in zip("abcd", gemm.matrices)},
-        )
-        results = handle_for(core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, _HEURISTIC_COUNT)
+        alignments = [matrix.alignment for matrix in gemm.matrices]
+        preference = preference_for(core.workspace_limit, forbidden_flags(core), *alignments)
+        results = handle_for(core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, HEURISTIC_COUNT)
         refused, seen = [], []
         for algo in (result.algo for result in results):
-            if not _fit(gemm, algo):
+            if not is_fit(gemm, algo):
                 refused.append(algo)
             elif algo not in seen:
                 seen.append(algo)
-                yield algo.config
+                yield traits_of(bytes(algo)).config
         if refused and not seen:
-            yield from (algo.config for algo in _stand_ins(gemm, refused, preference))
+            yield from (algo.config for algo in stand_ins(gemm, refused, preference))
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         gemm = gemm_for(core)
         assert gemm is not None
-        algo = _algo(gemm, settings)
+        algo = algo_for(gemm, settings)
         caps = algo.caps
         splits = _SPLITS if caps.splitk_support else (settings["splitk_num"],)
         changes: list[dict[str, int]] = [{"splitk_num": split} for split in splits]
@@ -284,15 +178,15 @@ class CublasLt(Route):
             {"tile_id": tile, "splitk_num": split} for tile, split in _promising_tiles(core, caps.tile_ids, splits)
         ]
         for change in changes:
-            if (neighbour := _changed(algo, **change)) != algo and _fit(gemm, neighbour):
+            if (neighbour := changed(algo, **change)) != algo and is_fit(gemm, neighbour):
                 yield neighbour.config
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         gemm = gemm_for(core)
         if gemm is None:
             raise UnsupportedError(f"cuBLASLt cannot fuse {', '.join(core.stages)} here")
-        algo = _algo(gemm, settings)
-        size = _workspace_bytes(gemm, algo)
+        algo = algo_for(gemm, settings)
+        size = workspace_bytes(gemm, algo)
         if warning := unavoidable_fault(core.a.dtype, Platform.of(core.device)):
             warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
@@ -303,7 +197,7 @@ class CublasLt(Route):
             parts.append("tile {}x{}".format(*tile))
         if settings["splitk_num"] > 1:
             parts.append(f"split-K {settings['splitk_num']}")
-        if settings["cluster_shape_id"] in _CLUSTER_SIZES:
+        if settings["cluster_shape_id"] in CLUSTER_SIZES:
             parts.append(f"cluster {ClusterShape(settings['cluster_shape_id']).name[6:-2]}")
         return ", ".join([*parts, f"option {settings['custom_option']}"])
 

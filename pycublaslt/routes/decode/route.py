@@ -10,8 +10,9 @@ from ...lowering.needs import Needs
 from ...problem.problem import Problem
 from ...runtime.compiler import Specialization
 from ...runtime.kernel_arguments import Arguments, of_type
-from ...runtime.launch import Grid, KernelLaunch
+from ...runtime.launch import Grid, KernelLaunch, kernel_launches
 from ...runtime.programs import Program
+from ...steps.activations import ACTIVATIONS
 from ..base import Settings
 from ..own_kernels import (
     EPILOGUE_OPTIONS,
@@ -28,7 +29,7 @@ from .tilings import ROW_CLASSES, Tiling, nearby, tilings
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
 ARGUMENTS = Arguments(
     ("x", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
-    of_type("u32", "m", "n", "k", "x_row_bytes") | EPILOGUE_OPTIONS | {"padding": "u32"},
+    of_type("u32", "m", "n", "k", "x_row_bytes") | EPILOGUE_OPTIONS | of_type("u32", "activation", "padding"),
 )
 
 
@@ -74,9 +75,14 @@ class Decode(OwnKernelRoute[Tiling]):
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
         pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros")}
         pointers |= {"x": core.a, **epilogue_pointers(core)}
-        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2], "padding": 0}
+        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
+        constants |= {"activation": ACTIVATIONS.index(core.activation), "padding": 0, **epilogue_options(core)}
         kernel = specialization(weight_format, core.a.dtype, result_type(core), tiling)
-        return KernelLaunch(kernel, grid, pointers, constants | epilogue_options(core)).program(scratch_start)
+        return KernelLaunch(kernel, grid, pointers, constants).program(scratch_start)
+
+    def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
+        (launch,) = kernel_launches(program)
+        return KernelLaunch(launch.kernel, launch.grid, launch.pointers, {**launch.constants, "m": rows}).program()
 
     def explain(self, settings: Settings) -> str:
         fields = ", ".join(f"{field} {settings[field]}" for field in self.fields if field != "portable")

@@ -9,11 +9,13 @@ from ...formats import CHUNK, STRIP
 from ...lowering.needs import Needs
 from ...precision import Precision
 from ...problem.problem import Problem
+from ...problem.rows import row_class
 from ...runtime.compiler import Specialization
 from ...runtime.kernel_arguments import Arguments, of_type
-from ...runtime.launch import Grid, KernelLaunch
+from ...runtime.launch import Grid, KernelLaunch, kernel_launches
 from ...runtime.programs import Program
 from ...runtime.tensor_maps import TensorMap
+from ...steps.activations import ACTIVATIONS
 from ...views import FULL_ALIGNMENT, View, alignment_of, ceil_div
 from ..base import Settings
 from ..own_kernels import (
@@ -26,7 +28,7 @@ from ..own_kernels import (
     epilogue_pointers,
     result_type,
 )
-from .tilings import ROW_STEP, Arithmetic, Tiling, rule_rows, schedule, schedules
+from .tilings import Arithmetic, Tiling, schedule, schedules
 
 _FEWEST_ROWS = 17
 _MOST_ROWS_OF_BARE_FP8 = 512
@@ -36,12 +38,14 @@ ARGUMENTS = Arguments(
     ("x_scales", "codes", "scales", "zeros", "units", *EPILOGUE_POINTERS),
     of_type("u32", "m", "n", "chunks")
     | EPILOGUE_OPTIONS
-    | of_type("u32", "staged", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding"),
+    | of_type("u32", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding"),
     maps=("x", "x_tail", "codes", "residual", "out"),
 )
 
 
-def specialization(arithmetic: Arithmetic, result: DType, tiling: Tiling) -> Specialization:
+def specialization(
+    arithmetic: Arithmetic, result: DType, tiling: Tiling, activation: str | None, staged: bool
+) -> Specialization:
     activations = arithmetic.activations
     types: dict[str, int | str] = {
         "fp16": activations is not DType.BF16,
@@ -49,7 +53,8 @@ def specialization(arithmetic: Arithmetic, result: DType, tiling: Tiling) -> Spe
         "result_t": result.kernel_name,
     }
     settings = arithmetic.weight_format.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
-    return Specialization.of("prefill", ARGUMENTS, **settings, promote=arithmetic.promote)
+    epilogue = {"activation": ACTIVATIONS.index(activation), "staged": staged}
+    return Specialization.of("prefill", ARGUMENTS, **settings, promote=arithmetic.promote, **epilogue)
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
@@ -63,13 +68,13 @@ def _can_be_staged(view: View) -> bool:
 
 
 def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, TensorMap]:
-    maps = {"x": TensorMap(core.a, tiling.tile_m), "x_tail": TensorMap(core.a, (core.m - 1) % tiling.tile_m + 1)}
+    maps = {"x": TensorMap.of(core.a, tiling.tile_m), "x_tail": TensorMap.of(core.a, (core.m - 1) % tiling.tile_m + 1)}
     if arithmetic.bits == 8:
         codes = core.weight.format.code_rows(core.b.slot)
-        maps["codes"] = TensorMap(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
+        maps["codes"] = TensorMap.of(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
     results = {"out": core.out, "residual": core.residual} if core.residual else {"out": core.out}
     if all(map(_can_be_staged, results.values())):
-        maps |= {name: TensorMap(view, tiling.tile_m // tiling.split) for name, view in results.items()}
+        maps |= {name: TensorMap.of(view, tiling.tile_m // tiling.split) for name, view in results.items()}
     return maps
 
 
@@ -116,28 +121,25 @@ class Prefill(OwnKernelRoute[Tiling]):
     def needs(self, problem: Problem) -> Needs:
         return super().needs(problem)._replace(scale_kinds=("vector",) if activation_type(problem).is_fp8 else ())
 
-    def _ranking(self, core: Problem) -> list[Settings]:
-        return [self.settings_of(each.tiling) for each in schedules(_arithmetic(core), rule_rows(core.m), core.device)]
+    def _ranking(self, core: Problem, start: int, count: int) -> Iterator[Settings]:
+        ranking = schedules(_arithmetic(core), row_class(core.m), core.device)
+        return (self.settings_of(each.tiling) for each in ranking[start : start + count])
 
     def offers(self, core: Problem) -> Iterator[Settings]:
         if can_fuse(core):
-            yield from self._ranking(core)[:_OFFERS]
+            yield from self._ranking(core, 0, _OFFERS)
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
-        return iter(self._ranking(core)[_OFFERS : _OFFERS + _NEIGHBOURS])
+        return self._ranking(core, _OFFERS, _NEIGHBOURS)
 
     def adapt(self, core: Problem, settings: Settings) -> Settings:
-        tiling, arithmetic, rows = self.tiling_of(settings), _arithmetic(core), rule_rows(core.m)
+        tiling, arithmetic, rows = self.tiling_of(settings), _arithmetic(core), row_class(core.m)
         best = schedules(arithmetic, rows, core.device)[0]
         stale = (
             tiling.fits(arithmetic)
             and schedule(tiling, arithmetic, rows, core.device).microseconds > _STALE * best.microseconds
         )
         return self.settings_of(best.tiling) if stale else settings
-
-    def rule_over(self, core: Problem, row_counts: range) -> Iterator[Settings]:
-        counts = {rule_rows(rows) for rows in (*row_counts[::ROW_STEP], *row_counts[-1:])}
-        return map(self.settings_of, {schedules(_arithmetic(core), rows, core.device)[0].tiling for rows in counts})
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, arithmetic = self.tiling_of(settings), _arithmetic(core)
@@ -152,7 +154,6 @@ class Prefill(OwnKernelRoute[Tiling]):
             "n": core.n,
             "chunks": ceil_div(core.weight.format.k, CHUNK),
             **epilogue_options(core),
-            "staged": "out" in maps,
             "row_tiles": tiles.row_tiles,
             "column_tiles": tiles.column_tiles,
             "fewest_strips": fewest_strips,
@@ -161,8 +162,18 @@ class Prefill(OwnKernelRoute[Tiling]):
         }
         # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
         grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
-        kernel = specialization(arithmetic, result_type(core), tiling)
+        kernel = specialization(arithmetic, result_type(core), tiling, core.activation, staged="out" in maps)
         return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
+
+    def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
+        (launch,), tile_m = kernel_launches(program), settings["tile_m"]
+        if ceil_div(rows, tile_m) != launch.constants["row_tiles"]:
+            return super().with_rows(core, settings, program, rows)
+        maps = {name: each if name == "codes" else each.with_rows(rows) for name, each in launch.maps.items()}
+        maps["x_tail"] = launch.maps["x_tail"].with_rows(rows, box_rows=(rows - 1) % tile_m + 1)
+        return KernelLaunch(
+            launch.kernel, launch.grid, launch.pointers, {**launch.constants, "m": rows}, maps
+        ).program()
 
     def explain(self, settings: Settings) -> str:
         return "prefill kernel, tile {tile_m} rows x {warpgroups} strips, split {split}".format_map(settings)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from ...dtypes import DType
 from ...formats import CHUNK, STRIP, Format
 from ...runtime.devices import Device
-from ...views import ceil_div, round_up
+from ...views import ceil_div
 
-ROW_STEP = 16
 _TILE_ROWS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
 _BAND_ROWS = 1024
 _SHARED_BYTES = 227 << 10
@@ -148,11 +147,6 @@ def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) 
 def _fitting(arithmetic: Arithmetic) -> list[Tiling]:
     every = itertools.starmap(Tiling, itertools.product(_LARGEST_TILES, _TILE_ROWS, (1, 2, 4)))
     return [tiling for tiling in every if tiling.fits(arithmetic)]
-
-
-def rule_rows(rows: int) -> int:
-    """The rule tells no finer row counts apart, so that all its choices can be listed and compiled ahead."""
-    return round_up(rows, max(ROW_STEP, 1 << (rows - 1).bit_length() >> 7))
 
 
 def schedules(arithmetic: Arithmetic, rows: int, device: Device) -> list[Schedule]:

@@ -1,0 +1,52 @@
+"""The cheapest way from torch tensors to their call: one guard, in place of reading each tensor's facts."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ..views import FULL_ALIGNMENT
+from . import torch_state
+from .call import Call
+from .operands import Reading
+
+_MOST_ALTERNATIVES = 4
+
+
+class Shortcut:
+    """A call, for aligned tensors that are like those that it was made with. `roles` are theirs, in order."""
+
+    __slots__ = ("_address_of", "_dispatch_modes", "_function_modes", "call", "guard", "note", "roles")
+
+    def __init__(self, call: Call, roles: Sequence[str], tensors: Sequence[Any], note: Any) -> None:
+        self.call, self.roles, self.guard = call.guarded(), roles, torch_state.guard_for(tensors)
+        self.note = note  # of whatever else its owner must compare
+        torch = sys.modules["torch"]
+        self._address_of = torch.Tensor.data_ptr
+        self._dispatch_modes, self._function_modes = (
+            torch._C._len_torch_dispatch_stack,
+            torch._C._len_torch_function_stack,
+        )
+
+    def pointers(self, tensors: Sequence[Any]) -> dict[str, int] | None:
+        """None unless it serves these tensors."""
+        if self._dispatch_modes() or (self._function_modes() and torch_state.is_watched()):
+            return None
+        if self.guard(*tensors):
+            addresses = [*map(self._address_of, tensors)]
+            if math.gcd(FULL_ALIGNMENT, *addresses) == FULL_ALIGNMENT and all(addresses):
+                return dict(zip(self.roles, addresses))
+        return None
+
+
+def with_shortcut(
+    known: tuple[Shortcut, ...], call: Call, reading: Reading, tensors: Sequence[Any], note: Any = None
+) -> tuple[Shortcut, ...]:
+    """With one more if the tensors, which gave that reading, allow it. The oldest makes way."""
+    _, pointers, signature = reading
+    if torch_state.is_watched() or any(tensor.is_neg() for tensor in tensors):
+        return known
+    roles = [role for role, *_ in signature]
+    if not all(pointers[role] and pointers[role] % FULL_ALIGNMENT == 0 for role in roles):
+        return known
+    return Shortcut(call, roles, tensors, note), *known[: _MOST_ALTERNATIVES - 1]

@@ -1,0 +1,141 @@
+"""Runs a module's passes on real tensors, straight from Python. The operators do so too, behind the dispatcher."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..calls import torch_state
+from ..calls.call import Call
+from ..calls.operands import Reading, read
+from ..calls.shortcuts import with_shortcut
+from ..errors import ArgumentError
+from ..formats import Format
+from ..layers.calls import backward_call, forward_call
+from ..layers.linear import Linear
+from ..layers.operations import LinearOperation
+from ..planning.planner import parse_tune, recent_calls
+from ..problem.request import Request
+from . import weight_bytes
+from .options import Options
+
+PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+
+Found: TypeAlias = tuple[Call, dict[str, Any], dict[str, int]]  # a call, with its arrays and their addresses
+SavedTensors: TypeAlias = Sequence[Any]  # x, the weight, the bias or None, the pre-activation or None
+
+
+@functools.lru_cache(4096)
+def _operation_for(options: str) -> tuple[LinearOperation, Format | None]:
+    settings = Options.from_text(options)
+    request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
+    return LinearOperation.of(request, parse_tune(settings.tune), False), settings.weight_format
+
+
+def _operand(weight: Tensor, weight_format: Format | None) -> Any:
+    return weight_bytes.as_weight(weight, weight_format) if weight_format else weight
+
+
+def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
+    """The `lt.Linear` that these arguments of an operator stand for."""
+    settings = Options.from_text(options)
+    return Linear(_operand(weight, settings.weight_format), bias, **settings.keywords)
+
+
+def is_unobserved(*tensors: Tensor | None) -> bool:
+    """Whether nothing in torch, but for autograd and its compiler, would notice a call that bypasses the dispatcher."""
+    return not torch_state.is_watched() and all(
+        type(tensor) in PLAIN_CLASSES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor._is_zerotensor())
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def _find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
+    """By a shortcut, which only ever serves unobserved tensors."""
+    for shortcut in recent_calls.get(key, ()):
+        if pointers := shortcut.pointers(tensors):
+            held: dict[str, Any] = dict(zip(shortcut.roles, tensors))
+            if shortcut.note:  # a quantized weight's bytes also say what its scales allow
+                in_options, planned = shortcut.note
+                held["weight"] = weight_bytes.as_weight(held["weight"], in_options)
+                if held["weight"]._format is not planned:
+                    continue
+            return shortcut.call, held, pointers
+    return None
+
+
+def _remember(key: tuple[Any, ...], call: Call, reading: Reading, tensors: Sequence[Tensor], options: str) -> None:
+    if call.was_seen and is_unobserved(*tensors):
+        weight_format = _operation_for(options)[1]
+        note = (weight_format, reading[0]["weight"]._format) if weight_format else None
+        recent_calls.keep(key, with_shortcut(recent_calls.get(key, ()), call, reading, tensors, note))
+    call.was_seen = True
+
+
+def find_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
+) -> Found | None:
+    key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
+    return _find(key, (x, weight) if bias is None else (x, weight, bias))
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: str,
+    keep: bool,
+    out_dtype: torch.dtype | None,
+    found: Found | None = None,
+) -> dict[str, Tensor]:
+    """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
+    if found is None:
+        operation, weight_format = _operation_for(options)
+        held, pointers, signature = reading = read(("x", "weight", "bias"), (x, _operand(weight, weight_format), bias))
+        call = forward_call(operation, signature, out_dtype, keep and bool(operation.request.activation), True)
+        key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
+        _remember(key, call, reading, (x, weight) if bias is None else (x, weight, bias), options)
+    else:
+        call, held, pointers = found
+    call.run(held, pointers)
+    return held
+
+
+def _backward_key(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> tuple[Any, ...]:
+    return options, dy.numel(), saved[1].numel(), saved[2] is None, saved[3] is None, needs
+
+
+def find_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found | None:
+    return _find(_backward_key(dy, saved, options, needs), [each for each in (dy, *saved) if each is not None])
+
+
+def backward(
+    dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...], found: Found | None = None
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, the weight and the bias, or None where `needs` says so."""
+    call, held, pointers = found or _prepare_backward(dy, saved, options, needs)
+    call.run(held, pointers, None, 1.0, 1.0)
+    return held.get("out"), held.get("weight_grad"), held.get("bias_grad")
+
+
+def _prepare_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found:
+    (x, weight, bias, preactivation), (operation, weight_format) = saved, _operation_for(options)
+    names = tuple(name for name, needed in zip(("input", "weight", "bias"), needs) if needed)
+    if (weight_format and "weight" in names) or (bias is None and "bias" in names):
+        raise ArgumentError("needs: a quantized weight is frozen, and an absent bias has no gradient either")
+    if not operation.request.activation:
+        preactivation = None
+    elif preactivation is None:
+        preactivation = forward(x, weight, bias, options, True, dy.dtype)["preactivation"]
+    roles = "dy", "x", "weight", "bias", "preactivation"
+    held, pointers, signature = reading = read(roles, (dy, x, _operand(weight, weight_format), bias, preactivation))
+    call = backward_call(operation, signature, names, (), True)
+    if preactivation is saved[3]:
+        tensors = [each for each in (dy, *saved) if each is not None]
+        _remember(_backward_key(dy, saved, options, needs), call, reading, tensors, options)
+    return call, held, pointers

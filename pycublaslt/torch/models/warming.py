@@ -1,0 +1,71 @@
+"""Prepares all of a model's layers for their calls, together."""
+
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import nn
+
+from ... import dtypes
+from ...dtypes import DType, DTypeLike
+from ...errors import ArgumentError
+from ...layers.base import Layer
+from ...layers.warming import Foreseen, warm
+from ...planning.matmul import TuneLike
+from .. import direct, operators
+from ..kinds import check_model
+from ..linear import Linear
+from ..parallel import RowParallelLinear
+
+
+def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, DType]:
+    """Of its input and of its result."""
+    own = module.weight.dtype
+    element = own if dtype is None else getattr(torch, dtypes.dtype(dtype).numpy.name)
+    device_type = module._operand().device.type
+    if torch.is_autocast_enabled(device_type) and element is not torch.float64:
+        element = result = torch.get_autocast_dtype(device_type)
+    else:
+        result = torch.promote_types(element, own) if module._answers_in_weight_dtype else element
+    return dtypes.dtype(element), dtypes.dtype(torch.promote_types(element, torch.float32) if sums_widely else result)
+
+
+def warm_up(
+    model: nn.Module,
+    max_rows: int | None = None,
+    dtype: DTypeLike = None,
+    *,
+    rows: Iterable[int] | None = None,
+    tune: TuneLike | None = None,
+    train: bool = False,
+) -> nn.Module:
+    """Compiles every kernel that a converted model's layers need, on all cores, and plans their calls.
+
+    Afterwards no such call on the current stream compiles, waits for the GPU or grows scratch. Returns the model.
+    If it will run under autocast, call this under it too.
+
+    Args:
+        max_rows, rows: Every row count up to the former, or just those of the latter. A layer's rows are the tokens
+            of the whole batch.
+        dtype: Of the layers' inputs, by default each one's weight's.
+        tune: In place of the layers' own. "measure" and "exhaustive" tune now, and leave them with "auto".
+        train: For the backward pass too.
+    """
+    check_model(model)
+    foreseen = Foreseen.checked(max_rows, dtype, rows, tune, False, None, train, None)
+    modules = [module for module in model.modules() if isinstance(module, Linear)]
+    if not modules:
+        raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
+    summing_widely = {each.local for each in model.modules() if isinstance(each, RowParallelLinear) and each.wide_sums}
+    kinds: dict[Hashable, Layer] = {}  # one layer stands for its equals, since under autocast each has a copy
+    wanted = {}
+    with torch.no_grad():
+        for module in modules:
+            weight, bias = operators.autocast(module._operand()), operators.autocast(module.bias)
+            layer = direct.layer_for(weight, bias, module.options)
+            kind = layer._operation, *layer._operands().values()
+            element, result = _types(module, dtype, module in summing_widely)
+            wanted[module] = kinds.setdefault(kind, layer), foreseen._replace(dtype=element, out_dtype=result)
+        warm(wanted.values())
+    for module, (warmed, _) in wanted.items():
+        module._tune_as(warmed)
+    return model
