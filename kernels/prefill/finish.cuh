@@ -51,10 +51,10 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
     const float2 column = shared_at<float2>(COLUMNS_AT + (warpgroup * STRIP + column_of(i)) * 8);
     sums[i] = sums[i] * column.x + column.y;
   }
-  UNROLL
-  for (u32 i = 0; i < OWNED_SUMS; ++i) {
-    sums[i] = activate(ACTIVATION, sums[i]);
-    asm("" : "+f"(sums[i]));  // or its last product may be fused with the residual's sum, in some kernels only
+  // The branch is always taken. Without it, ptxas mixes this with the code around it, and spills.
+  if (ACTIVATION != IDENTITY && args.m) {
+    UNROLL
+    for (u32 i = 0; i < OWNED_SUMS; ++i) sums[i] = activate(ACTIVATION, sums[i]);
   }
 }
 
