@@ -5,7 +5,7 @@ import functools
 import os
 import struct
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,9 +39,10 @@ def load(kernel: Specialization, device: Device) -> Any:
 
 def _file_in_memory(name: str, content: bytes) -> Path:
     """It stays open, because CuPy remembers a module by its path, which a closed descriptor would pass on."""
-    path = Path(f"/proc/self/fd/{os.memfd_create(name)}")
-    path.write_bytes(content)
-    return path
+    descriptor = os.memfd_create(name)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return Path(f"/proc/self/fd/{descriptor}")
 
 
 @functools.cache
@@ -151,10 +152,12 @@ def compile_in_parallel(programs: Iterable[tuple[Program, Device]]) -> None:
         return
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "pycublaslt-compiler")
     try:
-        compiling = [pool.submit(compiler.cached_cubin, *job) for job in jobs]
-        with progress(as_completed(compiling), "compiling", "kernels", len(jobs)) as finished:
-            for each in finished:
-                each.result()
+        compiling = {pool.submit(compiler.cached_cubin, *job) for job in jobs}
+        with progress(None, "compiling", "kernels", len(jobs)) as bar:
+            while compiling:
+                # Some libraries make waits resume after a signal, so an endless one would not notice Ctrl-C.
+                finished, compiling = wait(compiling, 0.1, FIRST_EXCEPTION)
+                bar.update(len([each.result() for each in finished]))
     finally:  # after Ctrl-C, those that have begun finish by themselves
         pool.shutdown(wait=False, cancel_futures=True)
 

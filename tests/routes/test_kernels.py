@@ -19,6 +19,12 @@ ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
 
 
+def compiled_with_log(arch, kernel):
+    """With a driver, newer NVRTCs have a cache of their own, whose hits come without a log."""
+    uncached = ["-no-cache"] if compiler.toolchain()[:2] >= (12, 9) else []
+    return compiler.compile_cubin(kernel, arch, "--ptxas-options=-v", *uncached)
+
+
 def spilled_bytes(log):
     return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
 
@@ -36,7 +42,7 @@ def test_every_kernel_compiles_for_every_architecture(name):
     assert name in SETTINGS
     jobs = variants(name, ARCHITECTURES)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(lambda job: compiler.compile_cubin(job[1], job[0], "--ptxas-options=-v"), jobs)
+        results = pool.map(lambda job: compiled_with_log(*job), jobs)
         for job, (cubin, log) in zip(jobs, results):
             assert cubin.startswith(b"\x7fELF")
             assert "warning" not in log, (job, log)
@@ -55,7 +61,7 @@ def test_every_kernel_compiles_for_every_architecture(name):
 def test_the_tilings_that_spill_most_stay_within_the_manuals_limit(arch, shapes):
     for n, group, zero_points in itertools.product(shapes, (32, 128), (False, True)):
         kernel = decode_variant(arch, "int4", group, lt.DType.BF16, zero_points, lt.DType.BF16, 32, n, 0)
-        assert spilled_bytes(compiler.compile_cubin(kernel, arch, "--ptxas-options=-v")[1]) <= spill_limit(arch, kernel)
+        assert spilled_bytes(compiled_with_log(arch, kernel)[1]) <= spill_limit(arch, kernel)
 
 
 def test_a_write_to_an_operand_in_flight_is_found():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ... import binding
@@ -91,6 +92,15 @@ def preference_for(workspace_limit: int, forbidden_flags: int, *alignments: int)
         impl_mask=(1 << 64) - 1 & ~forbidden_flags,
         **{f"min_alignment_{name}_bytes": alignment for name, alignment in zip("abcd", alignments)},
     )
+
+
+def suggestions(gemm: Gemm, preference: binding.Preference) -> Iterator[Algo]:
+    """The heuristic's, best first. The default rule mostly takes that one, so the others are asked for only later."""
+    for first, count in ((0, 1), (1, HEURISTIC_COUNT)):
+        for result in handle_for(gemm.core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, count)[
+            first:
+        ]:
+            yield result.algo
 
 
 def workspace_bytes(gemm: Gemm, algo: Algo) -> int:

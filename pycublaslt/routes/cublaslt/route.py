@@ -21,18 +21,18 @@ from ..base import Route, Settings
 from . import known_faults
 from .algorithms import (
     CLUSTER_SIZES,
-    HEURISTIC_COUNT,
     algo_for,
     changed,
     forbidden_flags,
     is_fit,
     preference_for,
     stand_ins,
+    suggestions,
     traits_of,
     unavoidable_fault,
     workspace_bytes,
 )
-from .gemm import GemmLaunch, gemm_for, handle_for
+from .gemm import GemmLaunch, gemm_for
 from .known_faults import Platform
 
 _FUSED_STAGES = ("scale", "c", "bias", "save", "activation", "residual", "output_scale")
@@ -151,9 +151,8 @@ class CublasLt(Route):
             )
         alignments = [matrix.alignment for matrix in gemm.matrices]
         preference = preference_for(core.workspace_limit, forbidden_flags(core), *alignments)
-        results = handle_for(core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, HEURISTIC_COUNT)
         refused, seen = [], []
-        for algo in (result.algo for result in results):
+        for algo in suggestions(gemm, preference):
             if not is_fit(gemm, algo):
                 refused.append(algo)
             elif algo not in seen:
