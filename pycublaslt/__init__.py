@@ -21,8 +21,10 @@ from .errors import (
 from .functions.casts import cast, quantize_blocks, quantize_rows
 from .functions.loss_scaler import LossScaler
 from .layers.base import warm_up
+from .layers.gated import Gated
 from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
+from .layers.norm import RMSNorm
 from .layers.state import Grads, Saved
 from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
@@ -51,6 +53,7 @@ __all__ = [
     "CudaError",
     "DType",
     "Error",
+    "Gated",
     "Grads",
     "Linear",
     "LossScaler",
@@ -65,6 +68,7 @@ __all__ = [
     "Precision",
     "QuantPolicy",
     "QuantizedWeight",
+    "RMSNorm",
     "Saved",
     "Spec",
     "UnavailableError",

@@ -17,7 +17,7 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 
 DEVICE void wait_for_oldest_chunk(u32 team) {
   asm volatile("cp.async.wait_group %0;" : : "n"(DEPTH - 1) : "memory");
-  if (WARPS_N == 1) __syncwarp();
+  if (WARPS_N == 1 || NORMED) __syncwarp();
   else asm volatile("bar.sync %0, %1;" : : "r"(team + 1), "n"(WARPS_N * 32) : "memory");
 }
 

@@ -1,25 +1,27 @@
-// out[M, N] = epilogue(x[M, K] @ weight[N, K].T) for a quantized weight and up to MAX_ROWS rows, with float32 sums in
-// a fixed order. x's rows are aligned to 16 bytes, and K is a multiple of 8. The headers list the settings.
+// out = epilogue(norm(x[M, K]) @ weight[N, K].T) for a quantized weight and up to MAX_ROWS rows, with float32 sums in a
+// fixed order. x's rows and the gain are aligned to 16 bytes, and K is a multiple of 8. The headers list the settings.
 //
 // Grid: ceil(N / (16 * SLABS * WARPS_N)) * SPLIT blocks.
 #include "decode/copies.cuh"
 #include "decode/multiply.cuh"
+#include "decode/norm.cuh"
 #include "decode/reduce.cuh"
 #include "gemm/epilogue.cuh"
 #include "ptx/pdl.cuh"
 
 struct Arguments {
-  const u8 *x, *codes, *scales, *zeros;
+  const u8 *x, *gain, *codes, *scales, *zeros;
   EpiloguePointers pointers;
   double alpha, beta;
+  NormOptions norm;
   u32 m, n, k, x_row_bytes;
   EpilogueOptions options;
   u32 activation, padding;
 };
 
-// The four results of one quad. Their inputs are loaded before the main loop, which hides the latency.
+// The results of one quad. Their inputs are loaded before the main loop, which hides the latency.
 struct Results {
-  static constexpr u32 QUAD_ROWS = MAX_ROWS > 1 ? 2 : 1;
+  static constexpr u32 QUAD_ROWS = MAX_ROWS > 1 ? 2 : 1, RESULT_COLUMNS = GATED ? 1 : 2;
   ColumnInputs columns[2];
   u16 residuals[2][QUAD_ROWS];
 
@@ -53,12 +55,13 @@ struct Results {
     each([&](float& value, u32 c, u32) {
       value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
     });
-    with_activation(args.activation,
-                    [&](int known) { each([=](float& value, u32, u32) { value = activate(known, value); }); });
+    with_activation(args.activation, [&](int known) {
+      each([=](float& value, u32 c, u32) { value = c < RESULT_COLUMNS ? activate(known, value) : value; });
+    });
     each([&](float value, u32 c, u32 r) {
       const u32 row = corner.x + r, column = corner.y + 8 * c;
-      if (row < args.m && column < args.n)
-        store_result(args.pointers, args.options, row, column, value, residuals[c][r]);
+      if (c < RESULT_COLUMNS && row < args.m && column < args.n)
+        store_result(args.pointers, args.options, row, column, GATED ? value * values[1][r] : value, residuals[c][r]);
     });
   }
 };
@@ -69,12 +72,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
     decode(const __grid_constant__ Arguments args) {
   // The broadcast tells the compiler that all that follows from the warp's index is uniform.
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  __builtin_assume(warp < THREADS / 32);
+  __builtin_assume(warp < WARPS);
   const u32 team = warp / WARPS_N, member = warp % WARPS_N;
   const u32 rank = blockIdx.x % SPLIT;
   const u32 chunks = ceil_div(args.k, CHUNK), first_chunk = chunks * rank / SPLIT + team;
   const u32 turns = (chunks * (rank + 1) / SPLIT + TEAMS - 1 - first_chunk) / TEAMS;
-  const u32 w_ring = warp * W_RING, x_ring = X_RINGS_AT + team * SLOTS * X_SLOT;
+  const u32 w_ring = warp * W_RING, x_ring = NORMED ? NORMED_X_AT + team * X_SLOT : X_RINGS_AT + team * SLOTS * X_SLOT;
 
   // Only the weight is read ahead of the wait: the host has seen its writers finish.
   const Slabs slabs(first_slab_of(blockIdx.x) + member * SLABS, args.n);
@@ -93,6 +96,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
   }
   open_inbox(rank);
   ActivationStream activations(args.x, args.m, args.k, args.x_row_bytes, first_chunk, x_ring, member * 32 + lane);
+  const NormedRows<GAIN_T> normed{args.x, args.gain, args.m, args.k, args.x_row_bytes, args.norm};
+  if constexpr (NORMED) normed.prefetch_gain();
   // Or ptxas reads slow special registers for these again in the last steps, which the next kernel is waiting for.
   const u32 base = __shfl_sync(~0u, shared_address(0), 0), block = __shfl_sync(~0u, blockIdx.x, 0);
 
@@ -104,11 +109,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
   UNROLL
   for (u32 turn = 0; turn < DEPTH; ++turn) {
     if (turn < turns) {
-      activations.next(turn);
+      if (!NORMED) activations.next(turn);
       if (turn >= EARLY) weights.next();
     }
     commit_copies();
   }
+  if constexpr (NORMED) normed.lay_out(chunks * rank / SPLIT, chunks * (rank + 1) / SPLIT, warp, lane);
   Results results[OWNER_ROUNDS];
   const auto each_owned = [&](auto work) {
     UNROLL
@@ -124,11 +130,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
   for (u32 turn = 0; turn < turns; ++turn) {
     wait_for_oldest_chunk(team);
     if (turn + DEPTH < turns) {
-      activations.next(free_slot);
+      if (!NORMED) activations.next(free_slot);
       weights.next();
     }
     commit_copies();
-    multiply_chunk(sums, operands, w_ring + slot * W_SLOT, slot * X_SLOT);
+    multiply_chunk(sums, operands, w_ring + slot * W_SLOT, (NORMED ? turn * TEAMS : slot) * X_SLOT);
     free_slot = slot;
     slot = slot == DEPTH ? 0 : slot + 1;
   }

@@ -8,12 +8,14 @@
 //   EARLY         how many of those are requested before the previous kernel has finished
 //   MIN_BLOCKS    that must fit one multiprocessor, which caps the registers
 //   PORTABLE      1 does without clusters and PDL
-//   SHARED_BYTES  as pycublaslt/routes/decode/tilings.py works them out
+//   GAIN_T        the type of a norm's gain, or Absent. With a norm, the block's part of x takes the place of the
+//   rings. SHARED_BYTES  but for that part, as pycublaslt/routes/decode/tilings.py works them out
 #pragma once
 #include "common/shared_memory.cuh"
 #include "weights/packed_weight.cuh"
 
-constexpr u32 THREADS = TEAMS * WARPS_N * 32;
+constexpr bool NORMED = present<GAIN_T>;
+constexpr u32 WARPS = TEAMS * WARPS_N, THREADS = WARPS * 32;
 constexpr u32 M_TILES = ceil_div(MAX_ROWS, 8);
 constexpr u32 SPAN = GROUP ? GROUP : CHUNK;
 constexpr u32 GROUPS = GROUP ? CHUNK / SPAN : 0;  // scales for each row and chunk
@@ -28,7 +30,7 @@ constexpr u32 W_SLOT = ceil_div(ZEROS_AT + ZERO_POINTS * SLABS * GROUPS * 16, 12
 // Piece p of x's row r, of 16 bytes, is at p ^ r % X_PERIOD, which spreads a load's rows over all banks. Padded rows
 // would too, but copies into them are slower.
 constexpr u32 X_PITCH = CHUNK * 2, X_PERIOD = MAX_ROWS > 1 ? 8 : 1;
-constexpr u32 X_SLOT = MAX_ROWS > 1 ? MAX_ROWS * X_PITCH : 384;  // 256 would let in one block more, which is slower
+constexpr u32 X_SLOT = MAX_ROWS > 1 || NORMED ? MAX_ROWS * X_PITCH : 384;  // 256 lets in a block more, which is slower
 constexpr u32 SLOTS = DEPTH + 1;
 constexpr u32 W_RING = SLOTS * W_SLOT;
 
@@ -38,12 +40,15 @@ constexpr u32 WARP_QUADS = SLABS * M_TILES * 8 * QUAD_COLUMNS;
 constexpr u32 BLOCK_QUADS = WARPS_N * WARP_QUADS;
 constexpr u32 OWNED_QUADS = ceil_div(BLOCK_QUADS, SPLIT);
 
-// Shared memory: weight rings, x rings, then the cluster's inbox [SPLIT][OWNED_QUADS] and its barrier.
+// Shared memory: weight rings, x rings, then the cluster's inbox [SPLIT][OWNED_QUADS] and its barrier. A norm adds a
+// sum of squares for each warp, and a slot of x for each of the block's chunks.
 constexpr u32 X_RINGS_AT = TEAMS * WARPS_N * W_RING;
-constexpr u32 INBOX_AT = X_RINGS_AT + TEAMS * SLOTS * X_SLOT;
+constexpr u32 INBOX_AT = X_RINGS_AT + (NORMED ? 0 : TEAMS * SLOTS * X_SLOT);
 constexpr u32 BARRIER_AT = INBOX_AT + (SPLIT > 1 ? SPLIT * OWNED_QUADS * 16 : 0);
+constexpr u32 SQUARES_AT = BARRIER_AT + 8;
+constexpr u32 NORMED_X_AT = ceil_div(SQUARES_AT + 4 * WARPS, 128) * 128;
 
-static_assert(BARRIER_AT + 8 == SHARED_BYTES, "the host and the kernel must agree");
+static_assert((NORMED ? NORMED_X_AT : SQUARES_AT) == SHARED_BYTES, "the host and the kernel must agree");
 static_assert(EARLY <= DEPTH, "early chunks are part of the first fill");
 static_assert(WARP_QUADS * 16 <= W_RING, "partial sums reuse the warp's ring");
 static_assert(WARPS_N == 1 || TEAMS < 16, "each team needs a named barrier");

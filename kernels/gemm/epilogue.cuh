@@ -1,5 +1,7 @@
-// What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual.
-// Setting: RESULT_T, the 16-bit type of the residual, and of out unless that is float32.
+// What follows a quantized product: out = activation(alpha * factor * sum + bias) + residual. Settings:
+//   RESULT_T  the 16-bit type of the residual, and of out unless that is float32
+//   GATED     1 if rows r and r + 8 of each slab are a gate and its up projection. They give one result,
+//             activation(gate) * up, so out is half as wide as the product. There is then no residual.
 #pragma once
 #include "common/activations.cuh"
 
@@ -7,8 +9,8 @@ enum FloatType { FLOAT32, FLOAT16, BFLOAT16 };  // as in pycublaslt/routes/own_k
 
 struct EpiloguePointers {
   const float* factors;
-  const char* bias;     // or null
-  const u16* residual;  // or null
+  const char *bias, *up_bias;  // or null; if GATED, the first is the gate's
+  const u16* residual;         // or null
   char* out;
 };
 
@@ -17,7 +19,10 @@ struct EpilogueOptions {
   u32 bias_type, out_is_float32;
 };
 
-// One output column's inputs. They are kept as loaded, since converting them would wait for the load.
+// Where a column of the product goes in the result.
+DEVICE u32 result_column(u32 column) { return GATED ? column / 16 * 8 + column % 8 : column; }
+
+// The inputs for one column of the product. They are kept as loaded, since converting them would wait for the load.
 struct ColumnInputs {
   float factor;
   u32 bias;
@@ -25,8 +30,10 @@ struct ColumnInputs {
   DEVICE void load(const EpiloguePointers& at, const EpilogueOptions& options, u32 column, bool exists) {
     factor = FACTORS && exists ? at.factors[column] : 1;
     bias = 0;
-    if (exists && at.bias && options.bias_type == FLOAT32) bias = reinterpret_cast<const u32*>(at.bias)[column];
-    if (exists && at.bias && options.bias_type != FLOAT32) bias = reinterpret_cast<const u16*>(at.bias)[column];
+    const char* biases = GATED && column % 16 >= 8 ? at.up_bias : at.bias;
+    const u32 index = result_column(column);
+    if (exists && biases && options.bias_type == FLOAT32) bias = reinterpret_cast<const u32*>(biases)[index];
+    if (exists && biases && options.bias_type != FLOAT32) bias = reinterpret_cast<const u16*>(biases)[index];
   }
 
   DEVICE float wide_bias(const EpilogueOptions& options) const {
@@ -36,14 +43,14 @@ struct ColumnInputs {
 };
 
 DEVICE u16 load_residual(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column, bool exists) {
-  return exists && at.residual ? at.residual[u64(row) * options.residual_pitch + column] : 0;
+  return !GATED && exists && at.residual ? at.residual[u64(row) * options.residual_pitch + column] : 0;
 }
 
 DEVICE void store_result(const EpiloguePointers& at, const EpilogueOptions& options, u32 row, u32 column,
                          float activated, u16 residual) {
   RESULT_T addend;
   memcpy(&addend, &residual, sizeof(addend));
-  const u64 index = u64(row) * options.out_pitch + column;
+  const u64 index = u64(row) * options.out_pitch + result_column(column);
   if (options.out_is_float32) reinterpret_cast<float*>(at.out)[index] = activated;
   else reinterpret_cast<RESULT_T*>(at.out)[index] = RESULT_T(activated + float(addend));
 }

@@ -78,7 +78,8 @@ DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, 
     barrier_wait(results_ready(), parity);
     if (copies && STAGED) {
       for (u32 i = 0; i < work.strips; ++i)
-        store_box(maps.out, work.owned_row(), (work.strip + i) * STRIP, shared_address(i * OUT_BYTES));
+        store_box(maps.out, work.owned_row(), (work.strip + i) * (GATED ? STRIP / 2 : STRIP),
+                  shared_address(i * OUT_BYTES));
       wait_until_boxes_are_read();
     }
   }

@@ -35,6 +35,7 @@ DEVICE void reduce(Sums& sums, u32 rank, u32 warpgroup) {
 // In a strip, where sum i belongs.
 DEVICE u32 row_of(u32 i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 DEVICE u32 column_of(u32 i) { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+DEVICE bool is_result(u32 i) { return !GATED || i % 4 < 2; }  // the others are up projections
 
 DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
   if (FP8 && args.x_scales) {
@@ -54,7 +55,12 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
   // The branch is always taken. Without it, ptxas mixes this with the code around it, and spills.
   if (ACTIVATION != IDENTITY && args.m) {
     UNROLL
-    for (u32 i = 0; i < OWNED_SUMS; ++i) sums[i] = activate(ACTIVATION, sums[i]);
+    for (u32 i = 0; i < OWNED_SUMS; ++i)
+      if (is_result(i)) sums[i] = activate(ACTIVATION, sums[i]);
+  }
+  if (GATED) {
+    UNROLL
+    for (u32 i = 0; i < OWNED_SUMS; i += 4) sums[i] *= sums[i + 2], sums[i + 1] *= sums[i + 3];
   }
 }
 
@@ -89,6 +95,23 @@ DEVICE void stage_results(Sums& sums, const Arguments& args, u32 warpgroup) {
   }
 }
 
+// A warp has 8 columns of the result here, and a strip's row 64 bytes, whose swizzle changes with every second row.
+DEVICE void stage_gated_results(const Sums& sums, u32 warpgroup) {
+  const u32 thread = threadIdx.x % 128, row = thread % 8, piece = thread / 32;
+  const u32 first = shared_address(warpgroup * OUT_BYTES + row * ROW_BYTES / 2 + (piece ^ row / 2) * 16);
+  UNROLL
+  for (u32 i = 0; i < OWNED_SUMS; i += 4) {
+    RESULT_T two[2];
+    u32 word;
+    round_pair(two, sums[i], sums[i + 1]);
+    memcpy(&word, two, sizeof(two));
+    asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};"
+                 :
+                 : "r"(first + i * ROW_BYTES), "r"(word)
+                 : "memory");
+  }
+}
+
 // For a float32 result, or rows that TMA cannot address.
 DEVICE void store_directly(const Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
   constexpr u32 TOGETHER =
@@ -101,7 +124,7 @@ DEVICE void store_directly(const Sums& sums, const Arguments& args, const Work& 
       UNROLL
       for (u32 i = 0; i < TOGETHER; ++i) {
         const u32 row = work.owned_row() + row_of(first + i), column = (work.strip + warpgroup) * STRIP + column_of(i);
-        const bool exists = row < args.m && column < args.n;
+        const bool exists = is_result(i) && row < args.m && column < args.n;
         if (pass == 0) residuals[i] = load_residual(args.pointers, args.options, row, column, exists);
         else if (exists) store_result(args.pointers, args.options, row, column, sums[first + i], residuals[i]);
       }

@@ -36,7 +36,8 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       if constexpr (SPLIT > 1) reduce(sums, work.rank, warpgroup);
       barrier_wait(inputs_ready(), parity);
       activate_all(sums, args, work, warpgroup);
-      if constexpr (STAGED) stage_results(sums, args, warpgroup);
+      if constexpr (STAGED && GATED) stage_gated_results(sums, warpgroup);
+      else if constexpr (STAGED) stage_results(sums, args, warpgroup);
       else store_directly(sums, args, work, warpgroup);
       fence_before_tma();
     } else {

@@ -1,6 +1,6 @@
 // What the two dynamic quantizers share. Settings: SOURCE_T, CODES_T, and LARGEST_CODE.
 #pragma once
-#include "common/runs.cuh"
+#include "steps/row_codes.cuh"
 
 enum Role { SOURCE, CODES, SCALES, ROLES };
 
@@ -28,13 +28,11 @@ DEVICE u32 larger(u32 largest, u32 word) {
   return sizeof(SOURCE_T) == 2 ? __vmaxu2(largest, word & 0x7fff7fff) : max(largest, word & 0x7fffffff);
 }
 
-// Never zero, so that its reciprocal is finite. A NaN is kept, and spoils only what this scale covers.
+// From the bits that `larger` gives.
 DEVICE float scale_for(u32 largest_bits) {
-  constexpr float LEAST = 0x1p-126f;
   SOURCE_T largest;
   memcpy(&largest, &largest_bits, sizeof(largest));
-  const float scale = float(largest) / LARGEST_CODE;
-  return scale < LEAST ? LEAST : scale;
+  return scale_for(float(largest));
 }
 
 DEVICE float* scale_address(char* base, const Matrix& scales, i64 batch, i64 row, i64 column) {

@@ -34,16 +34,6 @@ DEVICE u32 team_max(u32 value, u32 team) {
   return warp_max(threadIdx.x % 32 < team / 32 ? of_warp[threadIdx.x % 32] : 0);
 }
 
-// Two neighbouring threads hold the halves of 16 columns.
-DEVICE void write_interleaved(char* to, int length, const float* values) {
-  Vector<CODES_T> own;
-  own.pack(values);
-  const bool upper = threadIdx.x % 2;
-  const u32 other = __shfl_xor_sync(~0u, upper ? own.words[0] : own.words[1], 1);
-  const u32 low = upper ? other : own.words[0], high = upper ? own.words[1] : other;
-  if (length > 0) *reinterpret_cast<uint2*>(to) = {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
-}
-
 // The part of a tile that lies inside one array.
 struct Tile {
   char* origin;
@@ -91,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) quantize_tiles(con
     UNROLL
     for (int i = 0; i < RUN; ++i) values[0][i] *= inverse;
     const u32 run = first + r * team;
-    if (INTERLEAVED) write_interleaved(codes.start(run), codes.length(run), values[0]);
+    if (INTERLEAVED) write_interleaved<CODES_T>(codes.start(run), codes.length(run), values[0]);
     else write_run(codes.start(run), codes.length(run), values);
   };
   wait_for_previous_kernel();

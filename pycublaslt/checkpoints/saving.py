@@ -60,7 +60,12 @@ class _Existing:
 
 def _layer_arrays(name: str, layer: Linear) -> dict[str, Values]:
     if not isinstance(layer, Linear):
-        raise ArgumentTypeError(f"layers[{name!r}] is a {type(layer).__name__}; pass an lt.Linear, or an MLP's two")
+        raise ArgumentTypeError(f"layers[{name!r}] is a {type(layer).__name__}; pass each lt.Linear in it by itself")
+    if layer.norm:
+        raise ArgumentError(
+            f"layers[{name!r}] has a norm, which a checkpoint's layer cannot hold; save lt.Linear(layer.weight, "
+            "layer.bias), and put layer.norm.gain in tensors"
+        )
     if isinstance(layer.weight, QuantizedWeight):
         arrays = plain.to_arrays(layer.weight.T if layer._stored_k_first else layer.weight)
     else:

@@ -14,8 +14,8 @@ from ..planning.plan import Plan, views_of
 from ..runtime.streams import StreamLike
 from ..views import View
 from .calls import backward_call, forward_call
-from .operations import Operation
-from .passes import Pass
+from .operations.base import Operation
+from .operations.passes import Pass
 from .state import Grads, Saved
 from .warming import Foreseen, warm
 
@@ -25,6 +25,7 @@ class Layer:
     in_features: int
     out_features: int
     _operation: Operation
+    _is_quantized: bool  # of a layer that can be a half
 
     def __init__(self, name: str | None, parameters: Mapping[str, Array | None]) -> None:
         if not isinstance(name, str | None):
@@ -44,12 +45,16 @@ class Layer:
     def _gradient_names(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _buffers(self, grads: Grads, needs: Collection[str]) -> dict[str, Array]:
+    def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         """The arrays to accumulate into, by slot."""
         raise NotImplementedError
 
-    def _grads(self, arrays: Mapping[str, Array]) -> Grads:
+    def _grads(self, arrays: Mapping[str, Array], prefix: str = "") -> Grads:
         raise NotImplementedError
+
+    def _slots(self, prefix: str = "") -> dict[str, Array]:
+        """Its parameters."""
+        return {prefix + slot: array for slot, array in zip(self._roles[3:], self._parameters)}
 
     def _operands(self) -> dict[str, Operand]:
         return describe(read(self._roles[3:], self._parameters)[2])
@@ -152,7 +157,7 @@ class Layer:
         if dy is None:
             raise ArgumentTypeError("dy: got None; pass an array")
         given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
-        arrays = {"dy": dy, **saved.arrays, **dict(zip(self._roles[3:], self._parameters)), **given}
+        arrays = {"dy": dy, **saved.arrays, **self._slots(), **given}
         held, pointers, signature = read(arrays, arrays.values())
         backward_call(self._operation, signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
         return self._grads(held | given)
@@ -239,7 +244,7 @@ def warm_up(
     Afterwards no such call on the current stream compiles, waits for the GPU or grows scratch. Warm-ups add up.
 
     Args:
-        layers: `Linear`s and `MLP`s. Equal ones cost nothing more.
+        layers: `Linear`s, `Gated`s and `MLP`s. Equal ones cost nothing more.
         max_rows, rows: Every row count up to the former, or just those of the latter.
         dtype, out_dtype: Of `x` and of the result. They default to the weight's.
         tune: In place of the layers' own. "measure" and "exhaustive" tune now, and leave them with "auto".
@@ -251,6 +256,6 @@ def warm_up(
     given = list(layers) if isinstance(layers, Iterable) else [None]
     if not all(isinstance(layer, Layer) for layer in given):
         raise ArgumentTypeError(
-            "layers: pass a list of lt.Linear and lt.MLP; for a model, use pycublaslt.torch.warm_up"
+            "layers: pass a list of lt.Linear, lt.Gated and lt.MLP; for a model, use pycublaslt.torch.warm_up"
         )
     warm([(layer, foreseen) for layer in given])

@@ -12,15 +12,15 @@ from ..calls.operands import Operand, Signature, common_device, describe
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, CacheMissError, UnsupportedError
 from ..formats import AnyView
-from ..planning.plan import IN_PLACE, views_of
+from ..planning.plan import views_of
 from ..planning.planner import recent_calls, warm_calls
 from ..planning.resizing import Resizer
 from ..problem.rows import row_class
 from ..quant import captures
 from ..runtime.devices import Device
 from ..runtime.programs import Program
-from .operations import Operation
-from .passes import Pass
+from .operations.base import Operation
+from .operations.passes import Pass
 
 _ROW_ROLES = ("x", "out", "residual")  # they come first in a signature
 
@@ -34,7 +34,7 @@ class ClassPass:
         self._results = [(view.slot, view.shape[-1], view.dtype) for view in work.results]
 
     def program(self, rows: int) -> Program:
-        return self.work.program([resizer.program(rows) for resizer in self._resizers])
+        return self.work.program([resizer.program(rows) for resizer in self._resizers], rows=rows)
 
     def results(self, leading: Sequence[int]) -> list[tuple[str, tuple[int, ...], DType]]:
         """The slot, shape and type of each array to allocate, for an `x` with these axes before its last."""
@@ -101,7 +101,7 @@ def _call_of(
 ) -> Call:
     dense = [role for role, operand in operands.items() if role == "weight" and operand.kind == "torch"]
     on_capture = captures.recorder_for([product.problem for product in work.products], dense)
-    return Call(program, work.device, operands, writes, work.results, IN_PLACE, in_torch_operator, on_capture)
+    return Call(program, work.device, operands, writes, work.results, work.in_place, in_torch_operator, on_capture)
 
 
 def _planned_exactly(

@@ -13,12 +13,13 @@ from ..precision import PrecisionLike
 from ..problem.request import Request
 from ..runtime.streams import StreamLike
 from .base import Layer
-from .operations import LinearOperation
+from .norm import RMSNorm, options_of
+from .operations.linear import LinearOperation
 from .state import Grads
 
 
 class Linear(Layer):
-    """`activation(x @ weight.T + bias) + residual`. Call it on `x` [..., K].
+    """`activation(norm(x) @ weight.T + bias) + residual`. Call it on `x` [..., K].
 
     It refers to the caller's weight and bias, so an update in place takes effect at once. Each shape of `x` is planned
     at its first call, or ahead by `build`. `forward_train` and `backward` train it.
@@ -26,6 +27,7 @@ class Linear(Layer):
     Args:
         weight: [N, K]: a CuPy, torch, NumPy or DLPack array, or a `QuantizedWeight`.
         bias: [N], of any float type.
+        norm: An `RMSNorm` for `x`, if any. The layer then has no backward pass.
         activation, precision, tune, workspace_limit: As in `plan_matmul`.
         name: For messages.
 
@@ -36,6 +38,7 @@ class Linear(Layer):
 
     _operation: LinearOperation
     _stored_k_first = False
+    _norm: RMSNorm | None = None  # which earlier releases' pickles lack
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class Linear(Layer):
         bias: Array | None = None,
         *,
         activation: str | None = None,
+        norm: RMSNorm | None = None,
         precision: PrecisionLike = None,
         tune: TuneLike = "auto",
         workspace_limit: int | None = None,
@@ -50,8 +54,9 @@ class Linear(Layer):
     ) -> None:
         if weight is None:
             raise ArgumentTypeError("weight: got None; pass an array")
-        super().__init__(name, {"weight": weight, "bias": bias})
-        request = Request.parse(activation, None, precision, workspace_limit)
+        request = Request.parse(activation, None, precision, workspace_limit)._replace(norm=options_of(norm))
+        super().__init__(name, {"weight": weight, "bias": bias, "gain": norm.gain if norm else None})
+        self._norm = norm
         self._adopt(LinearOperation.of(request, parse_tune(tune), self._stored_k_first))
         operands = self._operands()
         common_device(operands)
@@ -73,7 +78,12 @@ class Linear(Layer):
     @property
     def bias(self) -> Array | None:
         """The caller's own bias, if any."""
-        return self._parameters[1] if len(self._parameters) > 1 else None
+        return self._slots().get("bias")
+
+    @property
+    def norm(self) -> RMSNorm | None:
+        """What it applies to `x` first, if anything."""
+        return self._norm
 
     @property
     def activation(self) -> str | None:
@@ -88,8 +98,8 @@ class Linear(Layer):
         return self._plans(rows, dtype, residual, out_dtype)[0]
 
     def _gradient_names(self) -> tuple[str, ...]:
-        trained = [name for name in self._roles[3:] if not (name == "weight" and self._is_quantized)]
-        return "input", *trained
+        trainable = ("bias",) if self._is_quantized else ("weight", "bias")
+        return "input", *(name for name in trainable if name in self._roles)
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         given = {name: buffer for name, buffer in vars(grads).items() if buffer is not None and name != "input"}
@@ -127,6 +137,7 @@ def linear(
     bias: Array | None = None,
     *,
     activation: str | None = None,
+    norm: RMSNorm | None = None,
     precision: PrecisionLike = None,
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
@@ -135,9 +146,11 @@ def linear(
     residual: Array | None = None,
     stream: StreamLike = None,
 ) -> Array:
-    """`activation(x @ weight.T + bias) + residual`, with the arguments of `Linear` and of its call.
+    """`activation(norm(x) @ weight.T + bias) + residual`, with the arguments of `Linear` and of its call.
 
     Its plans are kept for the next call like this one. Keeping a `Linear` costs less host time.
     """
-    layer = Linear(weight, bias, activation=activation, precision=precision, tune=tune, workspace_limit=workspace_limit)
+    layer = Linear(
+        weight, bias, activation=activation, norm=norm, precision=precision, tune=tune, workspace_limit=workspace_limit
+    )
     return layer(x, out=out, out_dtype=out_dtype, residual=residual, stream=stream)

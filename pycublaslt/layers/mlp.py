@@ -1,45 +1,50 @@
-"""Two linear layers, whose backward pass shares work."""
+"""Two layers in a row, as in a transformer's feed-forward block."""
 
-from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..calls.operands import Array, common_device
+from ..calls.operands import common_device
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.plan import Plan
-from .base import Layer
+from .composite import Composite
+from .gated import Gated
 from .linear import Linear
-from .operations import MlpOperation
-from .state import Grads
+from .operations.mlp import MlpOperation
 
 
-class MLP(Layer):
-    """`down(up(x)) + residual`.
+class MLP(Composite):
+    """`down(up(x)) + residual`, where `up` is a `Linear` or a `Gated`. Outside training, `out` may be `x`.
 
     Training keeps `x` and the pre-activations, and forms the hidden activation again in `backward`. `keep_hidden`
     keeps that too, which is a little faster.
+
+    Example:
+        mlp = lt.MLP(lt.Gated(gate, up, norm=norm), down)
+        mlp(h, residual=h, out=h)
     """
 
-    def __init__(self, up: Linear, down: Linear, *, keep_hidden: bool = False, name: str | None = None) -> None:
-        self._halves = {"up": up, "down": down}
-        for role, half in self._halves.items():
-            if not isinstance(half, Linear):
-                raise ArgumentTypeError(f"{role}: got {type(half).__name__}; pass a Linear")
+    _half_names = "up", "down"
+    _halves: dict[str, Any]
+
+    def __init__(self, up: Linear | Gated, down: Linear, *, keep_hidden: bool = False, name: str | None = None) -> None:
+        if not isinstance(up, Linear | Gated):
+            raise ArgumentTypeError(f"up: got {type(up).__name__}; pass a Linear or a Gated")
+        if not isinstance(down, Linear):
+            raise ArgumentTypeError(f"down: got {type(down).__name__}; pass a Linear")
         if up.out_features != down.in_features:
             raise ArgumentError(
                 f"up gives {up.out_features} features but down takes {down.in_features}; they must match"
             )
-        super().__init__(
-            name, {f"{role}.{p}": getattr(half, p) for role, half in self._halves.items() for p in ("weight", "bias")}
-        )
+        super().__init__(name, up._slots("up.") | down._slots("down."))
         common_device(self._operands())
+        self._halves = {"up": up, "down": down}
         self.in_features, self.out_features = up.in_features, down.out_features
-        # Without an activation, the hidden array is itself the pre-activation.
-        self._keeps_hidden = bool(keep_hidden) or up.activation is None
+        # Without an activation or a gate, the hidden array is itself the pre-activation.
+        self._keeps_hidden = bool(keep_hidden) or (isinstance(up, Linear) and up.activation is None)
         self._adopt(MlpOperation.of(up._operation, down._operation, self._keeps_hidden))
 
     @property
-    def up(self) -> Linear:
+    def up(self) -> Linear | Gated:
         """The first layer."""
         return self._halves["up"]
 
@@ -59,25 +64,6 @@ class MLP(Layer):
     def plan(
         self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None
     ) -> tuple[Plan, Plan]:
-        """The two plans that a call on a contiguous `x` of that many rows would use."""
-        up, down = self._plans(rows, dtype, residual, out_dtype)
+        """The halves' plans that a call on a contiguous `x` of that many rows would use."""
+        *_, up, down = self._plans(rows, dtype, residual, out_dtype)
         return up, down
-
-    def _gradient_names(self) -> tuple[str, ...]:
-        return "input", *(role for role, half in self._halves.items() if not half._is_quantized)
-
-    def _buffers(self, grads: Grads, needs: Collection[str]) -> dict[str, Array]:
-        parts = {role: getattr(grads, role) or Grads() for role in self._halves}
-        if grads.weight is not None or grads.bias is not None or not all(isinstance(p, Grads) for p in parts.values()):
-            raise ArgumentError("accumulate_into: an MLP takes lt.Grads(up=lt.Grads(...), down=lt.Grads(...))")
-        buffers: dict[str, Array] = {}
-        for role, half in self._halves.items():
-            buffers |= half._buffers(parts[role], half._gradient_names() if role in needs else (), f"{role}.")
-        return buffers
-
-    def _grads(self, arrays: Mapping[str, Array]) -> Grads:
-        up, down = (
-            half._grads(arrays, f"{role}.") if f"{role}.weight_grad" in arrays else None
-            for role, half in self._halves.items()
-        )
-        return Grads(arrays.get("out"), up=up, down=down)

@@ -8,13 +8,14 @@ from ..calls.operands import Array
 
 @dataclass(frozen=True)
 class Grads:
-    """A backward pass's results; None where one was not asked for. An `MLP` fills `up` and `down`."""
+    """A backward pass's results; None where one was not asked for. An `MLP` and a `Gated` fill their halves'."""
 
     input: Array | None = None
     weight: Array | None = None
     bias: Array | None = None
     up: "Grads | None" = None
     down: "Grads | None" = None
+    gate: "Grads | None" = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,8 +21,8 @@ from ..runtime.devices import Device, parse_device, using
 from ..runtime.launch import compile_in_parallel, kernel_launches
 from ..runtime.programs import Program
 from .calls import keep_class_pass
-from .operations import Operation
-from .passes import Pass
+from .operations.base import Operation
+from .operations.passes import Pass
 
 if TYPE_CHECKING:
     from .base import Layer

@@ -1,7 +1,8 @@
 """Derives the copies, padding, casts and finish that bring a problem to a core. Plain data: it needs no GPU."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..dtypes import DType
@@ -9,8 +10,9 @@ from ..formats import AnyView, WeightView, with_one_batch_axis
 from ..precision import Precision
 from ..problem.declarations import Form
 from ..problem.problem import Problem
-from ..problem.table import MAY_BE_OUT, ROLES, STAGE_NAMED
+from ..problem.table import MAY_BE_OUT, ROLES, STAGE_NAMED, columns_per_result
 from ..runtime.programs import SCRATCH
+from ..steps.norm import Norm
 from ..steps.step import Step, runs_down
 from ..views import FULL_ALIGNMENT, View, round_up
 from .epilogue import finish_steps
@@ -20,7 +22,7 @@ from .prologue import Preparation, is_small_and_shared, lines_of, usable
 
 class Bridge(NamedTuple):
     pad: bool  # copy whatever is not fully aligned, which the fast kernels refuse
-    fused: tuple[str, ...]  # the first stages, which the core takes; the finish steps take the rest
+    fused: tuple[str, ...]  # the stages next to the product, which the core takes; small kernels take the rest
 
 
 class Lowered(NamedTuple):
@@ -61,7 +63,7 @@ class _Lowering(Preparation):
     def __init__(self, problem: Problem, needs: Needs, bridge: Bridge) -> None:
         super().__init__()
         self.problem, self.needs, self.fused = problem, needs, bridge.fused
-        self.rest = problem.stages[len(bridge.fused) :]
+        self.rest = tuple(name for name in problem.stages if name not in bridge.fused)
         self.pad = bridge.pad or needs.k_last
         self.pad_result = self.pad and not needs.reads_quantized
 
@@ -72,12 +74,15 @@ class _Lowering(Preparation):
         self.m = round_up(problem.m, needs.row_multiple if self.by_rows[0] else unit)
         self.n = round_up(problem.n, min(unit, 16 if problem.out.dtype.is_fp8 else 8) if self.pad_result else 1)
         self.k = round_up(problem.k, unit if any(self.by_rows) else 1)
+        self.columns_per_result = columns_per_result(bridge.fused)
+        self.out_n = self.n // self.columns_per_result
 
     def _after_early_stages(self) -> View:
         a = self.problem.a
         for name in self.problem.stages_before:
-            source, a = a, self.scratch.take(a.dtype, a.shape)
-            self.apply(STAGE_NAMED[name], self.problem.operands_of([name]), source, a)
+            if name not in self.fused:
+                source, a = a, self.scratch.take(a.dtype, a.shape)
+                self.apply(name, self.problem, source, a)
         return a
 
     def lowered(self) -> Lowered | None:
@@ -104,19 +109,21 @@ class _Lowering(Preparation):
             m=self.m,
             n=self.n,
             k=self.k,
-            out_n=self.n,
+            out_n=self.out_n,
             precision=problem.precision if problem.precision is Precision.TF32 else Precision.DEFAULT,
             gradient=None,
             workspace_limit=min(problem.workspace_limit, self.needs.largest_workspace),
         )
+        if self.needs.reads_quantized and self.steps and isinstance(self.steps[-1], Norm):
+            self.steps[-1] = self.steps[-1]._replace(releases=True)
         prepare = tuple(self.steps)
         if direct and not self.rest:
             return Lowered(prepare, core, (), self.scratch.size)
-        product = result._replace(shape=(*problem.batch, problem.m, problem.n))
+        product = result._replace(shape=(*problem.batch, problem.m, problem.n // self.columns_per_result))
         return Lowered(prepare, core, finish_steps(problem, self.rest, product, self), self.scratch.size)
 
     def _usable(self, view: View, dtype: DType) -> bool:
-        return usable(view, (self.m, self.n), dtype, self.pad_result)
+        return usable(view, (self.m, self.out_n), dtype, self.pad_result)
 
     def _factors(self) -> tuple[View, AnyView]:
         (a_type, b_type), b = self.problem.factor_types, self.b
@@ -164,7 +171,7 @@ class _Lowering(Preparation):
         # out may be c or residual, so it cannot hold an unfinished result while they are unread.
         if self._usable(out, dtype) and self.problem.operands_of(self.rest).keys().isdisjoint(MAY_BE_OUT):
             return out
-        return self.scratch.take(dtype, (*self.problem.batch, self.m, self.n))
+        return self.scratch.take(dtype, (*self.problem.batch, self.m, self.out_n))
 
     def _fused_operands(self, core: Problem, result: View, copies_pay: bool) -> dict[str, View] | None:
         views = self._scales(core) if "scale" in self.fused else {}
@@ -185,11 +192,28 @@ class _Lowering(Preparation):
             if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or may_overflow):
                 return None
             views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
+        if core.gain:
+            if not self._can_norm_in_core(core.gain):
+                return None
+            views["gain"] = self.dense(core.gain.narrow(-2, 0, 1), (1, self.k), core.gain.dtype)
+        views |= self._gate_biases(core.operands_of(["paired_gate"]))
         if (core.out_scale or core.amax_out) and not result.dtype.is_fp8:
             return None
         if core.out_scale:  # cores multiply by it
             views["out_scale"] = self.ones((1, 1), divisor=core.out_scale)
         return views | ({"amax_out": core.amax_out} if core.amax_out else {})
+
+    def _can_norm_in_core(self, gain: View) -> bool:
+        """Only if the core sees the rows as the caller gave them."""
+        problem = self.problem
+        unchanged = problem.a.dtype is problem.factor_types[0] and self.k == problem.k
+        return unchanged and not problem.weight.format.reordered and gain.dtype is not DType.FP64
+
+    def _gate_biases(self, biases: Mapping[str, View]) -> dict[str, View]:
+        """Of one type."""
+        types = {bias.dtype for bias in biases.values()}
+        dtype = types.pop() if len(types) == 1 and types <= set(self.needs.free_bias_types) else DType.FP32
+        return {role: self.dense(bias.narrow(-2, 0, 1), (1, self.out_n), dtype) for role, bias in biases.items()}
 
     def _scales(self, core: Problem) -> dict[str, View] | None:
         """Both of one kind, and laid out as cuBLASLt reads them: with M or N contiguous, or square blocks by N."""
@@ -223,7 +247,8 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     stages = problem.stages
     if needs is None:
         return Lowered((), problem, (), 0) if bridge == (False, stages) else None
-    if bridge.fused != stages[: len(bridge.fused)] or not set(bridge.fused) <= set(needs.fuses):
+    late = bridge.fused[1:] if bridge.fused[:1] == problem.stages_before[-1:] != () else bridge.fused
+    if late != stages[: len(late)] or not set(bridge.fused) <= set(needs.fuses):
         return None
     if problem.scale_kind == "block" and not bridge.fused:
         return None
@@ -276,8 +301,10 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Low
     if needs and "activated" in problem.operands:
         # Its kernel reads `saved` anyway, and applies the slope for less than a core does.
         counts.sort(key=lambda count: "activation" in stages[:count])
-    for count in counts:
-        options = [Bridge(pad, stages[:count]) for pad in (False, True)]
+    last_early = problem.stages_before[-1:]
+    fuses_early = needs and last_early and last_early[0] in needs.fuses
+    for early, count in itertools.product([last_early, ()] if fuses_early else [()], counts):
+        options = [Bridge(pad, early + stages[:count]) for pad in (False, True)]
         plain, padded = (lower(problem, needs, bridge) for bridge in options)
         ways = [(options[0], plain), (options[1], None if padded == plain else padded)]
         if needs and needs.gains_from_padding and plain and padded and _padding_pays(plain, padded):

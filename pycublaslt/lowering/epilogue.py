@@ -22,7 +22,7 @@ def finish_steps(problem: Problem, stages: tuple[str, ...], source: View | None,
     if stages and STAGE_NAMED[stages[-1]].step and problem.out.merge_leading(2) is None:
         groups.append(())  # only the finish kernel takes several batch axes
 
-    first, columns = len(work.steps), problem.n
+    first, columns = len(work.steps), problem.out_n * columns_per_result(stages)
     for index, group in enumerate(groups):
         columns //= columns_per_result(group)
         if index == len(groups) - 1:
@@ -31,7 +31,7 @@ def finish_steps(problem: Problem, stages: tuple[str, ...], source: View | None,
             dtype = DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32
             target = work.scratch.take(dtype, (*problem.batch, problem.m, columns))
         if source and group and STAGE_NAMED[group[0]].step:
-            work.apply(STAGE_NAMED[group[0]], problem.operands_of(group), source, target)
+            work.apply(group[0], problem, source, target)
         elif problem.saved or "bias_grad" in problem.operands:
             work.steps += _gradient_steps(problem, group, source, target, work.scratch.size)
         else:

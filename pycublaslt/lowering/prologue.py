@@ -1,17 +1,18 @@
 """Which layouts a core can use in place, and the copies that give it the others."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..dtypes import DType
 from ..formats import WeightView
-from ..problem.declarations import Stage
+from ..problem.problem import Problem
+from ..problem.table import STAGE_NAMED
 from ..quant.steps import Dequantize, GatherColumns
-from ..runtime.programs import BumpAllocator
+from ..runtime.programs import SCRATCH_ALIGNMENT, BumpAllocator
 from ..steps.finish import Finish
+from ..steps.norm import Norm
 from ..steps.quantize import quantize_steps
 from ..steps.step import Step
-from ..views import FULL_ALIGNMENT, View, alignment_of
+from ..views import FULL_ALIGNMENT, View, alignment_of, round_up
 
 _LARGEST_PITCH = (1 << 31) - 1  # bytes
 
@@ -89,20 +90,35 @@ class Preparation:
 
     def quantize(self, view: View, shape: tuple[int, int], dtype: DType, **options: bool) -> tuple[View, View]:
         """Padded codes, and a scale for each of their rows."""
-        source = _shared(view)
+        source, norm = _shared(view), self._take_back_norm(view)
         codes = self.scratch.take(dtype, (*source.shape[:-2], *shape))
         scales = self.scratch.take(DType.FP32, (*source.shape[:-2], shape[0], 1))
-        self.steps += quantize_steps(source, codes, scales, self.scratch, None, **options)
+        if norm:
+            views = {**norm.views, "out": codes.flattened(2), "scales": scales.flattened(2)}
+            self.steps.append(Norm(views, norm.options, **options))
+        else:
+            self.steps += quantize_steps(source, codes, scales, self.scratch, None, **options)
         batch = view.shape[:-2]
         return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
 
-    def apply(self, stage: Stage, operands: Mapping[str, View], source: View, out: View) -> None:
+    def _take_back_norm(self, view: View) -> Norm | None:
+        """The last step, if it is a norm that has just filled this scratch. Its kernel can be the quantizer too."""
+        last = self.steps[-1] if self.steps else None
+        if not isinstance(last, Norm) or last.views["out"] != view.merge_leading(2):
+            return None
+        if self.scratch.size == round_up(view.extent[1], SCRATCH_ALIGNMENT):
+            self.scratch.size = view.offset
+        del self.steps[-1]
+        return last
+
+    def apply(self, name: str, problem: Problem, source: View, out: View) -> None:
         """Runs a stage's own kernel. `out` can be given one batch axis, and the others are copied if they cannot."""
+        stage = STAGE_NAMED[name]
         assert stage.step
         views = {"out": out.flattened(2)}
-        for role, view in {"source": source, **operands}.items():
+        for role, view in {"source": source, **problem.operands_of([name])}.items():
             views[role] = view.merge_leading(2) or self.copy(view, view.shape[-2:], view.dtype).flattened(2)
-        self.steps.append(stage.step(views))
+        self.steps.append(stage.step(views, problem.options[stage.option]) if stage.option else stage.step(views))
 
     def dequantize(self, weight: WeightView, shape: tuple[int, int], dtype: DType) -> View:
         """A dense copy that lies as the weight does."""

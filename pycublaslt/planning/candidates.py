@@ -102,13 +102,14 @@ def ways(problem: Problem) -> Iterator[tuple[Candidate, Lowered]]:
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     """The first is the default rule's choice."""
-    offered: set[tuple[str, bool]] = set()
+    offered: set[tuple[str, bool, bool]] = set()
     for way, lowered in ways(problem):
-        # Our own kernels lose nothing by fusing, and each of their settings costs a compilation.
-        if ROUTES[way.route].compiles and (way.route, way.wide) in offered:
+        # Our own kernels lose nothing by fusing an epilogue, and each of their settings costs a compilation.
+        kind = way.route, way.wide, bool(lowered.core.stages_before)
+        if ROUTES[way.route].compiles and kind in offered:
             continue
         for settings in ROUTES[way.route].offers(lowered.core):
-            offered.add((way.route, way.wide))
+            offered.add(kind)
             yield way.having(settings)
 
 

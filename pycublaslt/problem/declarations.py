@@ -1,13 +1,12 @@
 """How an operand and a stage are declared. table.py has the declarations."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..steps.epilogue import Terms
 from ..steps.host import Values
 from ..steps.step import Step
-from ..views import View
 
 
 class Kind(enum.Enum):
@@ -38,7 +37,7 @@ class Role(NamedTuple):
     kind: Kind = Kind.VALUE
     written: bool = False
     may_be_out: bool = False  # the caller may pass the result's own array for it
-    public: bool = True  # a keyword of `matmul`; the others serve the layers' backward passes
+    public: bool = True  # a keyword of `matmul`; the others serve the layers
 
 
 class Stage(NamedTuple):
@@ -48,8 +47,9 @@ class Stage(NamedTuple):
     roles: tuple[Role, ...]
     compute: Callable[[Values, Terms], Values]  # its NumPy form
     # Its small kernel, for where a core does not fuse it. That takes the stage's operands, "source" and "out", each
-    # with one batch axis. None for the stages that share the finish and gradient kernels.
-    step: Callable[[Mapping[str, View]], Step] | None = None
-    option: str | None = None  # a field of the problem that asks for it too
+    # with one batch axis, and then any option. None for the stages that share the finish and gradient kernels.
+    step: Callable[..., Step] | None = None
+    option: str | None = None  # a field of the problem and of the request, which asks for it too
     before_product: bool = False
-    columns_per_result: int = 1  # it turns so many neighbouring columns into one
+    columns_per_result: int = 1  # it turns so many neighbouring runs of columns into one
+    run: int = 1  # the columns in such a run

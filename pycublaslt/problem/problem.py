@@ -9,8 +9,9 @@ from ..dtypes import DType
 from ..formats import AnyView, WeightView
 from ..precision import CONVERTED, Precision, sum_type
 from ..runtime.devices import Device
+from ..steps.norm import NormOptions
 from ..views import View
-from .table import ROLES, STAGE_NAMED, STAGES, columns_per_result, stages_asked_by
+from .table import OPTIONS, ROLES, STAGE_NAMED, STAGES, columns_per_result, stages_asked_by
 
 SCALE_BLOCK = 128
 
@@ -39,6 +40,9 @@ class _Fields(NamedTuple):
     adds_to_bias_grad: bool = False
     gradient: str | None = None  # "a" or "b", if FP8 must give that factor the wider range of E5M2
     rows_axis: str = "m"  # which size is the caller's row count: "k" in a weight's gradient
+    norm: NormOptions | None = None
+    gate_activation: str | None = None  # these two may be "identity"
+    paired_gate_activation: str | None = None
 
 
 class _Operand:
@@ -62,12 +66,15 @@ class Problem(_Fields):
     __slots__ = ()
 
     # Those that some core fuses.
+    gain = _Operand()
     a_scale = _Operand()
     b_scale = _Operand()
     c = _Operand()
     bias = _Operand()
     preactivation = _Operand()
     saved = _Operand()
+    gate_bias = _Operand()
+    up_bias = _Operand()
     residual = _Operand()
     out_scale = _Operand()
     amax_out = _Operand()
@@ -109,16 +116,19 @@ class Problem(_Fields):
         return self.weight.transposed or self.n == self.k == 1
 
     @property
+    def options(self) -> dict[str, Any]:
+        """The stages' options that are set, by field."""
+        return {name: value for name in OPTIONS if (value := getattr(self, name))}
+
+    @property
     def stages_before(self) -> tuple[str, ...]:
         """Those that apply to `a`."""
-        return _stage_names(tuple(self.operands), True)
+        return _stage_names((*self.operands, *self.options), True)
 
     @property
     def stages(self) -> tuple[str, ...]:
         """Those that apply to the product."""
-        asked_by = [*self.operands]
-        if self.activation:
-            asked_by.append("activation")
+        asked_by = [*self.operands, *self.options]
         # Quantizing makes scales, and alpha cannot be applied to integer sums.
         if self.precision is Precision.FP8 or (not self.a.dtype.is_float and self.out.dtype.is_float):
             asked_by.append("a_scale")
@@ -213,5 +223,7 @@ class Problem(_Fields):
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
             "activation": f"{self.activation} slope" if self.saved else str(self.activation),
+            "gate": f"{self.gate_activation} gate",
+            "paired_gate": f"{self.paired_gate_activation} gate",
         }
         return ", ".join(parts + [names.get(stage, stage) for stage in self.stages_before + self.stages])

@@ -16,11 +16,12 @@ from ..policies import QuantPolicy
 from ..precision import AMPConfig, Precision, capability_of, resolve
 from ..runtime.devices import Device
 from ..steps.activations import ACTIVATIONS
+from ..steps.norm import NormOptions
 from ..views import View
 from .declarations import Kind
 from .problem import Operands, Problem
 from .shapes import Shapes, with_fewest_batch_axes
-from .table import ROLES, columns_per_result, stages_asked_by
+from .table import OPTIONS, ROLES, columns_per_result, stages_asked_by
 
 DEFAULT_WORKSPACE_LIMIT = 32 << 20
 _LONGEST_INTEGER_SUM = (1 << 17) - 1  # 2^17 products of -128 and -128 overflow INT32
@@ -39,6 +40,9 @@ class Request(NamedTuple):
     a_is_gradient: bool = False
     adds_to_bias_grad: bool = False
     rows_axis: str = "m"
+    norm: NormOptions | None = None
+    gate_activation: str | None = None
+    paired_gate_activation: str | None = None
 
     @classmethod
     def parse(cls, activation: Any, out_dtype: DTypeLike, precision: Any, workspace_limit: Any) -> "Request":
@@ -77,7 +81,8 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
     arrays = {role: view for role, view in views.items() if isinstance(view, View)}
     a, b = arrays["a"], views["b"]
     out_dtype = _check_types(views, request)
-    shapes = Shapes.of(a, b, columns_per_result(stage.name for stage in stages_asked_by(views.keys())))
+    options = {name: value for name in OPTIONS if (value := getattr(request, name))}
+    shapes = Shapes.of(a, b, columns_per_result(stage.name for stage in stages_asked_by([*views, *options])))
     out = arrays.setdefault("out", View.dense("out", out_dtype, shapes.for_caller("o")))
     if out.shape != shapes.for_caller("o"):
         raise ArgumentError(
@@ -101,11 +106,11 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
         b=b.broadcast_to((*batch, k, n)) if isinstance(b, WeightView) else matrices.pop("b"),
         out=matrices.pop("out"),
         operands=Operands(matrices),
-        activation=request.activation,
         fast_accumulation=request.fast_accumulation,
         adds_to_bias_grad=request.adds_to_bias_grad,
         gradient="a" if request.a_is_gradient and precision is Precision.FP8 else None,
         rows_axis=request.rows_axis,
+        **options,
     )
     _check_arithmetic(problem)
     return problem, out

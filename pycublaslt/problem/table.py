@@ -3,11 +3,12 @@
 import math
 from collections.abc import Collection, Iterable
 
-from ..steps import epilogue
+from ..steps import epilogue, gate, norm
 from .declarations import Form, Kind, Role, Stage
 
 # In the order in which they apply.
 STAGES = (
+    Stage("norm", (Role("gain", "-k", Form.VECTOR, public=False),), norm.normalize, norm.Norm, "norm", True),
     Stage(
         "scale",
         (Role("a_scale", "m-", Form.SCALES, Kind.SCALE), Role("b_scale", "-n", Form.SCALES, Kind.SCALE)),
@@ -18,6 +19,18 @@ STAGES = (
     Stage("save", (Role("preactivation", "mn", written=True, public=False),), epilogue.save_preactivation),
     # With a `saved` pre-activation, the product is multiplied by the activation's slope there.
     Stage("activation", (Role("saved", "mn", public=False),), epilogue.apply_activation, option="activation"),
+    # The product is the up projection, and `gate` the gate's, from a product of its own.
+    Stage("gate", (Role("gate", "mn", public=False),), gate.apply_gate, gate.separate, "gate_activation"),
+    # The product has both, in alternate runs of columns.
+    Stage(
+        "paired_gate",
+        (Role("gate_bias", "-o", Form.VECTOR, public=False), Role("up_bias", "-o", Form.VECTOR, public=False)),
+        gate.apply_paired_gate,
+        gate.paired,
+        "paired_gate_activation",
+        columns_per_result=2,
+        run=gate.PAIRED_RUN,
+    ),
     Stage("residual", (Role("residual", "mo", may_be_out=True),), epilogue.add_residual),
     Stage(
         "gradients",
@@ -43,6 +56,7 @@ STAGE_NAMED = {stage.name: stage for stage in STAGES}
 ROLES = {role.name: role for role in (*_ALWAYS_PRESENT, *(role for stage in STAGES for role in stage.roles))}
 WRITTEN = tuple(name for name, role in ROLES.items() if role.written)
 MAY_BE_OUT = tuple(name for name, role in ROLES.items() if role.may_be_out)
+OPTIONS = tuple(stage.option for stage in STAGES if stage.option)
 
 
 def stages_asked_by(names: Collection[str]) -> list[Stage]:
@@ -52,3 +66,8 @@ def stages_asked_by(names: Collection[str]) -> list[Stage]:
 
 def columns_per_result(stages: Iterable[str]) -> int:
     return math.prod([STAGE_NAMED[name].columns_per_result for name in stages])
+
+
+def result_run(stages: Iterable[str]) -> int:
+    """The fewest neighbouring results that come from one unbroken range of the product's columns."""
+    return math.lcm(*[STAGE_NAMED[name].run for name in stages])

@@ -222,27 +222,32 @@ def assemble_from_host(
     return buffer
 
 
+def _plain_view(weight_format: Format, per_byte: int) -> View:
+    return View.dense("codes", DType.UINT8, (weight_format.n, ceil_div(weight_format.k, per_byte)))
+
+
 def plain_codes(weight_format: Format, buffer: Buffer, per_byte: int) -> Values:
     """On the host. With two in a byte, the even column is the low half."""
-    device, plain = (
-        buffer.device,
-        View.dense("codes", DType.UINT8, (weight_format.n, ceil_div(weight_format.k, per_byte))),
-    )
-    if device.is_host:
-        codes = packing.HostWeight(weight_format, buffer.read()).codes()[: weight_format.n]
-        if per_byte == 1:
-            return codes
-        codes = np.pad(codes, ((0, 0), (0, weight_format.k % 2)))
-        return codes[:, ::2] | codes[:, 1::2] << 4
+    if not buffer.device.is_host:
+        return plain_codes_on_gpu(weight_format, buffer, per_byte).read(_plain_view(weight_format, per_byte))
+    codes = packing.HostWeight(weight_format, buffer.read()).codes()[: weight_format.n]
+    if per_byte == 1:
+        return codes
+    codes = np.pad(codes, ((0, 0), (0, weight_format.k % 2)))
+    return codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def plain_codes_on_gpu(weight_format: Format, buffer: Buffer, per_byte: int) -> Buffer:
+    plain = _plain_view(weight_format, per_byte)
     launch = KernelLaunch(
         Specialization.of("unpack_codes", UNPACK_ARGUMENTS, **weight_format.kernel_settings()),
         Grid(ceil_div(plain.size, _THREADS), _THREADS),
         {"packed": weight_format.view(OWN).section("codes"), "codes": plain},
         {"n": weight_format.n, "k": weight_format.k, "per_byte": per_byte},
     )
-    target = Buffer(device, plain.size, "plain codes")
+    target = Buffer(buffer.device, plain.size, "plain codes")
     buffer.run(launch.program(), {"codes": target})
-    return target.read(plain)
+    return target
 
 
 def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]:

@@ -7,15 +7,17 @@ from ..dtypes import DType
 from ..lowering.needs import Needs
 from ..precision import CONVERTED, Precision
 from ..problem.problem import Problem
+from ..steps.gate import activation_named
 from ..views import View
 from .base import MalformedSettingsError, Route, Settings
 
 TilingT = TypeVar("TilingT", bound=tuple[Any, ...])
 _WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)  # numbered in this order in epilogue.cuh
-_FUSED_STAGES = ("scale", "bias", "activation", "residual")  # the only scales are those of FP8 activations
+# The only scales are those of FP8 activations, and "save" must come last, where it is just the result.
+_FUSED_STAGES = ("scale", "bias", "save", "activation", "paired_gate", "residual")
 
 # The structs of epilogue.cuh, as members of a kernel's arguments.
-EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "residual", "out"))
+EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "up_bias", "residual", "out"))
 EPILOGUE_OPTIONS = {f"options.{name}": "u32" for name in ("out_pitch", "residual_pitch", "bias_type", "out_is_float32")}
 
 
@@ -30,7 +32,17 @@ def _precision(problem: Problem) -> Precision:
 
 def can_fuse(core: Problem) -> bool:
     """The cases of `_FUSED_STAGES` that the epilogue has."""
-    return not core.saved and not (core.residual and core.out.dtype is DType.FP32)
+    if is_gated(core):
+        return not (core.preactivation or core.bias or core.activation or core.residual)
+    return not (core.preactivation or core.saved or (core.residual and core.out.dtype is DType.FP32))
+
+
+def is_gated(core: Problem) -> bool:
+    return core.paired_gate_activation is not None
+
+
+def epilogue_activation(core: Problem) -> str | None:
+    return activation_named(core.paired_gate_activation) or core.activation
 
 
 def result_type(core: Problem) -> DType:
@@ -41,7 +53,8 @@ def result_type(core: Problem) -> DType:
 def epilogue_pointers(core: Problem) -> dict[str, View | None]:
     return {
         "pointers.factors": core.weight.section("factors"),
-        "pointers.bias": core.bias,
+        "pointers.bias": core.bias or core.gate_bias,
+        "pointers.up_bias": core.up_bias,
         "pointers.residual": core.residual,
         "pointers.out": core.out,
     }
@@ -51,10 +64,11 @@ def epilogue_options(core: Problem) -> dict[str, int]:
     def pitch(view: View | None) -> int:
         return view.steps[-2] // view.dtype.itemsize if view else 0
 
+    bias = core.bias or core.gate_bias or core.up_bias
     return {
         "options.out_pitch": pitch(core.out),
         "options.residual_pitch": pitch(core.residual),
-        "options.bias_type": _WIDE_TYPES.index(core.bias.dtype) if core.bias else 0,
+        "options.bias_type": _WIDE_TYPES.index(bias.dtype) if bias else 0,
         "options.out_is_float32": core.out.dtype is DType.FP32,
     }
 

@@ -43,7 +43,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     a, b = others.pop("a"), others.pop("b")
     # A block's scale varies along K, so the scales go into the factors.
     a_scale, b_scale = others.pop("a_scale", None), others.pop("b_scale", None)
-    terms = Terms(others, np.float64, problem.activation, beta)
+    terms = Terms(others, np.float64, beta=beta, **problem.options)
     with np.errstate(all="ignore"):
         for name in problem.stages_before:
             a = host.saturated(STAGE_NAMED[name].compute(a.astype(np.float64), terms), problem.a.dtype).astype(a.dtype)

@@ -13,9 +13,10 @@ class Terms:
     """The operands of an epilogue, by role. The functions below put in `results` what the written roles receive."""
 
     def __init__(
-        self, arrays: Mapping[str, Values], dtype: Any, activation: str | None = None, beta: float = 0.0
+        self, arrays: Mapping[str, Values], dtype: Any, activation: str | None = None, beta: float = 0.0, **options: Any
     ) -> None:
         self._arrays, self._dtype, self.activation, self.beta = arrays, dtype, activation, beta
+        self.options = options  # the other stages', by the problem's field
         self.results: dict[str, Values] = {}
 
     def __contains__(self, role: str) -> bool:

@@ -8,7 +8,7 @@ from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.programs import Program
 from ..views import View, alignment_of, ceil_div
 
-RUN = 8  # as in runs.cuh
+RUN = 8  # as in vector.cuh
 
 
 class Step(Protocol):

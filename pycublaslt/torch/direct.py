@@ -15,7 +15,7 @@ from ..errors import ArgumentError
 from ..formats import Format
 from ..layers.calls import backward_call, forward_call
 from ..layers.linear import Linear
-from ..layers.operations import LinearOperation
+from ..layers.operations.linear import LinearOperation
 from ..planning.planner import parse_tune, recent_calls
 from ..problem.request import Request
 from . import weight_bytes

@@ -170,6 +170,11 @@ class DeviceBench(Bench):
             self.pointers[SCRATCH] = self.allocate(self._scratch_bytes)
         return dict(self.pointers)
 
+    def run_on_poison(self, program: Program) -> None:
+        if program.scratch_bytes:  # where another candidate has left the right values
+            self._runtime.memsetAsync(self._pointers_for(program)[SCRATCH], POISON, program.scratch_bytes, self._stream)
+        super().run_on_poison(program)
+
     def run(self, program: Program) -> None:
         program.load(self.problem.device)(self._pointers_for(program), self._stream, 1.0, self.beta)
 

@@ -11,7 +11,7 @@ from ...formats import WeightView
 from ...precision import Precision
 from ...problem.declarations import Form
 from ...problem.problem import SCALE_BLOCK, Problem
-from ...problem.table import ROLES, WRITTEN, columns_per_result
+from ...problem.table import ROLES, WRITTEN, columns_per_result, result_run
 from ...quant.packing import HostWeight
 from ...routes.reference import evaluate
 from ...runtime.programs import Program
@@ -51,8 +51,11 @@ class Verifier:
 
     def __init__(self, bench: Bench) -> None:
         self._bench, problem = bench, bench.problem
-        results, ratio = _sample(problem.out_n, _SAMPLES), columns_per_result(problem.stages)
-        columns = (results[:, None] * ratio + np.arange(ratio)).ravel()
+        run = result_run(problem.stages)
+        runs = _sample(problem.out_n // run, _SAMPLES // run)
+        results, columns = (
+            (runs[:, None] * size + np.arange(size)).ravel() for size in (run, run * columns_per_result(problem.stages))
+        )
         self._positions = {"m": _sample(problem.m, _SAMPLES), "n": columns, "o": results}
         self._inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
 
@@ -69,13 +72,16 @@ class Verifier:
     def fault(self, program: Program, problem: Problem) -> str | None:
         """`problem` is the bench's, with the program's own arithmetic."""
         exact = evaluate(problem, self._inputs, 1.0, self._bench.beta)
+        typical = 1 + np.sqrt(np.mean(exact["product"] ** 2))
+        if problem.gate_activation or problem.paired_gate_activation:  # one factor's error is multiplied by the other
+            typical **= 2
         self._bench.run_on_poison(program)
         for role in (role for role in WRITTEN if role in problem.views and ROLES[role].form is Form.MATRIX):
             array, dtype = self._bench.array(role), problem.views[role].dtype
             if dtype.is_float and array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize):
                 return "it left elements unwritten"
             expected = saturated(exact[role], dtype)
-            bound = _tolerance(problem) * (np.abs(expected) + 1 + np.sqrt(np.mean(exact["product"] ** 2)))
+            bound = _tolerance(problem) * (np.abs(expected) + typical)
             wrong = ~(np.abs(self._part(role, array).astype(np.float64) - expected) <= bound)
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} checked elements were wrong"

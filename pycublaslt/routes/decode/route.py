@@ -8,11 +8,13 @@ from ...errors import UnsupportedError
 from ...formats import Format
 from ...lowering.needs import Needs
 from ...problem.problem import Problem
+from ...problem.rows import row_class
 from ...runtime.compiler import Specialization
 from ...runtime.kernel_arguments import Arguments, of_type
 from ...runtime.launch import Grid, KernelLaunch, kernel_launches
 from ...runtime.programs import Program
 from ...steps.activations import ACTIVATIONS
+from ...steps.norm import NORM_CONSTANTS, NormOptions
 from ..base import Settings
 from ..own_kernels import (
     EPILOGUE_OPTIONS,
@@ -20,28 +22,47 @@ from ..own_kernels import (
     OwnKernelRoute,
     activation_type,
     can_fuse,
+    epilogue_activation,
     epilogue_options,
     epilogue_pointers,
+    is_gated,
     result_type,
 )
 from .tilings import ROW_CLASSES, Tiling, nearby, tilings
 
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
+_MOST_NORMED = 1 << 15  # elements of x. Every block repeats a fused norm, so with more a kernel of its own is faster.
 ARGUMENTS = Arguments(
-    ("x", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
-    of_type("u32", "m", "n", "k", "x_row_bytes") | EPILOGUE_OPTIONS | of_type("u32", "activation", "padding"),
+    ("x", "gain", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
+    NORM_CONSTANTS
+    | of_type("u32", "m", "n", "k", "x_row_bytes")
+    | EPILOGUE_OPTIONS
+    | of_type("u32", "activation", "padding"),
 )
 
 
-def specialization(weight_format: Format, activations: DType, result: DType, tiling: Tiling) -> Specialization:
-    types: dict[str, int | str] = {"fp16": activations is DType.FP16, "result_t": result.kernel_name}
-    settings = weight_format.kernel_settings() | tiling._asdict() | types
-    return Specialization.of("decode", ARGUMENTS, **settings, shared_bytes=tiling.shared_bytes(weight_format))
+def specialization(
+    weight_format: Format, activations: DType, result: DType, tiling: Tiling, gain: DType | None, gated: bool
+) -> Specialization:
+    return Specialization.of(
+        "decode",
+        ARGUMENTS,
+        **weight_format.kernel_settings(),
+        **tiling._asdict(),
+        fp16=activations is DType.FP16,
+        result_t=result.kernel_name,
+        gain_t=gain.kernel_name if gain else "Absent",
+        gated=gated,
+        shared_bytes=tiling.fixed_shared_bytes(weight_format, normed=gain is not None),
+    )
 
 
 class Decode(OwnKernelRoute[Tiling]):
     name = "decode"
-    accepts = f"a quantized weight and up to {_MOST_ROWS} rows of FP16 or BF16; fuses bias, activation and residual"
+    accepts = (
+        f"a quantized weight and up to {_MOST_ROWS} rows of FP16 or BF16; fuses bias, activation, a gate or a "
+        "residual, and at the fewest rows a norm"
+    )
     tiling_type, fields = Tiling, Tiling._fields
 
     def declines(self, problem: Problem) -> str | None:
@@ -54,30 +75,38 @@ class Decode(OwnKernelRoute[Tiling]):
         return "it needs compute capability 8.0" if problem.device.capability < (8, 0) else None
 
     def needs(self, problem: Problem) -> Needs:
-        return super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
+        needs = super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
+        takes_norm = problem.m <= ROW_CLASSES[-1] and row_class(problem.m) * problem.k <= _MOST_NORMED
+        return needs._replace(fuses=("norm", *needs.fuses)) if takes_norm else needs
 
     def offers(self, core: Problem) -> Iterator[Settings]:
         if can_fuse(core):
-            yield from map(self.settings_of, tilings(core.m, core.weight.format, core.device))
+            yield from map(self.settings_of, tilings(core.m, core.weight.format, core.device, bool(core.norm)))
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         found = nearby(self.tiling_of(settings))
-        return (self.settings_of(tiling) for tiling in found if tiling.fits(core.weight.format, core.device))
+        return (self.settings_of(each) for each in found if each.fits(core.weight.format, core.device, bool(core.norm)))
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, weight_format, device = self.tiling_of(settings), core.weight.format, core.device
-        if not can_fuse(core) or core.m > tiling.max_rows or not tiling.fits(weight_format, device):
+        if not can_fuse(core) or core.m > tiling.max_rows or not tiling.fits(weight_format, device, bool(core.norm)):
             raise UnsupportedError("the decode kernel's settings do not fit these rows, stages, weight or GPU")
-        blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(weight_format)
+        blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(weight_format, bool(core.norm))
         if not tiling.portable and device.multiprocessors // 2 < blocks <= device.multiprocessors:
             # Under dependent launch, a grid meant as one block a multiprocessor lands two to one wherever two fit.
             shared_bytes = max(shared_bytes, device.shared_bytes // 2 + 2048)
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
         pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros")}
-        pointers |= {"x": core.a, **epilogue_pointers(core)}
-        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
-        constants |= {"activation": ACTIVATIONS.index(core.activation), "padding": 0, **epilogue_options(core)}
-        kernel = specialization(weight_format, core.a.dtype, result_type(core), tiling)
+        pointers |= {"x": core.a, "gain": core.gain, **epilogue_pointers(core)}
+        constants: dict[str, float] = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
+        constants |= {
+            "activation": ACTIVATIONS.index(epilogue_activation(core)),
+            "padding": 0,
+            **epilogue_options(core),
+        }
+        constants |= (core.norm or NormOptions(0, 0)).constants()
+        gain = core.gain.dtype if core.gain else None
+        kernel = specialization(weight_format, core.a.dtype, result_type(core), tiling, gain, is_gated(core))
         return KernelLaunch(kernel, grid, pointers, constants).program(scratch_start)
 
     def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:

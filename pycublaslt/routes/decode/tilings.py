@@ -30,7 +30,8 @@ class Tiling(NamedTuple):
     def blocks(self, n: int) -> int:
         return ceil_div(n, 16 * self.slabs * self.warps_n) * self.split
 
-    def shared_bytes(self, weight_format: Format) -> int:
+    def fixed_shared_bytes(self, weight_format: Format, normed: bool) -> int:
+        """The kernel's SHARED_BYTES."""
         bits = weight_format.policy._code.bits
         groups = CHUNK // weight_format.policy.group_size if weight_format.policy.group_size else 0
         records = groups * 16 * (weight_format.scale_type.itemsize + weight_format.policy.zero_points)
@@ -38,9 +39,15 @@ class Tiling(NamedTuple):
         x_slot = self.max_rows * 2 * CHUNK if self.max_rows > 1 else 384
         quads = self.warps_n * self.slabs * 8 * ceil_div(self.max_rows, 2)
         inbox = 16 * round_up(quads, self.split) if self.split > 1 else 0
+        if normed:
+            return round_up(self.warps * ((self.depth + 1) * weight_slot + 4) + inbox + 8, 128)
         return self.teams * (self.depth + 1) * (self.warps_n * weight_slot + x_slot) + inbox + 8
 
-    def fits(self, weight_format: Format, device: Device) -> bool:
+    def shared_bytes(self, weight_format: Format, normed: bool = False) -> int:
+        normed_x = ceil_div(weight_format.k, CHUNK * self.split) * self.max_rows * 2 * CHUNK if normed else 0
+        return self.fixed_shared_bytes(weight_format, normed) + normed_x
+
+    def fits(self, weight_format: Format, device: Device, normed: bool = False) -> bool:
         """Whether the kernel compiles and launches with these settings, which may come from outside."""
         hopper = device.capability >= (9, 0)
         return (
@@ -53,7 +60,7 @@ class Tiling(NamedTuple):
             and (self.warps_n == 1 or self.teams < 16)
             and 1 <= self.early <= self.depth <= 4
             and (self.portable, self.split) in (((0, 1), (0, 2), (0, 4), (1, 1)) if hopper else ((1, 1),))
-            and self.shared_bytes(weight_format) <= device.shared_bytes
+            and self.shared_bytes(weight_format, normed) <= device.shared_bytes
         )
 
 
@@ -114,7 +121,7 @@ def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
 
 
 def _multi_row_blocks(
-    max_rows: int, weight_format: Format, device: Device, splits: tuple[int, ...]
+    max_rows: int, weight_format: Format, device: Device, splits: tuple[int, ...], normed: bool
 ) -> Iterator[Tiling]:
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
     for split in splits:
@@ -126,13 +133,13 @@ def _multi_row_blocks(
             for teams, depth in _teams_and_depths(split, chunks):
                 early = depth if chunks >= 6 * teams else 1
                 best = Tiling(max_rows, slabs, ceil_div(per_block, slabs), teams, split, depth, early)
-                if best._replace(portable=int(split == 1)).fits(weight_format, device):
+                if best._replace(portable=int(split == 1)).fits(weight_format, device, normed):
                     yield from (best, best._replace(early=3 - early))
                     yield from (best._replace(teams=4, depth=1, early=1), best._replace(teams=2, depth=2, early=2))
                     break
 
 
-def tilings(rows: int, weight_format: Format, device: Device) -> Iterator[Tiling]:
+def tilings(rows: int, weight_format: Format, device: Device, normed: bool = False) -> Iterator[Tiling]:
     """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
     max_rows = next(size for size in ROW_CLASSES if rows <= size)
 
@@ -140,9 +147,10 @@ def tilings(rows: int, weight_format: Format, device: Device) -> Iterator[Tiling
         blocks = (
             _single_row_blocks(weight_format, device)
             if max_rows == 1
-            else _multi_row_blocks(max_rows, weight_format, device, splits)
+            else _multi_row_blocks(max_rows, weight_format, device, splits, normed)
         )
-        found = [t for option in blocks if (t := option._replace(portable=portable)).fits(weight_format, device)]
+        options = [option._replace(portable=portable) for option in blocks]
+        found = [option for option in options if option.fits(weight_format, device, normed)]
         return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]
 
     if device.capability >= (9, 0):

@@ -24,8 +24,10 @@ from ..own_kernels import (
     OwnKernelRoute,
     activation_type,
     can_fuse,
+    epilogue_activation,
     epilogue_options,
     epilogue_pointers,
+    is_gated,
     result_type,
 )
 from .tilings import Arithmetic, Tiling, schedule, schedules
@@ -44,7 +46,7 @@ ARGUMENTS = Arguments(
 
 
 def specialization(
-    arithmetic: Arithmetic, result: DType, tiling: Tiling, activation: str | None, staged: bool
+    arithmetic: Arithmetic, result: DType, tiling: Tiling, activation: str | None, staged: bool, gated: bool
 ) -> Specialization:
     activations = arithmetic.activations
     types: dict[str, int | str] = {
@@ -53,7 +55,7 @@ def specialization(
         "result_t": result.kernel_name,
     }
     settings = arithmetic.weight_format.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
-    epilogue = {"activation": ACTIVATIONS.index(activation), "staged": staged}
+    epilogue = {"activation": ACTIVATIONS.index(activation), "staged": staged, "gated": gated}
     return Specialization.of("prefill", ARGUMENTS, **settings, promote=arithmetic.promote, **epilogue)
 
 
@@ -74,7 +76,8 @@ def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, Te
         maps["codes"] = TensorMap.of(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
     results = {"out": core.out, "residual": core.residual} if core.residual else {"out": core.out}
     if all(map(_can_be_staged, results.values())):
-        maps |= {name: TensorMap.of(view, tiling.tile_m // tiling.split) for name, view in results.items()}
+        box = tiling.tile_m // tiling.split, STRIP if is_gated(core) else 2 * STRIP  # rows, and a strip's bytes in one
+        maps |= {name: TensorMap.of(view, *box) for name, view in results.items()}
     return maps
 
 
@@ -82,7 +85,7 @@ class Prefill(OwnKernelRoute[Tiling]):
     name = "prefill"
     accepts = (
         f"a quantized weight and {_FEWEST_ROWS} rows or more of FP16, BF16 or, where allowed, FP8, on compute "
-        "capability 9.0; fuses bias, activation and residual"
+        "capability 9.0; fuses bias, activation, and a gate or a residual"
     )
     tiling_type, fields = Tiling, Tiling._fields
 
@@ -162,7 +165,9 @@ class Prefill(OwnKernelRoute[Tiling]):
         }
         # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
         grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
-        kernel = specialization(arithmetic, result_type(core), tiling, core.activation, staged="out" in maps)
+        kernel = specialization(
+            arithmetic, result_type(core), tiling, epilogue_activation(core), "out" in maps, is_gated(core)
+        )
         return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
 
     def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:

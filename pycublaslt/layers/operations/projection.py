@@ -1,17 +1,29 @@
 """The products and small kernels that one linear layer adds to a pass."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from ..dtypes import WIDE_FLOATS, DType
-from ..errors import ArgumentError, ArgumentTypeError
-from ..formats import AnyView, WeightView
-from ..planning.planner import Tune
-from ..precision import CONVERTED, Precision
-from ..problem.request import Request, resolve_for
-from ..steps.gradient import Gradient
-from ..views import View
+from ...dtypes import WIDE_FLOATS, DType
+from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ...formats import AnyView, WeightView
+from ...planning.planner import Tune
+from ...precision import CONVERTED, Precision
+from ...problem.request import Request, resolve_for
+from ...steps.gradient import Gradient
+from ...views import View
 from .passes import Pass
+
+
+def refuse_to_train_a_norm() -> NoReturn:
+    raise UnsupportedError(
+        "norm: a layer with a norm has no backward pass; to train, apply the norm with your framework, as by "
+        "torch.nn.RMSNorm, and pass its result to a layer without one"
+    )
+
+
+def saved_type(x: View, out: View) -> DType:
+    """Of a pre-activation: the result's, unless that is FP8."""
+    return out.dtype if out.dtype in WIDE_FLOATS else x.dtype
 
 
 class Projection(NamedTuple):
@@ -38,7 +50,7 @@ class Projection(NamedTuple):
             raise ArgumentError(f"{x.slot} has shape {x.shape}, but the weight takes {k} features; pass [..., {k}]")
         return (*x.shape[:-1], n)
 
-    def _resolved(self, x: View) -> Request:
+    def resolved(self, x: View) -> Request:
         """With the precision that the forward pass really has, which the backward pass then shares."""
         weight, asked = self.weight.dtype, self.request.precision
         if x.dtype not in WIDE_FLOATS:
@@ -55,16 +67,21 @@ class Projection(NamedTuple):
 
     def gradient_type(self, x: View) -> DType:
         """In which the pre-activation's gradient is kept for the two products that read it."""
-        precision = self._resolved(x).precision
+        precision = self.resolved(x).precision
         return x.dtype if precision is Precision.FP8 else CONVERTED.get(precision, x.dtype)
 
+    def multiply(self, x: View, views: Mapping[str, View | None], **options: Any) -> None:
+        """The forward product, with the layer's own operands and `views`. `options` change its request."""
+        own = {"a": x, "b": self.weight.T, "gain": self.view("gain"), "bias": self.view("bias")}
+        self.work.multiply({**own, **views}, self.resolved(x)._replace(**options), self.tune)
+
     def forward(self, x: View, out: View, residual: View | None, train: bool) -> None:
-        views = {"a": x, "b": self.weight.T, "out": out, "bias": self.view("bias"), "residual": residual}
+        if train and self.request.norm:
+            refuse_to_train_a_norm()
+        views = {"out": out, "residual": residual}
         if train and self.request.activation:
-            # In the result's type, unless that is FP8.
-            dtype = out.dtype if out.dtype in WIDE_FLOATS else x.dtype
-            views["preactivation"] = self.work.result(self.prefix + "preactivation", dtype, out.shape)
-        self.work.multiply(views, self._resolved(x), self.tune)
+            views["preactivation"] = self.work.result(self.prefix + "preactivation", saved_type(x, out), out.shape)
+        self.multiply(x, views)
 
     def parameter_gradient(self, name: str) -> tuple[View, bool]:
         """Where a parameter's gradient goes, and whether it is added to what is there."""
@@ -76,18 +93,23 @@ class Projection(NamedTuple):
     def preactivation_gradient(self, dy: View, x: View, needs_bias: bool, needs_products: bool) -> View:
         """Also sums it into the bias's gradient, if that is needed."""
         source, dtype, saved = self.work.as_matrix(dy), self.gradient_type(x), self.view("preactivation")
-        views, accumulate = {"source": source} | ({"saved": saved.flattened(1)} if saved else {}), False
+        views = {"source": source} | ({"saved": saved.flattened(1)} if saved else {})
         if needs_products and (saved or dtype is not source.dtype):
             views["out"] = self.work.temporary(self.prefix + "dz", dtype, source.shape)
         if needs_bias:
-            total, accumulate = self.parameter_gradient("bias")
-            views["bias_grad"] = total.broadcast_to((1, *total.shape))
-        if "out" in views or needs_bias:
-            self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
+            self.bias_gradient(views)
+        elif "out" in views:
+            self.work.add(Gradient(views, self.request.activation))
         return views.get("out", source)
 
+    def bias_gradient(self, views: dict[str, View]) -> None:
+        """`views` are the gradient kernel's other ones."""
+        total, accumulate = self.parameter_gradient("bias")
+        views = views | {"bias_grad": total.broadcast_to((1, *total.shape))}
+        self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
+
     def _backward_request(self, x: View) -> Request:
-        return self._resolved(x)._replace(activation=None, a_is_gradient=True)
+        return self.resolved(x)._replace(activation=None, a_is_gradient=True)
 
     def weight_gradient(self, dz: View, x: View) -> None:
         total, accumulate = self.parameter_gradient("weight")

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..arguments import check_type
-from ..dtypes import DType
-from ..errors import ArgumentError, ArgumentTypeError
-from ..formats import AnyView
-from ..functions.casts import elementwise
-from ..planning.plan import Plan
-from ..planning.planner import Decision, Tune, decide, warm_calls
-from ..problem.problem import Problem
-from ..problem.request import Request, make_problem
-from ..runtime.devices import Device
-from ..runtime.programs import Program
-from ..steps.step import Step
-from ..views import View
+from ...arguments import check_type
+from ...dtypes import DType
+from ...errors import ArgumentError, ArgumentTypeError
+from ...formats import AnyView
+from ...functions.casts import elementwise
+from ...planning.plan import IN_PLACE, Plan
+from ...planning.planner import Decision, Tune, decide, warm_calls
+from ...problem.problem import Problem
+from ...problem.request import Request, make_problem
+from ...runtime.devices import Device
+from ...runtime.programs import Program
+from ...steps.norm import Norm
+from ...steps.step import Step
+from ...views import View
 
 
 class Product(NamedTuple):
@@ -46,7 +47,8 @@ class Pass:
         self.results: list[View] = []
         self.products: list[Product] = []
         self.temporaries: list[View] = []
-        self._parts: list[Program | None] = []  # None stands for the next product
+        self.in_place = IN_PLACE  # the written and read slots that may be one array
+        self._parts: list[Step | None] = []  # None stands for the next product
 
     def result(self, slot: str, dtype: DType, shape: tuple[int, ...]) -> View:
         """The caller's array for that slot, or a new one."""
@@ -83,7 +85,7 @@ class Pass:
         return view.flattened(1)
 
     def add(self, step: Step) -> None:
-        self._parts.append(step.program(self.device))
+        self._parts.append(step)
 
     def multiply(self, views: Mapping[str, AnyView | None], request: Request, tune: Tune) -> None:
         present = {role: view for role, view in views.items() if view}
@@ -94,10 +96,15 @@ class Pass:
     def decisions(self, load: bool = True) -> list[Decision]:
         return [decide(product.problem, product.tune, load) for product in self.products]
 
-    def program(self, of_products: Iterable[Program], least_scratch: int = 0) -> Program:
-        """With a program for each product."""
+    def program(self, of_products: Iterable[Program], least_scratch: int = 0, rows: int | None = None) -> Program:
+        """With a program for each product. `rows` says that those are for fewer than a forward pass's own."""
         products = iter(of_products)
         if self._parts == [None] and not (self.temporaries or least_scratch):
             return next(products)
-        parts = [next(products) if part is None else part for part in self._parts]
+        parts = []
+        for step in self._parts:
+            if rows is not None and step is not None:
+                assert isinstance(step, Norm)  # evenly spaced rows need no other
+                step = step.with_rows(rows)
+            parts.append(next(products) if step is None else step.program(self.device))
         return Program.chain(parts).needing(least_scratch).with_temporaries(self.temporaries)

@@ -1,0 +1,37 @@
+// The arithmetic of an RMS norm: x * rsqrt(mean(x^2) + eps) * (offset + gain).
+#pragma once
+#include "common/numbers.cuh"
+
+struct NormOptions {
+  double eps, offset;
+};
+
+template <class Real> DEVICE Real warp_sum(Real value) {
+  UNROLL
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+// A row's rsqrt(mean(x^2) + eps), as a product of two numbers, since it may lie outside float32's range.
+template <class Real> struct RowFactor {
+  Real power_of_two = 1, rest;
+
+  // A whole warp calls this with the row's sum of squares. If that overflowed, or lost digits to underflow, the warp
+  // sums the row again by itself: `element(i)` is the row's i-th.
+  template <class Element> DEVICE RowFactor(Real squares, u32 length, double eps, Element element) {
+    Real mean = squares / length + Real(eps);
+    if (same<Real, float> && !(mean >= 0x1p-80f && mean <= 0x1p100f)) {
+      power_of_two = mean > 1 ? 0x1p-80f : 0x1p90f;
+      squares = 0;
+      NO_UNROLL
+      for (u32 i = threadIdx.x % 32; i < length; i += 32) {
+        const Real scaled = element(i) * power_of_two;
+        squares += scaled * scaled;
+      }
+      mean = warp_sum(squares) / length + Real(eps * power_of_two * power_of_two);
+    }
+    rest = rsqrt(mean);
+  }
+
+  DEVICE Real normed(Real x, Real gain, Real offset) const { return x * power_of_two * rest * (offset + gain); }
+};

@@ -1,0 +1,22 @@
+"""What a layer asks of its operation."""
+
+from collections.abc import Collection
+
+from ...dtypes import DType
+from ...planning.planner import Tune
+from .passes import Pass
+
+
+class Operation:
+    """Stateless. A subclass says what its passes consist of."""
+
+    tune: Tune  # "auto" if any of its products follows the cache
+
+    def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+        raise NotImplementedError
+
+    def backward(self, work: Pass, needs: Collection[str]) -> None:
+        raise NotImplementedError
+
+    def retuned(self, tune: Tune) -> "Operation":
+        raise NotImplementedError

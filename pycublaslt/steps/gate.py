@@ -1,0 +1,122 @@
+"""`activation(gate) * up` and its gradients, as a kernel of its own."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from ..runtime.compiler import Specialization
+from ..runtime.devices import Device
+from ..runtime.launch import Grid, KernelLaunch
+from ..runtime.programs import Program
+from ..views import View, ceil_div
+from . import host
+from .activations import ACTIVATIONS, activate, slope
+from .epilogue import Terms
+from .host import Values
+from .step import (
+    RUN,
+    arguments_with_matrices,
+    base_pointers,
+    is_bytewise,
+    is_vectorized,
+    type_settings,
+    values_of_matrices,
+)
+
+# A paired product has so many columns of the gate, then the same ones of the up projection, and so on. They are rows
+# r and r + 8 of a slab of the weight, whose sums our kernels hold in one thread.
+PAIRED_RUN = RUN
+IDENTITY = "identity"  # the option of a gate without an activation
+
+ROLES = ("gate", "up", "gate_bias", "up_bias", "dy", "out", "gate_grad", "up_grad")  # as in gate.cu
+ARGUMENTS = arguments_with_matrices(ROLES, "rows", "columns", "runs")
+_WRITTEN = ("out", "gate_grad", "up_grad")
+_THREADS = 256
+
+
+def activation_named(option: str | None) -> str | None:
+    return None if option == IDENTITY else option
+
+
+def _unpaired(value: Values) -> tuple[Values, Values]:
+    is_up = np.arange(value.shape[-1]) // PAIRED_RUN % 2 == 1
+    return value[..., ~is_up], value[..., is_up]
+
+
+def _with_biases(gate: Values, up: Values, terms: Terms) -> tuple[Values, Values]:
+    if "gate_bias" in terms:
+        gate = gate + terms["gate_bias"]
+    return gate, up + terms["up_bias"] if "up_bias" in terms else up
+
+
+def apply_gate(value: Values, terms: Terms) -> Values:
+    return activate(activation_named(terms.options["gate_activation"]), terms["gate"]) * value
+
+
+def apply_paired_gate(value: Values, terms: Terms) -> Values:
+    gate, up = _with_biases(*_unpaired(value), terms)
+    return activate(activation_named(terms.options["paired_gate_activation"]), gate) * up
+
+
+class Gate(NamedTuple):
+    """`views` are "gate" and "up", any biases, and what is wanted: "out", or with "dy" the two gradients, or all.
+
+    They have at most one batch axis. If `paired`, "gate" and "gate_grad" stand for whole products with both halves.
+    """
+
+    views: Mapping[str, View]
+    activation: str | None
+    paired: bool = False
+
+    def __str__(self) -> str:
+        return f"gate kernel: {self.activation or IDENTITY}{' and its gradients' if 'dy' in self.views else ''}"
+
+    def program(self, device: Device) -> Program:
+        views, like = dict(self.views), self.views.get("out") or self.views["dy"]
+        if not like.size:
+            return Program()
+        if device.is_host:
+            return host.program(views, _WRITTEN, self._compute)
+        for first, second in (("gate", "up"), ("gate_grad", "up_grad")):
+            if self.paired and first in views:
+                views[second] = views[first].narrow(-1, PAIRED_RUN, views[first].shape[-1])
+        kernel = Specialization.of(
+            "gate",
+            ARGUMENTS,
+            **type_settings(ROLES, views),
+            real="double" if any(view.dtype is DType.FP64 for view in views.values()) else "float",
+            activation=ACTIVATIONS.index(self.activation),
+            paired=self.paired,
+            vectorized=all(map(is_vectorized, views.values())),
+            bytewise=is_bytewise(views.values()),
+        )
+        rows, columns = like.shape[-2:]
+        runs = like.size // columns * ceil_div(columns, RUN)
+        constants = {"rows": rows, "columns": columns, "runs": runs} | values_of_matrices(ROLES, views)
+        return KernelLaunch(kernel, Grid(ceil_div(runs, _THREADS), _THREADS), base_pointers(views), constants).program()
+
+    def _compute(self, arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
+        terms = Terms(arrays, np.float64)
+        gate, up = _with_biases(*(_unpaired(terms["gate"]) if self.paired else (terms["gate"], terms["up"])), terms)
+        activated = activate(self.activation, gate)
+        results = {"out": activated * up}
+        if "dy" in terms:
+            results["gate_grad"] = terms["dy"] * up * (slope(self.activation, gate) if self.activation else 1)
+            results["up_grad"] = terms["dy"] * activated
+            if self.paired:
+                runs = [results[role].reshape(-1, PAIRED_RUN) for role in ("gate_grad", "up_grad")]
+                results["gate_grad"] = np.hstack(runs).reshape(arrays["gate_grad"].shape)
+        return results
+
+
+def separate(views: Mapping[str, View], option: str) -> Gate:
+    """The step of the stage "gate"."""
+    return Gate({"up" if role == "source" else role: view for role, view in views.items()}, activation_named(option))
+
+
+def paired(views: Mapping[str, View], option: str) -> Gate:
+    """The step of the stage "paired_gate"."""
+    renamed = {"gate" if role == "source" else role: view for role, view in views.items()}
+    return Gate(renamed, activation_named(option), paired=True)
