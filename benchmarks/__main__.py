@@ -17,7 +17,8 @@ from pycublaslt import binding
 from . import picture
 
 FOLDERS = {
-    "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows", "decoder"),
+    "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
+    "models": ("mlp", "decoder", "shapes"),
     "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
 }

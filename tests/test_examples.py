@@ -56,6 +56,12 @@ def test_an_example_stays_within_its_error_limit(name, monkeypatch, capsys):
     assert re.search(r"relative error \S+ against float64, \S+ us", run_in_this_process(name, monkeypatch, capsys))
 
 
+def test_the_decoder_block(torch, monkeypatch, capsys):
+    assert (
+        float(re.search(r"relative error (\S+)", run_in_this_process("decoder_block", monkeypatch, capsys))[1]) < 0.01
+    )
+
+
 def test_training_reaches_float32s_accuracy_in_every_precision(monkeypatch, capsys):
     pytest.importorskip("sklearn")
     results = re.findall(

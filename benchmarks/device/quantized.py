@@ -14,7 +14,7 @@ from ..measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_t
 from ..report import Report
 
 POLICIES = {"W4A16": lt.PerGroupInt4(128), "W8A16": lt.PerChannelFp8()}
-GOALS = {("W4A16", 1): (1.5, 1.3), ("W4A16", 16): (1.3, 1.2), ("W8A16", 1): (1.35, None), ("W8A16", 16): (1.22, None)}
+GOALS = {("W4A16", 1): (1.5, 1.3), ("W4A16", 16): (1.3, 1.2), ("W8A16", 1): (1.37, None), ("W8A16", 16): (1.22, None)}
 # Stands for the norm or activation between two layers: it writes the next call's x.
 COPY = """extern "C" __global__ void copy(const uint4* from, uint4* to, int count) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;

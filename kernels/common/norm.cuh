@@ -12,16 +12,19 @@ template <class Real> DEVICE Real warp_sum(Real value) {
   return value;
 }
 
-// A row's rsqrt(mean(x^2) + eps), as a product of two numbers, since it may lie outside float32's range.
+// A row's rsqrt(mean(x^2) + eps), as a product of two numbers, since it may lie outside the range of Real.
 template <class Real> struct RowFactor {
+  static constexpr bool WIDE = same<Real, double>;
+  static constexpr Real LEAST_MEAN = WIDE ? 0x1p-900 : 0x1p-80, LARGEST_MEAN = WIDE ? 0x1p900 : 0x1p100;
+  static constexpr Real SHRINK = WIDE ? 0x1p-560 : 0x1p-80, GROW = WIDE ? 0x1p600 : 0x1p90;
   Real power_of_two = 1, rest;
 
   // A whole warp calls this with the row's sum of squares. If that overflowed, or lost digits to underflow, the warp
   // sums the row again by itself: `element(i)` is the row's i-th.
   template <class Element> DEVICE RowFactor(Real squares, u32 length, double eps, Element element) {
     Real mean = squares / length + Real(eps);
-    if (same<Real, float> && !(mean >= 0x1p-80f && mean <= 0x1p100f)) {
-      power_of_two = mean > 1 ? 0x1p-80f : 0x1p90f;
+    if (!(mean >= LEAST_MEAN && mean <= LARGEST_MEAN)) {
+      power_of_two = mean > 1 ? SHRINK : GROW;
       squares = 0;
       NO_UNROLL
       for (u32 i = threadIdx.x % 32; i < length; i += 32) {

@@ -8,8 +8,8 @@
 //   EARLY         how many of those are requested before the previous kernel has finished
 //   MIN_BLOCKS    that must fit one multiprocessor, which caps the registers
 //   PORTABLE      1 does without clusters and PDL
-//   GAIN_T        the type of a norm's gain, or Absent. With a norm, the block's part of x takes the place of the
-//   rings. SHARED_BYTES  but for that part, as pycublaslt/routes/decode/tilings.py works them out
+//   GAIN_T        the type of a norm's gain, or Absent. With a norm, the block's part of x replaces x's rings
+//   SHARED_BYTES  but for that part, as pycublaslt/routes/decode/tilings.py works them out
 #pragma once
 #include "common/shared_memory.cuh"
 #include "weights/packed_weight.cuh"

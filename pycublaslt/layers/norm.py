@@ -15,13 +15,13 @@ from ..steps.norm import Norm, NormOptions, check_gain
 from .operations.passes import Pass
 
 
-def _number(name: str, value: object, least: float) -> float:
+def _number(name: str, value: object, may_be_negative: bool) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name}: got {value!r}; pass a number")
-    if not (least <= value and value <= DType.FP32.max):  # type: ignore[operator]
-        rule = "finite in fp32" if least else "finite in fp32, and not negative"
+    if not abs(number := float(value)) <= DType.FP32.max or (number < 0 and not may_be_negative):
+        rule = "finite in fp32" if may_be_negative else "finite in fp32, and not negative"
         raise ArgumentError(f"{name}: got {value}; it must be {rule}")
-    return float(value)
+    return number
 
 
 class RMSNorm:
@@ -41,7 +41,9 @@ class RMSNorm:
     def __init__(self, gain: Array, eps: float = 1e-6, offset: float = 0.0) -> None:
         if gain is None:
             raise ArgumentTypeError("gain: got None; pass an array")
-        self._options = NormOptions(_number("eps", eps, 0), _number("offset", offset, -DType.FP32.max))
+        self._options = NormOptions(
+            _number("eps", eps, may_be_negative=False), _number("offset", offset, may_be_negative=True)
+        )
         view = describe(read(["gain"], [gain])[2])["gain"].array
         check_type("gain", view.dtype)
         if len(view.shape) != 1:

@@ -46,8 +46,11 @@ class NormOptions(NamedTuple):
 
 def normalize(x: Values, terms: Terms) -> Values:
     eps, offset = terms.options["norm"]
-    mean_square = (x * x).sum(axis=-1, keepdims=True) / max(1, x.shape[-1])
-    return x / np.sqrt(mean_square + eps) * (offset + terms["gain"])
+    # Scaled by a power of two, or the squares of float64 rows could overflow or vanish.
+    _, exponent = np.frexp(np.abs(x).max(axis=-1, keepdims=True, initial=eps**0.5))
+    mean_square = (np.ldexp(x, -exponent) ** 2).sum(axis=-1, keepdims=True) / max(1, x.shape[-1])
+    root = np.ldexp(np.sqrt(mean_square + np.ldexp(eps, -2 * exponent)), exponent)
+    return x / root * (offset + terms["gain"])
 
 
 def check_gain(gain: AnyView, features: int) -> None:

@@ -5,6 +5,7 @@ It runs on the GPU, or without one on host arrays. A failure names its seed, whi
 
 import argparse
 import collections
+import functools
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import numpy as np
 import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
 from pycublaslt.runtime.devices import using
+from tests.fuzz.layers import LayerCase
 from tests.support.backends import GUARD_BYTE, Cuda, Host
 from tests.support.oracle import Expected
 from tests.support.problems import any_problem
@@ -115,7 +117,7 @@ class Case:
             )
 
 
-def run_seed(seed, backend=None):
+def run_seed(seed, backend=None, kind=Case):
     """The executions by route, and a line for each failure."""
     counts, failures = collections.Counter(), []
 
@@ -125,7 +127,7 @@ def run_seed(seed, backend=None):
         except Exception:
             failures.append(f"seed {seed}, {title}: {traceback.format_exc(limit=-1)}")
 
-    case = attempt("setting up", Case, backend or (Cuda if lt.gpu_available() else Host)(), seed)
+    case = attempt("setting up", kind, backend or (Cuda if lt.gpu_available() else Host)(), seed)
     for choice in (case and attempt("planning", case.choices)) or ():
         attempt(choice, case.check, choice)
         counts[choice["route"]] += 1
@@ -138,11 +140,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-        results = pool.imap_unordered(run_seed, range(options.seed, options.seed + options.problems), 4)
+        run = functools.partial(run_seed, kind=LayerCase if options.layers else Case)
+        results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems), 4)
         for done, (executions, failures) in zip(itertools.count(1), results):
             counts, failed = counts + executions, failed + len(failures)
             print(*failures[:3], sep="", end="")

@@ -14,7 +14,7 @@ from pycublaslt.runtime import compiler
 from tests.support.oracle import random
 from tests.support.weights import random_codes, tiled
 
-OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gather_|(un)?pack_codes|quantize_|loss_scale)"
+OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gate|rms_norm|gather_|(un)?pack_codes|quantize_|loss_scale)"
 SECONDS = 300
 THIS_SCRIPT = [sys.executable, "-m", "tests.fuzz.sanitize"]
 # racecheck misreads some barriers, so it also gets kernels with plainer ones. docs/testing.md has the reasons.
@@ -84,6 +84,36 @@ def prefill(index, dequantized=True):
         found = lt.plan_matmul(**arrays).candidates()
         for choice in (*tiled(*tiling)(found), *[each for each in found if "wide" not in each][-1:] * dequantized):
             lt.matmul(**arrays, tune=choice)
+    if index < 2:
+        gated_rows(171, 840, precision=precision)
+
+
+def gated(policy, n, k, **options):
+    def half(seed, activation):
+        weight = (
+            lt.QuantizedWeight.from_codes(policy, **random_codes(policy, n, k, seed=seed)).to("cuda")
+            if policy
+            else array(n, k)
+        )
+        return lt.Linear(weight, array(n), activation=activation, **options)
+
+    return half(0, "silu"), half(1, None)
+
+
+def gates_and_norms():
+    """The steps of their own, forward and backward, and the decode kernel with one row."""
+    for policy, n, k in ((None, 35, 19), (POLICIES[0], 104, 4304), (POLICIES[1], 2056, 328)):
+        halves, norm = gated(policy, n, k), lt.RMSNorm(array(k))
+        lt.Gated(*halves, norm=norm)(array(1, k))
+        norm(array(3, k))
+        if not policy:
+            layer = lt.Gated(*halves)
+            layer.backward(array(3, n), layer.forward_train(array(3, k))[1])
+    lt.RMSNorm(array(8200))(array(2, 8200))
+
+
+def gated_rows(rows, k, **options):
+    lt.Gated(*gated(POLICIES[0], 104, k, **options), norm=lt.RMSNorm(array(k)))(array(rows, k))
 
 
 def on_five_multiprocessors(work, *arguments, **options):
@@ -92,6 +122,11 @@ def on_five_multiprocessors(work, *arguments, **options):
     operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5)
     work(*arguments, **options)
     operands.get_device = real
+
+
+def wide(k=840, *arguments):
+    quantized(13, *arguments)
+    gated_rows(13, k)
 
 
 def edited(edits, work, *arguments):
@@ -104,9 +139,9 @@ def edited(edits, work, *arguments):
 
 
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
-FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": lambda: quantized(13)} | PREFILLS
+FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms} | PREFILLS
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
-EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, quantized, 13, [(101, 2048), (4100, 2048)], POLICIES[:2])}
+EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
 for name, work in PREFILLS.items():
     EDITED[f"{name}, edited"] = functools.partial(

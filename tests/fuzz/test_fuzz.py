@@ -10,6 +10,7 @@ from pycublaslt.planning.candidates import build
 from pycublaslt.runtime.launch import zeroing_program
 from pycublaslt.runtime.programs import Program, Ready
 from pycublaslt.views import View
+from tests.fuzz.layers import LayerCase
 from tests.fuzz.products import run_seed
 from tests.support.processes import python
 
@@ -20,6 +21,13 @@ SEED = 120  # a product of two matrices, with an alpha
 def test_every_candidate_of_random_problems(backend, first):
     for seed in range(first, first + (20 if backend.device == "cpu" else 2)):  # a GPU has many kernels to compile
         counts, failures = run_seed(seed, backend)
+        assert counts and not failures, failures[0]
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_every_candidate_of_random_gates_and_norms(backend, first):
+    for seed in range(first, first + (50 if backend.device == "cpu" else 1)):
+        counts, failures = run_seed(seed, backend, LayerCase)
         assert counts and not failures, failures[0]
 
 

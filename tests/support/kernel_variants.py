@@ -15,7 +15,7 @@ from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
-from pycublaslt.steps import finish, gradient, quantize
+from pycublaslt.steps import finish, gate, gradient, norm, quantize
 from pycublaslt.steps.activations import ACTIVATIONS
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
@@ -40,6 +40,8 @@ ARGUMENTS = {
     "gather_columns": steps.GATHER_ARGUMENTS,
     "quantize_weight": quantizer.ARGUMENTS,
     "gradient": gradient.ARGUMENTS,
+    "gate": gate.ARGUMENTS,
+    "rms_norm": norm.ARGUMENTS,
     "loss_scale": loss_scaler.ARGUMENTS,
     **quantize.ARGUMENTS,
 }
@@ -60,6 +62,8 @@ SETTINGS = {
         "rows": ROW_CLASSES,
         "n": (4096, 6144, 28672),
         "offer": (0, 1, 4, -1),
+        "gain": (None, DType.BF16, DType.FP32),
+        "gated": (False, True),
     },
     "prefill": {
         "code": list(CODES),
@@ -71,6 +75,7 @@ SETTINGS = {
         "rows": (32, 100, 256, 4096),
         "activation": ACTIVATIONS,
         "staged": (False, True),
+        "gated": (False, True),
     },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
@@ -94,6 +99,19 @@ SETTINGS = {
         "derive": (0, 1),
         "bytewise": (0, 1),
     },
+    "gate": {
+        **dict.fromkeys(("gate_t", "up_t"), ("double", "float", "__nv_bfloat16")),
+        **dict.fromkeys(("gate_bias_t", "up_bias_t", "dy_t", "out_t"), ("Absent", "__half")),
+        **dict.fromkeys(("gate_grad_t", "up_grad_t"), ("Absent", "float")),
+        "real": ["float", "double"],
+        "activation": range(5),
+        **dict.fromkeys(("paired", "vectorized", "bytewise"), (0, 1)),
+    },
+    "rms_norm": {
+        **dict.fromkeys(("source_t", "gain_t"), ("double", *FLOATS)),
+        "quantized": ("no", "plain", "interleaved"),
+        **dict.fromkeys(("vectorized", "bytewise", "releases"), (0, 1)),
+    },
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1)},
     "loss_scale": {"update": (0, 1)},
@@ -116,18 +134,20 @@ def covering(options):
     return rows
 
 
-def decode_variant(arch, code, group, scale_type, zero_points, activations, rows, n, offer):
+def decode_variant(arch, code, group, scale_type, zero_points, activations, rows, n, offer, gain=None, gated=False):
     """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
     capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
     device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
     weight_format = Format.of(
         QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, Ranges()
     )
-    offers = list(tilings(rows, weight_format, device))
-    return decode.specialization(weight_format, activations, activations, offers[offer % len(offers)])
+    with_norm = list(tilings(rows, weight_format, device, normed=True)) if gain else []
+    offers = with_norm or list(tilings(rows, weight_format, device, normed=False))
+    tiling = offers[offer % len(offers)]
+    return decode.specialization(weight_format, activations, activations, tiling, gain if with_norm else None, gated)
 
 
-def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged):
+def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged, gated):
     policy = QuantPolicy(code, group, zero_points and "int" in code)
     weight_format = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
     promote = products == "promoted" and policy._code.takes_fp8
@@ -135,7 +155,7 @@ def prefill_variant(code, group, scale_type, zero_points, global_scale, products
     arithmetic = Arithmetic(weight_format, activations, promote)
     tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
     return prefill.specialization(
-        arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling, activation, staged
+        arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling, activation, staged, gated
     )
 
 
@@ -151,6 +171,11 @@ def variants(name, architectures):
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it
         row["runs"] = (4 if row["source_t"] == "float" else 8) if row["vectorized"] else 2
+    for row in rows if name == "rms_norm" else ():  # as steps/norm.py derives them
+        quantized, is_wide = row.pop("quantized"), row["source_t"] == "double"
+        quantized = "no" if is_wide else quantized
+        row["real"], row["out_t"] = "double" if is_wide else "float", row["source_t"] if quantized == "no" else BYTES[0]
+        row["largest_code"], row["interleaved"] = 0 if quantized == "no" else 448, int(quantized == "interleaved")
     for row in (row for row in rows if "code" in row):
         row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
     return [(row.pop("arch"), Specialization.of(name, arguments_of(name, row), **row)) for row in rows]

@@ -1,4 +1,4 @@
-// What an engine runs between a Llama decoder's linear layers, for one token. Every contestant uses these.
+// What an engine runs between a Llama decoder's linear layers, for one token. Fused layers need only the rotation.
 #include <cuda_bf16.h>
 using bf16 = __nv_bfloat16;
 constexpr int HIDDEN = 4096, HEAD = 128, HEADS = 32, KV_HEADS = 8, INNER = 14336;

@@ -17,11 +17,15 @@ from ..report import Report
 
 BLOCKS, HIDDEN, INNER, VOCABULARY, CONTEXT = 32, 4096, 14336, 128256, 1024
 SHAPES = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]  # qkv, output, gate and up, down
-INT4 = lt.PerGroupInt4(128)
+INT4, EPS = lt.PerGroupInt4(128), 1e-5
+
+
+def linear(dense, **options):
+    return lt.Linear(lt.quantize(dense, INT4), **options)
 
 
 class Decoder:
-    """All but the blocks' linear layers. The head is BF16 for every contestant, as in published checkpoints."""
+    """All but the blocks' linear layers. The head is BF16, as in published checkpoints, unless one is given."""
 
     def __init__(self):
         self.embeddings, self.head = normal(VOCABULARY, HIDDEN), normal(VOCABULARY, HIDDEN, scale=0.02)
@@ -37,24 +41,43 @@ class Decoder:
         self.kernels.get_function(name)((blocks,), (threads,), tuple(cupy.uint64(t.data_ptr()) for t in tensors))
         return tensors[-1]
 
+    def attend(self, qkv, cache):
+        self.launch("rotate_and_cache", 48, 64, qkv, self.angles, cache)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            mixed = F.scaled_dot_product_attention(qkv[:, :HIDDEN].view(1, 32, 1, 128), *cache, enable_gqa=True)
+        return mixed.reshape(1, HIDDEN)
+
     def logits(self, blocks):
+        """With kernels of their own for the norms, the gate and the residuals."""
         update = self.embeddings[self.token]
         hidden, normed, gated = torch.zeros_like(update), torch.empty_like(update), update.new_empty(1, INNER)
         norm, gains = functools.partial(self.launch, "add_and_norm", 1, 1024, hidden), iter(self.gains)
         for (to_qkv, output, gate_and_up, down), cache in zip(blocks, self.caches):
-            qkv = to_qkv(norm(update, next(gains), normed))
-            self.launch("rotate_and_cache", 48, 64, qkv, self.angles, cache)
-            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-                mixed = F.scaled_dot_product_attention(qkv[:, :HIDDEN].view(1, 32, 1, 128), *cache, enable_gqa=True)
-            both = gate_and_up(norm(output(mixed.reshape(1, HIDDEN)), next(gains), normed))
+            mixed = self.attend(to_qkv(norm(update, next(gains), normed)), cache)
+            both = gate_and_up(norm(output(mixed), next(gains), normed))
             update = down(self.launch("gate", INNER // 256, 256, both, gated))
         return F.linear(norm(update, next(gains), normed), self.head)
+
+    def fused_block(self, index, weights):
+        """Our layers for a block's dense weights. They hold the norms and the gate."""
+        to_qkv, output, gate_and_up, down = weights
+        first, second = (lt.RMSNorm(gain, EPS) for gain in self.gains[2 * index : 2 * index + 2])
+        gated = lt.Gated(linear(gate_and_up[:INNER], activation="silu"), linear(gate_and_up[INNER:]), norm=second)
+        return linear(to_qkv, norm=first), linear(output), lt.MLP(gated, linear(down))
+
+    def fused_logits(self, blocks, head=None):
+        """`head` takes the place of the last norm and the BF16 head."""
+        hidden = self.embeddings[self.token]
+        for (to_qkv, output, mlp), cache in zip(blocks, self.caches):
+            output(self.attend(to_qkv(hidden), cache), residual=hidden, out=hidden)
+            mlp(hidden, residual=hidden, out=hidden)
+        return head(hidden) if head else F.linear(lt.RMSNorm(self.gains[2 * len(blocks)], EPS)(hidden), self.head)
 
     def plain_logits(self, weights):
         """The same in float32, without those kernels."""
         hidden, gains, turn = self.embeddings[self.token].float(), iter(self.gains.float()), torch.exp(1j * self.angles)
         for (to_qkv, output, gate_and_up, down), cache in zip(weights, self.caches):
-            heads = (F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ to_qkv.float().T).view(48, 128)
+            heads = (F.rms_norm(hidden, (HIDDEN,), next(gains), EPS) @ to_qkv.float().T).view(48, 128)
             turned = torch.complex(*heads[:40].chunk(2, -1)) * turn
             q, k = torch.cat([turned.real, turned.imag], -1).split([32, 8])
             keys, values = (
@@ -62,9 +85,9 @@ class Decoder:
             )
             mixed = (q.view(8, 4, 128) @ keys.mT / 128**0.5).softmax(-1) @ values
             hidden = hidden + mixed.view(1, HIDDEN) @ output.float().T
-            gate, up = (F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ gate_and_up.float().T).chunk(2, -1)
+            gate, up = (F.rms_norm(hidden, (HIDDEN,), next(gains), EPS) @ gate_and_up.float().T).chunk(2, -1)
             hidden = hidden + (F.silu(gate) * up) @ down.float().T
-        return F.rms_norm(hidden, (HIDDEN,), next(gains), 1e-5) @ self.head.float().T
+        return F.rms_norm(hidden, (HIDDEN,), next(gains), EPS) @ self.head.float().T
 
 
 def host_time(report):
@@ -100,7 +123,7 @@ def run():
     humming_peer.compile_all([([peer], x) for peer, x in zip(peers[0], rows)])
     contestants = {
         "torch BF16": [[functools.partial(F.linear, weight=weight) for weight in block] for block in weights],
-        "W4A16": ours,
+        "W4A16, separate kernels": ours,
     }
     for title, pdl in (("Humming", False), ("Humming PDL", True)):
         contestants[title] = [[humming_peer.function(peer, 1, pdl) for peer in block] for block in peers]
@@ -110,15 +133,20 @@ def run():
         decoder.plain_logits(weights[:2]),
         decoder.plain_logits([[layer.weight.dequantize() for layer in block] for block in ours[:2]]),
     )
-    for title, blocks in contestants.items():
-        check(decoder.logits(blocks[:2]), stored if title == "W4A16" else dense, 0.6 if "Humming" in title else 0.03)
+    fused = [decoder.fused_block(index, block) for index, block in enumerate(weights)]
+    heads = {count: linear(decoder.head, norm=lt.RMSNorm(decoder.gains[2 * count], EPS)) for count in (2, BLOCKS)}
+    models = {title: (decoder.logits, blocks) for title, blocks in contestants.items()}
+    models["W4A16"] = decoder.fused_logits, fused
+    models["W4A16, INT4 head"] = lambda blocks: decoder.fused_logits(blocks, heads[len(blocks)]), fused
+    for title, (logits, blocks) in models.items():
+        limit = 0.6 if "Humming" in title else 0.2 if "head" in title else 0.03
+        check(logits(blocks[:2]), stored if "W4A16" in title else dense, limit)
     times = device_times(
-        {title: (lambda blocks: decoder.logits(blocks).argmax(), [blocks]) for title, blocks in contestants.items()},
-        CONTEXT,
+        {title: (lambda model: model[0](model[1]).argmax(), [model]) for title, model in models.items()}, CONTEXT
     )
     times["Humming"] = min(times["Humming"], times.pop("Humming PDL"))
     report.rows += [{"": title, "microseconds": time, "tokens a second": 1e6 / time} for title, time in times.items()]
     report.target("W4A16 over torch BF16", times["torch BF16"] / times["W4A16"], at_least=2)
-    report.target("W4A16 over Humming", times["Humming"] / times["W4A16"], at_least=1)
+    report.target("W4A16 over Humming", times["Humming"] / times["W4A16"], at_least=1.38)
     host_time(report)
     return report
