@@ -5,7 +5,7 @@
 // Never zero, so that its reciprocal is finite. A NaN is kept, and spoils only what this scale covers.
 DEVICE float scale_for(float largest) {
   constexpr float LEAST = 0x1p-126f;
-  const float scale = largest / float(LARGEST_CODE);
+  const float scale = largest / float(LARGEST_CODE ? LARGEST_CODE : 1);  // 0 in a kernel that never calls this
   return scale < LEAST ? LEAST : scale;
 }
 

@@ -35,7 +35,8 @@ def check(x, weight, values, tune):
     bound = 2**-6 * expected(*map(abs, (x, values, bias, mix, residual)))
     for choice in [plan.choice, *one_of_each(plan.candidates())]:
         result = backend.get(lt.matmul(**arrays, activation="relu", tune=choice))
-        assert (abs(result - expected(x, values, bias, mix, residual)) <= bound).all(), choice
+        wrong = ~(abs(result - expected(x, values, bias, mix, residual)) <= bound)
+        assert not wrong.any(), (choice, wrong.sum(), np.argwhere(wrong)[[0, -1]], result[wrong][:4])
         routes.add(choice["route"])
     with pytest.raises(lt.ArgumentError, match="^mix has shape"):
         lt.matmul(**arrays | {"mix": backend.put(random((3,)))})
