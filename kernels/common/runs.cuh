@@ -14,9 +14,20 @@ template <class T> DEVICE T read_element(const char* from) {
   return element;
 }
 
+// Not inlined: ptxas 12.9 and 13.0 can take the low byte of a fresh BF16 by converting its value to an integer.
+template <int SIZE> __device__ __noinline__ void write_bytes(char* to, u64 bits) {
+  UNROLL
+  for (int i = 0; i < SIZE; ++i) to[i] = char(bits >> 8 * i);
+}
+
 template <class T> DEVICE void write_element(char* to, T element) {
-  if (BYTEWISE) memcpy(to, &element, sizeof(T));
-  else *reinterpret_cast<T*>(to) = element;
+  if constexpr (BYTEWISE && sizeof(T) > 1) {
+    u64 bits = 0;
+    memcpy(&bits, &element, sizeof(T));
+    write_bytes<sizeof(T)>(to, bits);
+  } else {
+    *reinterpret_cast<T*>(to) = element;
+  }
 }
 
 // COUNT runs of one array. Only the first `length` elements of each exist; the others read as zero.

@@ -83,6 +83,15 @@ def test_narrowing_precisions(backend, dtype, precision):
         derivative.check(backend.get, grads, term_error(dtype, precision))
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_gradients_from_a_misaligned_array(backend, dtype):
+    """Its kernels then store every result byte by byte."""
+    (w, bias), x, dy = parameters(24, 40, dtype), random((33, 40), dtype, 1), random((33, 24), dtype, 2)
+    layer = lt.Linear(backend.put(w), backend.put(bias))
+    grads = layer.backward(backend.put(dy, misalign=1), layer.forward_train(backend.put(x))[1])
+    Derivative(x, w, None, None, dy).check(backend.get, grads, term_error(dtype))
+
+
 def test_no_rows_give_zero_gradients(backend):
     grads, _ = run_linear(backend, (0, 40), 24, "bf16", "gelu")
     assert grads.input.shape == (0, 40)

@@ -47,8 +47,8 @@ def test_every_kernel_compiles_for_every_architecture(name):
             assert cubin.startswith(b"\x7fELF")
             assert "warning" not in log, (job, log)
             assert "serialized" not in log, (job, log)  # ptxas reports a broken wgmma pipeline as mere information
+            machine_code.check_bytes(code := machine_code.disassemble(cubin))
             if name in ("decode", "prefill"):
-                code = machine_code.disassemble(cubin)
                 machine_code.check_copies(code)
                 assert name == "decode" or not machine_code.overwritten_operands(code), job
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.

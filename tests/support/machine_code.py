@@ -25,6 +25,11 @@ def check_copies(code):
     assert not re.search(r"LDG\S*CONSTANT", code), "a read-only load may be moved ahead of the dependency wait"
 
 
+def check_bytes(code):
+    """ptxas can take the low byte of a 16-bit float by converting its value, which no kernel of ours asks for."""
+    assert not re.search(r"F2I\.[US]8\.B?F16", code)
+
+
 def _written(line):
     found = re.match(r"(?:@\S+ )?(\S+) (?:U?P\w, )*R(\d+)", line)
     if not found or found[1].startswith(("R2UR", "ISETP", "FSETP")):

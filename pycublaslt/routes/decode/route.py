@@ -31,7 +31,7 @@ from ..own_kernels import (
 from .tilings import ROW_CLASSES, Tiling, nearby, tilings
 
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
-_MOST_NORMED = 1 << 15  # elements of x. Every block repeats a fused norm, so with more a kernel of its own is faster.
+_MOST_NORMED = 1 << 14  # elements of x. Every block repeats a fused norm, so with more a kernel of its own is faster.
 ARGUMENTS = Arguments(
     ("x", "gain", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
     NORM_CONSTANTS
