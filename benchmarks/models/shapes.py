@@ -30,7 +30,7 @@ def layer_shapes(hidden, queries, keys, inner):
 
 def measure(dense, peers, x):
     weights, expected = cold_quantized(dense, lt.PerGroupInt4(128)), F.linear(x, dense)
-    out, exact = torch.empty_like(expected), x @ weights[0].dequantize().T
+    out, exact = torch.empty_like(expected), x @ weights[0].dequantize().to(x.dtype).T
     contestants = {
         name: (lambda layer: layer(x, out=out), [lt.Linear(weight, tune=tune) for weight in weights])
         for name, tune in (("tuned", "measure"), ("rule", "heuristic"))

@@ -28,7 +28,7 @@ from ..own_kernels import (
     is_gated,
     result_type,
 )
-from .tilings import ROW_CLASSES, Tiling, nearby, tilings
+from .tilings import ROW_CLASSES, Tiling, is_one_wave, nearby, tilings
 
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
 _MOST_NORMED = 1 << 14  # elements of x. Every block repeats a fused norm, so with more a kernel of its own is faster.
@@ -76,7 +76,8 @@ class Decode(OwnKernelRoute[Tiling]):
 
     def needs(self, problem: Problem) -> Needs:
         needs = super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
-        takes_norm = problem.m <= ROW_CLASSES[-1] and row_class(problem.m) * problem.k <= _MOST_NORMED
+        few = problem.m <= ROW_CLASSES[-1] and row_class(problem.m) * problem.k <= _MOST_NORMED
+        takes_norm = few and is_one_wave(problem.weight.format, problem.device)
         return needs._replace(fuses=("norm", *needs.fuses)) if takes_norm else needs
 
     def offers(self, core: Problem) -> Iterator[Settings]:

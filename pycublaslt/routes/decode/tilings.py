@@ -103,6 +103,19 @@ def _block_slabs(weight_format: Format, device: Device, split: int) -> int:
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 
+def is_one_wave(weight_format: Format, device: Device) -> bool:
+    """Whether one wide block on each multiprocessor can take the whole weight."""
+    return ceil_div(weight_format.n, 16) <= _MOST_BLOCK_SLABS * device.multiprocessors
+
+
+def _normed_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling]:
+    """Every block repeats the norm, so even with one row each multiprocessor gets one wide block."""
+    per_block = _block_slabs(weight_format, device, split=1)
+    teams = max(2, ceil_div(12, per_block))
+    for more_teams, depth in ((1, 3), (1, 2), (2, 2), (2, 1), (1, 1)):
+        yield Tiling(1, 1, per_block, teams * more_teams, depth=depth, early=depth)
+
+
 def _splits(weight_format: Format, device: Device) -> tuple[int, ...]:
     """The better first. Splitting K lets fewer blocks read each part of x."""
     slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
@@ -144,11 +157,10 @@ def tilings(rows: int, weight_format: Format, device: Device, normed: bool = Fal
     max_rows = next(size for size in ROW_CLASSES if rows <= size)
 
     def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
-        blocks = (
-            _single_row_blocks(weight_format, device)
-            if max_rows == 1
-            else _multi_row_blocks(max_rows, weight_format, device, splits, normed)
-        )
+        if max_rows > 1:
+            blocks = _multi_row_blocks(max_rows, weight_format, device, splits, normed)
+        else:
+            blocks = (_normed_row_blocks if normed else _single_row_blocks)(weight_format, device)
         options = [option._replace(portable=portable) for option in blocks]
         found = [option for option in options if option.fits(weight_format, device, normed)]
         return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]

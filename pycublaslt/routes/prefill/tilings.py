@@ -9,7 +9,7 @@ from ...formats import CHUNK, STRIP, Format
 from ...runtime.devices import Device
 from ...views import ceil_div
 
-_TILE_ROWS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 256)
+_TILE_ROWS = (32, 48, 64, 80, 88, 96, 112, 128, 160, 192, 256)
 _BAND_ROWS = 1024
 _SHARED_BYTES = 227 << 10
 _MOST_STAGES = 16
