@@ -4,7 +4,10 @@
 #include "prefill/tiling.cuh"
 #include "ptx/wgmma.cuh"
 
-constexpr u32 BATCH = 2;  // steps that are converted together, while the batch before them multiplies
+// A batch's steps are converted together, while the batch before them multiplies. Longer batches wait less often. They
+// pay for tiles of middling size: smaller ones take longer to start, and larger ones lack the registers.
+constexpr bool MIDDLING = WARPGROUPS * TILE_M >= 128 && WARPGROUPS * TILE_M <= 256;
+constexpr u32 BATCH = MIDDLING && CODE_BITS == 4 && STEPS == 8 ? 4 : 2;
 constexpr u32 SLICES = STAGE_K / 16, STEP_SLICES = STEP_K / 16;
 // Nothing may write a batch's A registers until its previous use has been waited for; ptxas does not check that. So
 // codes that need no conversion are loaded batch by batch.
