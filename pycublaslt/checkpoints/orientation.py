@@ -18,6 +18,11 @@ def _model_types(config: Mapping[str, Any]) -> Iterator[str]:
             yield str(value).lower()
 
 
+def is_conv1d(name: str, config: Mapping[str, Any]) -> bool:
+    """Going by the config alone."""
+    return name.endswith(_NAMES) and bool(_MODEL_TYPES.intersection(_model_types(config)))
+
+
 def _by_bias(layer: Layer) -> bool | None:
     """None where the bias cannot tell."""
     shape, bias = layer.tensors["weight"].shape, layer.tensors.get("bias")

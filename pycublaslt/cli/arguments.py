@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import __version__
+from ..checkpoints.saving import FORMATS
 from ..policies import GROUP_SIZES
 from . import cache, info, models
 
@@ -79,6 +80,9 @@ def make_parser() -> argparse.ArgumentParser:
     added.add_argument("source", help="a checkpoint's folder, or its name on the Hugging Face hub")
     added.add_argument("target", help="a new or empty folder, or a checkpoint of ours to replace")
     _add_policy(added, required=True)
+    added.add_argument(
+        "--format", type=str.lower, choices=FORMATS, default=FORMATS[0], help="the second is for other engines"
+    )
     added.add_argument("--device", help="where to work; default: cuda if there is a GPU")
 
     actions = command(commands, "cache", None, "list or clear the cache").add_subparsers(

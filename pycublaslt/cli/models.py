@@ -1,6 +1,7 @@
 """`pycublaslt tune`, `bench` and `quantize`, which all walk a model's layers, one in memory at a time."""
 
 import argparse
+import importlib.util
 import statistics
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -10,12 +11,12 @@ import numpy as np
 from .. import dtypes
 from ..arguments import check_type
 from ..calls.operands import Spec
-from ..checkpoints import companions, folders
+from ..checkpoints import companions, exporting, folders
 from ..checkpoints.loading import Contents, Lazy
 from ..checkpoints.saving import save
 from ..checkpoints.selection import skipped
 from ..dtypes import DType
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
 from ..planning.ahead import tune_all
 from ..planning.candidates import build
@@ -158,6 +159,18 @@ def bench(options: argparse.Namespace) -> dict[str, Any]:
     return {"times": results, "device": parse_device(options.device).model}
 
 
+def _module_names(contents: Contents) -> dict[str, str | None]:
+    """Empty where transformers is missing or does not know the model. The save then warns."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return {}
+    from ..torch.models.pretrained import module_names
+
+    try:
+        return module_names(contents)
+    except CheckpointError:
+        return {}
+
+
 def quantize(options: argparse.Namespace) -> dict[str, Any]:
     device = parse_device(options.device or ("cuda" if gpu_available() else "cpu"))
     contents = Contents(folders.locate(options.source, options.revision, whole=True))
@@ -169,8 +182,10 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
     files = {name: path for name, path in unread.items() if not companions.is_weights(name)}
     if contents.reader:  # they describe weights that are not in the target
         files = {name: path for name, path in files.items() if name.lower() not in folders.SIDE_FILES}
-    layers = _layers_of(contents, options, device, None)
-    save(target, layers, tensors, config, files=files, files_are_all=True, notes=contents.notes)
+    layers, notes = _layers_of(contents, options, device, None), contents.notes
+    if options.format == exporting.METHOD and contents.has_published_names:
+        notes["module_names"] = _module_names(contents)
+    save(target, layers, tensors, config, format=options.format, files=files, files_are_all=True, notes=notes)
     saved = Contents(target)
     dense = sum(map(saved.is_dense, saved.layers))
     sizes = [sum(stored.nbytes for stored in each.stored.values()) for each in (contents, saved)]

@@ -15,6 +15,7 @@ if torch.__version__ < (2, 11):
     )
 
 from .linear import Linear
+from .models.adapters import merge_lora
 from .models.conversion import convert
 from .models.filling import fill
 from .models.pretrained import from_pretrained
@@ -29,6 +30,7 @@ __all__ = [
     "convert",
     "fill",
     "from_pretrained",
+    "merge_lora",
     "save_model",
     "warm_up",
 ]

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import pycublaslt as lt
-from pycublaslt.checkpoints import saving
+from pycublaslt.checkpoints import draft
 from tests.quant.test_quantized_weight import assert_same_parts, every_policy, plain
 from tests.support.oracle import random
 from tests.support.processes import ROOT, start
@@ -36,7 +36,7 @@ def test_a_layer_comes_back_bit_for_bit(backend, policy, tmp_path):
 
 
 def test_dense_layers_other_tensors_and_the_config(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr(draft, "_SHARD_BYTES", 1000)
     weight, tensors = (
         random((24, 16), "bf16"),
         {"norm": random((9, 4), "fp16")[::-1], "ids": np.arange(3), "one": np.array(2.5)},
@@ -120,8 +120,8 @@ def test_a_refused_save_leaves_the_old_one_and_the_users_files(arguments, tmp_pa
 
 KILLED = """
 import os, sys, numpy as np, pycublaslt as lt
-from pycublaslt.checkpoints import saving
-saving._SHARD_BYTES, left, sync = 1, [int(sys.argv[2])], os.fsync
+from pycublaslt.checkpoints import draft
+draft._SHARD_BYTES, left, sync = 1, [int(sys.argv[2])], os.fsync
 def die(descriptor):
     left[0] -= 1
     os.kill(os.getpid(), 9) if left[0] < 0 else sync(descriptor)

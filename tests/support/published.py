@@ -5,6 +5,7 @@ import shutil
 
 import ml_dtypes
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from tests.support.processes import ROOT
@@ -139,3 +140,12 @@ def fp4(n, k, group):
         factors, layout, strategy = 2.0 ** (parts["weight_scale"] - 127.0), "mxfp4-pack-quantized", "group"
     settings = compressed(layout, num_bits=4, type="float", strategy=strategy, group_size=group)
     return parts, settings, E2M1[codes] * factors.repeat(group, axis=1)
+
+
+def skip_unless_on_the_hub(name):
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=5)
+    except Exception as error:
+        pytest.skip(f"needs the Hugging Face hub ({type(error).__name__})")

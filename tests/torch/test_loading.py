@@ -36,12 +36,7 @@ HUB = {
 @pytest.mark.filterwarnings("ignore:the model does not use")
 @pytest.mark.parametrize("name", HUB)
 def test_a_model_from_the_hub_gives_transformers_outputs(name):
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=5)
-    except Exception as error:
-        pytest.skip(f"needs the Hugging Face hub ({type(error).__name__})")
+    published.skip_unless_on_the_hub(name)
     family, inputs = HUB[name]
     ours, stock = ltt.from_pretrained(name, "cpu"), getattr(transformers, family).from_pretrained(name)
     assert type(ours) is type(stock)

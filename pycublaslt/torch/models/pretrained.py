@@ -24,6 +24,7 @@ from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
 from ..options import Options
 from .filling import as_our_errors, fill_from
+from .transformers_rules import match_names
 
 _LAYER_KEYWORDS = ("precision", "tune", "workspace_limit")
 _HUB_KEYWORDS = ("token", "cache_dir", "force_download", "local_files_only", "subfolder")
@@ -136,6 +137,22 @@ def _make_model(contents: Contents, folder: Path, kind: Any, dtype: Any, options
             raise ArgumentTypeError(f"{name} is not supported: it is no setting of this model or its config")
     make = getattr(kind, "from_config", None) or kind._from_config
     return _without_weights(lambda: make(config, dtype=_chosen_dtype(dtype, config, contents), **building, **options))
+
+
+def module_names(contents: Contents) -> dict[str, str | None]:
+    """For the layers of a published checkpoint, their modules' names, or None where that is no `nn.Linear`.
+
+    Layers that are split or joined on loading are left out.
+    """
+    with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
+        _write_configs(contents, folder := Path(name))
+        model = _make_model(contents, folder, None, None, {})
+        stored = [f"{layer}.weight" for layer in contents.layers]
+        renamed, _ = match_names(model, stored, dict(model.named_parameters(remove_duplicate=False)))
+    modules = {source.removesuffix(".weight"): name.removesuffix(".weight") for name, source in renamed.items()}
+    return {
+        layer: name if isinstance(model.get_submodule(name), nn.Linear) else None for layer, name in modules.items()
+    }
 
 
 def _generation_config(folder: Path) -> Any:

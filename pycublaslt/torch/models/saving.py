@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints import folders
+from ...checkpoints import exporting, folders
 from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
-from ..kinds import check_model, is_linear, is_quantized, weight_of
+from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
 from ..linear import Linear
 from ..parallel import ColumnParallelLinear, RowParallelLinear
 from . import tree
@@ -65,10 +65,11 @@ def _configs(model: nn.Module) -> tuple[dict[str, Any], dict[str, bytes]]:
     return config, files
 
 
-def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str = "pycublaslt") -> None:
     """Saves all that is in a model's `state_dict`, and its configs, as `lt.save_checkpoint` does.
 
     It may be converted, compiled or wrapped for data parallelism. A tied weight is stored once.
+    `format="compressed-tensors"` writes what transformers and other engines read.
     """
     check_model(model)
     model, path = tree.unwrapped(model), folders.as_path("folder", folder)
@@ -84,10 +85,15 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             else:
                 tied[full_name] = first
         if is_quantized(module) or ("weight" in own and is_linear(module)):
+            if format == exporting.METHOD and is_transposed(module):
+                raise exporting.conv1d_refusal(name)
             bias, activation = tree.stored_parts(module).get("bias"), isinstance(module, Linear) and module.activation
             bias = None if bias is None else bias.detach()
             layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
             own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
         tensors |= {tree.joined(name, part): tensor for part, tensor in own.items()}
+    if format == exporting.METHOD:
+        declared = getattr(model, "all_tied_weights_keys", {})  # by a transformers model
+        exporting.check_ties(tied, {*declared, *declared.values()})
     config, files = _configs(model)
-    save(path, layers, tensors | _extra_tensors(model), config, files=files, notes={"tied": tied})
+    save(path, layers, tensors | _extra_tensors(model), config, format=format, files=files, notes={"tied": tied})

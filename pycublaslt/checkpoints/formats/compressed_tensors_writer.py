@@ -1,0 +1,83 @@
+"""A quantized weight as compressed-tensors stores it, with the same values."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...dtypes import DType
+from ...errors import UnsupportedError
+from ...policies import QuantPolicy
+from ...quant.packing import Parameters
+from ...quant.weight import QuantizedWeight
+from ...steps.host import Values
+
+_E4M3, _BF16 = DType.FP8_E4M3.numpy, DType.BF16.numpy
+
+
+class Written(NamedTuple):
+    tensors: dict[str, Values]  # by the last part of their names
+    format: str
+    scheme: dict[str, Any]  # the "weights" of its group in the config
+
+
+def _words(codes: Values, bits: int) -> Values:
+    """Each row packed into int32s, the first code lowest, and padded with zeros."""
+    padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (32 // bits))))
+    octets = padded if bits == 8 else padded[:, 0::2] | padded[:, 1::2] << 4
+    return np.ascontiguousarray(octets).view("<i4")
+
+
+def _fp4(codes: Values, parameters: Parameters, group_size: int | None, scheme: dict[str, Any]) -> Written:
+    tensors, scales = {"weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4}, parameters.scales.astype(np.float32)
+    if group_size == 16 and np.array_equal(scales.astype(_E4M3).astype(np.float32), scales):
+        divisor = np.array([1 / _global_scale(parameters)], np.float32)
+        tensors |= {"weight_scale": scales.astype(_E4M3), "weight_global_scale": divisor}
+        scheme = scheme | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+        return Written(tensors, "nvfp4-pack-quantized", scheme)
+    fractions, exponents = np.frexp(scales.astype(np.float64) * _global_scale(parameters))
+    if group_size == 32 and (fractions == 0.5).all() and (abs(exponents - 1) <= 127).all():
+        tensors["weight_scale"] = (exponents + 126).astype(np.uint8)
+        return Written(tensors, "mxfp4-pack-quantized", scheme | {"scale_dtype": "torch.uint8"})
+    raise UnsupportedError(
+        "it holds FP4 only as NVFP4 (groups of 16, E4M3 scales) or MXFP4 (groups of 32, powers of two); use INT4"
+    )
+
+
+def _global_scale(parameters: Parameters) -> float:
+    return 1 if parameters.global_scale is None else parameters.global_scale
+
+
+def _scheme(policy: QuantPolicy) -> dict[str, Any]:
+    return {
+        "type": "int" if policy.code.startswith("int") else "float",
+        "num_bits": policy._code.bits,
+        "symmetric": not policy.zero_points,
+        "strategy": "group" if policy.group_size else "channel",
+        "group_size": policy.group_size,
+    }
+
+
+def written(weight: QuantizedWeight) -> Written:
+    """Raises `UnsupportedError` with the reason if the format cannot hold exactly these values."""
+    policy, (codes, parameters) = weight.policy, weight._on_host()
+    if parameters.column_order is not None:
+        raise UnsupportedError("it no longer has act-order, which this weight needs")
+    if policy.group_size and weight.shape[1] % policy.group_size:
+        raise UnsupportedError(
+            f"it has no partial groups, and {policy.group_size} does not divide K = {weight.shape[1]}; "
+            "use a group size that does"
+        )
+    if policy.code == "fp4_e2m1" and parameters.global_scale != 0:
+        return _fp4(codes, parameters, policy.group_size, _scheme(policy))
+    if _global_scale(parameters) != 1:
+        raise UnsupportedError("it has a global scale only for FP4, and none of 0")
+    scales = parameters.scales.astype(_BF16) if parameters.scales.dtype == _E4M3 else parameters.scales
+    if policy.code == "fp8_e4m3":
+        return Written({"weight": codes.view(_E4M3), "weight_scale": scales}, "naive-quantized", _scheme(policy))
+    if not policy.code.startswith("int"):
+        raise UnsupportedError(f"it has no {policy.code} codes")
+    bits = policy._code.bits
+    tensors = {"weight_packed": _words(codes, bits), "weight_scale": scales, "weight_shape": np.array(codes.shape)}
+    if parameters.zero_points is not None:
+        tensors["weight_zero_point"] = _words(parameters.zero_points.T, bits).T
+    return Written(tensors, "pack-quantized", _scheme(policy))

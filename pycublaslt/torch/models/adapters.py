@@ -1,0 +1,118 @@
+"""Merges PEFT's LoRA adapters into a model's linear layers, quantized or not."""
+
+import math
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ...policies import NoWeightQuant, QuantPolicy
+from ...problem.request import check_precision_suits
+from ...quant.quantizer import check_policy, quantize
+from ..kinds import check_convertible, is_linear, is_quantized, is_transposed, weight_of
+from ..linear import Linear
+from ..options import Options
+from .conversion import make_ours, suit_to_model
+
+
+def _pending(layer: Any) -> list[str]:
+    """The names of its active adapters that are not merged yet."""
+    return [name for name in layer.active_adapters if name in layer.lora_A and name not in layer.merged_adapters]
+
+
+def _check_layer(name: str, layer: Any, policy: QuantPolicy | None) -> None:
+    base = layer.base_layer
+    check_convertible(name, base)
+    if isinstance(base, Linear) and base.activation:
+        raise UnsupportedError(
+            f"model: the adapter of {name} is added after its {base.activation}, so no weight can hold it"
+        )
+    if isinstance(base, Linear) and policy:
+        check_precision_suits(Options.from_text(base.options).precision.precision, policy)
+    for adapter in _pending(layer):
+        if adapter in layer.lora_variant:
+            raise UnsupportedError(f"model: {name} has a variant of LoRA, such as DoRA; only plain LoRA is merged")
+        if layer.lora_B[adapter].bias is not None and base.bias is None:
+            raise UnsupportedError(f"model: the adapter of {name} has a bias, but the layer has none to add it to")
+        parameters = *layer.lora_A[adapter].parameters(), *layer.lora_B[adapter].parameters()
+        if not all(parameter.isfinite().all() for parameter in parameters):
+            raise ArgumentError(f"model: the adapter {adapter!r} of {name} is not finite")
+
+
+def _update(layer: Any) -> Tensor:
+    """What the adapters add to the weight [N, K]. In float64, which no setting of torch's can narrow."""
+    factors = [(layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]) for name in _pending(layer)]
+    return sum((scaling * b.double()) @ a.double() for b, a, scaling in factors)
+
+
+def _assign_dense(base: Any, values: Tensor) -> None:
+    """As a new parameter, so that whatever was tied to the old one keeps its values."""
+    transposed = is_transposed(base)
+    parameter = nn.Parameter((values.t() if transposed else values).contiguous(), base.weight.requires_grad)
+    if is_quantized(base):
+        base.transposed = False  # or it would guess which way the values lie
+        base.weight, base.transposed = parameter, transposed
+    else:
+        base.weight = parameter
+
+
+def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:
+    """Returns the sums of the squares of the update, and of what quantizing lost."""
+    base, update, lost = layer.base_layer, _update(layer), 0.0
+    old = base.weight.dequantize() if is_quantized(base) else weight_of(base)
+    exact = old.double() + update
+    values = exact.to(base.weight.dtype)
+    if policy:
+        weight = quantize(values, policy)
+        lost = float((weight.dequantize() - exact).square().sum())
+        if not isinstance(base, Linear):
+            make_ours(base, Options.checked())
+        base.weight = weight
+    else:
+        _assign_dense(base, values)
+    for name in _pending(layer):
+        if (bias := layer.lora_B[name].bias) is not None:
+            base.bias.add_(bias * layer.scaling[name])
+        layer.merged_adapters.append(name)
+    return float(update.square().sum()), lost
+
+
+@torch.no_grad()
+def merge_lora(model: nn.Module, policy: QuantPolicy | NoWeightQuant | None = None) -> nn.Module:
+    """Adds a PEFT model's active LoRA adapters into its weights, in place, and returns the model without PEFT.
+
+    Args:
+        policy: Without one, the layers that had an adapter become dense, and lose only one rounding to their type.
+            With one they are quantized again, and a warning says how that error compares with the adapters' effect.
+    """
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel) or not isinstance(model.base_model, peft.LoraModel):
+        raise ArgumentTypeError(f"model: got {type(model).__name__}; pass a PeftModel with LoRA adapters")
+    check_policy(NoWeightQuant() if policy is None else policy)
+    policy = policy if isinstance(policy, QuantPolicy) else None
+    layers = {
+        name: layer
+        for name, layer in model.get_base_model().named_modules()
+        if isinstance(layer, peft.tuners.lora.Linear) and is_linear(layer.base_layer) and _pending(layer)
+    }
+    if not layers:
+        raise ArgumentError("model has no active adapter on a linear layer that is not merged already")
+    for name, layer in layers.items():
+        _check_layer(name, layer, policy)
+
+    effect, lost = map(sum, zip(*[_merge(layer, policy) for layer in layers.values()]))
+    with warnings.catch_warnings():  # PEFT merges the rest, such as an embedding's adapter
+        warnings.filterwarnings("ignore", "(All adapters are already|Already following adapters were) merged")
+        merged = model.merge_and_unload()
+    suit_to_model(merged)
+    if policy:
+        ratio = math.sqrt(lost / effect) if effect else math.inf
+        warnings.warn(
+            f"quantizing the merged weights to {policy} moved them {ratio:.2f} times as far as the adapters did; "
+            "to lose nothing, merge without a policy, or leave the adapters unmerged",
+            stacklevel=3,
+        )
+    return merged

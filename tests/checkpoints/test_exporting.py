@@ -1,0 +1,106 @@
+"""Checkpoints saved as compressed-tensors keep their values."""
+
+import json
+
+import numpy as np
+import pytest
+
+import pycublaslt as lt
+from pycublaslt.checkpoints import draft
+from tests.support.oracle import random
+from tests.support.published import SAMPLES
+from tests.support.weights import INT4, random_codes, values_of
+
+FORMAT = "compressed-tensors"
+POLICIES = [
+    lt.QuantPolicy(code, group, zero_points)
+    for code in ("int4", "int8", "fp8_e4m3")
+    for group in (None, 16, 128)
+    for zero_points in (False, True)[: 1 + code.startswith("int")]
+]
+
+
+def layer_of(policy, n=21, k=256, activation=None, **options):
+    parts = random_codes(policy, n, k, **options)
+    return lt.Linear(lt.QuantizedWeight.from_codes(policy, **parts), activation=activation), values_of(policy, **parts)
+
+
+@pytest.mark.parametrize("scale_type", ["fp32", "fp16", "bf16", "fp8_e4m3"])
+def test_every_policy_in_one_checkpoint_of_many_shards(tmp_path, monkeypatch, scale_type):
+    monkeypatch.setattr(draft, "_SHARD_BYTES", 10_000)
+    made = {
+        f"layers.{index}": layer_of(policy, k=256 if policy.group_size else 203, scale_type=scale_type)
+        for index, policy in enumerate(POLICIES)
+    }
+    dense, gain = lt.Linear(random((8, 16)), random((8,))), random((16,), "bf16")
+    layers = {name: layer for name, (layer, _) in made.items()} | {"head": dense}
+    lt.save_checkpoint(layers, tmp_path, tensors={"norm.weight": gain}, config={"depth": 3}, format=FORMAT)
+    loaded = lt.load_checkpoint(tmp_path, "cpu")
+    for name, (_, values) in made.items():
+        assert np.array_equal(loaded[name].weight.dequantize(), values.astype("f4")), name
+    assert np.array_equal(loaded["head"].weight, dense.weight) and np.array_equal(loaded["head"].bias, dense.bias)
+    assert np.array_equal(loaded.tensors["norm.weight"], gain) and loaded.config["depth"] == 3
+    settings = loaded.config["quantization_config"]
+    assert (settings["format"], settings["ignore"], len(settings["config_groups"])) == ("mixed-precision", ["head"], 15)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == {path.name for path in tmp_path.glob("*.safetensors")}
+    assert len(set(index["weight_map"].values())) > 5
+
+
+@pytest.mark.parametrize("sample", ["ct_nvfp4", "ct_mxfp4"])
+def test_published_fp4_comes_back_with_a_word_about_names(tmp_path, sample):
+    before = lt.load_checkpoint(SAMPLES / sample, "cpu")
+    with pytest.warns(UserWarning, match="not checked that transformers knows"):
+        lt.save_checkpoint(before, tmp_path, format=FORMAT)
+    after = lt.load_checkpoint(tmp_path, "cpu")
+    assert after.config["quantization_config"]["format"] == f"{sample[3:]}-pack-quantized" and list(after) == list(
+        before
+    )
+    quantized = [name for name in before if isinstance(before[name].weight, lt.QuantizedWeight)]
+    assert quantized
+    for name in quantized:  # the file's global scale divides, so it is inverted twice
+        np.testing.assert_allclose(after[name].weight.dequantize(), before[name].weight.dequantize(), rtol=2**-22)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "cause"),
+    [
+        (INT4, {"k": 576}, "128 does not divide K = 576"),
+        (INT4, {"reordered": True}, "act-order"),
+        (INT4, {"global_scale": 0.5}, "global scale only for FP4"),
+        (INT4, {"activation": "silu"}, "ends in silu"),
+        (lt.PerGroupFp4(16), {}, "only as NVFP4"),
+        (lt.PerGroupFp4(32), {}, "only as NVFP4"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_refused_and_leaves_nothing(tmp_path, monkeypatch, policy, options, cause):
+    monkeypatch.setattr(draft, "_SHARD_BYTES", 100)
+    layers = {"first": layer_of(INT4)[0], "second": layer_of(policy, **options)[0]}
+    with pytest.raises(lt.UnsupportedError, match=f"'second' cannot be saved as {FORMAT}: .*{cause}"):
+        lt.save_checkpoint(layers, tmp_path / "new", format=FORMAT)
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_replaces_nothing_and_nothing_replaces_it(tmp_path):
+    layers = {"a": layer_of(INT4)[0]}
+    lt.save_checkpoint(layers, tmp_path / "ours")
+    lt.save_checkpoint(layers, tmp_path / "theirs", format=FORMAT)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    for folder, name in (("ours", FORMAT), ("theirs", FORMAT), ("theirs", "pycublaslt")):
+        with pytest.raises(lt.CheckpointError, match="empty"):
+            lt.save_checkpoint(layers, tmp_path / folder, format=name)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+
+
+def test_other_refusals(tmp_path):
+    layer = layer_of(INT4)[0]
+    for layers, options, error, message in (
+        ({"a": layer}, {"format": "gptq"}, lt.ArgumentError, "use 'pycublaslt' or 'compressed-tensors'"),
+        ({"a": layer}, {"tensors": {"a.weight_scale": np.ones(1)}}, lt.ArgumentError, "a part of the layer a"),
+        ({"a": lt.Linear(random((4, 8)))}, {}, lt.UnsupportedError, "no layer is quantized"),
+        ({"lm_head": layer}, {"config": {"tie_word_embeddings": True}}, lt.UnsupportedError, "must stay dense"),
+        ({"h.0.c_fc": layer}, {"config": {"model_type": "gpt2"}}, lt.UnsupportedError, "Conv1D"),
+    ):
+        with pytest.raises(error, match=message):
+            lt.save_checkpoint(layers, tmp_path, **{"format": FORMAT} | options)
+    assert not list(tmp_path.iterdir())

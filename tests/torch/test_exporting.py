@@ -1,0 +1,136 @@
+"""Stock transformers, with the compressed-tensors package, gives our results from a folder that we saved."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import pycublaslt as lt
+from pycublaslt import cli
+from tests.support import published
+from tests.support.weights import random_codes
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+
+import pycublaslt.torch as ltt  # noqa: E402
+from tests.support.families import FAMILIES, made, quantized_in, result, twin_of  # noqa: E402
+from tests.support.tensors import assert_close  # noqa: E402
+
+FORMAT, LLAMA = "compressed-tensors", "LlamaForCausalLM"
+
+
+def stock(family, folder, **options):
+    model, report = getattr(transformers, family).from_pretrained(folder, output_loading_info=True, **options)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lt.PerGroupInt4(32),
+        lt.PerGroupInt4(32, symmetric=False),
+        lt.QuantPolicy("int4", None, True),
+        lt.PerChannelInt8(),
+        lt.QuantPolicy("int8", 16, True),
+        lt.PerChannelFp8(),
+        lt.QuantPolicy("fp8_e4m3", 32),
+    ],
+    ids=str,
+)
+def test_a_policy_beside_another_and_a_dense_layer(tmp_path, policy):
+    original = made(LLAMA)
+    model = ltt.convert(copy.deepcopy(original), policy, skip=["o_proj", "lm_head"])
+    ltt.convert(model.model.layers[0].self_attn.o_proj, lt.PerChannelFp8())
+    ltt.save_model(model, tmp_path, format=FORMAT)
+    expected = result(twin_of(original, model), LLAMA)
+    assert_close(result(stock(LLAMA, tmp_path), LLAMA), expected, 2e-4)
+    assert_close(result(ltt.from_pretrained(tmp_path, "cpu"), LLAMA), expected, 2e-4)
+
+
+@pytest.mark.parametrize("group", [16, 32], ids=["NVFP4", "MXFP4"])
+def test_fp4(tmp_path, group):
+    """It unpacks these to BF16, which holds the values chosen here exactly."""
+    policy = lt.PerGroupFp4(group)
+    model = ltt.convert(made(LLAMA).bfloat16(), policy, skip="lm_head")
+    for seed, module in enumerate(quantized_in(model).values()):
+        parts = random_codes(policy, *module.weight.shape, "fp8_e4m3", global_scale=2.0**-6, seed=seed)
+        if group == 32:
+            parts["scales"] = 2 ** np.rint(parts["scales"].astype("f4"))
+        module.weight = lt.QuantizedWeight.from_codes(policy, **parts)
+    ltt.save_model(model, tmp_path, format=FORMAT)
+    loaded = stock(LLAMA, tmp_path)
+    result(loaded, LLAMA)  # which unpacks them
+    for name, module in quantized_in(model).items():
+        assert torch.equal(loaded.get_submodule(name).weight.float(), module.weight.dequantize())
+
+
+@pytest.mark.filterwarnings("ignore:convert leaves")
+@pytest.mark.parametrize("family", ["Gemma2ForCausalLM", "BertForMaskedLM", "T5ForConditionalGeneration"])
+def test_tied_weights(tmp_path, family):
+    original = made(family)
+    ltt.save_model(model := ltt.convert(copy.deepcopy(original), lt.PerChannelInt8()), tmp_path, format=FORMAT)
+    loaded = stock(family, tmp_path, quantization_config=transformers.CompressedTensorsConfig(dequantize=True))
+    assert_close(result(loaded, family), result(twin_of(original, model), family), 2e-4)
+
+
+def quantize(folder, *flags):
+    return cli.main(
+        [
+            "quantize",
+            str(folder / "dense"),
+            str(folder / "new"),
+            "--policy=int8",
+            "--device=cpu",
+            f"--format={FORMAT}",
+            *flags,
+        ]
+    )
+
+
+@pytest.mark.filterwarnings("error:it was not checked")
+@pytest.mark.parametrize("family", [LLAMA, "ViTForImageClassification", "LlavaForConditionalGeneration"])
+def test_the_command_line_also_where_transformers_renames_layers(tmp_path, family):
+    made(family).save_pretrained(tmp_path / "dense")
+    (tmp_path / "dense/tokenizer.json").write_text("{}")
+    assert quantize(tmp_path) == 0 and (tmp_path / "new/tokenizer.json").exists()
+    ours = ltt.from_pretrained(tmp_path / "new", "cpu")
+    assert quantized_in(ours)
+    assert_close(result(stock(family, tmp_path / "new"), family), result(ours, family), 2e-4)
+
+
+def test_a_model_from_the_hub(tmp_path):
+    published.skip_unless_on_the_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags = "--policy=int4", "--group-size=64", "--zero-points", "--device=cpu", f"--format={FORMAT}"
+    assert cli.main(["quantize", name, str(tmp_path), *flags]) == 0
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)("The capital of France is", return_tensors="pt")
+    ours, theirs = (
+        ltt.from_pretrained(tmp_path, "cpu", dtype=torch.float32),
+        stock(LLAMA, tmp_path, dtype=torch.float32),
+    )
+    assert len(quantized_in(ours)) == 7 * 30
+    with torch.no_grad():
+        assert_close(theirs(**inputs).logits, ours(**inputs).logits, 2e-4)
+
+
+def test_a_router_must_stay_dense(tmp_path, capsys):
+    config = transformers.MixtralConfig(**FAMILIES[LLAMA][0], num_local_experts=2)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "dense")
+    assert quantize(tmp_path) == 1 and "gate' cannot be saved" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
+def test_conv1d_layers_and_other_ties_are_refused(tmp_path):
+    with pytest.raises(lt.UnsupportedError, match="Conv1D"):
+        ltt.save_model(
+            ltt.convert(made("GPT2LMHeadModel"), lt.PerChannelInt8(), skip="lm_head"), tmp_path, format=FORMAT
+        )
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.LayerNorm(8))
+    model[2].weight = model[1].weight
+    with pytest.raises(lt.UnsupportedError, match="2.weight is tied to 1.weight"):
+        ltt.save_model(ltt.convert(model, lt.PerChannelInt8()), tmp_path, format=FORMAT)
+    model = ltt.convert(made("Gemma2ForCausalLM"), lt.PerChannelInt8(), skip="lm_head")
+    model.model.norm.weight = model.model.layers[0].input_layernorm.weight
+    with pytest.raises(lt.UnsupportedError, match="model.norm.weight is tied"):
+        ltt.save_model(model, tmp_path, format=FORMAT)
