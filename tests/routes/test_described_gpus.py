@@ -2,10 +2,12 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import pycublaslt as lt
 from pycublaslt.formats import Format, Ranges
+from pycublaslt.layers.operations.passes import Pass
 from pycublaslt.planning.candidates import build, by_rule, ways
 from pycublaslt.planning.planner import Decision
 from pycublaslt.planning.resizing import Resizer
@@ -97,6 +99,34 @@ def test_every_offer_fits_the_gpu_and_covers_the_product(device, policy):
             if n % 8 == 0 and n != 4096 and precision is None:
                 assert (len(program.launches), program.scratch_bytes) == (len(cores), 0)
         assert ("decode" in routes, "prefill" in routes) == (m <= 128, m > 16 and device.model == "H100")
+
+
+def gated_problem_on(device, policy, m, n, k):
+    """Of a `Gated` with a norm, whose weights are paired."""
+    half = lt.Linear(lt.quantize(np.ones((8, 128), "f2"), policy), activation="silu")
+    operation = lt.Gated(half, lt.Linear(half.weight), norm=lt.RMSNorm(np.ones(128, "f2")))._operation
+    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), 2 * n, k, BF16, False, False, Ranges())
+    views = {
+        "x": View.dense("x", BF16, (m, k)),
+        "gain": View.dense("gain", BF16, (k,)),
+        "weight": weight.view("weight"),
+    }
+    operation.forward(work := Pass(device, views), None, False)
+    return work.products[0].problem
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+@pytest.mark.parametrize("device", GPUS, ids=lambda device: device.model)
+def test_a_gate_is_always_fused_and_a_norm_at_one_row(device, policy):
+    for (n, k), m in itertools.product([(1536, 576), (8192, 2048), (8192, 16384), (28672, 8192)], ROW_COUNTS):
+        problem, kernels = gated_problem_on(device, policy, m, n, k), []
+        for route, program in own_programs(problem):
+            kernels.append({launch.kernel.name for launch in program.launches})
+            assert kernels[-1] <= {route, "rms_norm"} and program.scratch_bytes <= 2 * m * k + 256
+            for launch in program.launches:
+                assert launch.grid.threads <= 1024 and launch.grid.shared_bytes <= device.shared_bytes
+        if m == 1:
+            assert kernels[0] == ({"decode"} if n < 28672 else {"decode", "rms_norm"})
 
 
 def as_sent(program):
