@@ -1,4 +1,4 @@
-"""W4A16 at 256 rows against Humming, on the layers of six models that the tilings were not fitted to."""
+"""W4A16 at 256 rows against Humming, on the layers of six other models, from 1B to 32B."""
 
 from statistics import geometric_mean
 

@@ -18,9 +18,13 @@ def _model_types(config: Mapping[str, Any]) -> Iterator[str]:
             yield str(value).lower()
 
 
+def _has_conv1d(config: Mapping[str, Any]) -> bool:
+    return bool(_MODEL_TYPES.intersection(_model_types(config)))
+
+
 def is_conv1d(name: str, config: Mapping[str, Any]) -> bool:
     """Going by the config alone."""
-    return name.endswith(_NAMES) and bool(_MODEL_TYPES.intersection(_model_types(config)))
+    return name.endswith(_NAMES) and _has_conv1d(config)
 
 
 def _by_bias(layer: Layer) -> bool | None:
@@ -40,7 +44,7 @@ def stored_k_first(dense: Mapping[str, Layer], config: Mapping[str, Any]) -> set
     """By a layer's bias, else by those of its kind in the same stack of blocks, else by the config."""
     told = {name: verdict for name, layer in dense.items() if (verdict := _by_bias(layer)) is not None}
     by_stack = {_stack_of(name): verdict for name, verdict in told.items() if name.endswith(_NAMES)}
-    by_config = bool(_MODEL_TYPES.intersection(_model_types(config)))
+    by_config = _has_conv1d(config)
     return {
         name for name in dense if told.get(name, name.endswith(_NAMES) and by_stack.get(_stack_of(name), by_config))
     }

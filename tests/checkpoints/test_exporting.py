@@ -71,6 +71,7 @@ def test_published_fp4_comes_back_with_a_word_about_names(tmp_path, sample):
         (INT4, {"activation": "silu"}, "ends in silu"),
         (lt.PerGroupFp4(16), {}, "only as NVFP4"),
         (lt.PerGroupFp4(32), {}, "only as NVFP4"),
+        (lt.QuantPolicy("fp4_e2m1"), {"k": 203}, "only as NVFP4"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused_and_leaves_nothing(tmp_path, monkeypatch, policy, options, cause):

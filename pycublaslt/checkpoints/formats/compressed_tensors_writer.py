@@ -28,7 +28,7 @@ def _words(codes: Values, bits: int) -> Values:
 
 
 def _fp4(codes: Values, parameters: Parameters, group_size: int | None, scheme: dict[str, Any]) -> Written:
-    tensors, scales = {"weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4}, parameters.scales.astype(np.float32)
+    tensors, scales = {"weight_packed": _words(codes, 4).view(np.uint8)}, parameters.scales.astype(np.float32)
     if group_size == 16 and np.array_equal(scales.astype(_E4M3).astype(np.float32), scales):
         divisor = np.array([1 / _global_scale(parameters)], np.float32)
         tensors |= {"weight_scale": scales.astype(_E4M3), "weight_global_scale": divisor}
