@@ -86,6 +86,10 @@ def prefill(index, dequantized=True):
             lt.matmul(**arrays, tune=choice)
     if index < 2:
         gated_rows(171, 840, precision=precision)
+    if precision:  # the norm's kernel is then the quantizer too
+        normed = lt.Linear(weight, norm=lt.RMSNorm(array(840)), precision=precision)
+        choice = next(each for each in normed.plan(171).candidates() if "wide" not in each)
+        lt.linear(array(171, 840), weight, norm=normed.norm, precision=precision, tune=choice)
 
 
 def gated(policy, n, k, **options):
