@@ -11,7 +11,8 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..functions.casts import run_op
 from ..runtime.devices import Device
 from ..runtime.streams import StreamLike
-from ..steps.norm import Norm, NormOptions, check_gain
+from ..steps.norm import NormOptions
+from .operations.norm import NormOperation
 from .operations.passes import Pass
 
 
@@ -75,15 +76,7 @@ class RMSNorm:
 
     def _prepare(self, operands: Mapping[str, Operand], device: Device) -> Call:
         work = Pass(device, {role: operand.array for role, operand in operands.items()})
-        x, gain = work.views["x"], work.views["gain"]
-        check_type("x", x.dtype)
-        if not x.shape:
-            raise ArgumentError("x is a scalar; a norm needs at least one axis")
-        check_gain(gain, x.shape[-1])
-        out = work.result("out", x.dtype, x.shape)
-        if (rows := out.merge_leading(1)) is None:
-            raise ArgumentError("out has unevenly spaced rows; pass a contiguous array")
-        work.add(Norm.of(work.as_matrix(x), gain, rows, self._options))
+        NormOperation.of(self._options).forward(work, None, False)
         return Call(work.program([]), device, operands, ["out"], work.results)
 
 

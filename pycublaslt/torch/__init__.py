@@ -14,6 +14,7 @@ if torch.__version__ < (2, 11):
         name="torch",
     )
 
+from .fusion.fusing import fuse
 from .linear import Linear
 from .models.adapters import merge_lora
 from .models.conversion import convert
@@ -30,6 +31,7 @@ __all__ = [
     "convert",
     "fill",
     "from_pretrained",
+    "fuse",
     "merge_lora",
     "save_model",
     "warm_up",

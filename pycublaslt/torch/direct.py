@@ -1,7 +1,7 @@
 """Runs a module's passes on real tensors, straight from Python. The operators do so too, behind the dispatcher."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -28,20 +28,20 @@ SavedTensors: TypeAlias = Sequence[Any]  # x, the weight, the bias or None, the 
 
 
 @functools.lru_cache(4096)
-def _operation_for(options: str) -> tuple[LinearOperation, Format | None]:
+def operation_for(options: str) -> tuple[LinearOperation, Format | None]:
     settings = Options.from_text(options)
     request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
     return LinearOperation.of(request, parse_tune(settings.tune), False), settings.weight_format
 
 
-def _operand(weight: Tensor, weight_format: Format | None) -> Any:
+def operand(weight: Tensor, weight_format: Format | None) -> Any:
     return weight_bytes.as_weight(weight, weight_format) if weight_format else weight
 
 
 def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
     """The `lt.Linear` that these arguments of an operator stand for."""
     settings = Options.from_text(options)
-    return Linear(_operand(weight, settings.weight_format), bias, **settings.keywords)
+    return Linear(operand(weight, settings.weight_format), bias, **settings.keywords)
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
@@ -55,24 +55,26 @@ def is_unobserved(*tensors: Tensor | None) -> bool:
     )
 
 
-def _find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
+def find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
     """By a shortcut, which only ever serves unobserved tensors."""
     for shortcut in recent_calls.get(key, ()):
         if pointers := shortcut.pointers(tensors):
             held: dict[str, Any] = dict(zip(shortcut.roles, tensors))
-            if shortcut.note:  # a quantized weight's bytes also say what its scales allow
-                in_options, planned = shortcut.note
-                held["weight"] = weight_bytes.as_weight(held["weight"], in_options)
-                if held["weight"]._format is not planned:
-                    continue
-            return shortcut.call, held, pointers
+            for role, in_options, planned in shortcut.note:  # a quantized weight's bytes also say what its scales allow
+                held[role] = weight = weight_bytes.as_weight(held[role], in_options)
+                if weight._format is not planned:
+                    break
+            else:
+                return shortcut.call, held, pointers
     return None
 
 
-def _remember(key: tuple[Any, ...], call: Call, reading: Reading, tensors: Sequence[Tensor], options: str) -> None:
+def remember(
+    key: tuple[Any, ...], call: Call, reading: Reading, tensors: Sequence[Tensor], formats: Mapping[str, Format | None]
+) -> None:
+    """`formats` are those that the options give the weights, by role."""
     if call.was_seen and is_unobserved(*tensors):
-        weight_format = _operation_for(options)[1]
-        note = (weight_format, reading[0]["weight"]._format) if weight_format else None
+        note = [(role, each, reading[0][role]._format) for role, each in formats.items() if each]
         recent_calls.keep(key, with_shortcut(recent_calls.get(key, ()), call, reading, tensors, note))
     call.was_seen = True
 
@@ -81,7 +83,7 @@ def find_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
 ) -> Found | None:
     key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
-    return _find(key, (x, weight) if bias is None else (x, weight, bias))
+    return find(key, (x, weight) if bias is None else (x, weight, bias))
 
 
 def forward(
@@ -95,11 +97,11 @@ def forward(
 ) -> dict[str, Tensor]:
     """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
     if found is None:
-        operation, weight_format = _operation_for(options)
-        held, pointers, signature = reading = read(("x", "weight", "bias"), (x, _operand(weight, weight_format), bias))
+        operation, weight_format = operation_for(options)
+        held, pointers, signature = reading = read(("x", "weight", "bias"), (x, operand(weight, weight_format), bias))
         call = forward_call(operation, signature, out_dtype, keep and bool(operation.request.activation), True)
         key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
-        _remember(key, call, reading, (x, weight) if bias is None else (x, weight, bias), options)
+        remember(key, call, reading, (x, weight) if bias is None else (x, weight, bias), {"weight": weight_format})
     else:
         call, held, pointers = found
     call.run(held, pointers)
@@ -111,7 +113,7 @@ def _backward_key(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bo
 
 
 def find_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found | None:
-    return _find(_backward_key(dy, saved, options, needs), [each for each in (dy, *saved) if each is not None])
+    return find(_backward_key(dy, saved, options, needs), [each for each in (dy, *saved) if each is not None])
 
 
 def backward(
@@ -124,7 +126,7 @@ def backward(
 
 
 def _prepare_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found:
-    (x, weight, bias, preactivation), (operation, weight_format) = saved, _operation_for(options)
+    (x, weight, bias, preactivation), (operation, weight_format) = saved, operation_for(options)
     names = tuple(name for name, needed in zip(("input", "weight", "bias"), needs) if needed)
     if (weight_format and "weight" in names) or (bias is None and "bias" in names):
         raise ArgumentError("needs: a quantized weight is frozen, and an absent bias has no gradient either")
@@ -133,9 +135,9 @@ def _prepare_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tupl
     elif preactivation is None:
         preactivation = forward(x, weight, bias, options, True, dy.dtype)["preactivation"]
     roles = "dy", "x", "weight", "bias", "preactivation"
-    held, pointers, signature = reading = read(roles, (dy, x, _operand(weight, weight_format), bias, preactivation))
+    held, pointers, signature = reading = read(roles, (dy, x, operand(weight, weight_format), bias, preactivation))
     call = backward_call(operation, signature, names, (), True)
     if preactivation is saved[3]:
         tensors = [each for each in (dy, *saved) if each is not None]
-        _remember(_backward_key(dy, saved, options, needs), call, reading, tensors, options)
+        remember(_backward_key(dy, saved, options, needs), call, reading, tensors, {"weight": weight_format})
     return call, held, pointers

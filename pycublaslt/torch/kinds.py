@@ -35,6 +35,13 @@ def _adds_members(module: nn.Module) -> bool:
     return bool(members - _REPLACEABLE or parts - {"weight", "bias"} or takes_more)
 
 
+def twin_of(module: nn.Module, **changes: Any) -> nn.Module:
+    """It shares all its attributes but these."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    return twin
+
+
 def _computes_linear(module: nn.Module) -> bool:
     """Runs a subclass's forward on small stand-ins. The operators rule out what one input could miss, like a clamp."""
     generator = torch.Generator().manual_seed(0)
@@ -42,8 +49,7 @@ def _computes_linear(module: nn.Module) -> bool:
         torch.randn(shape, dtype=torch.float64, device="cpu", generator=generator) for shape in ((2, 3, 5), (7, 5), 7)
     )
     bias = None if module.bias is None else bias
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters={"weight": weight, "bias": bias}, in_features=5, out_features=7)
+    twin = twin_of(module, _parameters={"weight": weight, "bias": bias}, in_features=5, out_features=7)
     for twin.training in (False, True):
         try:
             with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _Operators() as operators:

@@ -19,12 +19,12 @@ from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
-from . import direct, operators, state, weight_bytes
+from . import direct, joined, operators, state, weight_bytes
 from .options import Options, as_json, format_in
 from .weight import view_of
 
-# While pickling, by the id of a buffer `packed`: the empty tensor that stands for it, so that ties survive.
-_stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# While pickling, by the id of a buffer `packed` and a part: the empty tensor that stands for it, so that ties survive.
+_stand_ins: weakref.WeakValueDictionary[tuple[int, joined.Part | None], Tensor] = weakref.WeakValueDictionary()
 
 
 def as_parameter(name: str, tensor: Any) -> nn.Parameter:
@@ -45,6 +45,7 @@ class Linear(nn.Linear):
     options: str  # what the operators take
     _bare_options: str  # the same for a quantized weight alone, outside the module
     transposed = False  # a dense weight is [K, N], as in transformers' Conv1D
+    _part: joined.Part | None = None  # with one, `packed` and the options' format are those of a joint weight
     _weight_dtype: torch.dtype | None = None  # what a quantized weight's `dtype` says
     _answers_in_weight_dtype = False  # for a quantized layer that its model keeps in float32 among 16-bit ones
 
@@ -92,6 +93,8 @@ class Linear(nn.Linear):
         """The layer on `input` [..., K]. The result has its type, or `out_dtype`."""
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
             out_dtype = torch.promote_types(input.dtype, self._weight_dtype)
+        if self._part:
+            return joined.linear(input, self._operand(), self._parameter("bias"), self.options, self._part, out_dtype)
         return operators.linear(input, self._operand(), self._parameter("bias"), self.options, out_dtype)
 
     def _parameter(self, name: str) -> Any:
@@ -109,12 +112,12 @@ class Linear(nn.Linear):
     ) -> Self:
         """Plans, compiles and optionally tunes ahead of the calls, as `lt.Linear.build` does."""
         with torch.no_grad():
-            layer = direct.layer_for(self._operand(), self.bias, self.options)
+            layer = direct.layer_for(self._operand(), None if self._part else self.bias, self.options)
             self._tune_as(layer.build(max_rows, dtype, rows=rows, **options))
         return self
 
     def _tune_as(self, layer: Any) -> None:
-        self.options = Options.from_text(self.options)._replace(tune=as_json(layer._tune)).to_text()
+        self.options = Options.from_text(self.options)._replace(tune=as_json(layer._operation.tune)).to_text()
 
     def reset_parameters(self) -> None:
         if self.is_quantized:
@@ -134,7 +137,7 @@ class Linear(nn.Linear):
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "packed" in self._buffers:
             shape = self.out_features, self.in_features
-            return view_of(self._buffers["packed"], self._bare_options, shape, self._weight_dtype)
+            return view_of(self._buffers["packed"], self._bare_options, shape, self._weight_dtype, self._part)
         # torch's tools follow the keys of a `state_dict` as attributes.
         if name in plain.NAMES and "packed" in self._buffers and name in (entries := state.state_of(self)):
             return entries[name]
@@ -170,7 +173,7 @@ class Linear(nn.Linear):
         if weight.shape != (self.out_features, self.in_features):
             raise ArgumentError(f"weight has shape {weight.shape}; it must have {self.out_features, self.in_features}")
 
-    def _hold(self, tensor: Tensor, weight_format: Format) -> None:
+    def _hold(self, tensor: Tensor, weight_format: Format, part: joined.Part | None = None) -> None:
         # Now, since no call can check it during a graph's capture.
         weight_bytes.checked_weight(tensor, weight_format)
         dense = self._parameters.pop("weight", None)
@@ -180,6 +183,7 @@ class Linear(nn.Linear):
             scales_type = getattr(torch, weight_format.view("weight").dtype.numpy.name)
             self._weight_dtype = scales_type if self.bias is None else self.bias.dtype
         self.register_buffer("packed", tensor, persistent=False)
+        self._part = part
         self.options = Options.from_text(self.options)._replace(weight_format=weight_format).to_text()
         self._bare_options = Options.checked()._replace(weight_format=weight_format).to_text()
 
@@ -197,7 +201,7 @@ class Linear(nn.Linear):
         if self.transposed and self._is_n_first(parameter):
             parameter = nn.Parameter(parameter.detach().t(), parameter.requires_grad)
         del self.packed
-        self._answers_in_weight_dtype = False
+        self._answers_in_weight_dtype, self._part = False, None
         self.options = Options.from_text(self.options)._replace(weight_format=None).to_text()
         self._parameters = {"weight": parameter, **self._parameters}
 
@@ -261,9 +265,7 @@ class Linear(nn.Linear):
         """In place where the format allows, so that captured graphs see it."""
         self._check_shape(weight)
         old, weight_format = self._operand(), Options.from_text(self.options).weight_format
-        if weight_format and weight_format.with_ranges(weight._format.ranges) is weight._format:
-            weight_bytes.overwrite(old, weight)
-        else:
+        if not (weight_format and joined.overwrite(old, weight_format, self._part, weight)):
             weight_bytes.check_no_graph_breaks(old, weight_format, None)
             self._adopt(weight)
 
@@ -283,10 +285,11 @@ class Linear(nn.Linear):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """The packed order is private, so a pickle holds plain codes."""
+        """The packed order is private, so a pickle holds plain codes, and of a joint weight only the layer's part."""
         fields = super().__getstate__()
+        part = fields.pop("_part", None)
         if self.is_quantized:  # an empty tensor carries the device, so that `map_location` applies
-            stand_in = _stand_ins.setdefault(id(self.packed), self.packed.new_empty(0))
+            stand_in = _stand_ins.setdefault((id(self.packed), part), self.packed.new_empty(0))
             fields["weight"], fields["_buffers"] = state.plain_tensors(self.weight), copy.copy(self._buffers)
             fields["_buffers"]["packed"], fields["checksum"] = stand_in, state.checksum(fields["weight"])
         return fields

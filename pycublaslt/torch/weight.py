@@ -12,9 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..calls import operands
 from ..errors import UnsupportedError
+from ..policies import QuantPolicy
+from ..quant import transfers
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import parse_device
-from . import operators, state, weight_bytes
+from . import joined, operators, state, weight_bytes
+from .joined import Part
 from .options import format_in
 from .watched import Watched
 
@@ -73,13 +76,29 @@ class ModuleWeight(QuantizedWeight):
     _kind = "torch"
     _is_hf_initialized = True  # so that transformers does not try to initialise it again
 
-    def __init__(self, tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, flipped: bool) -> None:
+    def __init__(
+        self, tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, flipped: bool, part: Part | None
+    ) -> None:
         """`options` have no activation, and `shape` is [N, K] even if the view is `flipped`."""
         self._tensor, self._options, self._shape, self._dtype, self._flipped = tensor, options, shape, dtype, flipped
+        self._part = part
+        self._copy: tuple[int, QuantizedWeight] | None = None  # of a part, with the version of the tensor then
 
     def _now(self, read: Callable[..., QuantizedWeight] = weight_bytes.as_weight) -> QuantizedWeight:
         weight = read(self._tensor, format_in(self._options))
+        if self._part:
+            weight = self._copy_of_part(self._part, weight)
         return weight.T if self._flipped else weight
+
+    def _copy_of_part(self, part: Part, joint: QuantizedWeight) -> QuantizedWeight:
+        version = -1 if self._tensor.is_inference() else self._tensor._version
+        if self._copy is None or self._copy[0] != version or version < 0:
+            weight = part.copied_from(joint)
+            if self._copy:  # at the old address, which a bound call or a graph may hold
+                transfers.copy_buffer(self._copy[1]._buffer, weight._buffer)
+                weight._buffer = self._copy[1]._buffer
+            self._copy = version, weight
+        return self._copy[1]
 
     def _settled(self) -> QuantizedWeight:
         return self._now(weight_bytes.checked_weight)
@@ -98,6 +117,10 @@ class ModuleWeight(QuantizedWeight):
         return torch.Size(self._shape[::-1] if self._flipped else self._shape)
 
     @property
+    def policy(self) -> QuantPolicy:
+        return format_in(self._options).policy
+
+    @property
     def dtype(self) -> torch.dtype:
         """The float type that the dense weight would have."""
         return self._dtype
@@ -112,7 +135,7 @@ class ModuleWeight(QuantizedWeight):
 
     @property
     def T(self) -> "ModuleWeight":
-        return ModuleWeight(self._tensor, self._options, self._shape, self._dtype, not self._flipped)
+        return ModuleWeight(self._tensor, self._options, self._shape, self._dtype, not self._flipped, self._part)
 
     mT = T
 
@@ -163,23 +186,31 @@ class ModuleWeight(QuantizedWeight):
             raise UnsupportedError(
                 f"this quantized weight's {parts[name].dtype} scales cannot hold {factor} times theirs"
             )
-        weight_bytes.overwrite(self._tensor, state.from_plain_tensors(parts, self._tensor.device))
+        weight = state.from_plain_tensors(parts, self._tensor.device)
+        if not joined.overwrite(self._tensor, format_in(self._options), self._part, weight):
+            _refuse_write()  # it shares its global scale with the layers that it is joined to
         return self
 
     def div_(self, divisor: Any) -> "ModuleWeight":
         return self.mul_(1 / divisor if isinstance(divisor, int | float) and divisor else None)
 
+    def _dequantized(self) -> Tensor:
+        values = operators.dequantize_op(self._tensor, self._options, self._dtype)
+        return self._part.split(values.t())[self._part.position].t().contiguous() if self._part else values
+
     def _values(self) -> Tensor:
         if torch.compiler.is_compiling():
-            values = operators.dequantize_op(self._tensor, self._options, self._dtype)
+            values = self._dequantized()
         else:
             with torch.inference_mode(False):
-                values = Watched.of(operators.dequantize_op(self._tensor, self._options, self._dtype), _refuse_write)
+                values = Watched.of(self._dequantized(), _refuse_write)
         return values.t() if self._flipped else values
 
     def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._flipped or not isinstance(x, Tensor):  # the sum runs along N, which no kernel does on packed codes
             return F.linear(x, self._values(), bias)
+        if self._part:
+            return joined.linear(x, self._tensor, bias, self._options, self._part)
         return operators.linear(x, self._tensor, bias, self._options)
 
     def __matmul__(self, other: Any) -> Tensor:
@@ -225,7 +256,7 @@ class ModuleWeight(QuantizedWeight):
             _refuse_write()
 
     def __deepcopy__(self, memo: object) -> "ModuleWeight":
-        return ModuleWeight(self._tensor.clone(), self._options, self._shape, self._dtype, self._flipped)
+        return ModuleWeight(self._tensor.clone(), self._options, self._shape, self._dtype, self._flipped, self._part)
 
 
 def _read(role: str, weight: ModuleWeight) -> Any:
@@ -236,13 +267,15 @@ operands.READERS[ModuleWeight] = _read
 _views: weakref.WeakValueDictionary[tuple[Any, ...], ModuleWeight] = weakref.WeakValueDictionary()
 
 
-def view_of(tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype) -> ModuleWeight:
+def view_of(
+    tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, part: Part | None
+) -> ModuleWeight:
     """One object for one memory, as a parameter is. It keeps that memory when the module moves to other."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or torch._C._are_functorch_transforms_active():
-        return ModuleWeight(tensor, options, shape, dtype, False)
+        return ModuleWeight(tensor, options, shape, dtype, False, part)
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():  # a tracer must see the buffer itself
-        return ModuleWeight(tensor, options, shape, dtype, False)
-    key = tensor.untyped_storage()._cdata, tensor.storage_offset(), options, dtype
+        return ModuleWeight(tensor, options, shape, dtype, False, part)
+    key = tensor.untyped_storage()._cdata, tensor.storage_offset(), options, dtype, part
     if (view := _views.get(key)) is None:
-        view = _views[key] = ModuleWeight(tensor.detach(), options, shape, dtype, False)
+        view = _views[key] = ModuleWeight(tensor.detach(), options, shape, dtype, False, part)
     return view

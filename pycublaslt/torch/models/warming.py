@@ -12,6 +12,8 @@ from ...layers.base import Layer
 from ...layers.warming import Foreseen, warm
 from ...planning.matmul import TuneLike
 from .. import direct, operators
+from ..fusion.blocks import fused_calls
+from ..fusion.operations import FusedLayer
 from ..kinds import check_model
 from ..linear import Linear
 from ..parallel import RowParallelLinear
@@ -57,15 +59,24 @@ def warm_up(
         raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
     summing_widely = {each.local for each in model.modules() if isinstance(each, RowParallelLinear) and each.wide_sums}
     kinds: dict[Hashable, Layer] = {}  # one layer stands for its equals, since under autocast each has a copy
-    wanted = {}
+    wanted: list[tuple[Layer, Foreseen]] = []
+
+    def want(layer: Layer, types: tuple[DType, DType], **changes: bool) -> Layer:
+        layer = kinds.setdefault((layer._operation, *layer._operands().values()), layer)
+        wanted.append((layer, foreseen._replace(dtype=types[0], out_dtype=types[1], **changes)))  # type: ignore[arg-type]
+        return layer
+
+    warmed: dict[Linear, Layer] = {}
     with torch.no_grad():
-        for module in modules:
-            weight, bias = operators.autocast(module._operand()), operators.autocast(module.bias)
-            layer = direct.layer_for(weight, bias, module.options)
-            kind = layer._operation, *layer._operands().values()
-            element, result = _types(module, dtype, module in summing_widely)
-            wanted[module] = kinds.setdefault(kind, layer), foreseen._replace(dtype=element, out_dtype=result)
-        warm(wanted.values())
-    for module, (warmed, _) in wanted.items():
-        module._tune_as(warmed)
+        for call in () if torch._C._is_any_autocast_enabled() else fused_calls(model):
+            types = _types(call.layers[0], dtype, False) if call.layers else _types(modules[0], dtype, False)
+            layer = want(FusedLayer(call.recipe, call.parameters), types, residual=call.takes_residual, train=False)
+            warmed |= dict.fromkeys(call.layers, layer)
+        for module in (module for module in modules if train or module not in warmed):
+            bias = None if module._part else operators.autocast(module.bias)
+            layer = direct.layer_for(operators.autocast(module._operand()), bias, module.options)
+            warmed[module] = want(layer, _types(module, dtype, module in summing_widely))
+        warm(wanted)
+    for module, layer in warmed.items():
+        module._tune_as(layer)
     return model

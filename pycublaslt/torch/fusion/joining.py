@@ -1,0 +1,48 @@
+"""Gives layers that share an input one joint weight."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from ...quant import pairing
+from ...quant.weight import QuantizedWeight
+from .. import weight_bytes
+from ..joined import Part
+from ..linear import Linear
+from ..options import Options, format_in
+
+
+def _can_join(layers: Sequence[Linear]) -> bool:
+    if not all(layer.is_quantized and not layer._part and not layer.activation for layer in layers):
+        return False
+    traits = [(Options.from_text(layer.options).keywords, layer.weight._settled()._shared_traits()) for layer in layers]
+    return all(each == traits[0] for each in traits)
+
+
+def _joint_weight(weights: list[QuantizedWeight], paired: bool) -> QuantizedWeight | None:
+    if paired and len(weights) == 1:
+        half = weights[0].shape[0] // 2
+        weights = [weights[0].narrow(0, start, half) for start in (0, half)]
+    with weight_bytes.in_torch_memory():
+        return pairing.paired(*weights) if paired else QuantizedWeight.concat(weights)
+
+
+def join(layers: Sequence[Linear], paired: bool) -> None:
+    """Where one weight can hold exactly their values. `paired` is for a gate and up, or one layer that is both."""
+    if _can_join(layers):
+        for layer in layers:
+            weight_bytes.check_no_graph_breaks(layer.packed, format_in(layer.options), None)
+        if joint := _joint_weight([layer.weight._settled() for layer in layers], paired):
+            packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.out_features for layer in layers)
+            for position, layer in enumerate(layers):
+                layer._hold(packed, joint._format, Part(sizes, position, paired))
+
+
+@contextlib.contextmanager
+def undone_on_error(layers: Sequence[Linear]) -> Iterator[None]:
+    before = [(layer, layer.packed, format_in(layer.options), layer._part) for layer in layers if layer.is_quantized]
+    try:
+        yield
+    except BaseException:
+        for layer, packed, weight_format, part in before:
+            layer._hold(packed, weight_format, part)
+        raise
