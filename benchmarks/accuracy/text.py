@@ -11,6 +11,7 @@ POLICIES = {
     "FP8": lt.PerChannelFp8(),
     "INT4, groups of 32, zero points": lt.PerGroupInt4(32, symmetric=False),
     "INT4, groups of 128, zero points": lt.PerGroupInt4(128, symmetric=False),
+    "INT4, groups of 64": lt.PerGroupInt4(64),
     "INT4, groups of 128": lt.PerGroupInt4(128),
     "FP4, groups of 32": lt.PerGroupFp4(32),
 }

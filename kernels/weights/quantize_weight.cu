@@ -1,6 +1,6 @@
 // Quantizes a strided weight of SOURCE_T to plain codes [N][K], scales and zero points [N][groups], bit for bit as
-// pycublaslt/quant/quantizer.py does. A team of threads takes a group. A value that is not finite makes its scale
-// infinite.
+// pycublaslt/quant/rounding.py does, which explains the search over TRIALS scales. A team of threads takes a group.
+// A value that is not finite makes its scale infinite.
 #include "common/runs.cuh"
 #include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
@@ -8,6 +8,7 @@
 constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
 constexpr float TOP = (1 << CODE_BITS) - 1;
 constexpr float STEPS = ZERO_POINTS ? TOP : Code::LARGEST;
+constexpr float PARTS = 1024, MOST_PARTS = 8192;
 
 struct Arguments {
   const char* source;
@@ -15,11 +16,12 @@ struct Arguments {
   SCALE_T* scales;
   u8* zeros;
   double alpha, beta;
+  double first_steps, more_steps;
   i64 row_step, column_step, n, k, groups;
 };
 
 // To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group.
-DEVICE SCALE_T rounded_scale(float exact) {
+DEVICE float rounded_scale(float exact) {
   SCALE_T scale = round_to<SCALE_T>(exact);
   if (float(scale) < exact * (1 - 0x1p-7f)) {
     u32 bits = 0;
@@ -27,7 +29,7 @@ DEVICE SCALE_T rounded_scale(float exact) {
     ++bits;
     memcpy(&scale, &bits, sizeof(scale));
   }
-  return scale;
+  return float(scale);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __grid_constant__ Arguments args) {
@@ -50,13 +52,38 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
     above = max(above, __shfl_xor_sync(~0u, above, distance));
     below = max(below, __shfl_xor_sync(~0u, below, distance));
   }
-  const SCALE_T stored = rounded_scale(ZERO_POINTS ? above / STEPS + below / STEPS : max(above, below) / STEPS);
-  const float scale = float(stored) == 0 ? 1 : float(stored);
-  const float zero = ZERO_POINTS ? min(rintf(below / scale), TOP) : Code::FIXED_ZERO;
+  const auto scale_for = [&](float steps) {
+    return rounded_scale(ZERO_POINTS ? above / steps + below / steps : max(above, below) / steps);
+  };
+  const float plain = scale_for(STEPS);
+  float best = plain, zero = ZERO_POINTS ? min(rintf(below / (plain ? plain : 1)), TOP) : Code::FIXED_ZERO;
+
+  const auto cost_of = [&](float scale, float zero) {
+    u64 cost = 0;
+    for (int column = first; column < end; column += TEAM) {
+      const float steps = value(column) / scale, error = abs(steps - Code::value(Code::encode(steps, zero), zero));
+      const u32 parts = rintf(min(error * (abs(scale) / plain * PARTS), MOST_PARTS));
+      cost += u64(parts * parts) * parts;
+    }
+    UNROLL
+    for (u32 distance = TEAM / 2; distance; distance /= 2) cost += __shfl_xor_sync(~0u, cost, distance);
+    return cost;
+  };
+  u64 least = TRIALS ? cost_of(best, zero) : 0;
+  for (int trial = 0; trial < TRIALS; ++trial) {
+    float tried = scale_for(args.first_steps + trial * args.more_steps), tried_zero = Code::FIXED_ZERO;
+    if (ZERO_POINTS) tried_zero = min(max(rintf((below / tried - above / tried + TOP) / 2), 0.0f), TOP);
+    if (!ZERO_POINTS && Code::IS_INTEGER && above > below) tried = -tried;
+    const u64 cost = cost_of(tried, tried_zero);
+    if (cost < least && tried && plain && isfinite(tried) && isfinite(plain))
+      best = tried, zero = tried_zero, least = cost;
+  }
+
   if (threadIdx.x % TEAM == 0 && row < args.n) {
-    args.scales[group] = stored;
+    args.scales[group] = round_to<SCALE_T>(best);
     if (ZERO_POINTS) args.zeros[group] = zero;
   }
+  const float scale = best ? best : 1;
   for (int column = first; column < end; column += TEAM)
     args.codes[row * args.k + column] = Code::encode(value(column) / scale, zero);
 }

@@ -73,16 +73,19 @@ class Contents:
         self.config = folders.read_config(self.folder, files)
         self.reader = reader = folders.reader_for(self.config, files)
         self.activations = reader.activations if isinstance(reader, Own) else {}
-        if isinstance(reader, Own):
+        if isinstance(reader, Own) and reader.shards is not None:
             self.stored = shards.open_listed(reader.settings, reader.shards)
         else:
             base_name = reader.settings.get(str, "model_file_base_name", default="") if reader else ""
             self.stored = shards.open_published(self.folder, files, base_name)
 
         modules: dict[str, dict[str, Stored]] = {name: {} for name in self.activations}
-        for name, stored in self.stored.items():
+        for name, stored in list(self.stored.items()):
             module, _, part = name.rpartition(".")
-            modules.setdefault(module, {})[part] = stored
+            if isinstance(reader, Own) and module in self.activations and reader.is_guard(part, stored):
+                del self.stored[name]
+            else:
+                modules.setdefault(module, {})[part] = stored
         self.layers = {
             name: layer for name in sorted(modules, key=_natural) if (layer := self._layer(name, modules[name]))
         }

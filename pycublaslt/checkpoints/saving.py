@@ -35,7 +35,10 @@ class _Existing:
                 f"{folder}: it is neither empty nor a checkpoint saved by pycublaslt; choose another folder"
             )
         self.folder, self.config = folder, folders.without_settings(config.data)
-        self.files = own.Own(settings).files if files else {}  # which refuses a later release's
+        reader = own.Own(settings) if files else None  # which refuses a later release's
+        if reader and reader.shards is None:
+            raise CheckpointError(f"{folder}: save_pretrained wrote it; use that again, or choose another folder")
+        self.files = reader.files if reader else {}
 
     def refuse_to_drop(self, argument: str) -> None:
         """For `tensors` or `config`, where the caller has said nothing of it."""

@@ -10,15 +10,20 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") or f".{pattern}." in f".{name}."
 
 
-def skipped(names: Collection[str], skip: str | Iterable[str] | None) -> set[str]:
-    """The names in which a pattern matches whole parts: "mlp", "layers.0" and "*_proj" match layers.0.mlp.up_proj."""
+def patterns_of(skip: str | Iterable[str] | None) -> list[str]:
     patterns = (
         [] if skip is None else list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     )
-    found: set[str] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ArgumentTypeError(f"skip: got {pattern!r}; pass names of layers, or patterns such as '*_proj'")
+    return patterns
+
+
+def skipped(names: Collection[str], skip: str | Iterable[str] | None) -> set[str]:
+    """The names in which a pattern matches whole parts: "mlp", "layers.0" and "*_proj" match layers.0.mlp.up_proj."""
+    found: set[str] = set()
+    for pattern in patterns_of(skip):
         if not (matching := {name for name in names if _matches(name, pattern)}):
             examples = ", ".join(list(names)[-3:]) or "none at all"
             raise ArgumentError(f"skip: {pattern!r} matches no linear layer; the last of them are {examples}")

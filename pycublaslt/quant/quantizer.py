@@ -15,55 +15,41 @@ from ..runtime.compiler import Specialization
 from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import BumpAllocator, Program, Ready
-from ..steps.host import Values
 from ..steps.step import is_bytewise
 from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .packing import Parameters
+from .rounding import NO_SEARCH, Search, quantize_rows, search_for
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
 ARGUMENTS = Arguments(
-    ("source", "codes", "scales", "zeros"), of_type("i64", "row_step", "column_step", "n", "k", "groups")
+    ("source", "codes", "scales", "zeros"),
+    of_type("double", "first_steps", "more_steps") | of_type("i64", "row_step", "column_step", "n", "k", "groups"),
 )
+SCALINGS = ("absmax", "best")
 _THREADS = 256
-_HOST_SLICE = 1 << 22  # elements at a time, which bounds the temporaries
+_HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the cache
 
 
-def _rounded_scales(exact: Values, scale_type: DType) -> Values:
-    """To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group."""
-    scales = exact.astype(scale_type.numpy)
-    clips = scales.astype(np.float32) < exact * np.float32(1 - 2**-7)
-    return (scales.view(f"u{scales.itemsize}") + clips).view(scales.dtype)
-
-
-def _quantize_rows(rows: Values, policy: QuantPolicy, scale_type: DType) -> tuple[Values, Values, Values]:
-    code, (n, k) = policy._code, rows.shape
-    top = np.float32((1 << code.bits) - 1)
-    groups = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
-    groups.reshape(n, -1)[:, :k] = rows
-    above, below = (np.abs(extreme(groups, axis=2, keepdims=True, initial=0)) for extreme in (np.max, np.min))
-    exact = above / top + below / top if policy.zero_points else np.maximum(above, below) / np.float32(code.largest)
-    scales = _rounded_scales(exact, scale_type)
-    divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
-    zeros = np.minimum(np.rint(below / divisors), top) if policy.zero_points else np.full_like(below, code.zero or 0)
-    if code.float_type:
-        codes = np.clip(groups / divisors, -code.largest, code.largest).astype(code.float_type).view(np.uint8)
-    else:
-        codes = np.clip(np.rint(groups / divisors) + zeros, 0, top).astype(np.uint8)
-    return codes.reshape(n, -1)[:, :k], scales[..., 0], zeros[..., 0].astype(np.uint8)
-
-
-def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Program:
+def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[View]) -> Program:
     weight, scale_type = source.view, outputs[1].dtype
     n, k = weight.shape
     if not source.device.is_host:
         settings = policy_settings(policy, scale_type) | {"source_t": weight.dtype.kernel_name}
+        settings["trials"] = search.trials
         kernel = Specialization.of("quantize_weight", ARGUMENTS, **settings, bytewise=is_bytewise([weight]))
         grid = Grid(ceil_div(outputs[1].size * min(32, policy.group_size or 32), _THREADS), _THREADS)
         (row_step, column_step), (codes, scales, zeros) = weight.strides, outputs
         pointers = {"source": weight, "codes": codes, "scales": scales, "zeros": zeros}
-        constants = {"row_step": row_step, "column_step": column_step, "n": n, "k": k, "groups": policy.groups(k)}
+        constants: dict[str, float] = {
+            "row_step": row_step,
+            "column_step": column_step,
+            "n": n,
+            "k": k,
+            "groups": policy.groups(k),
+        }
+        constants |= {"first_steps": search.first_steps, "more_steps": search.more_steps}
         return KernelLaunch(kernel, grid, pointers, constants).program()
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
@@ -71,7 +57,8 @@ def _program(source: Source, policy: QuantPolicy, outputs: list[View]) -> Progra
         step = ceil_div(_HOST_SLICE, k)
         with np.errstate(all="ignore"):
             for start in range(0, n, step):
-                for target, result in zip(targets, _quantize_rows(values[start : start + step], policy, scale_type)):
+                results = quantize_rows(values[start : start + step], policy, scale_type, search)
+                for target, result in zip(targets, results):
                     target[start : start + step] = result
 
     return Program((Ready(launch),))
@@ -91,23 +78,33 @@ def check_policy(policy: object) -> None:
         )
 
 
+def check_scaling(scaling: object, policy: object) -> None:
+    if not isinstance(scaling, str) or scaling not in SCALINGS:
+        raise ArgumentError(f"scaling: got {scaling!r}; use {' or '.join(map(repr, SCALINGS))}")
+    if scaling != SCALINGS[0] and not isinstance(policy, QuantPolicy):
+        raise ArgumentError("scaling says how to quantize; give a policy too, such as lt.PerGroupInt4()")
+
+
 @overload
-def quantize(weight: Array, policy: QuantPolicy) -> QuantizedWeight: ...
+def quantize(weight: Array, policy: QuantPolicy, *, scaling: str = "absmax") -> QuantizedWeight: ...
 @overload
-def quantize(weight: Array, policy: NoWeightQuant) -> Array: ...
-def quantize(weight: Array, policy: Any) -> Any:
+def quantize(weight: Array, policy: NoWeightQuant, *, scaling: str = "absmax") -> Array: ...
+def quantize(weight: Array, policy: Any, *, scaling: str = "absmax") -> Any:
     """Rounds a weight to the nearest codes, on its own device, and waits for that.
 
     Args:
         weight: [N, K], of a float type, with finite values.
         policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
+        scaling: "absmax" fits each group's largest magnitude to the largest code. "best" searches for the scale with
+            the least error, which makes 4-bit weights more accurate. 8-bit ones gain nothing, and stay as "absmax".
     """
     with cuda.translated():
-        return _quantize(weight, policy)
+        return _quantize(weight, policy, scaling)
 
 
-def _quantize(weight: Array, policy: Any) -> Any:
+def _quantize(weight: Array, policy: Any, scaling: str) -> Any:
     check_policy(policy)
+    check_scaling(scaling, policy)
     source = Source("weight", weight)
     check_type("weight", source.view.dtype)
     if isinstance(policy, NoWeightQuant):
@@ -118,7 +115,7 @@ def _quantize(weight: Array, policy: Any) -> Any:
     parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
     outputs = [allocator.take(*part)._replace(slot=OWN) for part in parts]
     plain = Buffer(source.device, allocator.size, "plain codes")
-    source.run(_program(source, policy, outputs), {OWN: plain})
+    source.run(_program(source, policy, search_for(policy) if scaling == "best" else NO_SEARCH, outputs), {OWN: plain})
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))

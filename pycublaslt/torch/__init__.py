@@ -21,6 +21,7 @@ from .models.conversion import convert
 from .models.filling import fill
 from .models.pretrained import from_pretrained
 from .models.saving import save_model
+from .models.summary import summary
 from .models.warming import warm_up
 from .parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -34,5 +35,6 @@ __all__ = [
     "fuse",
     "merge_lora",
     "save_model",
+    "summary",
     "warm_up",
 ]

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.formats.own import GUARD_SHAPE
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ..formats import Format
@@ -246,6 +247,8 @@ class Linear(nn.Linear):
         error_msgs: list[str],
     ) -> None:
         if tensors := {name: state_dict.pop(prefix + name) for name in plain.NAMES if prefix + name in state_dict}:
+            if getattr(state_dict.get(prefix + "weight"), "shape", None) == GUARD_SHAPE:
+                del state_dict[prefix + "weight"]
             device = self._operand().device
             if device.type == "meta":  # plain codes are always on the CPU, so only a bias tells where the layer was
                 device = state_dict.get(prefix + "bias", next(iter(tensors.values()))).device

@@ -66,7 +66,7 @@ def dense():
 
 def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
     for index, policy in enumerate(policies):
-        lt.quantize(array(70, 301), policy).unpack()
+        lt.quantize(array(70, 301), policy, scaling="best").unpack()
         parts = random_codes(policy, *shapes[index % len(shapes)], reordered=index == 3)
         arrays = product(lt.QuantizedWeight.from_codes(policy, **parts).to("cuda"), rows)
         choices = lt.plan_matmul(**arrays).candidates()

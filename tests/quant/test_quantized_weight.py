@@ -82,6 +82,32 @@ def test_quantizing_takes_the_nearest_code(backend, policy, dtype):
     assert_same_parts(parts, plain(Host(), lt.quantize(w, policy)))
 
 
+@every_policy
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_the_best_scaling_lowers_the_error_and_raises_it_in_no_group(backend, policy, dtype):
+    w = (random((70, 300)) * np.exp(2 * random((70, 1))) / 50).astype(TYPES[dtype])
+    w[3], w[4, :128], w[5], w[6], w[7] = 0, 0, abs(w[5]), np.sign(w[6]) * 10 * 2.0**-24, w[7] / abs(w[7]).max() * 6e4
+    best, usual = (plain(backend, lt.quantize(backend.put(w), policy, scaling=each)) for each in ("best", "absmax"))
+    starts, exact = range(0, 300, policy.group_size or 300), w.astype(np.float64)
+    costs = [np.add.reduceat(abs(values_of(**parts) - exact) ** 3, starts, axis=1) for parts in (best, usual)]
+    assert (costs[0] <= 1.02 * costs[1]).all() and not values_of(**best)[3].any()  # it counts errors in 1024ths
+    if "4" in policy.code[:4]:
+        assert np.median(costs[0][8:] / costs[1][8:]) < 0.95
+    else:
+        assert_same_parts(best, usual)
+    assert_same_parts(best, plain(Host(), lt.quantize(w, policy, scaling="best")))
+
+
+def test_a_bad_scaling_is_refused(backend):
+    w = random((4, 32))
+    for policy, scaling in ((lt.PerGroupInt4(), "mse"), (lt.PerGroupInt4(), None), (lt.NoWeightQuant(), "best")):
+        with pytest.raises(lt.ArgumentError, match="^scaling"):
+            lt.quantize(w, policy, scaling=scaling)
+    w[2, 5] = np.inf
+    with pytest.raises(lt.ArgumentError, match=r"weight\[2, 5\] is inf"):
+        lt.quantize(backend.put(w), lt.PerGroupInt4(), scaling="best")
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_weights_and_codes(backend, view):
     w, policy = VIEWS[view](random((20, 200), "bf16")), lt.PerGroupInt4(64)

@@ -38,6 +38,12 @@ DECODERS = {
     "Qwen2ForCausalLM": GROUPED,
     "Qwen3ForCausalLM": HEADS,
     "Gemma2ForCausalLM": HEADS,
+    "GemmaForCausalLM": HEADS,
+    "Gemma3ForCausalLM": HEADS,
+    "GraniteForCausalLM": GROUPED | {"residual_multiplier": 0.25},
+    "Glm4ForCausalLM": HEADS,
+    "SmolLM3ForCausalLM": GROUPED,
+    "StableLmForCausalLM": GROUPED,
     "PhiForCausalLM": TEXT,
     "Phi3ForCausalLM": TEXT,
     "Olmo2ForCausalLM": GROUPED,
@@ -144,7 +150,7 @@ def linear_layers(model):
 
 
 def quantized_in(model):
-    return {name: module for name, module in model.named_modules() if getattr(module, "is_quantized", False) is True}
+    return {name: module for name, module in model.named_modules() if "packed" in module._buffers}
 
 
 def with_values(original, values):

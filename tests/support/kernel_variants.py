@@ -51,7 +51,7 @@ SETTINGS = {
     "unpack_codes": {"code": list(CODES), "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
     | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "vectorized": (0, 1), "bytewise": (0,)},
-    "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
+    "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1), "trials": (0, 16)},
     "gather_columns": {"unused": (0,)},
     "decode": {
         "code": list(CODES),

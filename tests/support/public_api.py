@@ -11,7 +11,7 @@ from pathlib import Path
 from pycublaslt.cli.arguments import make_parser
 
 RECORD = Path(__file__).parents[1] / "data/public-api.json"
-MODULES = ("pycublaslt", "pycublaslt.binding", "pycublaslt.torch")
+MODULES = ("pycublaslt", "pycublaslt.binding", "pycublaslt.torch", "pycublaslt.transformers")
 MADE_BY_US = ("BoundCall", "Checkpoint", "Plan", "QuantizedWeight")  # their constructors are not public
 
 

@@ -4,10 +4,13 @@ from ...quant import plain
 from ...quant.weight import QuantizedWeight
 from ...runtime.devices import Device
 from ..settings import Settings
+from ..shards import Stored
 from .reader import Layer, Reader
 
 METHOD = "pycublaslt"
 VERSION = 1
+# Of the `weight` that `save_pretrained` puts beside a layer's codes. No layer has it, so transformers alone raises.
+GUARD_SHAPE = (1,)
 
 
 class Own(Reader):
@@ -17,7 +20,7 @@ class Own(Reader):
         super().__init__(settings)
         if (version := settings.get(int, "format_version")) != VERSION:
             settings.refuse(f"format_version is {version}, and this release reads {VERSION}; upgrade pycublaslt")
-        self.shards = settings.get(list, "shards")
+        self.shards = settings.get(list, "shards", default=None)  # `save_pretrained` names and lists them its own way
         layers = settings.section("layers").sections()
         self.activations = {name: layer.get(str, "activation", default=None) for name, layer in layers.items()}
         self.is_published = settings.get(bool, "published_names", default=False)
@@ -29,6 +32,9 @@ class Own(Reader):
         if not all(isinstance(value, str) for value in table.values()):
             self.settings.refuse(f"{key} must map names to text")
         return table
+
+    def is_guard(self, part: str, stored: Stored) -> bool:
+        return self.shards is None and (part, stored.shape) == ("weight", GUARD_SHAPE)
 
     def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
         return plain.from_arrays({part: stored.array() for part, stored in layer.tensors.items()}, device, kind)

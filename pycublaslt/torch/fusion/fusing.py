@@ -17,6 +17,7 @@ from ...runtime import cuda
 from ..hooks import has_hooks
 from ..kinds import check_model, is_quantized
 from ..linear import Linear
+from ..names import by_cause, inside
 from ..options import Options
 from .blocks import make_fused, run_fused, start_run, steps_of, unfuse
 from .joining import undone_on_error
@@ -42,7 +43,7 @@ def _blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]
     lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential | nn.ModuleDict)]
     if module in lists or any(len(_our_layers(item)) > 1 for each in lists for item in each.children()):
         for part, child in module.named_children():
-            yield from _blocks(child, f"{name}.{part}" if name else part)
+            yield from _blocks(child, inside(name, part))
     elif len(_our_layers(module)) > 1:
         yield name, module
 
@@ -162,7 +163,7 @@ def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = 
     if not _our_layers(model):
         raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
     blocks, tied = {block: name for name, block in _blocks(model)}, _tied_layers(model)
-    left = collections.defaultdict(list)
+    left = {}
     with _evaluating(model), cuda.translated():
         calls = _first_calls(model, blocks, inputs)
         for block, name in blocks.items():
@@ -170,11 +171,10 @@ def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = 
             try:
                 _fuse_block(block, calls.pop(block, None), tied)
             except _NotFusedError as cause:
-                left[str(cause)].append(name or "the model itself")
+                left[name] = str(cause)
             torch.cuda.empty_cache()  # the layers' former weights are too small for the next joint ones
     if left:
-        listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in left.items())
-        warnings.warn(f"fuse leaves these blocks as they are: {listed}", stacklevel=2)
+        warnings.warn(f"fuse leaves these blocks as they are: {by_cause(left)}", stacklevel=2)
     elif not any(map(steps_of, blocks)):
         warnings.warn("fuse found no block with a gate, an RMS norm, a residual or layers to join", stacklevel=2)
     return model

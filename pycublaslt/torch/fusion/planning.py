@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from ..names import inside
 from .joining import join
 from .probe import ADDITION, Probe
 from .recognition import can_stand_in_for, gate_form, norm_form
-from .steps import GatedMlp, IdleDropout, Norm, Product, Step, Through, inside
+from .steps import GatedMlp, IdleDropout, Norm, Product, Step, Through
 
 
 def units_of(block: nn.Module) -> dict[str, Step]:

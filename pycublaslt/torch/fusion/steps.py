@@ -10,16 +10,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..names import inside
 from .deferred import Deferred, computed
 from .operations import Recipe
 from .recognition import GateForm, NormForm
 
 Parameters: TypeAlias = dict[str, Tensor]
 FusedCall: TypeAlias = tuple[Recipe, Parameters, int]  # with the features of its result
-
-
-def inside(parent: str, name: str) -> str:
-    return f"{parent}.{name}" if parent else name
 
 
 class Run:

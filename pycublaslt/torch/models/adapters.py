@@ -48,7 +48,7 @@ def _update(layer: Any) -> Tensor:
     return sum((scaling * b.double()) @ a.double() for b, a, scaling in factors)
 
 
-def _assign_dense(base: Any, values: Tensor) -> None:
+def assign_dense(base: Any, values: Tensor) -> None:
     """As a new parameter, so that whatever was tied to the old one keeps its values."""
     transposed = is_transposed(base)
     parameter = nn.Parameter((values.t() if transposed else values).contiguous(), base.weight.requires_grad)
@@ -72,7 +72,7 @@ def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:
             make_ours(base, Options.checked())
         base.weight = weight
     else:
-        _assign_dense(base, values)
+        assign_dense(base, values)
     for name in _pending(layer):
         if (bias := layer.lora_B[name].bias) is not None:
             base.bias.add_(bias * layer.scaling[name])

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -19,14 +19,15 @@ from ...policies import NoWeightQuant, QuantPolicy
 from ...precision import PrecisionLike
 from ...problem.request import check_precision_suits
 from ...quant.assembly import check_shape
-from ...quant.quantizer import check_policy, quantize
+from ...quant.quantizer import check_policy, check_scaling, quantize
 from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from .. import weight_bytes
 from ..kinds import check_convertible, is_quantized, is_transposed, linear_layers, weight_of, why_not_linear
 from ..linear import Linear
+from ..names import by_cause
 from ..options import Options
-from .transformers_rules import kept_in_float32
+from .transformers_rules import guard_saving, kept_in_float32
 
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
 
@@ -53,9 +54,10 @@ def suit_to_model(model: nn.Module) -> None:
     for module in kept_in_float32(model):
         if is_quantized(module) and module.weight.dtype is torch.float32:
             module._answers_in_weight_dtype = True
+    guard_saving(model)
 
 
-def _check_quantizable(name: str, weight: torch.Tensor) -> None:
+def check_quantizable(name: str, weight: torch.Tensor) -> None:
     if weight.device.type not in ("cpu", "cuda") or type(weight.data) is not torch.Tensor:
         raise ArgumentError(f"model: {name}.weight is on {weight.device}, or is no plain tensor; load it, or use fill")
     check_shape(f"{name}.weight", tuple(weight.shape))
@@ -95,26 +97,26 @@ def _dense_on_host(modules: list[nn.Module]) -> Iterator[None]:
         raise
 
 
-def _quantize(modules: list[nn.Module], policy: QuantPolicy) -> None:
+def _quantize(modules: list[nn.Module], policy: QuantPolicy, scaling: str) -> None:
     device = modules[0].weight.device
     try:
         with weight_bytes.in_torch_memory():
-            return _give(modules, quantize(weight_of(modules[0]), policy))
+            return _give(modules, quantize(weight_of(modules[0]), policy, scaling=scaling))
     except OutOfMemoryError:
         if device.type == "cpu" or modules[0].is_quantized:
             raise
     with _dense_on_host(modules):  # the host gives the same bits, and the result takes the dense weight's place
-        on_host = quantize(weight_of(modules[0]), policy)
+        on_host = quantize(weight_of(modules[0]), policy, scaling=scaling)
         with weight_bytes.in_torch_memory():
             _give(modules, on_host.to(str(device)))
 
 
-def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy) -> None:
+def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: str) -> None:
     """One weight at a time, so that each dense one is freed before the next is packed. A group shares its weight."""
     for done, modules in enumerate(groups):
         try:
             with cuda.translated():
-                _quantize(modules, policy)
+                _quantize(modules, policy, scaling)
         except OutOfMemoryError as error:
             raise cuda.out_of_memory(
                 f"out of memory after {done} of {len(groups)} weights. Every layer works; free some memory, or any "
@@ -122,13 +124,33 @@ def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy) -> None:
             ) from None
 
 
-def _warn_of(unchanged: Mapping[str, str]) -> None:
-    by_cause = collections.defaultdict(list)
-    for name, cause in unchanged.items():
-        by_cause[cause].append(name or "the model itself")
-    if by_cause:
-        listed = "; ".join(f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
-        warnings.warn(f"convert leaves these weights as they are: {listed}. Name them in skip to agree", stacklevel=3)
+class Selection:
+    """The layers that a conversion takes, each with its name, and those that it leaves."""
+
+    def __init__(self, model: nn.Module, skip: str | Iterable[str]) -> None:
+        layers, self._modules = linear_layers(model), dict(model.named_modules(remove_duplicate=False))
+        others = (name for name in self._modules if name not in layers)
+        self.unchanged = {name: why for name in others if (why := why_not_linear(name, self._modules[name]))}
+        self._skipped = {self._modules[name] for name in skipped([*self.unchanged, *layers], skip)}
+        self.chosen = {module: name for name, module in layers.items() if module not in self._skipped}
+        if not layers:
+            found = "".join(f"; {name or 'it'} is {cause}" for name, cause in list(self.unchanged.items())[:1])
+            raise ArgumentError(f"model has no nn.Linear or Conv1D to convert{found}")
+        for module, name in self.chosen.items():
+            check_convertible(name, module)
+
+    def report(self, actor: str) -> None:
+        """Warns of what stays as it is against the request, and keeps the causes for `summary`."""
+        unasked = {name: cause for name, cause in self.unchanged.items() if self._modules[name] not in self._skipped}
+        if unasked:
+            listed = by_cause(unasked)
+            warnings.warn(
+                f"{actor} leaves these weights as they are: {listed}. Name them in skip to agree", stacklevel=3
+            )
+        for name, cause in unasked.items():
+            self._modules[name]._why_dense = cause
+        for module in self._skipped:
+            module._why_dense = "named in skip"
 
 
 def convert(
@@ -136,6 +158,7 @@ def convert(
     policy: QuantPolicy | NoWeightQuant | None = None,
     *,
     skip: str | Iterable[str] = (),
+    scaling: str = "absmax",
     precision: PrecisionLike = None,
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
@@ -147,19 +170,14 @@ def convert(
     Args:
         policy: Such as `lt.PerGroupInt4()`, to quantize their weights. Without one they stay dense.
         skip: The names of layers to leave, such as "lm_head".
+        scaling: As in `lt.quantize`.
         precision, tune, workspace_limit: Each layer's, as in `lt.plan_matmul`.
     """
-    options, layers = Options.checked(None, precision, tune, workspace_limit), linear_layers(model)
+    options = Options.checked(None, precision, tune, workspace_limit)
     check_policy(NoWeightQuant() if policy is None else policy)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    unchanged = {name: why for name in modules if name not in layers and (why := why_not_linear(name, modules[name]))}
-    left = {modules[name] for name in skipped([*unchanged, *layers], skip)}
-    chosen = {module: name for name, module in layers.items() if module not in left}
-    if not layers:
-        found = "".join(f"; {name or 'it'} is {cause}" for name, cause in list(unchanged.items())[:1])
-        raise ArgumentError(f"model has no nn.Linear or Conv1D to convert{found}")
-    for module, name in chosen.items():
-        check_convertible(name, module)
+    check_scaling(scaling, policy)
+    selection = Selection(model, skip)
+    chosen, unchanged = selection.chosen, selection.unchanged
 
     sharing: dict[tuple[int, bool], list[nn.Module]] = collections.defaultdict(list)
     if isinstance(policy, QuantPolicy):
@@ -172,15 +190,15 @@ def convert(
             elif id(module.weight) in tied:
                 unchanged[name] = "dense, since tied to a module that is not converted"
             else:
-                _check_quantizable(name, module.weight)
+                check_quantizable(name, module.weight)
                 sharing[id(module.weight), is_transposed(module)].append(module)
 
-    _warn_of({name: cause for name, cause in unchanged.items() if modules[name] not in left})
+    selection.report("convert")
     for module in chosen:
         make_ours(module, options)
     try:
         if isinstance(policy, QuantPolicy):
-            _quantize_all(list(sharing.values()), policy)
+            _quantize_all(list(sharing.values()), policy, scaling)
     finally:
         suit_to_model(model)
     return model

@@ -1,9 +1,10 @@
 """Loads a checkpoint into a torch model, without the dense form of any quantized weight."""
 
 import contextlib
+import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ...quant.transfers import to_framework
 from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
 from .. import weight_bytes
-from ..kinds import check_model, is_linear, is_transposed, weight_of
+from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
 from ..options import Options
 from . import tree
 from .conversion import make_ours, suit_to_model
@@ -52,11 +53,13 @@ def as_our_errors(folder: Path, action: str) -> Iterator[None]:
         raise CheckpointError(f"{folder}: {action} ({type(error).__name__}: {error})") from error
 
 
-class _Filling:
+class Filling:
     """The model changes only in `commit`, once everything has been read."""
 
-    def __init__(self, matching: Matching, device: Device) -> None:
-        self.matching, self.contents, self.slots, self.device = matching, matching.contents, matching.slots, device
+    def __init__(self, matching: Matching, device_of: Callable[[str], Device]) -> None:
+        """`device_of` places each of the model's tensors, by its name."""
+        self.matching, self.contents, self.slots = matching, matching.contents, matching.slots
+        self.device_of = device_of
         self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
         self.made_dense: list[str] = []
         self._by_original: dict[int, Any] = {}
@@ -67,27 +70,28 @@ class _Filling:
         dtype = getattr(*self.slots[name]).dtype
         return torch.float32 if name in self._kept.get(dtype, ()) else dtype
 
-    def _dense(self, source: str, transposed: bool = False) -> Tensor:
+    def _dense(self, device: Device, source: str, transposed: bool = False) -> Tensor:
         """`transposed` asks for a linear layer's weight as [K, N]."""
         if source in self.matching.quantized:
             self.made_dense.append(self.matching.quantized[source])
-            values = self.contents.weight(self.matching.quantized[source], self.device, "torch").dequantize()
+            values = self.contents.weight(self.matching.quantized[source], device, "torch").dequantize()
             return values.t().contiguous() if transposed else values
         array = self.contents.stored[source].array()
         # Our own format has N first in every layer, where a published one has whatever the model has.
         owner, _, part = source.rpartition(".")
         flipped = transposed and part == "weight" and owner in self.contents.activations
-        return to_framework(array.T if flipped else array, "torch", self.device)
+        return to_framework(array.T if flipped else array, "torch", device)
 
     def _read(self, name: str, source: str) -> None:
+        device = self.device_of(name)
         if name not in self.slots:
-            self.values[name] = self._dense(source)
+            self.values[name] = self._dense(device, source)
             return
         module, part = self.slots[name]
         if source not in self.matching.quantized or part != "weight" or not is_linear(module):
-            return self._keep(name, source, self._dense(source, is_transposed(module)))
+            return self._keep(name, source, self._dense(device, source, is_transposed(module)))
         with weight_bytes.in_torch_memory():
-            weight = self.contents.weight(self.matching.quantized[source], self.device, "torch")
+            weight = self.contents.weight(self.matching.quantized[source], device, "torch")
         self._check_shape(name, source, weight.shape, weight_of(module).shape)
         tensor = weight_bytes.as_tensor(weight)
         twin = self._by_original.setdefault(-id(module.weight), tensor)
@@ -113,7 +117,8 @@ class _Filling:
         for name, source in progress(matching.sources.items(), "loading", "tensors"):
             self._read(name, source)
         for target, conversion in matching.conversions.items():
-            for name, value in conversion.run(matching.model, target, self._dense).items():
+            read = functools.partial(self._dense, self.device_of(target))
+            for name, value in conversion.run(matching.model, target, read).items():
                 if name in self.slots:
                     self._keep(name, conversion.sources[0][0], value)
         matching.check_complete(self.values)
@@ -153,24 +158,27 @@ class _Filling:
                 module._weight_dtype = dtypes[name]
         self._initialise_the_rest()
         suit_to_model(model)
-        model.to(str(self.device))
+        for module in filter(is_linear, matching.modules.values()):
+            if not is_quantized(module):
+                module._why_dense = "stored dense"
 
     def _initialise_the_rest(self) -> None:
-        left = [slot for name, slot in self.slots.items() if name not in self.values and getattr(*slot).is_meta]
-        for module, part in left:
+        left = {name: slot for name, slot in self.slots.items() if name not in self.values and getattr(*slot).is_meta}
+        for name, (module, part) in left.items():
             old = getattr(module, part)
-            empty = torch.zeros_like(old, device=str(self.device))
+            empty = torch.zeros_like(old, device=str(self.device_of(name)))
             setattr(module, part, nn.Parameter(empty, old.requires_grad) if part in module._parameters else empty)
         if left and is_transformers_model(self.matching.model):
-            initialise(self.matching.model, left)
+            initialise(self.matching.model, left.values())
 
 
 def fill_from(model: nn.Module, contents: Contents, device: Device, options: Options) -> None:
     with as_our_errors(contents.folder, "it cannot be loaded into this model"):
-        filling = _Filling(Matching(tree.unwrapped(model), contents), device)
+        filling = Filling(Matching(tree.unwrapped(model), contents), lambda _: device)
         filling.read()
         filling.warn()
         filling.commit(options)
+        filling.matching.model.to(str(device))
 
 
 def fill(

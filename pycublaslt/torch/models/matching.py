@@ -13,6 +13,7 @@ from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import Contents
 from ...errors import ArgumentError, CheckpointError
 from ..kinds import check_convertible, is_linear, is_quantized
+from ..names import inside
 from . import tree
 from .transformers_rules import Conversion, is_transformers_model, match_names
 
@@ -29,15 +30,16 @@ class Matching:
     `sources` and `conversions` are by the model's names, which are those of `slots`, `extras` and `scaled`.
     """
 
-    def __init__(self, model: nn.Module, contents: Contents) -> None:
+    def __init__(self, model: nn.Module, contents: Contents, buffers_are_made: bool = True) -> None:
+        """`buffers_are_made` is false while transformers has yet to compute those that no checkpoint holds."""
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():
             if is_quantized(module):
                 raise ArgumentError(f"model: the layer {name!r} is quantized already; pass a model that is not")
         self.prefix = f"{base}." if (base := getattr(model, "base_model_prefix", "")) else ""
-        self.quantized = {tree.joined(name, "weight"): name for name in contents.layers if not contents.is_dense(name)}
+        self.quantized = {inside(name, "weight"): name for name in contents.layers if not contents.is_dense(name)}
         self.slots = {
-            tree.joined(name, part): (module, part)
+            inside(name, part): (module, part)
             for name, module in self.modules.items()
             for part in tree.stored_parts(module)
         }
@@ -49,6 +51,8 @@ class Matching:
         self.conversions: dict[str, Conversion] = {}
         stored = self._stored_names()
         self._match(stored)
+        if buffers_are_made:
+            self._check_buffers()
         self._check_layers()
         if not self.conversions:  # whose results are known only once they have run
             self.check_complete(self.sources)
@@ -89,13 +93,15 @@ class Matching:
         forms = (form for base in (name, older) for form in (base, base.removeprefix(self.prefix), self.prefix + base))
         return next((form for form in forms if form in stored), None)
 
-    def _check_layers(self) -> None:
+    def _check_buffers(self) -> None:
         for name, buffer in self.model.named_buffers():
             if buffer.is_meta and not any(getattr(*slot) is buffer for slot in self.slots.values()):
                 raise ArgumentError(
                     f"model: the buffer {name} is on the meta device, and no checkpoint holds it; "
                     "put only the parameters there, as from_pretrained does"
                 )
+
+    def _check_layers(self) -> None:
         for name in self.sources.keys() & self.slots.keys():
             (module, part), source = self.slots[name], self.sources[name]
             activation = self.contents.activations.get(source.rpartition(".")[0])
@@ -105,6 +111,12 @@ class Matching:
                 self.contents.reader.classes[self.quantized[source]] = [kind.__name__ for kind in type(module).__mro__]
                 if is_linear(module):
                     check_convertible(name, module)
+
+    def quantized_layers(self) -> dict[nn.Module, str]:
+        """The modules that become quantized ones, each with the name of its layer in the checkpoint."""
+        slots = ((self.slots[name], source) for name, source in self.sources.items() if name in self.slots)
+        found = ((module, source) for (module, part), source in slots if part == "weight" and source in self.quantized)
+        return {module: self.quantized[source] for module, source in found if is_linear(module)}
 
     def check_complete(self, found: Collection[str]) -> None:
         """A tensor that is tied to one of `found` is there too."""

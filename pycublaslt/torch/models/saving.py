@@ -14,6 +14,7 @@ from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
 from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
 from ..linear import Linear
+from ..names import inside
 from ..parallel import ColumnParallelLinear, RowParallelLinear
 from . import tree
 from .transformers_rules import kept_names
@@ -79,7 +80,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
         _check_whole(name, module)
         own = {}
         for part, tensor in tree.stored_parts(module).items():
-            full_name = tree.joined(name, part)
+            full_name = inside(name, part)
             if (first := first_names.setdefault(id(tensor), full_name)) == full_name:
                 own[part] = tensor
             else:
@@ -91,7 +92,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
             bias = None if bias is None else bias.detach()
             layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
             own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
-        tensors |= {tree.joined(name, part): tensor for part, tensor in own.items()}
+        tensors |= {inside(name, part): tensor for part, tensor in own.items()}
     if format == exporting.METHOD:
         declared = getattr(model, "all_tied_weights_keys", {})  # by a transformers model
         exporting.check_ties(tied, {*declared, *declared.values()})

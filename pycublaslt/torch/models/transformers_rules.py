@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..kinds import is_quantized
+
 
 def is_transformers_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
@@ -27,6 +29,15 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
     for inner in filter(is_transformers_model, model.modules()):
         modules = {f"{name}.weight": module for name, module in inner.named_modules()}
         yield from (modules[name] for name in kept_names(inner, torch.float16, modules))
+
+
+def guard_saving(model: nn.Module) -> None:
+    """Or `save_pretrained` would write a folder from which transformers loads the quantized layers as random ones."""
+    for inner in filter(is_transformers_model, model.modules()):
+        if getattr(inner, "hf_quantizer", None) is None and any(map(is_quantized, inner.modules())):
+            from .transformers_saving import Saver
+
+            inner.hf_quantizer = Saver()
 
 
 class Conversion(NamedTuple):

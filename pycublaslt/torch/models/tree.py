@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..linear import Linear
+from ..names import inside
 
 # By class name, the attribute in which each of torch's wrappers keeps its module.
 _WRAPPERS = {
@@ -23,16 +24,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def joined(parent: str, name: str) -> str:
-    return f"{parent}.{name}" if parent else name
-
-
 def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """As if it had no wrappers. A shared module comes under each of its names."""
     yield name, (module := unwrapped(model))
     for part, child in module._modules.items():
         if child is not None:
-            yield from named_modules(child, joined(name, part))
+            yield from named_modules(child, inside(name, part))
 
 
 def stored_parts(module: nn.Module) -> dict[str, Tensor]:
@@ -57,5 +54,5 @@ def extra_state(model: nn.Module) -> dict[str, tuple[nn.Module, str, Any]]:
                 owner, _, part = key.rpartition(".")
                 is_usual = owner in inner and (part in stored_parts(inner[owner]) or hasattr(value, "_on_write"))
                 if not is_usual and (owner not in inner or not owner or not _has_own_state(inner[owner])):
-                    found.setdefault(joined(name, key), (module, key, value))
+                    found.setdefault(inside(name, key), (module, key, value))
     return found

@@ -1,0 +1,111 @@
+"""Chooses each group's scale, and rounds to its codes, on the host. quantize_weight.cu does the same, bit for bit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType
+from ..policies import Code, QuantPolicy
+from ..steps.host import Values
+
+# An error is counted in whole parts of the plain scale, so that its sum does not depend on the order.
+_PARTS, _MOST_PARTS = np.float32(1024), np.float32(8192)
+
+
+class Search(NamedTuple):
+    """Trial i fits a group's range to `first_steps + i * more_steps` steps. More than the codes have will clip."""
+
+    trials: int
+    first_steps: float
+    more_steps: float
+
+
+NO_SEARCH = Search(0, 0, 0)
+
+
+def search_for(policy: QuantPolicy) -> Search:
+    if policy._code.bits > 4:
+        return NO_SEARCH
+    if policy._code.float_type:
+        return Search(16, 3.5, 0.25)
+    return Search(16, 14.25, 0.25) if policy.zero_points else Search(16, 7.125, 0.125)
+
+
+def _rounded_scales(exact: Values, scale_type: DType) -> Values:
+    """To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group."""
+    scales = exact.astype(scale_type.numpy)
+    clips = scales.astype(np.float32) < exact * np.float32(1 - 2**-7)
+    return (scales.view(f"u{scales.itemsize}") + clips).view(scales.dtype).astype(np.float32)
+
+
+def _nearest(code: Code, steps: Values, zeros: Values) -> Values:
+    """The codes: floats of the code's own type, or whole numbers."""
+    if code.float_type:
+        return np.clip(steps, -code.largest, code.largest).astype(code.float_type)
+    return np.clip(np.rint(steps) + zeros, 0, np.float32((1 << code.bits) - 1))
+
+
+class _Groups:
+    def __init__(self, values: Values, policy: QuantPolicy, scale_type: DType) -> None:
+        self.values, self.policy, self.scale_type = values, policy, scale_type
+        self.top = np.float32((1 << policy._code.bits) - 1)
+        self.above, self.below = (np.abs(each(values, axis=2, keepdims=True, initial=0)) for each in (np.max, np.min))
+        self.fixed_zeros = np.full_like(self.below, policy._code.zero or 0)
+
+    def _scales(self, steps: np.float32) -> Values:
+        above, below = self.above, self.below
+        exact = above / steps + below / steps if self.policy.zero_points else np.maximum(above, below) / steps
+        return _rounded_scales(exact, self.scale_type)
+
+    def plain(self) -> tuple[Values, Values]:
+        """Scales and zero points that clip nothing."""
+        if not self.policy.zero_points:
+            return self._scales(np.float32(self.policy._code.largest)), self.fixed_zeros
+        scales = self._scales(self.top)
+        return scales, np.minimum(np.rint(self.below / _divisors(scales)), self.top)
+
+    def trial(self, steps: np.float32) -> tuple[Values, Values]:
+        scales = self._scales(steps)
+        if self.policy.zero_points:  # which put the middle of the range at that of the codes
+            return scales, np.clip(np.rint((self.below / scales - self.above / scales + self.top) / 2), 0, self.top)
+        # Integers reach one step further below zero, so the scale's sign turns the group's extreme that way.
+        is_turned = (self.above > self.below) & (self.policy._code.zero is not None)
+        return np.where(is_turned, -scales, scales), self.fixed_zeros
+
+    def cost(self, scales: Values, zeros: Values, plain_scales: Values) -> Values:
+        """The sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
+        steps = self.values / scales
+        errors = np.abs(steps - (_nearest(self.policy._code, steps, zeros).astype(np.float32, copy=False) - zeros))
+        parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales * _PARTS), _MOST_PARTS)).astype(np.int64)
+        return (parts * parts * parts).sum(axis=2, keepdims=True)
+
+    def searched(self, search: Search) -> tuple[Values, Values]:
+        scales, zeros = plain_scales, _ = self.plain()
+        if not search.trials:
+            return scales, zeros
+        least = self.cost(scales, zeros, plain_scales)
+        for index in range(search.trials):
+            tried, tried_zeros = self.trial(np.float32(search.first_steps + index * search.more_steps))
+            cost = self.cost(tried, tried_zeros, plain_scales)
+            wins = (cost < least) & (tried != 0) & (plain_scales != 0) & np.isfinite(tried) & np.isfinite(plain_scales)
+            scales, zeros, least = (
+                np.where(wins, *each) for each in ((tried, scales), (tried_zeros, zeros), (cost, least))
+            )
+        return scales, zeros
+
+
+def _divisors(scales: Values) -> Values:
+    return np.where(scales == 0, np.float32(1), scales)
+
+
+def quantize_rows(
+    rows: Values, policy: QuantPolicy, scale_type: DType, search: Search
+) -> tuple[Values, Values, Values]:
+    """Their codes, scales and zero points."""
+    code, (n, k) = policy._code, rows.shape
+    values = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
+    values.reshape(n, -1)[:, :k] = rows
+    scales, zeros = _Groups(values, policy, scale_type).searched(search)
+    codes = _nearest(code, values / _divisors(scales), zeros)
+    codes = codes.view(np.uint8) if code.float_type else codes.astype(np.uint8)
+    return codes.reshape(n, -1)[:, :k], scales[..., 0].astype(scale_type.numpy), zeros[..., 0].astype(np.uint8)

@@ -1,0 +1,71 @@
+"""Tells what has become of a model's linear layers."""
+
+import collections
+from typing import NamedTuple
+
+from torch import nn
+
+from ..fusion.blocks import Described, fused_calls, start_run, steps_of
+from ..kinds import is_linear, is_quantized, linear_layers, why_not_linear
+from ..linear import Linear
+from ..names import by_cause, without_numbers
+
+
+class _Kind(NamedTuple):
+    name: str
+    format: str
+    notes: str
+
+
+def _fused_parts(call: Described, names: dict[nn.Module, str]) -> str:
+    layers = list(dict.fromkeys(call.layers))
+    is_joined = len(layers) > 1 and layers[0]._part
+    parts = {
+        f"joined ({', '.join(names[layer].rpartition('.')[2] for layer in layers)})": is_joined,
+        "norm": call.recipe.normed,
+        f"{call.recipe.gate_activation} gate": call.recipe.gate_activation,
+        "residual": call.takes_residual,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    if not is_quantized(module):
+        return sum(each.nbytes for each in module.parameters(recurse=False) if each.dim() > 1)
+    return (
+        module.packed.nbytes * module.out_features // sum(module._part.sizes if module._part else [module.out_features])
+    )
+
+
+def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
+    notes = [f"fused: {fused}"] if fused else []
+    if is_quantized(module):
+        return _Kind(without_numbers(name), str(module.weight.policy), "; ".join(notes))
+    cause = None if is_linear(module) else why_not_linear(name, module)
+    cause = cause or vars(module).get("_why_dense") or ("no policy" if isinstance(module, Linear) else "not converted")
+    types = sorted({str(each.dtype).removeprefix("torch.") for each in module.parameters() if each.dim() > 1})
+    notes.append(f"dense: {cause.removeprefix('dense, since ')}")
+    return _Kind(without_numbers(name), ", ".join(types), "; ".join(notes))
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.format, ("{:<{}}", "{:>{}}") * 3, row, widths)).rstrip() for row in rows)
+
+
+def summary(model: nn.Module) -> str:
+    """A table by kind of linear layer: its format and bytes, what is fused into it, and why it is dense if it is."""
+    layers, names = set(linear_layers(model).values()), {module: name for name, module in model.named_modules()}
+    fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}
+    sizes = collections.defaultdict(list)
+    for module, name in names.items():
+        if module in layers or why_not_linear(name, module):
+            sizes[_kind(name, module, fused.get(module, ""))].append(_weight_bytes(module))
+    rows: list[tuple[str, ...]] = [("Layers", "Count", "Format", "MB", "Notes")]
+    for kind, each in sizes.items():
+        rows.append((kind.name or "the model", str(len(each)), kind.format, f"{sum(each) / 1e6:.2f}", kind.notes))
+    total = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    runs = {names[block]: start_run(block, steps_of(block)) for block in names if steps_of(block)}
+    halted = {name: run for name, run in runs.items() if isinstance(run, str)}
+    lines = [_table(rows), f"With all else, the model takes {total / 1e6:.2f} MB. Fused blocks: {len(runs)}."]
+    return "\n".join(lines + [f"These run unfused for now: {by_cause(halted)}."] * bool(halted))

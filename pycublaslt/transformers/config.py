@@ -1,0 +1,76 @@
+"""What `from_pretrained` takes as its `quantization_config`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..arguments import flag
+from ..checkpoints.formats.own import METHOD
+from ..checkpoints.selection import patterns_of
+from ..planning.matmul import TuneLike
+from ..policies import NoWeightQuant, QuantPolicy
+from ..precision import AMPConfig, PrecisionLike
+from ..problem.request import check_precision_suits
+from ..quant.quantizer import check_policy
+from ..torch.options import Options
+
+
+class PycublasltConfig(QuantizationConfigMixin):
+    """Loads a transformers model with our linear layers.
+
+    Args:
+        policy: Such as `lt.PerGroupInt4(128)`, to quantize a dense checkpoint while it loads, with `scaling="best"`.
+            The head stays dense. Without one, a quantized checkpoint runs with its values unchanged.
+        skip: With a policy, the names of other layers to leave, as in `pycublaslt.torch.convert`.
+        precision, tune: Each layer's, as in `lt.plan_matmul`.
+        fuse: Whether to apply `pycublaslt.torch.fuse` afterwards.
+
+    Example:
+        config = PycublasltConfig(lt.PerGroupInt4(128))
+        model = AutoModelForCausalLM.from_pretrained(name, device_map="cuda", quantization_config=config)
+    """
+
+    def __init__(
+        self,
+        policy: QuantPolicy | NoWeightQuant | None = None,
+        *,
+        skip: str | Iterable[str] = (),
+        precision: PrecisionLike = None,
+        tune: TuneLike = "auto",
+        fuse: bool = True,
+    ) -> None:
+        options = Options.checked(None, precision, tune)
+        check_policy(NoWeightQuant() if policy is None else policy)
+        if isinstance(policy, QuantPolicy):
+            check_precision_suits(options.precision.precision, policy)
+        self.quant_method, self.policy, self.skip = METHOD, policy, patterns_of(skip)
+        self.precision, self.tune, self.fuse = options.precision, options.tune, flag("fuse", fuse)
+        self._saved: dict[str, Any] = {}  # a saved model's settings, which take the place of `policy` and `skip`
+
+    def _options(self) -> Options:
+        return Options.checked(None, self.precision, self.tune)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain JSON."""
+        policy = dict(vars(self.policy)) if self.policy else None
+        amp = self._options().precision
+        running = {"precision": amp.precision.value, "fast_accumulation": amp.fast_accumulation}
+        source = self._saved or {"policy": policy, "skip": list(self.skip)}
+        return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, **source}
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """From `to_dict`'s result, or from a saved checkpoint's settings."""
+        policy = config_dict.get("policy")
+        config = cls(
+            None if policy is None else QuantPolicy(**policy) if policy else NoWeightQuant(),
+            precision=AMPConfig(config_dict.get("precision", "auto"), config_dict.get("fast_accumulation", False)),
+            **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
+        )
+        config._saved = {key: config_dict[key] for key in ("format_version", "shards", "layers") if key in config_dict}
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config

@@ -1,0 +1,152 @@
+"""The two ways to get our layers into a model that transformers is loading.
+
+Both install their weights last, since transformers replaces every buffer that no checkpoint holds, as `packed` is.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer
+
+from ..checkpoints.loading import Contents
+from ..errors import CheckpointError, Error
+from ..formats import Format
+from ..policies import QuantPolicy
+from ..quant.quantizer import quantize
+from ..runtime import cuda
+from ..runtime.devices import parse_device
+from ..torch import weight_bytes
+from ..torch.kinds import is_transposed
+from ..torch.models.conversion import Selection, check_quantizable, make_ours, suit_to_model
+from ..torch.models.filling import Filling, as_our_errors
+from ..torch.models.matching import Matching
+from ..torch.names import by_cause
+from .config import PycublasltConfig
+
+
+def _placeholder(like: Tensor, device: Any) -> Tensor:
+    """One real element, which accelerate can move and transformers leaves alone."""
+    tensor = torch.zeros([1] * like.dim(), dtype=like.dtype, device=device)
+    tensor = nn.Parameter(tensor, like.requires_grad) if isinstance(like, nn.Parameter) else tensor
+    tensor._is_hf_initialized = True
+    return tensor
+
+
+class Quantizing(ConversionOps):
+    """transformers reads a dense checkpoint, and hands each chosen layer's weight to `convert`."""
+
+    def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
+        self._model, selection = model, Selection(model, config.skip)
+        self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
+        heads = set(HfQuantizer.get_modules_to_not_convert(model))
+        self._layers = {f"{name}.weight": module for module, name in selection.chosen.items() if name not in heads}
+        self._packed: dict[str, tuple[Tensor, Format]] = {}
+        self._error: Error | None = None
+        selection.report("PycublasltConfig")
+        for module, name in selection.chosen.items():
+            if name in heads:
+                module._why_dense = "the head, or a tied weight"
+            else:
+                make_ours(module, config._options())
+
+    def takes(self, name: str) -> bool:
+        return self._policy is not None and name in self._layers
+
+    def element_bytes(self, name: str) -> float | None:
+        if not (self._policy and self.takes(name)):
+            return None
+        return self._policy._code.bits / 8 + 4 / (self._policy.group_size or self._layers[name].in_features)
+
+    def place(self, device_map: Mapping[str, Any] | None) -> None:
+        """transformers does."""
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Any]:
+        results = dict(input_dict)
+        for name in filter(self.takes, input_dict):
+            weight = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
+            results[name] = _placeholder(weight, weight.device)
+            try:
+                if self._error is None:
+                    self._quantize(name, weight)
+            except Error as error:  # which transformers would bury in its report
+                self._error = error.with_traceback(None)
+        return results
+
+    def _quantize(self, name: str, weight: Tensor) -> None:
+        module = self._layers[name]
+        if weight.shape != module.weight.shape:
+            raise CheckpointError(
+                f"{name} is stored as {tuple(weight.shape)}, but the model's is {tuple(module.weight.shape)}"
+            )
+        check_quantizable(name.removesuffix(".weight"), weight)
+        assert self._policy
+        torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
+        with cuda.translated(), weight_bytes.in_torch_memory():
+            quantized = quantize(weight.t() if is_transposed(module) else weight, self._policy, scaling="best")
+            self._packed[name] = weight_bytes.as_tensor(quantized), quantized._format
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        dense = dict.fromkeys(filter(self.takes, self._layers), "not in the checkpoint as a tensor of its own")
+        for name, held in self._packed.items():
+            self._layers[name]._hold(*held)
+            del dense[name]
+        for name, cause in dense.items():
+            self._layers[name]._why_dense = cause
+        if dense:
+            warnings.warn(f"PycublasltConfig leaves these weights dense: {by_cause(dense)}", stacklevel=5)
+        suit_to_model(self._model)
+
+
+class Reading:
+    """We read all of a quantized checkpoint ourselves. Meanwhile transformers sees a model with nothing to load."""
+
+    def __init__(self, model: nn.Module, config: PycublasltConfig, contents: Contents) -> None:
+        self._model, self._options, self._contents = model, config._options(), contents
+        model.tie_weights()
+        with as_our_errors(contents.folder, "it cannot be loaded into this model"):
+            self._matching = Matching(model, contents, buffers_are_made=False)
+        self._layers = self._matching.quantized_layers()
+        self._device_map: Mapping[str, Any] | None = None
+        self._undo = contextlib.ExitStack()
+        for module in self._layers:
+            make_ours(module, self._options)  # before accelerate takes hold of its forward
+
+    def takes(self, name: str) -> bool:
+        return False
+
+    def element_bytes(self, name: str) -> float | None:
+        module, part = self._matching.slots.get(name, (self._model, ""))
+        if part != "weight" or module not in self._layers:
+            return None
+        stored = self._contents.layers[self._layers[module]].tensors.values()
+        return sum(each.nbytes for each in stored) / (module.in_features * module.out_features)
+
+    def place(self, device_map: Mapping[str, Any] | None) -> None:
+        """Once the tensors' sizes have decided the devices, placeholders take their places."""
+        self._device_map, model = device_map, self._model
+        for module, part in self._matching.slots.values():
+            self._undo.callback(setattr, module, part, original := getattr(module, part))
+            setattr(module, part, _placeholder(original, "cpu"))
+        self._undo.enter_context(model.register_state_dict_post_hook(lambda _, state, *others: state.clear()))
+        ignored = "_keys_to_ignore_on_load_unexpected"
+        self._undo.callback(setattr, model, ignored, getattr(model, ignored))
+        setattr(model, ignored, {"."})  # the matching has reported those that really are unused
+
+    def finish(self) -> None:
+        self._undo.close()
+        with as_our_errors(self._contents.folder, "it cannot be loaded into this model"):
+            filling = Filling(self._matching, self._device_of)
+            filling.read()
+            filling.warn()
+            filling.commit(self._options)
+
+    def _device_of(self, name: str) -> Any:
+        return parse_device(torch.device(get_device(self._device_map or {"": "cpu"}, name)))

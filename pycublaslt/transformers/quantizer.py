@@ -1,0 +1,159 @@
+"""The quantizer that transformers calls at each stage of `from_pretrained`."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from ..checkpoints import folders
+from ..checkpoints.loading import Contents
+from ..errors import ArgumentError, CheckpointError, UnsupportedError
+from ..torch import Linear, fuse, warm_up
+from ..torch.kinds import is_quantized
+from ..torch.models.adapters import assign_dense
+from ..torch.models.transformers_saving import Saver
+from .config import PycublasltConfig
+from .loaders import Quantizing, Reading
+
+_WARM_ROWS = 8192  # more rows run on the same kernels
+
+
+def _refuse_offloading(device_map: Any) -> None:
+    places = device_map.values() if isinstance(device_map, Mapping) else ()
+    kinds = {
+        "disk" if place == "disk" else "cuda" if isinstance(place, int) else torch.device(place).type
+        for place in places
+    }
+    if "disk" in kinds or kinds > {"cpu"}:
+        raise UnsupportedError(
+            "device_map: it offloads a part of the model to the CPU or the disk, which our layers cannot do; put all "
+            "of it on GPUs, if need be with fewer bits or a larger max_memory"
+        )
+
+
+def _refuse_stray_codes(files: Sequence[str]) -> None:
+    """transformers would pass over them, and leave their layers random."""
+    for file in (file for file in files if file.endswith(".safetensors")):
+        with safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118
+                if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".codes")):
+                    raise CheckpointError(
+                        f"{file}: {name} is quantized, but config.json has no quantization_config; restore that or, "
+                        "for a converted model's state_dict, convert the model and use load_state_dict"
+                    )
+
+
+def _quantized_contents(files: Sequence[str]) -> Contents | None:
+    """By our own reading of the folder, since transformers takes what it does not know for dense."""
+    folder = Path(files[0]).parent
+    listed = folders.list_files(folder)
+    if folders.reader_for(folders.read_config(folder, listed), listed) is None:
+        _refuse_stray_codes(files)
+        return None
+    contents = Contents(folder)
+    if Path(files[0]).name not in {stored.path.name for stored in contents.stored.values()}:
+        raise CheckpointError(f"{files[0]}: of a quantized checkpoint only the main files are read; leave out variant")
+    return contents
+
+
+class Quantizer(Saver):
+    quantization_config: PycublasltConfig
+
+    def __init__(self, quantization_config: PycublasltConfig, **options: Any) -> None:
+        super().__init__(copy.copy(quantization_config), **options)  # saving changes it
+        self._loader: Quantizing | Reading | None = None
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        """Called with the caller's map, and again once one such as "auto" has been worked out."""
+        _refuse_offloading(device_map)
+        if self.pre_quantized:
+            self._refuse_requantizing()
+        if self._loader:
+            self._loader.place(device_map)
+
+    def _refuse_requantizing(self) -> None:
+        if self.quantization_config.policy or self.quantization_config.skip:
+            raise ArgumentError(
+                "policy, skip: the checkpoint is quantized already, and is never requantized; pass PycublasltConfig() "
+                "without them to run it as it is, or load the dense model"
+            )
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one call that has the config before the files are looked for. Those of `save_model` have other names."""
+        if self.pre_quantized and Path(config.name_or_path).is_dir() and not hasattr(config, "transformers_weights"):
+            shards = sorted(Path(config.name_or_path).glob("pycublaslt-*.safetensors"))
+            if shards and not any(Path(config.name_or_path).glob("model.safetensors*")):
+                config.transformers_weights = shards[0].name
+        return config
+
+    update_tp_plan = update_attn_implementation  # its place in transformers 5.17
+
+    def _process_model_before_weight_loading(
+        self, model: nn.Module, checkpoint_files: Sequence[str] | None = None, device_map: Any = None, **_: Any
+    ) -> None:
+        config = self.quantization_config
+        if getattr(model.config, "distributed_config", None):
+            raise UnsupportedError("distributed_config: our layers are not split by transformers; use device_map")
+        vars(model.config).pop("transformers_weights", None)
+        if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
+            self._refuse_requantizing()
+            self._loader = Reading(model, config, contents)
+        elif self.pre_quantized:
+            raise CheckpointError(
+                "the config says that the weights are quantized, but none beside them does; pass their folder"
+            )
+        else:
+            if config.policy is None:
+                warnings.warn(
+                    "this checkpoint is dense, and stays so without a policy; pass one, such as lt.PerGroupInt4(), or "
+                    "lt.NoWeightQuant() to agree",
+                    stacklevel=4,
+                )
+            self._loader = Quantizing(model, config)
+        if not isinstance(device_map, str):
+            self._loader.place(device_map)
+
+    def _convert_model_for_quantization(self, model: nn.Module) -> None:
+        """No module is swapped for us."""
+
+    def param_needs_quantization(self, model: nn.Module, param_name: str, **_: Any) -> bool:
+        return bool(self._loader and self._loader.takes(param_name))
+
+    def param_element_size(self, model: nn.Module, param_name: str, param: Tensor) -> float:
+        return (self._loader and self._loader.element_bytes(param_name)) or param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        # transformers has just reserved one block for the whole model, from which no passing weight could be freed.
+        torch.cuda.empty_cache()
+        return self._loader
+
+    def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> nn.Module:
+        assert self._loader
+        self._loader.finish()
+        self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
+        if layers and self.quantization_config.fuse:
+            try:
+                fuse(model)
+            except ArgumentError as error:
+                warnings.warn(f"the model is not fused; call pycublaslt.torch.fuse yourself ({error})", stacklevel=4)
+        if any(layer._operand().is_cuda for layer in layers):
+            warm_up(model, _WARM_ROWS)
+        return model
+
+    def record(self, model: nn.Module, settings: dict[str, Any]) -> None:
+        self.quantization_config._saved = settings
+        model.config.quantization_config = self.quantization_config
+
+    def _dequantize(self, model: nn.Module, dtype: Any = None) -> nn.Module:
+        for module in filter(is_quantized, model.modules()):
+            assign_dense(
+                module, module.weight.dequantize().to(dtype if isinstance(dtype, torch.dtype) else model.dtype)
+            )
+        for inner in model.modules():
+            vars(inner).pop("hf_quantizer", None)
+        return model

@@ -1,0 +1,78 @@
+"""The keys and values of a captured step, which stay at one address."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+from transformers.cache_utils import Cache, StaticLayer
+
+from ..errors import UnsupportedError
+
+_READABLE = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
+)
+
+
+def check_readable(cache: Cache | None) -> None:
+    kinds = {type(layer) for layer in getattr(cache, "layers", ())}
+    if not isinstance(cache, Cache) or not kinds or kinds - set(_READABLE) or cache.offloading:
+        found = ", ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"
+        raise UnsupportedError(
+            f"graph_decode needs a cache of plain keys and values, not offloaded, and this one holds {found}; leave "
+            "use_cache and cache_implementation at their defaults, or leave out custom_generate"
+        )
+
+
+class _Layer(StaticLayer):
+    """It keeps every position, and leaves a sliding window to the mask. All layers share the count of past ones."""
+
+    def __init__(self, like: Any, capacity: int, past: Tensor) -> None:
+        super().__init__(max_cache_len=capacity)
+        self.keys, self.values = (t.new_zeros((*t.shape[:2], capacity, t.shape[3])) for t in (like.keys, like.values))
+        self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
+        self.past, self.has_new_token = past, False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.keys.index_copy_(2, self.past.view(1), key_states)
+        self.values.index_copy_(2, self.past.view(1), value_states)
+        self.has_new_token = True
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Tensor:
+        return self.past + 1 if self.has_new_token else self.past
+
+
+def layout_of(cache: Cache) -> list[tuple[Any, ...]]:
+    """All of its tensors' traits but their length."""
+    tensors = [each for layer in cache.layers for each in (layer.keys, layer.values)]
+    if not all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors):
+        raise UnsupportedError("graph_decode needs keys and values from every layer; leave out custom_generate")
+    return [(each.shape[:2], each.shape[3], each.dtype, each.device) for each in tensors]
+
+
+class StepCache(Cache):
+    """For one token at a time. `past` says where its keys go, and a step does not advance it."""
+
+    def __init__(self, like: Cache, capacity: int) -> None:
+        self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=like.layers[0].keys.device)
+        super().__init__(layers=[_Layer(layer, capacity, self.past) for layer in like.layers])
+
+    def start_step(self) -> None:
+        for layer in self.layers:
+            layer.has_new_token = False
+
+    def copy_from(self, source: Cache, length: int) -> None:
+        """A sliding layer of the source has only the last positions."""
+        for layer, given in zip(self.layers, source.layers):
+            kept = min(length, given.keys.shape[2])
+            for target, values in ((layer.keys, given.keys), (layer.values, given.values)):
+                target.zero_()  # an earlier call's NaN would pass through the mask
+                target[:, :, length - kept : length] = values[:, :, :kept]
+
+    def append_to(self, target: Cache, start: int, stop: int) -> None:
+        for index, layer in enumerate(self.layers):
+            target.update(layer.keys[:, :, start:stop], layer.values[:, :, start:stop], index)
