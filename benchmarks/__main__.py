@@ -18,7 +18,7 @@ from . import picture
 
 FOLDERS = {
     "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
-    "models": ("mlp", "decoder", "shapes"),
+    "models": ("mlp", "decoder", "shapes", "generate"),
     "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
 }
@@ -28,7 +28,15 @@ SUITES = {suite: f"benchmarks.{folder}.{suite}" for folder, suites in FOLDERS.it
 def versions():
     import torch
 
-    wanted = ("torch", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "nvmath-python", "humming-kernels")
+    wanted = (
+        "torch",
+        "cupy-cuda12x",
+        "cupy-cuda13x",
+        "cuda-bindings",
+        "nvmath-python",
+        "humming-kernels",
+        "transformers",
+    )
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     return {
         "GPU": torch.cuda.get_device_name(),

@@ -8,13 +8,14 @@
 constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
 constexpr float TOP = (1 << CODE_BITS) - 1;
 constexpr float STEPS = ZERO_POINTS ? TOP : Code::LARGEST;
-constexpr float PARTS = 1024, MOST_PARTS = 8192;
+constexpr float MOST_PARTS = 8192;
 
 struct Arguments {
   const char* source;
   u8* codes;
   SCALE_T* scales;
   u8* zeros;
+  const float* emphasis;
   double alpha, beta;
   double first_steps, more_steps;
   i64 row_step, column_step, n, k, groups;
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
     u64 cost = 0;
     for (int column = first; column < end; column += TEAM) {
       const float steps = value(column) / scale, error = abs(steps - Code::value(Code::encode(steps, zero), zero));
-      const u32 parts = rintf(min(error * (abs(scale) / plain * PARTS), MOST_PARTS));
+      const u32 parts = rintf(min(error * (abs(scale) / plain) * args.emphasis[column], MOST_PARTS));
       cost += u64(parts * parts) * parts;
     }
     UNROLL

@@ -15,24 +15,27 @@ from ..runtime.compiler import Specialization
 from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import BumpAllocator, Program, Ready
+from ..steps.host import Values
 from ..steps.step import is_bytewise
 from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .packing import Parameters
-from .rounding import NO_SEARCH, Search, quantize_rows, search_for
+from .rounding import NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
 ARGUMENTS = Arguments(
-    ("source", "codes", "scales", "zeros"),
+    ("source", "codes", "scales", "zeros", "emphasis"),
     of_type("double", "first_steps", "more_steps") | of_type("i64", "row_step", "column_step", "n", "k", "groups"),
 )
 SCALINGS = ("absmax", "best")
 _THREADS = 256
+_SAMPLED_ROWS = 256
 _HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the cache
 
 
 def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[View]) -> Program:
+    """`outputs` are the codes, the scales and the zero points, and last the emphasis, which a search reads."""
     weight, scale_type = source.view, outputs[1].dtype
     n, k = weight.shape
     if not source.device.is_host:
@@ -40,8 +43,8 @@ def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[
         settings["trials"] = search.trials
         kernel = Specialization.of("quantize_weight", ARGUMENTS, **settings, bytewise=is_bytewise([weight]))
         grid = Grid(ceil_div(outputs[1].size * min(32, policy.group_size or 32), _THREADS), _THREADS)
-        (row_step, column_step), (codes, scales, zeros) = weight.strides, outputs
-        pointers = {"source": weight, "codes": codes, "scales": scales, "zeros": zeros}
+        (row_step, column_step), (codes, scales, zeros, emphasis) = weight.strides, outputs
+        pointers = {"source": weight, "codes": codes, "scales": scales, "zeros": zeros, "emphasis": emphasis}
         constants: dict[str, float] = {
             "row_step": row_step,
             "column_step": column_step,
@@ -53,15 +56,21 @@ def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[
         return KernelLaunch(kernel, grid, pointers, constants).program()
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
-        values, *targets = (view.at(pointers[view.slot]) for view in (weight, *outputs))
+        values, *targets, emphasis = (view.at(pointers[view.slot]) for view in (weight, *outputs))
         step = ceil_div(_HOST_SLICE, k)
         with np.errstate(all="ignore"):
             for start in range(0, n, step):
-                results = quantize_rows(values[start : start + step], policy, scale_type, search)
+                results = quantize_rows(values[start : start + step], policy, scale_type, search, emphasis)
                 for target, result in zip(targets, results):
                     target[start : start + step] = result
 
     return Program((Ready(launch),))
+
+
+def _sampled_rows(source: Source) -> Values:
+    (n, k), (row_step, column_step) = source.view.shape, source.view.strides
+    every = ceil_div(n, _SAMPLED_ROWS)
+    return source.fetch(source.view._replace(shape=(ceil_div(n, every), k), strides=(every * row_step, column_step)))
 
 
 def _refuse(source: Source, row: int) -> NoReturn:
@@ -113,9 +122,13 @@ def _quantize(weight: Array, policy: Any, scaling: str) -> Any:
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
     groups, allocator = (n, policy.groups(k)), BumpAllocator()
     parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
-    outputs = [allocator.take(*part)._replace(slot=OWN) for part in parts]
+    outputs = [allocator.take(*part)._replace(slot=OWN) for part in (*parts, (DType.FP32, (k,)))]
     plain = Buffer(source.device, allocator.size, "plain codes")
-    source.run(_program(source, policy, search_for(policy) if scaling == "best" else NO_SEARCH, outputs), {OWN: plain})
+    search = search_for(policy) if scaling == "best" else NO_SEARCH
+    if search.trials:
+        with np.errstate(all="ignore"):
+            plain.write(outputs[3].offset, emphasis_of(_sampled_rows(source)))
+    source.run(_program(source, policy, search, outputs), {OWN: plain})
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))

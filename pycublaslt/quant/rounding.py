@@ -9,7 +9,8 @@ from ..policies import Code, QuantPolicy
 from ..steps.host import Values
 
 # An error is counted in whole parts of the plain scale, so that its sum does not depend on the order.
-_PARTS, _MOST_PARTS = np.float32(1024), np.float32(8192)
+_PARTS, _MOST_PARTS = np.float32(256), np.float32(8192)
+_FEWEST_ROWS, _WIDEST_EMPHASIS = 32, 8
 
 
 class Search(NamedTuple):
@@ -29,6 +30,17 @@ def search_for(policy: QuantPolicy) -> Search:
     if policy._code.float_type:
         return Search(16, 3.5, 0.25)
     return Search(16, 14.25, 0.25) if policy.zero_points else Search(16, 7.125, 0.125)
+
+
+def emphasis_of(sample: Values) -> Values:
+    """From some rows, the parts in which each column's errors are counted.
+
+    A trained layer has small weights where its inputs are large, so an error counts in proportion to its column.
+    """
+    sizes = np.sqrt(np.square(sample.astype(np.float64, order="C")).mean(axis=0))
+    if len(sample) < _FEWEST_ROWS or not 0 < (typical := np.median(sizes)) < np.inf:
+        return np.full(len(sizes), _PARTS)
+    return (_PARTS / np.clip(sizes / typical, 1 / _WIDEST_EMPHASIS, _WIDEST_EMPHASIS)).astype(np.float32)
 
 
 def _rounded_scales(exact: Values, scale_type: DType) -> Values:
@@ -72,21 +84,21 @@ class _Groups:
         is_turned = (self.above > self.below) & (self.policy._code.zero is not None)
         return np.where(is_turned, -scales, scales), self.fixed_zeros
 
-    def cost(self, scales: Values, zeros: Values, plain_scales: Values) -> Values:
+    def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
         """The sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
         steps = self.values / scales
         errors = np.abs(steps - (_nearest(self.policy._code, steps, zeros).astype(np.float32, copy=False) - zeros))
-        parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales * _PARTS), _MOST_PARTS)).astype(np.int64)
+        parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
         return (parts * parts * parts).sum(axis=2, keepdims=True)
 
-    def searched(self, search: Search) -> tuple[Values, Values]:
+    def searched(self, search: Search, emphasis: Values) -> tuple[Values, Values]:
         scales, zeros = plain_scales, _ = self.plain()
         if not search.trials:
             return scales, zeros
-        least = self.cost(scales, zeros, plain_scales)
+        least = self.cost(scales, zeros, plain_scales, emphasis)
         for index in range(search.trials):
             tried, tried_zeros = self.trial(np.float32(search.first_steps + index * search.more_steps))
-            cost = self.cost(tried, tried_zeros, plain_scales)
+            cost = self.cost(tried, tried_zeros, plain_scales, emphasis)
             wins = (cost < least) & (tried != 0) & (plain_scales != 0) & np.isfinite(tried) & np.isfinite(plain_scales)
             scales, zeros, least = (
                 np.where(wins, *each) for each in ((tried, scales), (tried_zeros, zeros), (cost, least))
@@ -98,14 +110,20 @@ def _divisors(scales: Values) -> Values:
     return np.where(scales == 0, np.float32(1), scales)
 
 
-def quantize_rows(
-    rows: Values, policy: QuantPolicy, scale_type: DType, search: Search
-) -> tuple[Values, Values, Values]:
-    """Their codes, scales and zero points."""
-    code, (n, k) = policy._code, rows.shape
+def _grouped(rows: Values, policy: QuantPolicy) -> Values:
+    """Padded with zeros."""
+    n, k = rows.shape
     values = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
     values.reshape(n, -1)[:, :k] = rows
-    scales, zeros = _Groups(values, policy, scale_type).searched(search)
+    return values
+
+
+def quantize_rows(
+    rows: Values, policy: QuantPolicy, scale_type: DType, search: Search, emphasis: Values
+) -> tuple[Values, Values, Values]:
+    """Their codes, scales and zero points."""
+    code, (n, k), values = policy._code, rows.shape, _grouped(rows, policy)
+    scales, zeros = _Groups(values, policy, scale_type).searched(search, _grouped(emphasis[None], policy))
     codes = _nearest(code, values / _divisors(scales), zeros)
     codes = codes.view(np.uint8) if code.float_type else codes.astype(np.uint8)
     return codes.reshape(n, -1)[:, :k], scales[..., 0].astype(scale_type.numpy), zeros[..., 0].astype(np.uint8)

@@ -68,7 +68,7 @@ class PycublasltConfig(QuantizationConfigMixin):
         policy = config_dict.get("policy")
         config = cls(
             None if policy is None else QuantPolicy(**policy) if policy else NoWeightQuant(),
-            precision=AMPConfig(config_dict.get("precision", "auto"), config_dict.get("fast_accumulation", False)),
+            precision=AMPConfig(config_dict.get("precision", "default"), config_dict.get("fast_accumulation", False)),
             **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
         )
         config._saved = {key: config_dict[key] for key in ("format_version", "shards", "layers") if key in config_dict}

@@ -110,7 +110,9 @@ class Reading:
 
     def __init__(self, model: nn.Module, config: PycublasltConfig, contents: Contents) -> None:
         self._model, self._options, self._contents = model, config._options(), contents
-        model.tie_weights()
+        for target, source in model.all_tied_weights_keys.items():  # `tie_weights` is switched off at this stage
+            owner, _, part = target.rpartition(".")
+            setattr(model.get_submodule(owner), part, model.get_parameter_or_buffer(source))
         with as_our_errors(contents.folder, "it cannot be loaded into this model"):
             self._matching = Matching(model, contents, buffers_are_made=False)
         self._layers = self._matching.quantized_layers()
@@ -135,6 +137,8 @@ class Reading:
         for module, part in self._matching.slots.values():
             self._undo.callback(setattr, module, part, original := getattr(module, part))
             setattr(module, part, _placeholder(original, "cpu"))
+        for module in model.modules():  # only buffers that no checkpoint holds are left for transformers to compute
+            module._is_hf_initialized = not any(inner._non_persistent_buffers_set for inner in module.modules())
         self._undo.enter_context(model.register_state_dict_post_hook(lambda _, state, *others: state.clear()))
         ignored = "_keys_to_ignore_on_load_unexpected"
         self._undo.callback(setattr, model, ignored, getattr(model, ignored))

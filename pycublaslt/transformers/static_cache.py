@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import Cache, StaticLayer
+from transformers.cache_utils import Cache, StaticCache, StaticLayer
 
 from ..errors import UnsupportedError
 
@@ -54,12 +54,12 @@ def layout_of(cache: Cache) -> list[tuple[Any, ...]]:
     return [(each.shape[:2], each.shape[3], each.dtype, each.device) for each in tensors]
 
 
-class StepCache(Cache):
+class StepCache(StaticCache):
     """For one token at a time. `past` says where its keys go, and a step does not advance it."""
 
     def __init__(self, like: Cache, capacity: int) -> None:
         self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=like.layers[0].keys.device)
-        super().__init__(layers=[_Layer(layer, capacity, self.past) for layer in like.layers])
+        Cache.__init__(self, layers=[_Layer(layer, capacity, self.past) for layer in like.layers])
 
     def start_step(self) -> None:
         for layer in self.layers:

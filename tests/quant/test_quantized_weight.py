@@ -85,17 +85,26 @@ def test_quantizing_takes_the_nearest_code(backend, policy, dtype):
 @every_policy
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 def test_the_best_scaling_lowers_the_error_and_raises_it_in_no_group(backend, policy, dtype):
-    w = (random((70, 300)) * np.exp(2 * random((70, 1))) / 50).astype(TYPES[dtype])
-    w[3], w[4, :128], w[5], w[6], w[7] = 0, 0, abs(w[5]), np.sign(w[6]) * 10 * 2.0**-24, w[7] / abs(w[7]).max() * 6e4
+    w = (random((70, 300)) * np.exp(random((70, 1))) * np.exp(random((300,)) / 2) / 50).astype(TYPES[dtype])
+    w[3], w[4, :128], w[5], w[6], w[7, 0] = 0, 0, abs(w[5]), np.sign(w[6]) * 10 * 2.0**-24, 6e4
     best, usual = (plain(backend, lt.quantize(backend.put(w), policy, scaling=each)) for each in ("best", "absmax"))
     starts, exact = range(0, 300, policy.group_size or 300), w.astype(np.float64)
-    costs = [np.add.reduceat(abs(values_of(**parts) - exact) ** 3, starts, axis=1) for parts in (best, usual)]
-    assert (costs[0] <= 1.02 * costs[1]).all() and not values_of(**best)[3].any()  # it counts errors in 1024ths
+    sizes = np.sqrt((exact**2).mean(axis=0))
+    errors = [abs(values_of(**parts) - exact) / np.clip(sizes / np.median(sizes), 1 / 8, 8) for parts in (best, usual)]
+    costs = [np.add.reduceat(each**3, starts, axis=1) for each in errors]
+    assert (costs[0] <= 1.1 * costs[1]).all() and not values_of(**best)[3].any()  # it counts errors in whole parts
     if "4" in policy.code[:4]:
         assert np.median(costs[0][8:] / costs[1][8:]) < 0.95
     else:
         assert_same_parts(best, usual)
     assert_same_parts(best, plain(Host(), lt.quantize(w, policy, scaling="best")))
+
+
+def test_the_best_scaling_of_a_tall_or_strided_weight_is_the_hosts(backend):
+    w, policy = random((40, 700), "bf16").T, lt.PerGroupInt4(32)
+    for rows in (w, w[:3]):
+        expected = plain(Host(), lt.quantize(np.ascontiguousarray(rows), policy, scaling="best"))
+        assert_same_parts(plain(backend, lt.quantize(backend.put(rows), policy, scaling="best")), expected)
 
 
 def test_a_bad_scaling_is_refused(backend):

@@ -154,7 +154,8 @@ def test_the_step_is_reused_until_the_model_changes(llama):
         lambda: release_graph(llama),
     ):
         change()
-        assert step is not (step := step_after(**PADDED))
+        former, step = step, step_after(**PADDED)
+        assert step is not former
     with torch.inference_mode():
         step_after(**PADDED)
     step_after(inputs=TOKENS[:1])

@@ -324,7 +324,7 @@ def test_the_summary():
 def test_after_warming_up_no_call_compiles(family, monkeypatch):
     model, _ = fused(family, device="cuda", dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
     ltt.warm_up(model, 300)
-    monkeypatch.setattr("pycublaslt.runtime.compiler._compile", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr("pycublaslt.runtime.compiler.compile_cubin", lambda *_: pytest.fail("it compiled"))
     with torch.no_grad():
         for rows in (1, 2, 9, 33, 100, 299):
             assert model(torch.ones(1, rows, dtype=torch.long, device="cuda")).logits.isfinite().all()

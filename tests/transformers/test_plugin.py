@@ -146,7 +146,8 @@ def test_a_folder_of_save_model_loads(tmp_path, monkeypatch):
 def test_dequantizing_gives_an_ordinary_model(dense, tmp_path):
     expected = result(model := load(LLAMA, dense, INT4), LLAMA)
     model.dequantize().save_pretrained(tmp_path / "saved")
-    assert not quantized_in(stock := transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert not quantized_in(stock)
     assert_close(result(stock, LLAMA), expected, 1e-5)
 
 

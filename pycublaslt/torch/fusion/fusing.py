@@ -26,6 +26,7 @@ from .probe import OTHER_USE, Probe
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_EXACT = (Precision.DEFAULT, Precision.FP32)  # the precisions that round nothing further
 _PROBE_SHAPE = (2, 3)  # sequences, and the tokens of each
 _ROUNDINGS = 8  # by how many a fused block's rows may differ
 
@@ -55,9 +56,11 @@ def _default_arguments(model: nn.Module) -> Arguments:
         return (x.to(first._operand().device, first.weight.dtype),), {}
     table = model.get_input_embeddings().weight
     tokens = torch.randint(min(len(table), 64), _PROBE_SHAPE, generator=generator, device="cpu").to(table.device)
-    wanted = {"input_ids": tokens, "decoder_input_ids": tokens, "use_cache": False}
-    accepted = inspect.signature(model.forward).parameters
-    return (), {name: value for name, value in wanted.items() if name in accepted or name == "input_ids"}
+    return (), {"input_ids": tokens, **_accepted(model, decoder_input_ids=tokens)}
+
+
+def _accepted(model: nn.Module, **keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name in inspect.signature(model.forward).parameters}
 
 
 def _copied(arguments: Any) -> Any:
@@ -79,7 +82,7 @@ def _first_calls(model: nn.Module, blocks: Collection[nn.Module], inputs: Any) -
                 args, kwargs = _default_arguments(model)
             else:
                 args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (inputs, {})
-            model(*args, **kwargs)
+            model(*args, **kwargs | _accepted(model, use_cache=False))  # a block is called again with what it got
         except Exception as error:
             if isinstance(error, Error | torch.OutOfMemoryError) and not isinstance(error, ValueError | TypeError):
                 raise
@@ -91,7 +94,7 @@ def _first_calls(model: nn.Module, blocks: Collection[nn.Module], inputs: Any) -
 
 
 def _check_same(block: nn.Module, given: Arguments, found: Any, expected: Any) -> None:
-    exact = all(Options.from_text(each.options).precision.precision is Precision.AUTO for each in _our_layers(block))
+    exact = all(Options.from_text(each.options).precision.precision in _EXACT for each in _our_layers(block))
     inputs = [each for each in tree_leaves(given) if isinstance(each, Tensor)]
     for result, reference in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if isinstance(reference, Tensor) and reference.is_floating_point() and reference.numel():

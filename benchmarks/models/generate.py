@@ -1,0 +1,112 @@
+"""A transformers model of Llama 3 8B's shapes through `generate`: INT4 but for the head, against stock BF16."""
+
+import statistics
+import tempfile
+import threading
+import time
+
+import torch
+import transformers
+
+import pycublaslt as lt
+from pycublaslt.transformers import PycublasltConfig, graph_decode, release_graph
+
+from ..report import Report
+
+SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+CONFIG = transformers.LlamaConfig(**SHAPES, vocab_size=128256, max_position_embeddings=16384, eos_token_id=None)
+PROMPT, FIRST_PROMPTS = 1000, (1, 7, 20, 50, 130, 333, 1000, 2500, 9000)
+DENSE_LAYER_BYTES = 2 * 4096 * 14336
+
+
+class Clock:
+    """A streamer that notes when each token arrives."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, tokens):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        del self.times[0]  # the prompt
+
+
+def arrivals(model, length, new_tokens, **options):
+    """Seconds from the call to each token."""
+    prompt, clock = torch.randint(1000, (1, length), device="cuda"), Clock()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, streamer=clock, **options)
+    return [each - start for each in clock.times]
+
+
+def speed(model, new_tokens, **options):
+    """Tokens a second after the first, and the seconds that the first call took."""
+    runs = [arrivals(model, PROMPT, new_tokens, **options) for _ in range(3)]
+    return statistics.mean((new_tokens - 1) / (times[-1] - times[0]) for times in runs[1:]), runs[0][-1]
+
+
+def used_bytes():
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def load_ours(folder):
+    """With the seconds it takes, and by the driver's count the memory that it ends with and peaks at."""
+    before, samples, done, start = used_bytes(), [], threading.Event(), time.perf_counter()
+
+    def watch():
+        while not done.wait(0.001):
+            samples.append(used_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    config = PycublasltConfig(lt.PerGroupInt4(128))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", quantization_config=config)
+    done.set()
+    return model, time.perf_counter() - start, used_bytes() - before, max(samples) - before
+
+
+def both_models(report):
+    with torch.device("cuda"):
+        stock = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
+    arrivals(stock, 3, 2)  # torch's own libraries start up once for both
+    with tempfile.TemporaryDirectory() as folder:
+        stock.save_pretrained(folder)
+        torch.cuda.empty_cache()
+        ours, seconds, result, peak = load_ours(folder)
+    tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
+    report.rows += [{"": "Loading: seconds", "ours": seconds}]
+    sizes = {"its tensors": tensors, "at the end": result, "at the peak": peak}
+    report.rows += [{"": f"Loading: MB {name}", "ours": size // 10**6} for name, size in sizes.items()]
+    report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
+    return {"ours": ours, "BF16": stock}
+
+
+def first_tokens(report, models):
+    """Each model gets its own length, so that neither finds attention's plan made by the other."""
+    ratios = []
+    for length in FIRST_PROMPTS:
+        row = {name: 1e3 * arrivals(model, length + i, 1)[0] for i, (name, model) in enumerate(models.items())}
+        report.rows.append({"": f"First token after {length}: ms", **row})
+        ratios.append(row["ours"] / row["BF16"])
+    report.target("first token over BF16's, at the worst length", max(ratios), at_most=1.03)
+
+
+def run():
+    report = Report(f"Llama 3 8B's shapes through generate, after a prompt of {PROMPT} tokens")
+    models = both_models(report)
+    first_tokens(report, models)
+    plain = {name: speed(model, 32)[0] for name, model in models.items()}
+    report.rows.append({"": "Plain generate: tokens a second", **plain})
+    report.target("plain generate over BF16", plain["ours"] / plain["BF16"], at_least=1.3)
+    captured = {name: speed(model, 200, custom_generate=graph_decode) for name, model in models.items()}
+    release_graph(models.pop("BF16"))
+    compiled = {
+        "ours": speed(models["ours"], 200, custom_generate=graph_decode, compile_config=transformers.CompileConfig())
+    }
+    for title, found, goal in (("graph_decode", captured, 250), ("graph_decode, compiled", compiled, 320)):
+        for index, unit in enumerate(("tokens a second", "seconds of the first call")):
+            report.rows.append({"": f"{title}: {unit}", **{name: each[index] for name, each in found.items()}})
+        report.target(f"{title}: tokens a second", found["ours"][0], at_least=goal)
+    return report
