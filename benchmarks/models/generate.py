@@ -41,10 +41,15 @@ def arrivals(model, length, new_tokens, **options):
     return [each - start for each in clock.times]
 
 
+def rate(times):
+    """Tokens a second, after the first."""
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
 def speed(model, new_tokens, **options):
-    """Tokens a second after the first, and the seconds that the first call took."""
-    runs = [arrivals(model, PROMPT, new_tokens, **options) for _ in range(3)]
-    return statistics.mean((new_tokens - 1) / (times[-1] - times[0]) for times in runs[1:]), runs[0][-1]
+    """The rate of the later calls, and the seconds that the first one took."""
+    runs = [arrivals(model, PROMPT, new_tokens, **options) for _ in range(4)]
+    return statistics.median(map(rate, runs[1:])), runs[0][-1]
 
 
 def used_bytes():
@@ -97,9 +102,12 @@ def run():
     report = Report(f"Llama 3 8B's shapes through generate, after a prompt of {PROMPT} tokens")
     models = both_models(report)
     first_tokens(report, models)
-    plain = {name: speed(model, 32)[0] for name, model in models.items()}
-    report.rows.append({"": "Plain generate: tokens a second", **plain})
-    report.target("plain generate over BF16", plain["ours"] / plain["BF16"], at_least=1.3)
+    # Stock attention plans anew for each length of the cache, so the first answer is slower than one that repeats it.
+    fresh = {name: rate(arrivals(model, PROMPT + 32 * i, 24)) for i, (name, model) in enumerate(models.items())}
+    repeated = {name: speed(model, 24)[0] for name, model in models.items()}
+    for title, found in (("new lengths", fresh), ("repeated lengths", repeated)):
+        report.rows.append({"": f"Plain generate at {title}: tokens a second", **found})
+        report.target(f"plain generate at {title} over BF16", found["ours"] / found["BF16"], at_least=1.3)
     captured = {name: speed(model, 200, custom_generate=graph_decode) for name, model in models.items()}
     release_graph(models.pop("BF16"))
     compiled = {

@@ -1,52 +1,78 @@
-"""Attention for one new token over a static cache, which takes the place of "sdpa" while a step is captured."""
+"""Picks torch's best kernel for the attention of one new token, in a captured step or a fused block.
 
-import contextlib
-from collections.abc import Iterator
+Its wrapper around transformers' "sdpa" passes every other call on unchanged.
+"""
+
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention import SDPBackend
+from transformers import AttentionInterface
 
-NAME = "pycublaslt_step"
+from ..torch.fusion.steps import StandIn
+
 _CHANGING_THE_SCORES = ("position_bias", "softcap", "s_aux")
 
 
-def additive(item: Any, dtype: torch.dtype) -> Any:
-    """A mask of booleans as the numbers that attention adds, once for all layers. Anything else stays."""
-    if not isinstance(item, Tensor) or item.dtype is not torch.bool or item.dim() != 4:
-        return item
-    return torch.zeros_like(item, dtype=dtype).masked_fill_(~item, -torch.inf)
+@torch.compiler.assume_constant_result
+def _groups_need_no_copies(heads: int, groups: int, widths: tuple[int, int], dtype: torch.dtype, device: Any) -> bool:
+    """Whether torch has a kernel for grouped queries under a mask. cuDNN's also splits a long cache among blocks."""
+    shapes = (heads, 1, widths[0]), (groups, 256, widths[0]), (groups, 256, widths[1]), (1, 1, 256)
+    tensors = [torch.empty(1, *shape, dtype=dtype, device=device) for shape in shapes]
+    return torch._fused_sdp_choice(*tensors, enable_gqa=True) != SDPBackend.MATH.value
 
 
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> Any:
-    (batch, heads, length, width), groups = query.shape, key.shape[1]
-    is_usual = not options.get("dropout") and all(options.get(name) is None for name in _CHANGING_THE_SCORES)
-    if not is_usual or length != 1 or attention_mask is None or attention_mask.shape[1] != 1:
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+def _additive(mask: Tensor, dtype: torch.dtype, known: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """As the numbers that attention adds, which torch would otherwise work out in every layer."""
+    for given, converted in known:
+        if given is mask:
+            return converted
+    known.append((mask, torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)))
+    return known[-1][1]
+
+
+def _in_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    (batch, heads, _, width), groups = query.shape, key.shape[1]
+    if mask.dtype is torch.bool and not torch.compiler.is_compiling():
+        mask = _additive(mask, query.dtype, key.additive_masks)
+    sizes = int(heads), int(groups), (int(width), int(value.shape[-1]))
+    if query.is_cuda and _groups_need_no_copies(*sizes, query.dtype, query.device):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     # The heads that share a key become the rows of one query, so the keys are not repeated for them.
-    folded = query.reshape(batch, groups, heads // groups, width)
-    result = F.scaled_dot_product_attention(folded, key, value, attention_mask, scale=options.get("scaling"))
-    return result.reshape(batch, 1, heads, -1), None
+    return F.scaled_dot_product_attention(query.reshape(batch, groups, -1, width), key, value, mask, scale=scale)
+
+
+def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
+    """torch would prefer cuDNN, which takes tens of milliseconds to plan for each new length, and so for each token."""
+    if torch.compiler.is_compiling() or not query.is_cuda or query.shape[-1] % 8:
+        return None
+    if not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):
+        return None
+    return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
 
 
 def register() -> None:
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    sdpa = AttentionInterface()["sdpa"]
 
+    @functools.wraps(sdpa)
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
+    ) -> Any:
+        is_usual = not (args or options.get("dropout")) and all(
+            options.get(name) is None for name in _CHANGING_THE_SCORES
+        )
+        result = None
+        if is_usual and attention_mask is None:
+            if isinstance(module, StandIn) and query.shape[2] == 1:
+                result = _on_growing_cache(query, key, value, options.get("scaling"))
+        elif is_usual and hasattr(key, "additive_masks") and attention_mask.shape[1] == query.shape[2] == 1:
+            result = _in_step(query, key, value, attention_mask, options.get("scaling"))
+        if result is None:
+            return sdpa(module, query, key, value, attention_mask, *args, **options)
+        return result.reshape(query.shape[0], 1, query.shape[1], -1), None
 
-@contextlib.contextmanager
-def in_place_of_sdpa(model: nn.Module) -> Iterator[bool]:
-    """Tells whether it is. Other calls of the model meanwhile are served as by "sdpa"."""
-    config = model.config.get_text_config(decoder=True)
-    applies = config._attn_implementation == "sdpa" and model.is_backend_compatible()
-    if applies:
-        config._attn_implementation = NAME
-    try:
-        yield applies
-    finally:
-        if applies:
-            config._attn_implementation = "sdpa"
+    AttentionInterface.register("sdpa", attend)

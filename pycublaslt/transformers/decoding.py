@@ -14,7 +14,6 @@ from ..errors import UnsupportedError
 from ..torch.hooks import has_hooks
 from ..torch.kinds import check_model
 from ..views import round_up
-from . import attention
 from .static_cache import StepCache, check_readable, layout_of
 from .step import Step, fingerprint
 
@@ -44,7 +43,7 @@ def _why_unserved(model: Any, config: Any, assistant_model: Any, synced_gpus: bo
         "autocast": torch._C._is_any_autocast_enabled(),
         "a model with hooks, or on several devices": any(map(has_hooks, model.modules())),
         "a model that transformers does not declare fit for a static cache": not model._can_compile_fullgraph,
-        'attention other than "sdpa" or "eager"': attention_name not in ("sdpa", "eager", attention.NAME),
+        'attention other than "sdpa" or "eager"': attention_name not in ("sdpa", "eager"),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
 

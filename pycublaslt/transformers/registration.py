@@ -1,4 +1,4 @@
-"""Tells transformers of us. Two of its methods are wrapped, and behave as before unless given an object of ours."""
+"""Tells transformers of us. Three of its functions are wrapped, and behave as before unless given an object of ours."""
 
 import functools
 from typing import Any

@@ -60,8 +60,12 @@ class StepCache(StaticCache):
     def __init__(self, like: Cache, capacity: int) -> None:
         self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=like.layers[0].keys.device)
         Cache.__init__(self, layers=[_Layer(layer, capacity, self.past) for layer in like.layers])
+        self._additive_masks: list[tuple[Tensor, Tensor]] = []
+        for layer in self.layers:  # by which attention knows our keys, and where it keeps a step's masks
+            layer.keys.additive_masks = self._additive_masks
 
     def start_step(self) -> None:
+        self._additive_masks.clear()
         for layer in self.layers:
             layer.has_new_token = False
 

@@ -4,20 +4,20 @@ import contextlib
 import functools
 import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..errors import UnsupportedError
-from . import attention
 from .static_cache import StepCache
 
 _PLAIN = (bool, int, float, str, type(None))
-_one_at_a_time = threading.Lock()  # a capture changes the model's attention and torch's settings
+_WAITING = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "nonzero", "equal", "unique"}
+_one_at_a_time = threading.Lock()  # captures share a stream
 
 
 def _traits(value: Any) -> Any:
@@ -39,12 +39,23 @@ def fingerprint(model: nn.Module, compile_config: Any) -> list[Any]:
     return [settings, _traits(configs), _traits([model._modules, model._parameters, model._buffers]), modules]
 
 
-def _forward(model: nn.Module, cache: StepCache, inputs: dict[str, Any], takes_additive_masks: bool) -> Any:
-    cache.start_step()
-    if takes_additive_masks:
-        masks = tree_map(functools.partial(attention.additive, dtype=model.dtype), inputs.get("attention_mask"))
-        inputs = {**inputs, "attention_mask": masks}
+def _forward(model: nn.Module, inputs: dict[str, Any]) -> Any:
     return model(**inputs, return_dict=True)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise UnsupportedError(
+        f"graph_decode cannot capture this model, whose forward pass {cause}; leave out custom_generate"
+    )
+
+
+class _NoWaiting(TorchFunctionMode):
+    """During a capture, a wait for the GPU would spoil torch's allocator and random numbers too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _WAITING and getattr(args[0], "is_cuda", False):
+            _refuse("reads a value from the GPU, as a dynamic rotary embedding does")
+        return func(*args, **kwargs or {})
 
 
 def _compiled(compile_config: Any) -> Callable[..., Any]:
@@ -63,16 +74,12 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """A wait for the GPU raises before it reaches CUDA, where it would spoil the capture and torch's allocator."""
     with contextlib.ExitStack() as afterwards:
         if gc.isenabled():  # or it might free another graph, which a capture forbids
             gc.disable()
             afterwards.callback(gc.enable)
         graph.capture_begin(capture_error_mode="thread_local")
         afterwards.callback(graph.capture_end)
-        afterwards.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        with warnings.catch_warnings(action="ignore"):  # that it is a prototype
-            torch.cuda.set_sync_debug_mode("error")
         yield
 
 
@@ -103,36 +110,38 @@ class Step:
                     own.copy_(given)
         else:
             self._form, self._inputs = _form_of(inputs), [e.clone() if isinstance(e, Tensor) else e for e in leaves]
-            with _one_at_a_time, attention.in_place_of_sdpa(model) as is_ours:
-                call = functools.partial(
-                    self._forward, model, self.cache, tree_unflatten(self._inputs, structure), is_ours
-                )
-                self._outputs = self._capture(call) if self.cache.past.is_cuda else call()
+            own_inputs = tree_unflatten(self._inputs, structure)
+            if self.cache.past.is_cuda:
+                with _NoWaiting():
+                    self._call(_forward, model, own_inputs)
+                self._capture(functools.partial(self._call, self._forward, model, own_inputs))
+            else:
+                self._outputs = self._call(self._forward, model, own_inputs)
             self.fingerprint = fingerprint(model, self._compile_config)
         if self._graph:
             self._graph.replay()
         return self._outputs
 
-    def _capture(self, call: Callable[[], Any]) -> Any:
+    def _call(self, forward: Callable[..., Any], model: nn.Module, inputs: dict[str, Any]) -> Any:
+        """Repeating it changes nothing."""
+        self.cache.start_step()
+        return forward(model, inputs)
+
+    def _capture(self, call: Callable[[], Any]) -> None:
         device, graph = self.cache.past.device, torch.cuda.CUDAGraph()
         own, side = torch.cuda.current_stream(device), _capture_stream(device)
-        side.wait_stream(own)
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            call()  # whatever compiles or plans does so now
+        with _one_at_a_time, torch.cuda.device(device), torch.cuda.stream(side):
+            side.wait_stream(own)
+            call()  # whatever compiles, or makes a workspace for this stream, does so now
             side.synchronize()
             try:
                 with _capturing(graph):
-                    outputs = call()
+                    self._outputs = call()
             except RuntimeError as error:
-                if "synchronizing" not in str(error):
-                    raise
-                raise UnsupportedError(
-                    "graph_decode cannot capture this model, whose forward pass waits for the GPU, as a dynamic "
-                    "rotary embedding does; leave out custom_generate"
-                ) from error
-        own.wait_stream(side)
+                if "during CUDA graph capture" in str(error):
+                    _refuse("copies between the host and the GPU")
+                raise
         self._graph = graph
-        return outputs
 
 
 def _form_of(inputs: dict[str, Any]) -> Any:

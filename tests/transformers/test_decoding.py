@@ -12,7 +12,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 import pycublaslt.torch as ltt  # noqa: E402
 from pycublaslt.transformers import decoding, graph_decode, release_graph  # noqa: E402
-from tests.support.families import DECODERS, FAMILIES, TOKENS, made  # noqa: E402
+from tests.support.families import DECODERS, FAMILIES, TOKENS, made, twin_of  # noqa: E402
 from tests.support.tensors import assert_close  # noqa: E402
 
 LLAMA, INT4 = "LlamaForCausalLM", lt.PerGroupInt4(32)
@@ -48,7 +48,8 @@ def llama(backend):
 @pytest.mark.parametrize("family", [*DECODERS, "LlavaForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"])
 def test_a_family_gives_the_same_or_is_refused(backend, family):
     model, inputs = fused(family, backend.device), PADDED if family in DECODERS else FAMILIES[family][1]
-    if model._can_compile_fullgraph and "Mamba" not in family:
+    copies_from_the_host = backend.device == "cuda" and family in ("FalconForCausalLM", "BloomForCausalLM")
+    if model._can_compile_fullgraph and "Mamba" not in family and not copies_from_the_host:
         assert_same(model, **inputs, **ENDLESS)
     else:
         with pytest.raises(lt.UnsupportedError, match="leave out custom_generate"):
@@ -174,7 +175,7 @@ def test_threads_share_a_model(llama):
     expected = [llama.generate(each, **ENDLESS) for each in prompts]
     with ThreadPoolExecutor(3) as pool:
         found = pool.map(lambda each: llama.generate(each, **ENDLESS, custom_generate=graph_decode), prompts)
-    assert all(map(torch.equal, found, expected)) and llama.config._attn_implementation == "sdpa"
+    assert all(map(torch.equal, found, expected))
 
 
 def test_the_step_is_compiled_on_request(llama):
@@ -215,7 +216,23 @@ def test_hooks_and_encoders_are_refused_and_the_streamer_ends():
 @pytest.mark.gpu
 def test_a_model_that_waits_for_the_gpu_is_refused_and_torch_still_works():
     model = fused(LLAMA, "cuda", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    with pytest.raises(lt.UnsupportedError, match="waits for the GPU"):
+    with pytest.raises(lt.UnsupportedError, match="reads a value from the GPU"):
         generate(model, inputs=TOKENS, **ENDLESS, custom_generate=graph_decode)
     torch.cuda.empty_cache()
     assert_same(fused(LLAMA, "cuda"), inputs=TOKENS, **ENDLESS, do_sample=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 36, 256])
+@pytest.mark.parametrize(
+    ("inputs", "loop"), [({"input_ids": TOKENS}, None), (PADDED, graph_decode)], ids=["plain", "graph"]
+)
+def test_attention_in_16_bits_matches_float64(inputs, loop, width):
+    """Only these types reach the kernels of flash attention and cuDNN."""
+    original = made(LLAMA, head_dim=width, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1).half()
+    model = ltt.fuse(ltt.convert(copy.deepcopy(original).cuda(), INT4))
+    found = generate(model, **inputs, **ENDLESS, **WITH_LOGITS, custom_generate=loop)
+    mask = torch.cat([inputs.get("attention_mask", torch.ones(2, 7).long()), torch.ones(2, 12).long()], 1)
+    with torch.no_grad():
+        exact = twin_of(original, model)(found.sequences.cpu(), mask, position_ids=mask.cumsum(1) - 1).logits
+    assert_close(torch.stack(found.logits, 1), exact[:, 6:-1], 0.02)
