@@ -6,6 +6,7 @@ import pycublaslt as lt
 from pycublaslt.cli.arguments import make_parser
 from tests.support.processes import ROOT
 from tests.support.public_api import recorded
+from tests.support.published import skip_unless_on_the_hub
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
@@ -19,8 +20,10 @@ BLOCKS = [
 def test_a_code_block_runs_and_uses_the_package(code, monkeypatch):
     if "import binding" in code:
         pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
-    for package in re.findall(r"^import (torch|transformers)", code, re.MULTILINE):
+    for package in re.findall(r"^(?:import|from) (torch|transformers)", code, re.MULTILINE):
         pytest.importorskip(package)
+    for name in re.findall(r'^name = "(.+/.+)"', code, re.MULTILINE):
+        skip_unless_on_the_hub(name)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     names = {}
     exec(code, names)
@@ -37,7 +40,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_api_page_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    public = {name.split(".")[-1] for name in recorded("pycublaslt.torch") if name.count(".") == 2} | set(lt.__all__)
+    names = [*recorded("pycublaslt.torch"), *recorded("pycublaslt.transformers")]
+    public = {name.split(".")[-1] for name in names if name.count(".") == 2} | set(lt.__all__)
     assert public <= words
 
 

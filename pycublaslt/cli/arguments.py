@@ -8,6 +8,7 @@ from typing import Any
 from .. import __version__
 from ..checkpoints.saving import FORMATS
 from ..policies import GROUP_SIZES
+from ..quant.quantizer import SCALINGS
 from . import cache, info, models
 
 
@@ -82,6 +83,13 @@ def make_parser() -> argparse.ArgumentParser:
     _add_policy(added, required=True)
     added.add_argument(
         "--format", type=str.lower, choices=FORMATS, default=FORMATS[0], help="the second is for other engines"
+    )
+    added.add_argument(
+        "--scaling",
+        type=str.lower,
+        choices=SCALINGS,
+        default=SCALINGS[0],
+        help="the second is more accurate with 4 bits",
     )
     added.add_argument("--device", help="where to work; default: cuda if there is a GPU")
 

@@ -57,9 +57,15 @@ def _policy(options: argparse.Namespace) -> QuantPolicy | None:
 
 
 def _layers_of(
-    contents: Contents, options: argparse.Namespace, device: Device, dtype: DType | None, **settings: Any
+    contents: Contents,
+    options: argparse.Namespace,
+    device: Device,
+    dtype: DType | None,
+    scaling: str = "absmax",
+    **settings: Any,
 ) -> Lazy[Linear]:
     policy, left = _policy(options), skipped(contents.layers, options.skip)
+    quantizer.check_scaling(scaling, policy)
     if not contents.layers:
         raise ArgumentError(f"{contents.folder} has no linear layers")
     if policy and not all(map(contents.is_dense, contents.layers)):
@@ -68,7 +74,7 @@ def _layers_of(
     def layer(name: str) -> Linear:
         weight, bias = contents.parameters(name, device, dtype)
         try:
-            weight = quantizer.quantize(weight, policy) if policy and name not in left else weight
+            weight = quantizer.quantize(weight, policy, scaling=scaling) if policy and name not in left else weight
         except (ArgumentError, ArgumentTypeError) as error:
             contents.layers[name].refuse(f"{error}; leave it dense with --skip")
         return contents.linear(name, weight, bias, settings)
@@ -182,7 +188,7 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
     files = {name: path for name, path in unread.items() if not companions.is_weights(name)}
     if contents.reader:  # they describe weights that are not in the target
         files = {name: path for name, path in files.items() if name.lower() not in folders.SIDE_FILES}
-    layers, notes = _layers_of(contents, options, device, None), contents.notes
+    layers, notes = _layers_of(contents, options, device, None, options.scaling), contents.notes
     if options.format == exporting.METHOD and contents.has_published_names:
         notes["module_names"] = _module_names(contents)
     save(target, layers, tensors, config, format=options.format, files=files, files_are_all=True, notes=notes)

@@ -55,6 +55,16 @@ def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | 
     return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
 
 
+def warm_up(model: Any) -> None:
+    """Loads those kernels, with and without a split of the cache, which takes as long as several tokens."""
+    config = model.config.get_text_config(decoder=True)
+    if model.can_generate() and (heads := getattr(config, "num_attention_heads", None)) and isinstance(heads, int):
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        for length in (1, 2048):
+            keys = torch.zeros(1, 1, length, width, dtype=model.dtype, device=model.device)
+            _on_growing_cache(keys[:, :, :1], keys, keys, None)
+
+
 def register() -> None:
     sdpa = AttentionInterface()["sdpa"]
 

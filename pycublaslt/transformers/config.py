@@ -1,5 +1,6 @@
 """What `from_pretrained` takes as its `quantization_config`."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -51,6 +52,13 @@ class PycublasltConfig(QuantizationConfigMixin):
     def _options(self) -> Options:
         return Options.checked(None, self.precision, self.tune)
 
+    def _for_checkpoint(self, settings: Any) -> "PycublasltConfig":
+        """A copy that knows what a checkpoint of ours lists."""
+        twin, settings = copy.copy(self), dict(settings)
+        if settings.get("quant_method") == METHOD:
+            twin._saved = {key: settings[key] for key in ("format_version", "shards", "layers") if key in settings}
+        return twin
+
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON."""
         policy = dict(vars(self.policy)) if self.policy else None
@@ -70,7 +78,6 @@ class PycublasltConfig(QuantizationConfigMixin):
             None if policy is None else QuantPolicy(**policy) if policy else NoWeightQuant(),
             precision=AMPConfig(config_dict.get("precision", "default"), config_dict.get("fast_accumulation", False)),
             **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
-        )
-        config._saved = {key: config_dict[key] for key in ("format_version", "shards", "layers") if key in config_dict}
+        )._for_checkpoint(config_dict)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

@@ -17,6 +17,7 @@ from ..torch import Linear, fuse, warm_up
 from ..torch.kinds import is_quantized
 from ..torch.models.adapters import assign_dense
 from ..torch.models.transformers_saving import Saver
+from . import attention
 from .config import PycublasltConfig
 from .loaders import Quantizing, Reading
 
@@ -85,10 +86,8 @@ class Quantizer(Saver):
 
     def update_attn_implementation(self, config: Any) -> Any:
         """The one call that has the config before the files are looked for. Those of `save_model` have other names."""
-        if self.pre_quantized and Path(config.name_or_path).is_dir() and not hasattr(config, "transformers_weights"):
-            shards = sorted(Path(config.name_or_path).glob("pycublaslt-*.safetensors"))
-            if shards and not any(Path(config.name_or_path).glob("model.safetensors*")):
-                config.transformers_weights = shards[0].name
+        if shards := self.quantization_config._saved.get("shards"):
+            config.transformers_weights = shards[0]
         return config
 
     update_tp_plan = update_attn_implementation  # its place in transformers 5.17
@@ -143,6 +142,7 @@ class Quantizer(Saver):
                 warnings.warn(f"the model is not fused; call pycublaslt.torch.fuse yourself ({error})", stacklevel=4)
         if any(layer._operand().is_cuda for layer in layers):
             warm_up(model, _WARM_ROWS)
+            attention.warm_up(model)
         return model
 
     def record(self, model: nn.Module, settings: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ def _let_our_config_win() -> None:
     merge = AutoHfQuantizer.merge_quantization_configs
 
     def merged(cls: type, stored: Any, given: Any) -> Any:
-        return given if isinstance(given, PycublasltConfig) else merge(stored, given)
+        return given._for_checkpoint(stored) if isinstance(given, PycublasltConfig) else merge(stored, given)
 
     AutoHfQuantizer.merge_quantization_configs = classmethod(merged)
 

@@ -139,6 +139,7 @@ def test_a_folder_of_save_model_loads(tmp_path, monkeypatch):
     ltt.save_model(model := ltt.convert(made(LLAMA), INT4), tmp_path / "saved")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert_close(result(again, LLAMA), result(model, LLAMA), 1e-5)
+    assert torch.equal(result(load(LLAMA, tmp_path / "saved"), LLAMA), result(again, LLAMA))
     again.save_pretrained(tmp_path / "again")
     assert_close(result(load(LLAMA, tmp_path / "again"), LLAMA), result(model, LLAMA), 1e-5)
 
@@ -227,3 +228,44 @@ def test_generate_compiles_the_model_itself(backend, dense):
     found = model.generate(**options, cache_implementation="static", compile_config=config)
     assert torch.equal(found, model.generate(**options)) and hasattr(model, "_compiled_call")
     assert backend.device == "cuda" or "pycublaslt.fused" in graphs[0].code
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_adapter_trains_alike_on_a_fused_base_and_loads_by_its_folder(backend, dense, tmp_path, reentrant):
+    peft, runs = pytest.importorskip("peft"), []
+    for fuse in (False, True):
+        base = load(LLAMA, dense, INT4, fuse=fuse, device_map=backend.device)
+        base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(0)
+        model, tokens = (
+            peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).train(),
+            TOKENS.to(base.device),
+        )
+        optimiser, losses = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.5), []
+        for _ in range(4):
+            optimiser.zero_grad()
+            (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+            optimiser.step()
+            losses.append(loss.item())
+        runs.append(losses)
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4) and losses[-1] < 0.99 * losses[0]
+    model.eval().save_pretrained(tmp_path / "adapter")
+    expected = result(model, LLAMA)
+    assert_close(result(load(LLAMA, tmp_path / "adapter", INT4, device_map=backend.device), LLAMA), expected, 2e-4)
+    assert_close(result(merged := ltt.merge_lora(model), LLAMA), expected, 2e-4)
+    merged.save_pretrained(tmp_path / "merged")
+    with pytest.MonkeyPatch.context() as patch:  # with no quantized layer left, transformers alone reads it
+        patch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "pycublaslt")
+        assert_close(
+            result(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), LLAMA), expected, 2e-4
+        )
+
+
+def test_a_fused_model_is_exported(dense, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    ltt.save_model(model := load(LLAMA, dense, INT4), tmp_path / "exported", format="compressed-tensors")
+    assert_close(
+        result(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported"), LLAMA),
+        result(model, LLAMA),
+        2e-4,
+    )

@@ -109,12 +109,11 @@ def is_one_wave(weight_format: Format, device: Device) -> bool:
 
 
 def _normed_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling]:
-    """Every block repeats the norm, so by the rule each multiprocessor gets one wide block even with one row."""
+    """Every block repeats the norm, so even with one row each multiprocessor gets one wide block."""
     per_block = _block_slabs(weight_format, device, split=1)
     teams = max(2, ceil_div(12, per_block))
     for more_teams, depth in ((1, 3), (1, 2), (2, 2), (2, 1), (1, 1)):
         yield Tiling(1, 1, per_block, teams * more_teams, depth=depth, early=depth)
-    yield from _single_row_blocks(weight_format, device)
 
 
 def _splits(weight_format: Format, device: Device) -> tuple[int, ...]:

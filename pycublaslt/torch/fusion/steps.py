@@ -96,7 +96,9 @@ class Norm(Step):
 
     def call(self, run: Run, name: str) -> FusedCall:
         module = run.modules[name]
-        gain = module._parameters["weight"]
+        gain = (
+            module._parameters["weight"] if "weight" in module._parameters else module.weight
+        )  # the quicker way first
         return (
             Recipe("", "", "", True, getattr(module, self.form.eps_name), self.form.offset),
             {"gain": gain},
@@ -136,7 +138,7 @@ def _are_joined(layers: list[Any]) -> bool:
 
 
 def _joint_bias(layers: list[Any]) -> Tensor | None:
-    biases = [layer._parameters["bias"] for layer in layers]
+    biases = [layer._parameter("bias") for layer in layers]
     present = [bias for bias in biases if bias is not None]
     if not present or len(layers) == 1:
         return biases[0]
@@ -185,7 +187,7 @@ class GatedMlp(Step):
     def call(self, run: Run, name: str) -> FusedCall | None:
         gate, up = run.modules[inside(name, self.form.gate)], run.modules[inside(name, self.form.up)]
         layers, features = ([gate], up.out_features // 2) if gate is up else ([gate, up], up.out_features)
-        biases = [layer._parameters["bias"] for layer in layers]
+        biases = [layer._parameter("bias") for layer in layers]
         if gate is up and biases[0] is not None:
             biases = list(biases[0].chunk(2))
         parameters = {role: bias for role, bias in zip(("gate.bias", "up.bias"), biases) if bias is not None}
