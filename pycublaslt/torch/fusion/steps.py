@@ -96,14 +96,9 @@ class Norm(Step):
 
     def call(self, run: Run, name: str) -> FusedCall:
         module = run.modules[name]
-        gain = (
-            module._parameters["weight"] if "weight" in module._parameters else module.weight
-        )  # the quicker way first
-        return (
-            Recipe("", "", "", True, getattr(module, self.form.eps_name), self.form.offset),
-            {"gain": gain},
-            len(gain),
-        )
+        gain = module._parameters.get("weight")  # quicker than the attribute, which is all that a replica has
+        gain, eps = module.weight if gain is None else gain, getattr(module, self.form.eps_name)
+        return Recipe("", "", "", True, eps, self.form.offset), {"gain": gain}, len(gain)
 
     def on(self, run: Run, name: str, x: Any) -> Any:
         if self.user is None and torch.compiler.is_compiling():
