@@ -46,6 +46,19 @@ class Format:
         return Format.of(self.policy, self.n, self.k, self.scale_type, self.has_global_scale, self.reordered, ranges)
 
     @property
+    def bits(self) -> int:
+        return self.policy._code.bits
+
+    @property
+    def group_size(self) -> int | None:
+        return self.policy.group_size
+
+    @property
+    def record_bytes(self) -> int:
+        """Of a group's scale and zero point. A row's scale is kept elsewhere."""
+        return self.scale_type.itemsize * bool(self.group_size) + self.policy.zero_points
+
+    @property
     def padded_shape(self) -> tuple[int, int]:
         return round_up(self.n, STRIP), round_up(self.k, CHUNK)
 
@@ -88,6 +101,24 @@ class Format:
 
     def kernel_settings(self) -> dict[str, int | str]:
         return policy_settings(self.policy, self.scale_type) | {"factors": "factors" in self.sections}
+
+
+class DenseFormat(NamedTuple):
+    """What our kernels know of a dense 16-bit weight [N, K]. `k_first` says that it lies as [K, N]."""
+
+    n: int
+    k: int
+    k_first: bool = False
+    bits: int = 16
+    group_size: None = None
+    record_bytes: int = 0
+
+    def kernel_settings(self) -> dict[str, int | str]:
+        unscaled: dict[str, int | str] = {"group": 0, "scale_t": "float", "zero_points": False, "factors": False}
+        return {"code_header": "codes_dense", "code_bits": self.bits, **unscaled}
+
+
+AnyFormat: TypeAlias = Format | DenseFormat
 
 
 def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:

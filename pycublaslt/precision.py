@@ -81,20 +81,29 @@ class AMPConfig:
     Args:
         precision: A `Precision`, or its name.
         fast_accumulation: FP8 sums are not promoted to float32, which is faster and far less accurate on long K.
+        batch_invariant: A row's bits depend only on that row and the parameters, on one model of GPU.
 
     The methods' `capability` is a compute capability such as (9, 0), by default the current GPU's.
     """
 
     precision: Precision
     fast_accumulation: bool
+    batch_invariant: bool = False  # which earlier releases' pickles lack
 
-    def __init__(self, precision: Precision | str = Precision.AUTO, fast_accumulation: bool = False) -> None:
+    def __init__(
+        self,
+        precision: Precision | str = Precision.AUTO,
+        fast_accumulation: bool = False,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
         try:
             mode = Precision(precision.lower() if isinstance(precision, str) else precision)
         except ValueError:
             names = ", ".join(member.value for member in Precision)
             raise ArgumentError(f"precision: got {precision!r}; use an AMPConfig or one of {names}") from None
         vars(self).update(precision=mode, fast_accumulation=flag("fast_accumulation", fast_accumulation))
+        vars(self).update(batch_invariant=flag("batch_invariant", batch_invariant))
 
     def compute_type(self, dtype: DTypeLike, capability: CapabilityLike = None) -> DType:
         """The type in which products of such operands are formed; FP32 for TF32."""

@@ -64,6 +64,15 @@ def eager_fp8(cache_dir, monkeypatch):
 
 
 @pytest.fixture
+def small_dense(monkeypatch):
+    """Our own kernels take a dense weight however small it is."""
+    monkeypatch.setattr("pycublaslt.routes.own_kernels.FEWEST_DENSE_ELEMENTS", 0)
+    lt.clear_memory_cache()
+    yield
+    lt.clear_memory_cache()
+
+
+@pytest.fixture
 def kernel_sources(tmp_path, monkeypatch):
     """A copy of the kernels' folder, to be changed before anything is compiled."""
     monkeypatch.setattr(compiler, "SOURCE_DIR", shutil.copytree(compiler.SOURCE_DIR, tmp_path / "kernels"))

@@ -49,7 +49,7 @@ def test_quantize_takes_a_scaling(run, model, tmp_path):
     run("quantize", model, tmp_path / "new", "--policy", "int4", "--scaling", "best", "--device", "cpu")
     dense, found = (lt.load_checkpoint(each, "cpu")["lm_head"].weight for each in (model, tmp_path / "new"))
     assert (found.dequantize() == lt.quantize(dense, found.policy, scaling="best").dequantize()).all()
-    assert "give a policy" in run("quantize", model, tmp_path / "b", "--policy", "none", "--scaling", "best", status=1)
+    assert "give a policy" in run("quantize", model, tmp_path / "b", "--policy", "none", "--scaling", "best", status=2)
 
 
 def test_it_runs_as_a_module_with_its_exit_status(tmp_path):

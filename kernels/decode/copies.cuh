@@ -4,12 +4,23 @@
 
 // Weights are read once, so they should leave L2 before activations do. Scales too: otherwise they would stay in L2
 // through a benchmark's rotation, and flatter it.
-DEVICE void copy_evict_first(u32 to, const u8* from) {
+DEVICE u64 evicting_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void copy_evict_first(u32 to, const u8* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
                :
-               : "r"(to), "l"(from), "l"(policy)
+               : "r"(to), "l"(from), "l"(evicting_first())
+               : "memory");
+}
+
+DEVICE void copy_evict_first_or_zero(u32 to, const u8* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(to), "l"(from), "r"(inside ? 16 : 0), "l"(evicting_first())
                : "memory");
 }
 
@@ -102,6 +113,45 @@ struct WeightStream {
     codes += TEAMS * CHUNK_STEP;
     scales.next(to, lane);
     zeros.next(to, lane);
+    to += W_SLOT;
+    if (to == ring + W_RING) to = ring;
+  }
+};
+
+// Copies one warp's rows of a dense weight into its ring, a chunk for each call, laid out as x is. Rows past N repeat
+// the last one, and columns past K become zeros.
+struct DenseStream {
+  const u8* from;
+  u32 row_bytes, first_row, last_row, ring, to, lane;
+  int columns_left;
+
+  DEVICE DenseStream(const u8* weight, u32 row_bytes, u32 n, u32 k, u32 slab, u32 chunk, u32 ring_offset, u32 lane)
+      : row_bytes(row_bytes), first_row(slab * 16 + lane / 16), last_row(n - 1), lane(lane) {
+    const u32 column = chunk * CHUNK + lane % 16 * 8;
+    columns_left = k - column;
+    from = weight + column * 2;
+    ring = shared_address(ring_offset) + lane * 16;
+    to = __shfl_sync(~0u, ring, lane);  // as in WeightStream
+  }
+
+  DEVICE const u8* in_row(u32 row) const { return from + u64(min(first_row + row, last_row)) * row_bytes; }
+
+  // Into L2, which sees the previous kernel's writes. A lane takes the line that its own column is in.
+  DEVICE void prefetch(u32 turns) const {
+    NO_UNROLL
+    for (int ahead = 0; ahead < int(turns * TEAMS * CHUNK) && ahead < columns_left; ahead += TEAMS * CHUNK) {
+      UNROLL
+      for (u32 s = 0; s < SLABS; ++s)
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(in_row(s * 16 + lane % 8 * 2) + ahead * 2));
+    }
+  }
+
+  DEVICE void next() {
+    UNROLL
+    for (u32 row = 0; row < 16 * SLABS; row += 2)
+      copy_evict_first_or_zero((to ^ (row + lane / 16) % 8 * 16) + row * X_PITCH, in_row(row), columns_left > 0);
+    from += TEAMS * CHUNK * 2;
+    columns_left -= TEAMS * CHUNK;
     to += W_SLOT;
     if (to == ring + W_RING) to = ring;
   }

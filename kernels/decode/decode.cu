@@ -1,5 +1,6 @@
-// out = epilogue(norm(x[M, K]) @ weight[N, K].T) for a quantized weight and up to MAX_ROWS rows, with float32 sums in a
-// fixed order. x's rows and the gain are aligned to 16 bytes, and K is a multiple of 8. The headers list the settings.
+// out = epilogue(norm(x[M, K]) @ weight[N, K].T) for up to MAX_ROWS rows, with float32 sums in a fixed order. The rows
+// of x and of a dense weight, and the gain, are aligned to 16 bytes, and K is a multiple of 8. The headers list the
+// settings.
 //
 // Grid: ceil(N / (16 * SLABS * WARPS_N)) * SPLIT blocks.
 #include "decode/copies.cuh"
@@ -16,14 +17,14 @@ struct Arguments {
   NormOptions norm;
   u32 m, n, k, x_row_bytes;
   EpilogueOptions options;
-  u32 activation, padding;
+  u32 activation, weight_row_bytes;
 };
 
 // The results of one quad. Their inputs are loaded before the main loop, which hides the latency.
 struct Results {
   static constexpr u32 QUAD_ROWS = MAX_ROWS > 1 ? 2 : 1, RESULT_COLUMNS = GATED ? 1 : 2;
   ColumnInputs columns[2];
-  u16 residuals[2][QUAD_ROWS];
+  u16 sides[2][QUAD_ROWS];
 
   DEVICE static uint2 corner(u32 first_slab, u32 quad) {
     const u32 fragment = quad / (8 * QUAD_COLUMNS);
@@ -38,8 +39,8 @@ struct Results {
       columns[c].load(args.pointers, args.options, column, column < args.n);
       UNROLL
       for (u32 r = 0; r < QUAD_ROWS; ++r)
-        residuals[c][r] =
-            load_residual(args.pointers, args.options, corner.x + r, column, corner.x + r < args.m && column < args.n);
+        sides[c][r] =
+            load_side(args.pointers, args.options, corner.x + r, column, corner.x + r < args.m && column < args.n);
     }
   }
 
@@ -55,13 +56,14 @@ struct Results {
     each([&](float& value, u32 c, u32) {
       value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
     });
-    with_activation(args.activation, [&](int known) {
+    with_activation(SIDE == RESIDUAL ? args.activation : IDENTITY, [&](int known) {
       each([=](float& value, u32 c, u32) { value = c < RESULT_COLUMNS ? activate(known, value) : value; });
     });
     each([&](float value, u32 c, u32 r) {
       const u32 row = corner.x + r, column = corner.y + 8 * c;
       if (c < RESULT_COLUMNS && row < args.m && column < args.n)
-        store_result(args.pointers, args.options, row, column, GATED ? value * values[1][r] : value, residuals[c][r]);
+        store_result(args.pointers, args.options, row, column, args.activation, GATED ? value * values[1][r] : value,
+                     sides[c][r]);
     });
   }
 };
@@ -79,12 +81,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
   const u32 turns = (chunks * (rank + 1) / SPLIT + TEAMS - 1 - first_chunk) / TEAMS;
   const u32 w_ring = warp * W_RING, x_ring = NORMED ? NORMED_X_AT + team * X_SLOT : X_RINGS_AT + team * SLOTS * X_SLOT;
 
-  // Only the weight is read ahead of the wait: the host has seen its writers finish.
+  // Only a quantized weight is read ahead of the wait: the host has seen its writers finish.
   const Slabs slabs(first_slab_of(blockIdx.x) + member * SLABS, args.n);
+#if CODE_BITS == 16
+  DenseStream weights(args.codes, args.weight_row_bytes, args.n, args.k, slabs.first, first_chunk, w_ring, lane);
+  weights.prefetch(min(turns, EARLY));
+#else
   WeightStream weights(args.codes, args.scales, args.zeros, slabs, chunks, first_chunk, w_ring, lane);
   UNROLL
   for (u32 turn = 0; turn < EARLY; ++turn)
     if (turn < turns) weights.next();
+#endif
   Operands operands;
   operands.lane = lane;
   operands.aim_at_x(x_ring, args.m);
@@ -110,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
   for (u32 turn = 0; turn < DEPTH; ++turn) {
     if (turn < turns) {
       if (!NORMED) activations.next(turn);
-      if (turn >= EARLY) weights.next();
+      if (DENSE || turn >= EARLY) weights.next();
     }
     commit_copies();
   }

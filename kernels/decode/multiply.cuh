@@ -31,10 +31,13 @@ struct Operands {
     load_matrices(b, shared_address((x_rows[t] ^ swizzled) + x_slot + (step * 32 - swizzled)));
   }
 
-  // Refills `words` when a step needs it: four steps of 4-bit codes, or two of 8-bit.
+  // Refills `words` when a step needs it: four steps of 4-bit codes, two of 8-bit, or one of a dense weight.
   DEVICE void load_codes(u32* words, u32 s, u32 w_slot, u32 step) const {
     const u32 slab = s * SLAB_PIECES * PIECE;
-    if (ROW_MAJOR && step % 2 == 0) {
+    if (DENSE) {
+      const u32 swizzled = lane % 16 * X_PITCH + (lane / 16 ^ lane % 8) * 16;
+      load_matrices(words, shared_address(w_slot) + (swizzled ^ step * 32) + slab);
+    } else if (ROW_MAJOR && step % 2 == 0) {
       const u32 swizzled = lane % 16 * CHUNK + (lane / 16 ^ lane % 8) * 16;
       load_matrices(words, shared_address(w_slot) + (swizzled ^ step * 16) + slab);
     } else if (!ROW_MAJOR && step % 4 == 0) {
@@ -71,7 +74,10 @@ DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32
         u32 a[4];
         UNROLL
         for (u32 i = 0; i < 4; ++i)
-          a[i] = Code::pair(words[s][CODE_BITS == 4 ? step % 4 : step % 2 * 2 + i % 2], i, minus_zero[s][i % 2]);
+          a[i] = Code::pair(words[s][DENSE            ? i
+                                     : CODE_BITS == 4 ? step % 4
+                                                      : step % 2 * 2 + i % 2],
+                            i, minus_zero[s][i % 2]);
         UNROLL
         for (u32 t = 0; t < M_TILES; ++t) mma(GROUP ? unscaled[s][t] : sums[s][t], a, b[t] + step % 2 * 2);
       }

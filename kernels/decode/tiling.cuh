@@ -5,7 +5,7 @@
 // cluster of SPLIT blocks divides K again. Further settings:
 //   MAX_ROWS      of x
 //   DEPTH         chunks in flight for each warp
-//   EARLY         how many of those are requested before the previous kernel has finished
+//   EARLY         how many of those are requested before the previous kernel has finished; of a dense weight, into L2
 //   MIN_BLOCKS    that must fit one multiprocessor, which caps the registers
 //   PORTABLE      1 does without clusters and PDL
 //   GAIN_T        the type of a norm's gain, or Absent. With a norm, the block's part of x replaces x's rings

@@ -7,7 +7,8 @@
 
 DEVICE void load_strip(const Arguments& args, const Maps& maps, const Ring& ring, u32 warpgroup, u32 strip, u32 stage) {
   const u32 to = ring.codes(warpgroup), index = strip * args.chunks * (CHUNK / STAGE_K) + stage;
-  if (CODE_BITS == 8) load_box(to, maps.codes, strip * STRIP, stage * STAGE_K, ring.full());
+  if (K_FIRST) load_box(to, maps.codes, stage * STAGE_K, strip * STRIP, ring.full());
+  else if (CODE_BITS >= 8) load_box(to, maps.codes, strip * STRIP, stage * STAGE_K, ring.full());
   else load_bytes(to, args.codes + u64(index) * CODE_BYTES, CODE_BYTES, ring.full());
   const u64 record = !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
   if (GROUP)
@@ -23,14 +24,13 @@ DEVICE void produce(const Arguments& args, const Maps& maps, Work work) {
     for (u32 stage = work.first_stage; stage < work.last_stage; ++stage, ring.advance(), first = false) {
       barrier_wait(ring.empty(), ring.parity ^ 1);  // passes at once on the first lap
       barrier_expect(ring.full(), X_BOXES * rows * ROW_BYTES + work.strips * (CODE_BYTES + SCALE_BYTES + ZERO_BYTES));
+      // Only a quantized weight is read ahead of the wait: the host has seen its writers finish.
+      if (first && DENSE) wait_for_previous_kernel();
       UNROLL
       for (u32 i = 0; i < WARPGROUPS; ++i)
         if (i < work.strips) load_strip(args, maps, ring, i, work.strip + i, stage);
-      // Only the weight is read ahead of the wait: the host has seen its writers finish.
-      if (first) {
-        wait_for_previous_kernel();
-        release_next_kernel();
-      }
+      if (first && !DENSE) wait_for_previous_kernel();
+      if (first) release_next_kernel();
       UNROLL
       for (u32 i = 0; i < X_BOXES; ++i)
         load_box(ring.x() + i * X_BOX_BYTES, x, work.row, stage * STAGE_K + i * 4 * STEP_K, ring.full());
@@ -55,11 +55,11 @@ DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread)
 }
 
 // It lands where the results will replace it.
-DEVICE void fetch_residual(const Arguments& args, const Maps& maps, const Work& work) {
-  const u32 boxes = STAGED && args.pointers.residual ? work.strips : 0;
+DEVICE void fetch_side(const Arguments& args, const Maps& maps, const Work& work) {
+  const u32 boxes = STAGED && args.pointers.side ? work.strips : 0;
   barrier_expect(inputs_ready(), boxes * OUT_BYTES);
   for (u32 i = 0; i != boxes; ++i)
-    load_box(shared_address(i * OUT_BYTES), maps.residual, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
+    load_box(shared_address(i * OUT_BYTES), maps.side, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
 }
 
 // The consumers touch global memory only after `inputs_ready`, and so after this wait.
@@ -73,13 +73,15 @@ DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, 
       asm volatile("prefetch.global.L1 [%0];" : : "l"(args.x_scales + row));
     lay_out_columns(args, work, thread);
     __syncwarp();
-    if (copies) fetch_residual(args, maps, work);
+    if (copies) fetch_side(args, maps, work);
     if (warp) barrier_arrive_warp(inputs_ready());
     barrier_wait(results_ready(), parity);
     if (copies && STAGED) {
-      for (u32 i = 0; i < work.strips; ++i)
-        store_box(maps.out, work.owned_row(), (work.strip + i) * (GATED ? STRIP / 2 : STRIP),
-                  shared_address(i * OUT_BYTES));
+      for (u32 i = 0; i < work.strips; ++i) {
+        const u32 column = (work.strip + i) * (GATED ? STRIP / 2 : STRIP);
+        store_box(maps.out, work.owned_row(), column, shared_address(i * OUT_BYTES));
+        if (SECOND) store_box(maps.second, work.owned_row(), column, shared_address(SECOND_AT + i * OUT_BYTES));
+      }
       wait_until_boxes_are_read();
     }
   }

@@ -37,6 +37,47 @@ DEVICE u32 row_of(u32 i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 DEVICE u32 column_of(u32 i) { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 DEVICE bool is_result(u32 i) { return !GATED || i % 4 < 2; }  // the others are up projections
 
+// Transposing accesses turn a warp's 16 weight rows by 8 rows of x into 8 rows of a result, swizzled as its map
+// expects.
+struct Staging {
+  u32 first;
+
+  DEVICE Staging(u32 buffers, u32 warpgroup) {
+    const u32 thread = threadIdx.x % 128, row = thread % 8, piece = thread / 32 * 2 + thread / 8 % 2;
+    first = shared_address(buffers + warpgroup * OUT_BYTES + row * ROW_BYTES + (piece ^ row) * 16);
+  }
+
+  // What belongs with the sums from i to i + 3.
+  DEVICE void load(u32 i, float (&values)[4]) const {
+    u32 words[2];
+    RESULT_T four[4];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(first + 2 * i * ROW_BYTES)
+                 : "memory");
+    memcpy(four, words, sizeof(four));
+    UNROLL
+    for (u32 j = 0; j < 4; ++j) values[j] = float(four[j]);
+  }
+
+  DEVICE void store(u32 i, const float* values) const {
+    u32 words[2];
+    RESULT_T four[4];
+    UNROLL
+    for (u32 j = 0; j < 4; j += 2) round_pair(four + j, values[j], values[j + 1]);
+    memcpy(words, four, sizeof(four));
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 :
+                 : "r"(first + 2 * i * ROW_BYTES), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  }
+
+  DEVICE void store_all(const Sums& sums) const {
+    UNROLL
+    for (u32 i = 0; i < OWNED_SUMS; i += 4) store(i, sums + i);
+  }
+};
+
 DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
   if (FP8 && args.x_scales) {
     UNROLL
@@ -52,8 +93,9 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
     const float2 column = shared_at<float2>(COLUMNS_AT + (warpgroup * STRIP + column_of(i)) * 8);
     sums[i] = sums[i] * column.x + column.y;
   }
+  if (SECOND && SIDE == RESIDUAL) Staging(SECOND_AT, warpgroup).store_all(sums);
   // The branch is always taken. Without it, ptxas mixes this with the code around it, and spills.
-  if (ACTIVATION != IDENTITY && args.m) {
+  if (SIDE == RESIDUAL && ACTIVATION != IDENTITY && args.m) {
     UNROLL
     for (u32 i = 0; i < OWNED_SUMS; ++i)
       if (is_result(i)) sums[i] = activate(ACTIVATION, sums[i]);
@@ -64,35 +106,41 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
   }
 }
 
-// Transposing accesses turn a warp's 16 weight rows by 8 rows of x into 8 rows of the result, swizzled as its map
-// expects.
-DEVICE void stage_results(Sums& sums, const Arguments& args, u32 warpgroup) {
-  const u32 thread = threadIdx.x % 128, row = thread % 8, piece = thread / 32 * 2 + thread / 8 % 2;
-  const u32 first = shared_address(warpgroup * OUT_BYTES + row * ROW_BYTES + (piece ^ row) * 16);
-  u32 words[2];
-  RESULT_T four[4];
-  if (args.pointers.residual) {
+// Over the block's rows, of which those past M hold anything. Four neighbouring lanes share two columns.
+DEVICE void store_column_sums(const Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
+  const int rows_left = args.m - work.owned_row() - row_of(0);
+  float totals[2] = {};
+  UNROLL
+  for (u32 i = 0; i < OWNED_SUMS; ++i)
+    if (int(i / 4 * 8 + i % 2) < rows_left) totals[i / 2 % 2] += sums[i];
+  UNROLL
+  for (u32 half = 0; half < 2; ++half) {
+    totals[half] += __shfl_xor_sync(~0u, totals[half], 1);
+    totals[half] += __shfl_xor_sync(~0u, totals[half], 2);
+    const u32 column = (work.strip + warpgroup) * STRIP + column_of(2 * half);
+    if (threadIdx.x % 4 == 0 && column < args.n)
+      args.column_sums[u64(work.owned_row() / OWNED_ROWS) * args.n + column] = totals[half];
+  }
+}
+
+// The side input has arrived where the results replace it.
+DEVICE void stage_results(Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
+  const Staging results(0, warpgroup), second(SECOND_AT, warpgroup);
+  if (args.pointers.side) {
     UNROLL
     for (u32 i = 0; i < OWNED_SUMS; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(words[0]), "=r"(words[1])
-                   : "r"(first + 2 * i * ROW_BYTES)
-                   : "memory");
-      memcpy(four, words, sizeof(four));
+      float side[4];
+      results.load(i, side);
       UNROLL
-      for (u32 j = 0; j < 4; ++j) sums[i + j] += float(four[j]);
+      for (u32 j = 0; j < 4; ++j) {
+        sums[i + j] = with_side(ACTIVATION, sums[i + j], side[j]);
+        side[j] = activate(ACTIVATION, side[j]);
+      }
+      if (SECOND && SIDE == SAVED) second.store(i, side);
     }
   }
-  UNROLL
-  for (u32 i = 0; i < OWNED_SUMS; i += 4) {
-    UNROLL
-    for (u32 j = 0; j < 4; j += 2) round_pair(four + j, sums[i + j], sums[i + j + 1]);
-    memcpy(words, four, sizeof(four));
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-                 :
-                 : "r"(first + 2 * i * ROW_BYTES), "r"(words[0]), "r"(words[1])
-                 : "memory");
-  }
+  results.store_all(sums);
+  if (SIDE == SAVED && args.column_sums) store_column_sums(sums, args, work, warpgroup);
 }
 
 // A warp has 8 columns of the result here, and a strip's row 64 bytes, whose swizzle changes with every second row.
@@ -118,15 +166,15 @@ DEVICE void store_directly(const Sums& sums, const Arguments& args, const Work& 
       OWNED_SUMS % 8 ? 4 : 8;  // loads in flight; out may be the residual, so none can pass a store
   UNROLL
   for (u32 first = 0; first < OWNED_SUMS; first += TOGETHER) {
-    u16 residuals[TOGETHER];
+    u16 sides[TOGETHER];
     UNROLL
     for (u32 pass = 0; pass < 2; ++pass) {
       UNROLL
       for (u32 i = 0; i < TOGETHER; ++i) {
         const u32 row = work.owned_row() + row_of(first + i), column = (work.strip + warpgroup) * STRIP + column_of(i);
         const bool exists = is_result(i) && row < args.m && column < args.n;
-        if (pass == 0) residuals[i] = load_residual(args.pointers, args.options, row, column, exists);
-        else if (exists) store_result(args.pointers, args.options, row, column, sums[first + i], residuals[i]);
+        if (pass == 0) sides[i] = load_side(args.pointers, args.options, row, column, exists);
+        else if (exists) store_result(args.pointers, args.options, row, column, ACTIVATION, sums[first + i], sides[i]);
       }
     }
   }

@@ -11,7 +11,7 @@ constexpr u32 BATCH = MIDDLING && CODE_BITS == 4 && STEPS == 8 ? 4 : 2;
 constexpr u32 SLICES = STAGE_K / 16, STEP_SLICES = STEP_K / 16;
 // Nothing may write a batch's A registers until its previous use has been waited for; ptxas does not check that. So
 // codes that need no conversion are loaded batch by batch.
-constexpr bool CODES_ARE_OPERANDS = FP8 && Code::IS_E4M3 && !SCALES_WEIGHTS;
+constexpr bool CODES_ARE_OPERANDS = DENSE || FP8 && Code::IS_E4M3 && !SCALES_WEIGHTS;
 static_assert(STEPS % (2 * BATCH) == 0, "two sets of A registers alternate within a stage");
 
 // A thread's part of one strip in one slot.
@@ -26,14 +26,24 @@ struct StripReader {
     const u32 swizzle = STAGE_K == 128 ? row % 8 : row / 2 % 4;
     codes_at =
         ring.codes(warpgroup) + (CODE_BITS == 4 ? thread * 16 : row * STAGE_K + (thread / 16 % 2 ^ swizzle) * 16);
+    if (DENSE) codes_at = ring.codes(warpgroup) + dense_place(thread);
     scales_at = ring.scales(warpgroup) + thread / 4 * 2 * sizeof(SCALE_T);
     zeros_at = ring.zeros(warpgroup) + thread / 4 * 2;
+  }
+
+  // Of the 8 elements whose address a thread gives in the first slice. A box has 64 swizzled rows either way.
+  DEVICE static u32 dense_place(u32 thread) {
+    const u32 warp = thread / 32, lane = thread % 32;
+    const u32 row = K_FIRST ? lane / 16 * 8 + lane % 8 : warp * 16 + lane % 16;
+    return row * ROW_BYTES + ((K_FIRST ? warp * 2 + lane / 8 % 2 : lane / 16) ^ lane % 8) * 16;
   }
 
   DEVICE void load_codes(u32 first_slice, u32 slices) {
     UNROLL
     for (u32 slice = first_slice; slice < first_slice + slices; slice += 16 / CODE_BITS)
-      if (CODE_BITS == 4)
+      if (K_FIRST) load_matrices_transposed(words + 4 * slice, codes_at + slice * 16 * ROW_BYTES);
+      else if (DENSE) load_matrices(words + 4 * slice, codes_at ^ slice * 32);
+      else if (CODE_BITS == 4)
         *reinterpret_cast<uint4*>(words + slice) =
             *reinterpret_cast<const uint4*>(shared_pointer(codes_at + slice * 512));
       else load_matrices(words + 2 * slice, codes_at ^ slice * 16);
@@ -46,7 +56,7 @@ struct StripReader {
       if (slice % (SLICES / RECORDS) == 0 && (FP8 ? i % 2 : i) == 0)
         group.load(shared_pointer(scales_at) + record * STRIP * sizeof(SCALE_T),
                    shared_pointer(zeros_at) + record * STRIP, row_factors);
-      const u32 word = words[CODE_BITS == 4 ? slice : 2 * slice + i % 2];
+      const u32 word = words[DENSE ? 4 * slice + i : CODE_BITS == 4 ? slice : 2 * slice + i % 2];
       a[i] = FP8 ? group.quad(word, i % 2) : group.pair(word, i);
       asm volatile("" : "+r"(a[i]));  // or the conversion may sink to between two wgmmas, which serialises them
     }

@@ -1,5 +1,5 @@
-// out[M, N] = epilogue(x[M, K] @ weight[N, K].T) for a quantized weight and many rows, on sm_90a, with sums in a fixed
-// order. x is of 16 bits or, with FP8, of E4M3 in the order of 8-bit codes. The headers list the settings.
+// out[M, N] = epilogue(x[M, K] @ weight[N, K].T) for many rows, on sm_90a, with sums in a fixed order.
+// x is of 16 bits or, with FP8, of E4M3 in the order of 8-bit codes. The headers list the settings.
 //
 // Grid: a cluster for each tile or, if SPLIT is 1, up to a block for each. Every block has at least one stage of K.
 #include "prefill/copies.cuh"
@@ -37,7 +37,7 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       barrier_wait(inputs_ready(), parity);
       activate_all(sums, args, work, warpgroup);
       if constexpr (STAGED && GATED) stage_gated_results(sums, warpgroup);
-      else if constexpr (STAGED) stage_results(sums, args, warpgroup);
+      else if constexpr (STAGED) stage_results(sums, args, work, warpgroup);
       else store_directly(sums, args, work, warpgroup);
       fence_before_tma();
     } else {
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_OF_SPLIT
   if (warpgroup == WARPGROUPS) {
     if (warp % 4 == 0 && elect()) {
       prefetch_map(maps.x), prefetch_map(maps.x_tail);
-      if (CODE_BITS == 8) prefetch_map(maps.codes);
+      if (CODE_BITS >= 8) prefetch_map(maps.codes);
     }
     work.locate(args);
     asm volatile("" : "+r"(work.row), "+r"(work.strip));  // keeps the divisions here, beside the barriers' set-up

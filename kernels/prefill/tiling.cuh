@@ -4,7 +4,9 @@
 // of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Further settings:
 //   STAGE_K       columns in a slot of the ring, 64 or 128
 //   STAGES        slots
-//   STAGED        1 if out and the residual have maps, and pass through shared memory
+//   STAGED        1 if out and the side input have maps, and pass through shared memory
+//   SECOND        1 for a second, staged result: the pre-activation or, with a SAVED one, the activation of that
+//   K_FIRST       1 if a dense weight's rows are along N, as a backward pass sees it
 //   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
 //   SHARED_BYTES  as pycublaslt/routes/prefill/tilings.py works them out
 #pragma once
@@ -18,6 +20,7 @@ struct Arguments {
   const float* x_scales;  // or null; aligned, and readable up to an even count
   const u8 *codes, *scales, *zeros;
   const float* units;
+  float* column_sums;  // or null; with SAVED and STAGED, a row of N for each OWNED_ROWS rows of out
   EpiloguePointers pointers;
   double alpha, beta;
   u32 m, n, chunks;
@@ -32,8 +35,8 @@ struct Maps {
   // For the last row tile, with a box that ends at M, because TMA's zero fill is slow. The rest of that
   // tile is stale shared memory, which reaches only the rows of the result past M.
   TensorMap x_tail;
-  TensorMap codes;  // 8-bit ones only
-  TensorMap residual, out;
+  TensorMap codes;  // 8-bit ones, or a dense weight
+  TensorMap side, out, second;
 };
 
 constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
@@ -52,7 +55,7 @@ constexpr u32 SCALE_BYTES = GROUP ? RECORDS * STRIP * sizeof(SCALE_T) : 0, ZERO_
 constexpr u32 PARTIAL_BYTES = OWNED_ROWS * STRIP * 4;  // a strip's sums, from one block to another
 
 // The first three are swizzled, and each of their buffers starts on 1024 bytes.
-constexpr u32 X_AT = WARPGROUPS * OUT_BYTES;
+constexpr u32 SECOND_AT = WARPGROUPS * OUT_BYTES, X_AT = (1 + SECOND) * SECOND_AT;
 constexpr u32 CODES_AT = X_AT + STAGES * X_BOXES * X_BOX_BYTES;
 constexpr u32 RECORDS_AT = CODES_AT + STAGES * WARPGROUPS * CODE_BYTES;
 constexpr u32 INBOX_AT = RECORDS_AT + STAGES * WARPGROUPS * (SCALE_BYTES + ZERO_BYTES);
@@ -61,7 +64,7 @@ constexpr u32 BARRIERS_AT = COLUMNS_AT + WARPGROUPS * STRIP * 8;
 
 static_assert(BARRIERS_AT + 16 * STAGES + 16 + 8 * WARPGROUPS == SHARED_BYTES, "the host and the kernel must agree");
 static_assert(OWNED_ROWS % 8 == 0, "the swizzle repeats every 8 rows");
-static_assert(!FP8 || STAGE_K == CHUNK, "a row of a box is 128 bytes");
+static_assert((!FP8 || STAGE_K == CHUNK) && (!DENSE || STAGE_K == CHUNK / 2), "a row of a box is 128 bytes");
 
 using Sums = float[TILE_M / 2];
 

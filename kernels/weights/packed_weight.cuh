@@ -17,6 +17,7 @@
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 constexpr u32 STRIP = 64, CHUNK = 128;
+constexpr bool DENSE = CODE_BITS == 16;  // it is then not packed, and the kernel just before may have written it
 
 // Where a code is: its 32-bit word, and its first bit there.
 struct CodePlace {

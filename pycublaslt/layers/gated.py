@@ -24,6 +24,7 @@ def _shared_traits(half: Linear) -> dict[str, object]:
         "format": half.weight.policy if half._is_quantized else half.dtype,
         "device": half.device,
         "precision": request.precision.value + " with fast accumulation" * request.fast_accumulation,
+        "batch invariance": request.batch_invariant,
         "workspace_limit": request.workspace_limit,
         "tune": half._tune,
     }

@@ -65,7 +65,7 @@ class _Lowering(Preparation):
         self.problem, self.needs, self.fused = problem, needs, bridge.fused
         self.rest = tuple(name for name in problem.stages if name not in bridge.fused)
         self.pad = bridge.pad or needs.k_last
-        self.pad_result = self.pad and not needs.reads_quantized
+        self.pad_result = self.pad and not needs.is_own_kernel
 
         # Both factors are handled with K last. Each keeps its orientation, and its contiguous axis gets padded.
         self.a, self.b = self._after_early_stages(), problem.b.T
@@ -114,7 +114,7 @@ class _Lowering(Preparation):
             gradient=None,
             workspace_limit=min(problem.workspace_limit, self.needs.largest_workspace),
         )
-        if self.needs.reads_quantized and self.steps and isinstance(self.steps[-1], Norm):
+        if self.needs.is_own_kernel and self.steps and isinstance(self.steps[-1], Norm):
             self.steps[-1] = self.steps[-1]._replace(releases=True)
         prepare = tuple(self.steps)
         if direct and not self.rest:
@@ -139,13 +139,13 @@ class _Lowering(Preparation):
     def _with_quantized(self, weight: WeightView) -> tuple[View, AnyView]:
         x_type, weight_type = self.problem.factor_types
         x = self._factor(self.a, x_type)
-        if not self.needs.reads_quantized:
+        if not self.needs.is_own_kernel:
             return x, self.dequantize(weight, (self.n, self.k), weight_type).T
         return self.gather(x, weight) if weight.format.reordered else x, weight.T
 
     def _with_fp8_activations(self, weight: WeightView) -> tuple[View, AnyView]:
         """Where the weight's codes are read in place, x takes on the order of their columns."""
-        x, own_kernel = self.a, self.needs.reads_quantized
+        x, own_kernel = self.a, self.needs.is_own_kernel
         in_place = own_kernel or weight.format.is_plain_fp8
         if in_place and weight.format.reordered:
             x = self.gather(self._factor(x, self.problem.kept_wide().factor_types[0]), weight)
@@ -159,7 +159,7 @@ class _Lowering(Preparation):
 
     def _factor(self, view: View, dtype: DType, is_b: bool = False) -> View:
         shape = (self.n if is_b else self.m, self.k)
-        if usable(view, shape, dtype, self.pad, self.needs.k_last):
+        if usable(view, shape, dtype, self.pad, self.needs.k_last and not (is_b and self.needs.turns_weight)):
             return view
         return self.copy(view, shape, dtype, self.by_rows[is_b])
 
@@ -177,10 +177,12 @@ class _Lowering(Preparation):
         views = self._scales(core) if "scale" in self.fused else {}
         if views is None:
             return None
-        for role in ("c", "residual", "saved", "preactivation"):
+        # What is fused decides where a value is rounded, so for an invariant result it must not depend on a layout.
+        may_copy = (self.pad_result and copies_pay) or self.problem.batch_invariant
+        for role in ("c", "residual", "saved", "gate", "preactivation", "activated"):
             if (view := core.operands.get(role)) and self._usable(view, result.dtype):
                 views[role] = view
-            elif view and self.pad_result and copies_pay and view.dtype is result.dtype and role != "preactivation":
+            elif view and may_copy and view.dtype is result.dtype and not ROLES[role].written:
                 views[role] = self.copy(view, (self.m, self.n), result.dtype)  # no dearer than a finish kernel
             elif view:
                 return None
@@ -201,13 +203,14 @@ class _Lowering(Preparation):
             return None
         if core.out_scale:  # cores multiply by it
             views["out_scale"] = self.ones((1, 1), divisor=core.out_scale)
-        return views | ({"amax_out": core.amax_out} if core.amax_out else {})
+        return views | {role: core.operands[role] for role in ("amax_out", "bias_grad") if role in core.operands}
 
     def _can_norm_in_core(self, gain: View) -> bool:
         """Only if the core sees the rows as the caller gave them."""
         problem = self.problem
         unchanged = problem.a.dtype is problem.factor_types[0] and self.k == problem.k
-        return unchanged and not problem.weight.format.reordered and gain.dtype is not DType.FP64
+        is_reordered = problem.is_quantized and problem.weight.format.reordered
+        return unchanged and not is_reordered and gain.dtype is not DType.FP64
 
     def _gate_biases(self, biases: Mapping[str, View]) -> dict[str, View]:
         """Of one type."""
@@ -220,7 +223,7 @@ class _Lowering(Preparation):
         kind = core.scale_kind
         if kind not in self.needs.scale_kinds or (kind != "one" and math.prod(core.batch) > 1):
             return None
-        if self.needs.reads_quantized:
+        if self.needs.is_own_kernel:
             return {role: view for role, view in core.operands.items() if role == "a_scale"}
         depth = max(core.a_scale.shape[-1] if core.a_scale else 1, core.b_scale.shape[-2] if core.b_scale else 1)
         views = {}
@@ -253,7 +256,7 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     if problem.scale_kind == "block" and not bridge.fused:
         return None
     problem = problem._replace(precision=needs.precision or problem.precision)
-    if runs_down(problem.out) and _can_be_transposed(problem):
+    if runs_down(problem.out) and not needs.is_own_kernel and _can_be_transposed(problem):
         problem = _transposed(problem)
     return _Lowering(problem, needs, bridge).lowered()
 
@@ -298,7 +301,7 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Low
     """Every distinct way to the core, the rule's favourite first: the most fused, and padded if that should pay."""
     stages = problem.stages
     counts = list(range(len(stages), -1, -1)) if needs else [len(stages)]
-    if needs and "activated" in problem.operands:
+    if needs and "activated" in problem.operands and "gradients" not in needs.fuses:
         # Its kernel reads `saved` anyway, and applies the slope for less than a core does.
         counts.sort(key=lambda count: "activation" in stages[:count])
     last_early = problem.stages_before[-1:]

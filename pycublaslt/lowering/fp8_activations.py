@@ -13,7 +13,7 @@ _COLUMNS_TO_REPAY, _PRODUCTS_TO_REPAY = 1500, 4.2e9
 def declines(problem: Problem) -> str | None:
     if problem.has_fp8_activations and not problem.sums_along_weights_k:
         return "the sum runs along the weight's N"
-    if problem.has_fp8_activations and problem.m < _FEWEST_ROWS:
+    if problem.has_fp8_activations and problem.m < _FEWEST_ROWS and not problem.batch_invariant:
         return f"FP8 gains nothing below {_FEWEST_ROWS} rows"
     return None
 

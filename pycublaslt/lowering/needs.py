@@ -15,9 +15,10 @@ class Needs(NamedTuple):
     result_types: tuple[DType, ...]  # the widest first
     fuses: tuple[str, ...]  # the stages that it may take; the route can still refuse a case
     precision: Precision | None = None  # in place of the problem's
-    reads_quantized: bool = False  # a quantized weight; it then asks alignment of the activations alone
+    is_own_kernel: bool = False  # it reads a quantized weight as it is, and asks alignment of the factors alone
     gains_from_padding: bool = False
     k_last: bool = False  # both factors contiguous along K, and everything fully aligned
+    turns_weight: bool = False  # in spite of `k_last`, a dense b may be contiguous along N
     row_multiple: int = 1
     scale_kinds: tuple[str, ...] = ()  # that it can fuse
     bias_types: Mapping[DType, DType] = {}  # by the result's type, where they differ

@@ -71,6 +71,8 @@ class Option(NamedTuple):
 
     @property
     def refusal(self) -> str | None:
+        if self.problem.batch_invariant and (self.wide or not self.route.can_be_invariant):
+            return "its bits depend on the number of rows"
         return fp8_activations.declines(self.problem) or self.route.declines(self.problem)
 
     @property
@@ -117,7 +119,8 @@ def by_rule(problem: Problem) -> Candidate:
     if found := next(candidates(problem), None):
         return found
     listed = "; ".join(f"{each}: {each.refusal or 'it has no algorithm for it'}" for each in options(problem))
-    raise UnsupportedError(f"nothing can run {problem} on {problem.device.model}. {listed}")
+    remedy = ". Batch invariance needs a Hopper GPU and 16-bit activations" * problem.batch_invariant
+    raise UnsupportedError(f"nothing can run {problem} on {problem.device.model}. {listed}{remedy}")
 
 
 def lowered_slices(problem: Problem, candidate: Candidate) -> Iterator[Lowered]:
@@ -150,6 +153,8 @@ def adapted(problem: Problem, candidate: Candidate) -> Candidate:
 def build(problem: Problem, candidate: Candidate) -> Program:
     """As plain data: nothing is compiled or loaded. Raises `UnsupportedError` if the candidate does not fit."""
     device, parts = problem.device, []
+    if problem.batch_invariant and candidate.bridge.fused != by_rule(problem).bridge.fused:
+        raise UnsupportedError("it fuses other stages than the one way that is batch-invariant")
     if problem.amax_out and not device.is_host:
         parts.append(zeroing_program(device, problem.amax_out))
     done: tuple[Step, ...] = ()

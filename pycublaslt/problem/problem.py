@@ -43,6 +43,7 @@ class _Fields(NamedTuple):
     norm: NormOptions | None = None
     gate_activation: str | None = None  # these two may be "identity"
     paired_gate_activation: str | None = None
+    batch_invariant: bool = False
 
 
 class _Operand:
@@ -73,9 +74,12 @@ class Problem(_Fields):
     bias = _Operand()
     preactivation = _Operand()
     saved = _Operand()
+    gate = _Operand()
     gate_bias = _Operand()
     up_bias = _Operand()
     residual = _Operand()
+    activated = _Operand()
+    bias_grad = _Operand()
     out_scale = _Operand()
     amax_out = _Operand()
 
@@ -220,6 +224,7 @@ class Problem(_Fields):
             "products in tf32" if self.precision is Precision.TF32 else f"products in {products}",
             "sums in the tensor cores' own width" if self.fast_accumulation else f"sums in {self.sum_type}",
         ]
+        parts += ["batch-invariant"] * self.batch_invariant
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
             "activation": f"{self.activation} slope" if self.saved else str(self.activation),

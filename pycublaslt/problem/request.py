@@ -43,6 +43,7 @@ class Request(NamedTuple):
     norm: NormOptions | None = None
     gate_activation: str | None = None
     paired_gate_activation: str | None = None
+    batch_invariant: bool = False
 
     @classmethod
     def parse(cls, activation: Any, out_dtype: DTypeLike, precision: Any, workspace_limit: Any) -> "Request":
@@ -54,7 +55,11 @@ class Request(NamedTuple):
         if precision is None:
             return cls(name, element, Precision.DEFAULT, limit)
         amp = precision if isinstance(precision, AMPConfig) else AMPConfig(precision)
-        return cls(name, element, amp.precision, limit, amp.fast_accumulation)
+        return cls(name, element, amp.precision, limit, amp.fast_accumulation, batch_invariant=amp.batch_invariant)
+
+    @property
+    def amp(self) -> AMPConfig:
+        return AMPConfig(self.precision, self.fast_accumulation, batch_invariant=self.batch_invariant)
 
 
 def coefficient(name: str, value: Any, problem: Problem) -> float:
@@ -110,6 +115,7 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
         adds_to_bias_grad=request.adds_to_bias_grad,
         gradient="a" if request.a_is_gradient and precision is Precision.FP8 else None,
         rows_axis=request.rows_axis,
+        batch_invariant=request.batch_invariant,
         **options,
     )
     _check_arithmetic(problem)

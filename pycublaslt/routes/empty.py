@@ -10,6 +10,7 @@ from .base import Route, Settings
 
 class Empty(Route):
     name = "empty"
+    can_be_invariant = True
     accepts = "GPU arrays with K = 0, or with an empty result"
 
     def declines(self, problem: Problem) -> str | None:

@@ -1,10 +1,14 @@
-"""What the routes of our own kernels share: they read a quantized weight as it is packed, and have one epilogue."""
+"""What the routes of our own kernels share: they read a quantized or a dense weight in place, and have one epilogue."""
 
+import math
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..dtypes import DType
+from ..formats import AnyFormat, DenseFormat, WeightView
 from ..lowering.needs import Needs
+from ..lowering.prologue import lines_of, usable
+from ..policies import SIZE_LIMIT
 from ..precision import CONVERTED, Precision
 from ..problem.problem import Problem
 from ..steps.gate import activation_named
@@ -13,12 +17,14 @@ from .base import MalformedSettingsError, Route, Settings
 
 TilingT = TypeVar("TilingT", bound=tuple[Any, ...])
 _WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)  # numbered in this order in epilogue.cuh
-# The only scales are those of FP8 activations, and "save" must come last, where it is just the result.
-_FUSED_STAGES = ("scale", "bias", "save", "activation", "paired_gate", "residual")
+# The only scales are those of FP8 activations.
+_FUSED_STAGES = ("scale", "bias", "save", "activation", "gate", "paired_gate", "residual", "gradients")
+_SIDES = ("residual", "gate", "saved")  # numbered in this order in epilogue.cuh
+FEWEST_DENSE_ELEMENTS = 1 << 19  # a smaller weight is not worth a compilation
 
 # The structs of epilogue.cuh, as members of a kernel's arguments.
-EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "up_bias", "residual", "out"))
-EPILOGUE_OPTIONS = {f"options.{name}": "u32" for name in ("out_pitch", "residual_pitch", "bias_type", "out_is_float32")}
+EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "up_bias", "side", "out"))
+EPILOGUE_OPTIONS = {f"options.{name}": "u32" for name in ("out_pitch", "side_pitch", "bias_type", "out_is_float32")}
 
 
 def activation_type(problem: Problem) -> DType:
@@ -30,32 +36,84 @@ def _precision(problem: Problem) -> Precision:
     return Precision.DEFAULT if problem.precision in (Precision.FP32, Precision.TF32) else problem.precision
 
 
+def format_of(problem: Problem) -> AnyFormat:
+    if isinstance(problem.b, WeightView):
+        return problem.b.format
+    lines = lines_of(problem.b.T)
+    return DenseFormat(problem.n, problem.k, k_first=bool(lines and not lines.are_rows))
+
+
+def _is_in_place(view: View, dtype: DType, aligned: bool = True, rows_only: bool = True) -> bool:
+    return usable(view, (view.shape[-2], view.shape[-1]), dtype, aligned, rows_only)
+
+
+def _why_dense_is_left(problem: Problem) -> str | None:
+    """cuBLASLt takes what would need copies, or several launches."""
+    assert isinstance(problem.b, View)
+    dtype, weight = activation_type(problem), problem.b.T
+    if problem.n * problem.k < FEWEST_DENSE_ELEMENTS:
+        return "the dense weight is small"
+    if math.prod(problem.batch) > 1:
+        return "it takes no batch of dense products"
+    if not set(problem.stages) <= set(_FUSED_STAGES[1:]):
+        return "it would not fuse the stages of this dense product"
+    factors_fit = problem.k % 8 == 0 and _is_in_place(problem.a, dtype) and _is_in_place(weight, dtype, rows_only=False)
+    if not (factors_fit and _is_in_place(problem.out, problem.out.dtype, aligned=False)):
+        return "the dense arrays are strided, unaligned, or of different types"
+    return None
+
+
+def side_input(core: Problem) -> View | None:
+    return core.residual or core.gate or core.saved
+
+
 def can_fuse(core: Problem) -> bool:
-    """The cases of `_FUSED_STAGES` that the epilogue has."""
+    """The cases of `_FUSED_STAGES` that both kernels' epilogues have, but for any further results."""
+    sides = [role for role in _SIDES if role in core.operands]
     if is_gated(core):
-        return not (core.preactivation or core.bias or core.activation or core.residual)
-    return not (core.preactivation or core.saved or (core.residual and core.out.dtype is DType.FP32))
+        return not (core.preactivation or core.bias or core.activation or sides)
+    return len(sides) <= (core.out.dtype is not DType.FP32) and not (core.gate and core.activation)
+
+
+def has_further_results(core: Problem) -> bool:
+    return bool(core.preactivation or core.activated or core.bias_grad)
 
 
 def is_gated(core: Problem) -> bool:
     return core.paired_gate_activation is not None
 
 
+class Epilogue(NamedTuple):
+    """The settings of epilogue.cuh."""
+
+    result: DType  # which a float32 result does not use
+    gated: bool = False
+    side: str = _SIDES[0]
+
+    @classmethod
+    def of(cls, core: Problem) -> "Epilogue":
+        result = next((view.dtype for view in (core.out, core.a) if view.dtype.bits == 16), DType.BF16)
+        return cls(result, is_gated(core), next((role for role in _SIDES if role in core.operands), _SIDES[0]))
+
+    def settings(self) -> dict[str, int | str]:
+        return {"result_t": self.result.kernel_name, "gated": self.gated, "side": _SIDES.index(self.side)}
+
+
 def epilogue_activation(core: Problem) -> str | None:
-    return activation_named(core.paired_gate_activation) or core.activation
+    return activation_named(core.paired_gate_activation or core.gate_activation) or core.activation
 
 
-def result_type(core: Problem) -> DType:
-    """The kernels' RESULT_T, which a float32 result does not use."""
-    return next((view.dtype for view in (core.out, core.a) if view.dtype.bits == 16), DType.BF16)
+def weight_pointers(core: Problem, *sections: str) -> dict[str, View | None]:
+    if isinstance(core.b, WeightView):
+        return {name: core.b.section(name) for name in sections} | {"pointers.factors": core.b.section("factors")}
+    return {"codes": core.b}
 
 
 def epilogue_pointers(core: Problem) -> dict[str, View | None]:
     return {
-        "pointers.factors": core.weight.section("factors"),
         "pointers.bias": core.bias or core.gate_bias,
         "pointers.up_bias": core.up_bias,
-        "pointers.residual": core.residual,
+        "pointers.side": side_input(core),
         "pointers.out": core.out,
     }
 
@@ -67,7 +125,7 @@ def epilogue_options(core: Problem) -> dict[str, int]:
     bias = core.bias or core.gate_bias or core.up_bias
     return {
         "options.out_pitch": pitch(core.out),
-        "options.residual_pitch": pitch(core.residual),
+        "options.side_pitch": pitch(side_input(core)),
         "options.bias_type": _WIDE_TYPES.index(bias.dtype) if bias else 0,
         "options.out_is_float32": core.out.dtype is DType.FP32,
     }
@@ -83,11 +141,17 @@ class OwnKernelRoute(Route, Generic[TilingT]):
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
             return "the arrays are on the host"
-        if not problem.is_quantized:
-            return "the weight is not quantized"
-        if not problem.sums_along_weights_k:
-            return "the sum runs along the weight's N"
-        return "the activations are wider than 16 bits" if activation_type(problem).bits > 16 else None
+        if activation_type(problem).bits > 16:
+            return "the activations are wider than 16 bits"
+        if problem.is_quantized:
+            return None if problem.sums_along_weights_k else "the sum runs along the weight's N"
+        if activation_type(problem).bits < 16 or problem.scale_kind == "block":
+            return "it multiplies a dense weight only in 16 bits"
+        if problem.device.capability != (9, 0):
+            return "it takes a dense weight only on compute capability 9.0"
+        if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
+            return "the dense weight is empty, or too large"
+        return None if problem.batch_invariant else _why_dense_is_left(problem)
 
     def needs(self, problem: Problem) -> Needs:
         return Needs(
@@ -95,7 +159,7 @@ class OwnKernelRoute(Route, Generic[TilingT]):
             fuses=_FUSED_STAGES,
             precision=_precision(problem),
             k_last=True,
-            reads_quantized=True,
+            is_own_kernel=True,
             free_bias_types=_WIDE_TYPES,
             largest_batch=1,
         )

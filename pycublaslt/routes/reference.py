@@ -34,6 +34,11 @@ def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision)
     return wide * scale
 
 
+def _row_by_row(a: Values, b: Values) -> Values:
+    """BLAS orders a sum by the sizes of its matrices."""
+    return (np.ascontiguousarray(a)[..., None, :] @ b[..., None, :, :])[..., 0, :]
+
+
 def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta: float) -> dict[str, Values]:
     """Each written role's value in float64, from arrays shaped as the problem's, or the same part of each.
 
@@ -46,12 +51,14 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     terms = Terms(others, np.float64, beta=beta, **problem.options)
     with np.errstate(all="ignore"):
         for name in problem.stages_before:
-            a = host.saturated(STAGE_NAMED[name].compute(a.astype(np.float64), terms), problem.a.dtype).astype(a.dtype)
+            a = host.saturated(
+                STAGE_NAMED[name].compute(a.astype(np.float64, order="C"), terms), problem.a.dtype
+            ).astype(a.dtype)
         a = _factor(a, a_scale, a_type, problem.precision)
         # A quantized weight is taken as it is.
         arithmetic = (DType.FP32, Precision.DEFAULT) if problem.is_quantized else (b_type, problem.precision)
         b = _factor(b.mT, None if b_scale is None else b_scale.mT, *arithmetic).mT
-        value = product = alpha * (a @ b)
+        value = product = alpha * (_row_by_row(a, b) if problem.batch_invariant else a @ b)
         for name in problem.stages:
             value = STAGE_NAMED[name].compute(value, terms)
     return terms.results | {"product": product, "out": value}
@@ -59,6 +66,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
 
 class Reference(Route):
     name = "reference"
+    can_be_invariant = True
     accepts = "host arrays, of every type, layout and epilogue"
 
     def declines(self, problem: Problem) -> str | None:

@@ -50,8 +50,7 @@ class Options(NamedTuple):
         workspace_limit: int | None = None,
     ) -> "Options":
         request, mode = Request.parse(activation, None, precision, workspace_limit), parse_tune(tune)
-        amp = AMPConfig(request.precision, request.fast_accumulation)
-        return cls(request.activation, amp, as_json(mode), request.workspace_limit)
+        return cls(request.activation, request.amp, as_json(mode), request.workspace_limit)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -60,7 +59,7 @@ class Options(NamedTuple):
 
     def to_text(self) -> str:
         activation, amp, tune, limit, weight_format = self
-        precision = amp.precision.value, amp.fast_accumulation
+        precision = [amp.precision.value, amp.fast_accumulation, *[True] * amp.batch_invariant]
         return json.dumps(
             [activation, precision, tune, limit, format_to_json(weight_format) if weight_format else None]
         )
@@ -70,7 +69,8 @@ class Options(NamedTuple):
     def from_text(text: str) -> "Options":
         try:
             activation, precision, tune, limit, weight_format = json.loads(text)
-            options = Options.checked(activation, AMPConfig(*precision), tune, limit)
+            amp = AMPConfig(*precision[:2], batch_invariant=precision[2:] == [True])
+            options = Options.checked(activation, amp, tune, limit)
             return options._replace(weight_format=format_from_json(weight_format) if weight_format else None)
         except (ValueError, TypeError) as error:
             raise ArgumentError(f"options: {text[:80]!r} is not a module's `options` ({error})") from None

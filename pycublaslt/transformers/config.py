@@ -63,7 +63,7 @@ class PycublasltConfig(QuantizationConfigMixin):
         """As plain JSON."""
         policy = dict(vars(self.policy)) if self.policy else None
         amp = self._options().precision
-        running = {"precision": amp.precision.value, "fast_accumulation": amp.fast_accumulation}
+        running = vars(amp) | {"precision": amp.precision.value}
         source = self._saved or {"policy": policy, "skip": list(self.skip)}
         return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, **source}
 
@@ -74,9 +74,10 @@ class PycublasltConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         """From `to_dict`'s result, or from a saved checkpoint's settings."""
         policy = config_dict.get("policy")
+        flags = {name: config_dict[name] for name in ("fast_accumulation", "batch_invariant") if name in config_dict}
         config = cls(
             None if policy is None else QuantPolicy(**policy) if policy else NoWeightQuant(),
-            precision=AMPConfig(config_dict.get("precision", "default"), config_dict.get("fast_accumulation", False)),
+            precision=AMPConfig(config_dict.get("precision", "default"), **flags),
             **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
         )._for_checkpoint(config_dict)
         unused = config.update(**kwargs)

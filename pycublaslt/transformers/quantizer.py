@@ -14,8 +14,9 @@ from ..checkpoints import folders
 from ..checkpoints.loading import Contents
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..torch import Linear, fuse, warm_up
-from ..torch.kinds import is_quantized
+from ..torch.kinds import is_quantized, linear_layers
 from ..torch.models.adapters import assign_dense
+from ..torch.models.conversion import make_ours
 from ..torch.models.transformers_saving import Saver
 from . import attention
 from .config import PycublasltConfig
@@ -134,6 +135,9 @@ class Quantizer(Saver):
     def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> nn.Module:
         assert self._loader
         self._loader.finish()
+        if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
+            for module in linear_layers(model).values():
+                make_ours(module, self.quantization_config._options())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
             try:

@@ -164,6 +164,7 @@ def test_ctrl_c_ends_the_compiling_at_once_and_leaves_the_cache_whole(cache_dir,
 
     monkeypatch.setattr(compiler, "compile_cubin", slowly)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts by ignoring it
     signal.siginterrupt(signal.SIGINT, False)  # as some libraries leave it
     with pytest.raises(KeyboardInterrupt):
         launch.compile_in_parallel(programs)

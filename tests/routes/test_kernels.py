@@ -117,14 +117,14 @@ def test_kernels_load_as_raw_kernels_even_without_a_writable_folder(gpu, cache_d
 DISAGREEMENTS = [
     ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "u32 n, m, k, x_row_bytes;", "declares m at byte"),
     ("decode/decode.cu", "u32 m, n, k, x_row_bytes;", "int m, n, k, x_row_bytes;", "declares m as u32"),
-    ("decode/decode.cu", "activation, padding;", "activation, padding, added;", "bytes of Arguments"),
+    ("decode/decode.cu", "weight_row_bytes;", "weight_row_bytes, added;", "bytes of Arguments"),
     (
         "gemm/epilogue.cuh",
         "u32 bias_type, out_is_float32;",
         "u32 out_is_float32, bias_type;",
         "options.bias_type at byte",
     ),
-    ("prefill/tiling.cuh", "TensorMap residual, out;", "TensorMap out, residual;", "declares residual at byte"),
+    ("prefill/tiling.cuh", "TensorMap side, out,", "TensorMap out, side,", "declares side at byte"),
     ("steps/finish.cu", "C, BIAS,", "BIAS, C,", r"declares base\[C\] at byte"),
 ]
 

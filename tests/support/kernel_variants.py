@@ -5,12 +5,13 @@ import random
 import re
 
 from pycublaslt import DType, QuantPolicy, dtype
-from pycublaslt.formats import Format, Ranges
+from pycublaslt.formats import DenseFormat, Format, Ranges
 from pycublaslt.functions import loss_scaler
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES
 from pycublaslt.quant import assembly, quantizer, steps
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
+from pycublaslt.routes.own_kernels import Epilogue
 from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
@@ -54,7 +55,7 @@ SETTINGS = {
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1), "trials": (0, 16)},
     "gather_columns": {"unused": (0,)},
     "decode": {
-        "code": list(CODES),
+        "code": [*CODES, "dense"],
         "group": (None, *GROUP_SIZES),
         "scale_type": SCALE_TYPES,
         "zero_points": (False, True),
@@ -63,10 +64,10 @@ SETTINGS = {
         "n": (4096, 6144, 28672),
         "offer": (0, 1, 4, -1),
         "gain": (None, DType.BF16, DType.FP32),
-        "gated": (False, True),
+        "epilogue": ("residual", "paired", "gate"),
     },
     "prefill": {
-        "code": list(CODES),
+        "code": [*CODES, "dense", "dense, K first"],
         "group": (None, *GROUP_SIZES),
         "scale_type": SCALE_TYPES,
         "zero_points": (False, True),
@@ -75,7 +76,7 @@ SETTINGS = {
         "rows": (32, 100, 256, 4096),
         "activation": ACTIVATIONS,
         "staged": (False, True),
-        "gated": (False, True),
+        "epilogue": ("residual", "paired", "gate", "saved", "residual and second", "saved and second"),
     },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
@@ -134,29 +135,40 @@ def covering(options):
     return rows
 
 
-def decode_variant(arch, code, group, scale_type, zero_points, activations, rows, n, offer, gain=None, gated=False):
+def decode_variant(
+    arch, code, group, scale_type, zero_points, activations, rows, n, offer, gain=None, epilogue="residual"
+):
     """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
     capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
     device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
-    weight_format = Format.of(
-        QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, False, False, Ranges()
-    )
+    weight_format = weight_of(code, group, zero_points, n, scale_type, False)
     with_norm = list(tilings(rows, weight_format, device, normed=True)) if gain else []
     offers = with_norm or list(tilings(rows, weight_format, device, normed=False))
-    tiling = offers[offer % len(offers)]
-    return decode.specialization(weight_format, activations, activations, tiling, gain if with_norm else None, gated)
+    tiling, gain = offers[offer % len(offers)], gain if with_norm else None
+    return decode.specialization(weight_format, activations, tiling, gain, epilogue_of(epilogue, activations))
 
 
-def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged, gated):
-    policy = QuantPolicy(code, group, zero_points and "int" in code)
-    weight_format = Format.of(policy, 6144, 4096, scale_type, global_scale, False, Ranges())
-    promote = products == "promoted" and policy._code.takes_fp8
-    activations = dtype("fp8_e4m3" if promote else products if policy._code.takes_fp8 or "16" in products else "bf16")
-    arithmetic = Arithmetic(weight_format, activations, promote)
-    tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
-    return prefill.specialization(
-        arithmetic, DType.FP16 if products == "fp16" else DType.BF16, tiling, activation, staged, gated
+def weight_of(code, group, zero_points, n, scale_type, global_scale):
+    if code.startswith("dense"):
+        return DenseFormat(n, 4096, k_first=code != "dense")
+    return Format.of(
+        QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, global_scale, False, Ranges()
     )
+
+
+def epilogue_of(name, result):
+    return Epilogue(result, gated=True) if name == "paired" else Epilogue(result, side=name.removesuffix(" and second"))
+
+
+def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged, epilogue):
+    takes_fp8, second = code in CODES and CODES[code].takes_fp8, epilogue.endswith("second")
+    promote = products == "promoted" and takes_fp8
+    activations = dtype("fp8_e4m3" if promote else products if takes_fp8 or "16" in products else "bf16")
+    weight_format = weight_of(code, group, zero_points, 6144, scale_type, global_scale)
+    arithmetic = Arithmetic(weight_format, activations, promote, 1 + second)
+    tiling = schedules(arithmetic, rows, Device(0, "H100", (9, 0), 132))[0].tiling
+    epilogue = epilogue_of(epilogue, DType.FP16 if products == "fp16" else DType.BF16)
+    return prefill.specialization(arithmetic, tiling, epilogue, activation, staged or second)
 
 
 def arguments_of(name, settings):

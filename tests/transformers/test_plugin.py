@@ -269,3 +269,15 @@ def test_a_fused_model_is_exported(dense, tmp_path):
         result(model, LLAMA),
         2e-4,
     )
+
+
+def test_batch_invariance_reaches_every_linear_layer_and_is_saved(backend, dense, tmp_path):
+    options = {"skip": "o_proj", "loading": {"dtype": torch.bfloat16}, "device_map": backend.device}
+    model = load(LLAMA, dense, INT4, precision=lt.AMPConfig("default", batch_invariant=True), **options)
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
+        layers = [module for module in each.modules() if isinstance(module, torch.nn.Linear)]
+        assert len(layers) == 15 and all('["default", false, true]' in layer.options for layer in layers)
+    tokens = torch.arange(3, 90, device=backend.device)[:, None]  # one token each, so attention has no sum
+    with torch.no_grad():
+        assert torch.equal(model(tokens).logits[40], model(tokens[40:41]).logits[0])

@@ -109,7 +109,7 @@ class Projection(NamedTuple):
         self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
 
     def _backward_request(self, x: View) -> Request:
-        return self.resolved(x)._replace(activation=None, a_is_gradient=True)
+        return self.resolved(x)._replace(activation=None, a_is_gradient=True, batch_invariant=False)
 
     def weight_gradient(self, dz: View, x: View) -> None:
         total, accumulate = self.parameter_gradient("weight")

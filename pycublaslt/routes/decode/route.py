@@ -1,11 +1,11 @@
-"""The decode kernel's route: a quantized weight and a few rows."""
+"""The decode kernel's route: a few rows."""
 
 import math
 from collections.abc import Iterator
 
 from ...dtypes import DType
 from ...errors import UnsupportedError
-from ...formats import Format
+from ...formats import AnyFormat, DenseFormat
 from ...lowering.needs import Needs
 from ...problem.problem import Problem
 from ...problem.rows import row_class
@@ -15,18 +15,21 @@ from ...runtime.launch import Grid, KernelLaunch, kernel_launches
 from ...runtime.programs import Program
 from ...steps.activations import ACTIVATIONS
 from ...steps.norm import NORM_CONSTANTS, NormOptions
+from ...views import View
 from ..base import Settings
 from ..own_kernels import (
     EPILOGUE_OPTIONS,
     EPILOGUE_POINTERS,
+    Epilogue,
     OwnKernelRoute,
     activation_type,
     can_fuse,
     epilogue_activation,
     epilogue_options,
     epilogue_pointers,
-    is_gated,
-    result_type,
+    format_of,
+    has_further_results,
+    weight_pointers,
 )
 from .tilings import ROW_CLASSES, Tiling, is_one_wave, nearby, tilings
 
@@ -37,12 +40,12 @@ ARGUMENTS = Arguments(
     NORM_CONSTANTS
     | of_type("u32", "m", "n", "k", "x_row_bytes")
     | EPILOGUE_OPTIONS
-    | of_type("u32", "activation", "padding"),
+    | of_type("u32", "activation", "weight_row_bytes"),
 )
 
 
 def specialization(
-    weight_format: Format, activations: DType, result: DType, tiling: Tiling, gain: DType | None, gated: bool
+    weight_format: AnyFormat, activations: DType, tiling: Tiling, gain: DType | None, epilogue: Epilogue
 ) -> Specialization:
     return Specialization.of(
         "decode",
@@ -50,18 +53,21 @@ def specialization(
         **weight_format.kernel_settings(),
         **tiling._asdict(),
         fp16=activations is DType.FP16,
-        result_t=result.kernel_name,
         gain_t=gain.kernel_name if gain else "Absent",
-        gated=gated,
+        **epilogue.settings(),
         shared_bytes=tiling.fixed_shared_bytes(weight_format, normed=gain is not None),
     )
+
+
+def _can_fuse(core: Problem) -> bool:
+    return can_fuse(core) and not has_further_results(core)
 
 
 class Decode(OwnKernelRoute[Tiling]):
     name = "decode"
     accepts = (
-        f"a quantized weight and up to {_MOST_ROWS} rows of FP16 or BF16; fuses bias, activation, a gate or a "
-        "residual, and at the fewest rows a norm"
+        f"up to {_MOST_ROWS} rows of FP16 or BF16 with a quantized weight, or {ROW_CLASSES[-1]} with a dense one; "
+        "fuses bias, activation, a gate or a residual, and at the fewest rows a norm"
     )
     tiling_type, fields = Tiling, Tiling._fields
 
@@ -70,44 +76,47 @@ class Decode(OwnKernelRoute[Tiling]):
             return reason
         if activation_type(problem).is_fp8:
             return "it takes 16-bit activations only"
-        if not 0 < math.prod(problem.batch) * problem.m <= _MOST_ROWS:
-            return f"it takes 1 to {_MOST_ROWS} rows"
+        weight_format, most = format_of(problem), _MOST_ROWS if problem.is_quantized else ROW_CLASSES[-1]
+        if not 0 < math.prod(problem.batch) * problem.m <= most:
+            return f"it takes 1 to {most} rows"
+        if isinstance(weight_format, DenseFormat) and weight_format.k_first:
+            return "the dense weight is not contiguous along K"
         return "it needs compute capability 8.0" if problem.device.capability < (8, 0) else None
 
     def needs(self, problem: Problem) -> Needs:
         needs = super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
         few = problem.m <= ROW_CLASSES[-1] and row_class(problem.m) * problem.k <= _MOST_NORMED
-        takes_norm = few and is_one_wave(problem.weight.format, problem.device)
+        takes_norm = few and is_one_wave(format_of(problem), problem.device)
         return needs._replace(fuses=("norm", *needs.fuses)) if takes_norm else needs
 
     def offers(self, core: Problem) -> Iterator[Settings]:
-        if can_fuse(core):
-            yield from map(self.settings_of, tilings(core.m, core.weight.format, core.device, bool(core.norm)))
+        if _can_fuse(core):
+            yield from map(self.settings_of, tilings(core.m, format_of(core), core.device, bool(core.norm)))
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         found = nearby(self.tiling_of(settings))
-        return (self.settings_of(each) for each in found if each.fits(core.weight.format, core.device, bool(core.norm)))
+        return (self.settings_of(each) for each in found if each.fits(format_of(core), core.device, bool(core.norm)))
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
-        tiling, weight_format, device = self.tiling_of(settings), core.weight.format, core.device
-        if not can_fuse(core) or core.m > tiling.max_rows or not tiling.fits(weight_format, device, bool(core.norm)):
+        tiling, weight_format, device = self.tiling_of(settings), format_of(core), core.device
+        if not _can_fuse(core) or core.m > tiling.max_rows or not tiling.fits(weight_format, device, bool(core.norm)):
             raise UnsupportedError("the decode kernel's settings do not fit these rows, stages, weight or GPU")
         blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(weight_format, bool(core.norm))
         if not tiling.portable and device.multiprocessors // 2 < blocks <= device.multiprocessors:
             # Under dependent launch, a grid meant as one block a multiprocessor lands two to one wherever two fit.
             shared_bytes = max(shared_bytes, device.shared_bytes // 2 + 2048)
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
-        pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros")}
+        pointers = weight_pointers(core, "codes", "scales", "zeros")
         pointers |= {"x": core.a, "gain": core.gain, **epilogue_pointers(core)}
         constants: dict[str, float] = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
         constants |= {
             "activation": ACTIVATIONS.index(epilogue_activation(core)),
-            "padding": 0,
+            "weight_row_bytes": core.b.steps[-1] if isinstance(core.b, View) else 0,
             **epilogue_options(core),
         }
         constants |= (core.norm or NormOptions(0, 0)).constants()
         gain = core.gain.dtype if core.gain else None
-        kernel = specialization(weight_format, core.a.dtype, result_type(core), tiling, gain, is_gated(core))
+        kernel = specialization(weight_format, core.a.dtype, tiling, gain, Epilogue.of(core))
         return KernelLaunch(kernel, grid, pointers, constants).program(scratch_start)
 
     def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:

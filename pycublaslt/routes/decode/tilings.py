@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from ...formats import CHUNK, Format
+from ...formats import CHUNK, AnyFormat
 from ...runtime.devices import Device
 from ...views import ceil_div, round_up
 
@@ -30,11 +30,11 @@ class Tiling(NamedTuple):
     def blocks(self, n: int) -> int:
         return ceil_div(n, 16 * self.slabs * self.warps_n) * self.split
 
-    def fixed_shared_bytes(self, weight_format: Format, normed: bool) -> int:
+    def fixed_shared_bytes(self, weight_format: AnyFormat, normed: bool) -> int:
         """The kernel's SHARED_BYTES."""
-        bits = weight_format.policy._code.bits
-        groups = CHUNK // weight_format.policy.group_size if weight_format.policy.group_size else 0
-        records = groups * 16 * (weight_format.scale_type.itemsize + weight_format.policy.zero_points)
+        bits = weight_format.bits
+        groups = CHUNK // weight_format.group_size if weight_format.group_size else 0
+        records = groups * 16 * weight_format.record_bytes
         weight_slot = round_up(self.slabs * (256 * bits + records), 128)
         x_slot = self.max_rows * 2 * CHUNK if self.max_rows > 1 else 384
         quads = self.warps_n * self.slabs * 8 * ceil_div(self.max_rows, 2)
@@ -43,11 +43,11 @@ class Tiling(NamedTuple):
             return round_up(self.warps * ((self.depth + 1) * weight_slot + 4) + inbox + 8, 128)
         return self.teams * (self.depth + 1) * (self.warps_n * weight_slot + x_slot) + inbox + 8
 
-    def shared_bytes(self, weight_format: Format, normed: bool = False) -> int:
+    def shared_bytes(self, weight_format: AnyFormat, normed: bool = False) -> int:
         normed_x = ceil_div(weight_format.k, CHUNK * self.split) * self.max_rows * 2 * CHUNK if normed else 0
         return self.fixed_shared_bytes(weight_format, normed) + normed_x
 
-    def fits(self, weight_format: Format, device: Device, normed: bool = False) -> bool:
+    def fits(self, weight_format: AnyFormat, device: Device, normed: bool = False) -> bool:
         """Whether the kernel compiles and launches with these settings, which may come from outside."""
         hopper = device.capability >= (9, 0)
         return (
@@ -85,30 +85,31 @@ _SINGLE_ROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = 
         (inf, inf, (1, 12, 2)),
     ],
     8: [(2, inf, (1, 16, 1)), (inf, 96, (1, 8, 2)), (inf, inf, (1, 16, 1))],
+    16: [(inf, inf, (1, 8, 2))],
 }
 
 
-def _single_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling]:
+def _single_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
     """With one row, x is too small to be worth sharing, so there are many blocks of one slab or two."""
     slabs_each, chunks = ceil_div(weight_format.n, 16) / device.multiprocessors, ceil_div(weight_format.k, CHUNK)
-    rules = _SINGLE_ROW_RULES[weight_format.policy._code.bits]
+    rules = _SINGLE_ROW_RULES[weight_format.bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
     for slabs, teams, depth in (rule, *(shape for table in _SINGLE_ROW_RULES.values() for *_, shape in table)):
         yield Tiling(1, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
-def _block_slabs(weight_format: Format, device: Device, split: int) -> int:
+def _block_slabs(weight_format: AnyFormat, device: Device, split: int) -> int:
     """The fewest that fill the GPU in whole waves. Clusters of 4 leave a tenth of the multiprocessors unused."""
     slabs, clusters = ceil_div(weight_format.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 
-def is_one_wave(weight_format: Format, device: Device) -> bool:
+def is_one_wave(weight_format: AnyFormat, device: Device) -> bool:
     """Whether one wide block on each multiprocessor can take the whole weight."""
     return ceil_div(weight_format.n, 16) <= _MOST_BLOCK_SLABS * device.multiprocessors
 
 
-def _normed_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling]:
+def _normed_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
     """Every block repeats the norm, so even with one row each multiprocessor gets one wide block."""
     per_block = _block_slabs(weight_format, device, split=1)
     teams = max(2, ceil_div(12, per_block))
@@ -116,13 +117,13 @@ def _normed_row_blocks(weight_format: Format, device: Device) -> Iterator[Tiling
         yield Tiling(1, 1, per_block, teams * more_teams, depth=depth, early=depth)
 
 
-def _splits(weight_format: Format, device: Device) -> tuple[int, ...]:
+def _splits(weight_format: AnyFormat, device: Device) -> tuple[int, ...]:
     """The better first. Splitting K lets fewer blocks read each part of x."""
     slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
     if slabs_each > 2.5:
         return (1, 2) if slabs_each > 5 else (2, 4)
     balanced = slabs_each < 1.5 or _block_slabs(weight_format, device, 4) <= 2 * _block_slabs(weight_format, device, 2)
-    return (4, 2) if balanced or (weight_format.policy._code.bits == 4 and weight_format.k > 40 * CHUNK) else (2, 4)
+    return (4, 2) if balanced or (weight_format.bits == 4 and weight_format.k > 40 * CHUNK) else (2, 4)
 
 
 def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
@@ -134,7 +135,7 @@ def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
 
 
 def _multi_row_blocks(
-    max_rows: int, weight_format: Format, device: Device, splits: tuple[int, ...], normed: bool
+    max_rows: int, weight_format: AnyFormat, device: Device, splits: tuple[int, ...], normed: bool
 ) -> Iterator[Tiling]:
     """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
     for split in splits:
@@ -152,9 +153,10 @@ def _multi_row_blocks(
                     break
 
 
-def tilings(rows: int, weight_format: Format, device: Device, normed: bool = False) -> Iterator[Tiling]:
+def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = False) -> Iterator[Tiling]:
     """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
-    max_rows = next(size for size in ROW_CLASSES if rows <= size)
+    # A dense weight's buckets do not set 8 rows apart.
+    max_rows = next(size for size in ROW_CLASSES if rows <= size and (size, weight_format.bits) != (8, 16))
 
     def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
         if max_rows > 1:

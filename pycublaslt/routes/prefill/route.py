@@ -1,4 +1,4 @@
-"""The prefill kernel's route: a quantized weight and many rows, on Hopper."""
+"""The prefill kernel's route: many rows, on Hopper."""
 
 import math
 from collections.abc import Iterator
@@ -13,22 +13,27 @@ from ...problem.rows import row_class
 from ...runtime.compiler import Specialization
 from ...runtime.kernel_arguments import Arguments, of_type
 from ...runtime.launch import Grid, KernelLaunch, kernel_launches
-from ...runtime.programs import Program
+from ...runtime.programs import BumpAllocator, Program
 from ...runtime.tensor_maps import TensorMap
 from ...steps.activations import ACTIVATIONS
+from ...steps.gradient import Gradient
 from ...views import FULL_ALIGNMENT, View, alignment_of, ceil_div
 from ..base import Settings
 from ..own_kernels import (
     EPILOGUE_OPTIONS,
     EPILOGUE_POINTERS,
+    Epilogue,
     OwnKernelRoute,
     activation_type,
     can_fuse,
     epilogue_activation,
     epilogue_options,
     epilogue_pointers,
+    format_of,
+    has_further_results,
     is_gated,
-    result_type,
+    side_input,
+    weight_pointers,
 )
 from .tilings import Arithmetic, Tiling, schedule, schedules
 
@@ -37,31 +42,62 @@ _MOST_ROWS_OF_BARE_FP8 = 512
 _OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
 _STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
 ARGUMENTS = Arguments(
-    ("x_scales", "codes", "scales", "zeros", "units", *EPILOGUE_POINTERS),
+    ("x_scales", "codes", "scales", "zeros", "units", "column_sums", *EPILOGUE_POINTERS),
     of_type("u32", "m", "n", "chunks")
     | EPILOGUE_OPTIONS
     | of_type("u32", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding"),
-    maps=("x", "x_tail", "codes", "residual", "out"),
+    maps=("x", "x_tail", "codes", "side", "out", "second"),
 )
 
 
 def specialization(
-    arithmetic: Arithmetic, result: DType, tiling: Tiling, activation: str | None, staged: bool, gated: bool
+    arithmetic: Arithmetic, tiling: Tiling, epilogue: Epilogue, activation: str | None, staged: bool
 ) -> Specialization:
-    activations = arithmetic.activations
-    types: dict[str, int | str] = {
-        "fp16": activations is not DType.BF16,
-        "fp8": activations.is_fp8,
-        "result_t": result.kernel_name,
-    }
-    settings = arithmetic.weight_format.kernel_settings() | tiling._asdict() | tiling.ring(arithmetic)._asdict() | types
-    epilogue = {"activation": ACTIVATIONS.index(activation), "staged": staged, "gated": gated}
-    return Specialization.of("prefill", ARGUMENTS, **settings, promote=arithmetic.promote, **epilogue)
+    activations, weight_format = arithmetic.activations, arithmetic.weight_format
+    return Specialization.of(
+        "prefill",
+        ARGUMENTS,
+        **weight_format.kernel_settings(),
+        **tiling._asdict(),
+        **tiling.ring(arithmetic)._asdict(),
+        **epilogue.settings(),
+        k_first=arithmetic.k_first,
+        fp16=activations is not DType.BF16,
+        fp8=activations.is_fp8,
+        promote=arithmetic.promote,
+        activation=ACTIVATIONS.index(activation),
+        staged=staged,
+        second=arithmetic.results == 2,
+    )
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
     activations = activation_type(problem)
-    return Arithmetic(problem.weight.format, activations, activations.is_fp8 and not problem.fast_accumulation)
+    promote, results = activations.is_fp8 and not problem.fast_accumulation, 1 + ("second" in _tiled_arrays(problem))
+    return Arithmetic(format_of(problem), activations, promote, results, may_split=not problem.batch_invariant)
+
+
+def _tiled_arrays(core: Problem) -> dict[str, View]:
+    """Those of the result's shape, by the names of their maps."""
+    views = {"out": core.out, "side": side_input(core), "second": core.preactivation or core.activated}
+    return {name: view for name, view in views.items() if view}
+
+
+def _can_fuse(core: Problem) -> bool:
+    """Further results must be staged. That depends on the layout, so an invariant product leaves them to steps."""
+    if not has_further_results(core):
+        return can_fuse(core)
+    is_backward = bool(core.activated or core.bias_grad)
+    is_staged = all(map(_can_be_staged, _tiled_arrays(core).values()))
+    return can_fuse(core) and is_staged and not (core.gate or core.batch_invariant) and is_backward == bool(core.saved)
+
+
+def _beats_the_library(problem: Problem) -> bool:
+    """For a dense weight: cuBLASLt would leave these stages to another pass over the result."""
+    side = problem.gate or problem.saved
+    if side:
+        return side.dtype is problem.out.dtype and side.dtype.bits == 16
+    return problem.activation in ("silu", "gelu_erf")
 
 
 def _can_be_staged(view: View) -> bool:
@@ -71,10 +107,12 @@ def _can_be_staged(view: View) -> bool:
 
 def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, TensorMap]:
     maps = {"x": TensorMap.of(core.a, tiling.tile_m), "x_tail": TensorMap.of(core.a, (core.m - 1) % tiling.tile_m + 1)}
-    if arithmetic.bits == 8:
+    if isinstance(core.b, View):
+        maps["codes"] = TensorMap.of(core.b if arithmetic.k_first else core.b.T, STRIP, reads_ahead=True)
+    elif arithmetic.bits == 8:
         codes = core.weight.format.code_rows(core.b.slot)
         maps["codes"] = TensorMap.of(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
-    results = {"out": core.out, "residual": core.residual} if core.residual else {"out": core.out}
+    results = _tiled_arrays(core)
     if all(map(_can_be_staged, results.values())):
         box = tiling.tile_m // tiling.split, STRIP if is_gated(core) else 2 * STRIP  # rows, and a strip's bytes in one
         maps |= {name: TensorMap.of(view, *box) for name, view in results.items()}
@@ -84,19 +122,22 @@ def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, Te
 class Prefill(OwnKernelRoute[Tiling]):
     name = "prefill"
     accepts = (
-        f"a quantized weight and {_FEWEST_ROWS} rows or more of FP16, BF16 or, where allowed, FP8, on compute "
-        "capability 9.0; fuses bias, activation, and a gate or a residual"
+        f"{_FEWEST_ROWS} rows or more of FP16, BF16 or, with a quantized weight, FP8, on compute capability 9.0; fuses "
+        "bias, activation or its slope, a saved pre-activation, and a gate or a residual"
     )
+    can_be_invariant = True
     tiling_type, fields = Tiling, Tiling._fields
 
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        arithmetic, ranges = _arithmetic(problem), problem.weight.format.ranges
         if problem.device.capability != (9, 0):
             return "it needs compute capability 9.0"
-        if problem.m < _FEWEST_ROWS or not problem.flops:
+        if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
             return f"it takes {_FEWEST_ROWS} rows or more"
+        if not problem.is_quantized:
+            return None
+        arithmetic, ranges = _arithmetic(problem), problem.weight.format.ranges
         if not ranges.usual:
             return "the weight's scales are too large or too small for it"
         if arithmetic.rounds_weights:
@@ -109,6 +150,8 @@ class Prefill(OwnKernelRoute[Tiling]):
         return None
 
     def reservation(self, problem: Problem) -> str | None:
+        if not problem.is_quantized:
+            return None if _beats_the_library(problem) else "cuBLASLt is as fast with a dense weight"
         bare = problem.stages == ("scale",) and _can_be_staged(problem.out)
         if (
             problem.has_fp8_activations
@@ -122,14 +165,15 @@ class Prefill(OwnKernelRoute[Tiling]):
         return None
 
     def needs(self, problem: Problem) -> Needs:
-        return super().needs(problem)._replace(scale_kinds=("vector",) if activation_type(problem).is_fp8 else ())
+        scale_kinds = ("vector",) if activation_type(problem).is_fp8 else ()
+        return super().needs(problem)._replace(scale_kinds=scale_kinds, turns_weight=True)
 
     def _ranking(self, core: Problem, start: int, count: int) -> Iterator[Settings]:
         ranking = schedules(_arithmetic(core), row_class(core.m), core.device)
         return (self.settings_of(each.tiling) for each in ranking[start : start + count])
 
     def offers(self, core: Problem) -> Iterator[Settings]:
-        if can_fuse(core):
+        if _can_fuse(core):
             yield from self._ranking(core, 0, _OFFERS)
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
@@ -146,16 +190,16 @@ class Prefill(OwnKernelRoute[Tiling]):
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, arithmetic = self.tiling_of(settings), _arithmetic(core)
-        if not can_fuse(core) or not tiling.fits(arithmetic):
+        if not _can_fuse(core) or not tiling.fits(arithmetic):
             raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
         tiles, maps = schedule(tiling, arithmetic, core.m, core.device), _maps(core, arithmetic, tiling)
-        pointers = {name: core.weight.section(name) for name in ("codes", "scales", "zeros", "units")}
+        pointers = weight_pointers(core, "codes", "scales", "zeros", "units")
         pointers |= {"x_scales": core.a_scale, **epilogue_pointers(core)}
         fewest_strips, wide_tiles = divmod(ceil_div(core.n, STRIP), tiles.column_tiles)
         constants = {
             "m": core.m,
             "n": core.n,
-            "chunks": ceil_div(core.weight.format.k, CHUNK),
+            "chunks": ceil_div(arithmetic.weight_format.k, CHUNK),
             **epilogue_options(core),
             "row_tiles": tiles.row_tiles,
             "column_tiles": tiles.column_tiles,
@@ -165,10 +209,14 @@ class Prefill(OwnKernelRoute[Tiling]):
         }
         # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
         grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
-        kernel = specialization(
-            arithmetic, result_type(core), tiling, epilogue_activation(core), "out" in maps, is_gated(core)
-        )
-        return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
+        kernel = specialization(arithmetic, tiling, Epilogue.of(core), epilogue_activation(core), "out" in maps)
+        if not core.bias_grad:
+            return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
+        scratch = BumpAllocator(scratch_start)
+        pointers["column_sums"] = sums = scratch.take(DType.FP32, (tiles.row_tiles * tiling.split, core.n))
+        views = {"source": sums, "bias_grad": core.bias_grad.flattened(1)}
+        total = Gradient(views, accumulate=core.adds_to_bias_grad, scratch_start=scratch.size).program(core.device)
+        return Program.chain([KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch.size), total])
 
     def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
         (launch,), tile_m = kernel_launches(program), settings["tile_m"]

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ...dtypes import DType
-from ...formats import CHUNK, STRIP, Format
+from ...formats import CHUNK, STRIP, AnyFormat, DenseFormat
 from ...runtime.devices import Device
 from ...views import ceil_div
 
@@ -20,17 +20,23 @@ _LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4:
 class Arithmetic(NamedTuple):
     """All but the tiling that selects a kernel."""
 
-    weight_format: Format
+    weight_format: AnyFormat
     activations: DType
     promote: bool = False  # FP8 sums are moved to float32 after each chunk
+    results: int = 1  # arrays that pass through shared memory
+    may_split: bool = True  # without a split, a row's sum has one order in every tiling
 
     @property
     def bits(self) -> int:
-        return self.weight_format.policy._code.bits
+        return self.weight_format.bits
+
+    @property
+    def k_first(self) -> bool:
+        return isinstance(self.weight_format, DenseFormat) and self.weight_format.k_first
 
     @property
     def rounds_weights(self) -> bool:
-        group = self.weight_format.policy.group_size
+        group = self.weight_format.group_size
         return bool(group) and not (self.promote and group == CHUNK)
 
 
@@ -52,9 +58,9 @@ class Tiling(NamedTuple):
             arithmetic.activations.is_fp8,
             self.tile_m // self.split,
         )
-        group = weight_format.policy.group_size
-        record = STRIP * (weight_format.scale_type.itemsize * bool(group) + weight_format.policy.zero_points)
-        for_each_strip = owned_rows * (128 + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
+        group = weight_format.group_size
+        record = STRIP * weight_format.record_bytes
+        for_each_strip = owned_rows * (128 * arithmetic.results + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
         fixed = self.warpgroups * for_each_strip + 16
 
         def with_stage(stage_k: int) -> Ring:
@@ -63,6 +69,8 @@ class Tiling(NamedTuple):
             stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // slot)
             return Ring(stage_k, stages, fixed + stages * slot)
 
+        if arithmetic.bits == 16:
+            return with_stage(CHUNK // 2)
         whole = with_stage(CHUNK)
         return whole if fp8 or (whole.stages >= 4 and self.warpgroups * self.tile_m < 512) else with_stage(CHUNK // 2)
 
@@ -72,7 +80,7 @@ class Tiling(NamedTuple):
             self.warpgroups in _LARGEST_TILES
             and self.tile_m in _TILE_ROWS
             and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote * (1 + arithmetic.rounds_weights)]
-            and self.split in (1, 2, 4)
+            and self.split in ((1, 2, 4) if arithmetic.may_split else (1,))
             and self.tile_m % (8 * self.split) == 0
             and self.split <= ceil_div(arithmetic.weight_format.k, CHUNK)
             and self.ring(arithmetic).stages >= 3
@@ -105,6 +113,7 @@ class _Costs(NamedTuple):
 _COSTS = {
     (16, 4, False): _Costs((18.6, 153), (1000, 9.8, 624), 0, 9.9),
     (16, 8, False): _Costs((17.0, 603), (1090, 9.5, 602), 0, 7.9),
+    (16, 16, False): _Costs((17.0, 300), (1500, 9.5, 600), 0, 7.9),
     (8, 4, True): _Costs((10.1, 407), (988, 9.1, 243), 1.9, 6.9),
     (8, 4, False): _Costs((6.4, 931), (1200, 8.2, 370), 2.9, 6.9),
     (8, 8, True): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
@@ -118,7 +127,7 @@ def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> f
     multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
     feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
     loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.weight_format.k / 1024 / split
-    if arithmetic.bits == 8 and tiling.ring(arithmetic).stages < 4:  # too few bytes are in flight
+    if arithmetic.bits >= 8 and tiling.ring(arithmetic).stages < 4:  # too few bytes are in flight
         loop *= 1.15
     return (loop + strips * rows * (costs.finishing + costs.exchanging * (split - 1) / split)) / 1000
 
