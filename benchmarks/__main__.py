@@ -17,8 +17,8 @@ from pycublaslt import binding
 from . import picture
 
 FOLDERS = {
-    "device": ("dense", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
-    "models": ("mlp", "decoder", "shapes", "generate"),
+    "device": ("dense", "dense_layers", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
+    "models": ("mlp", "dense_mlp", "decoder", "shapes", "generate"),
     "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
 }

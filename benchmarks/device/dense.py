@@ -38,7 +38,9 @@ def run():
     report.rows += rows.values()
     for tune in ("measure", "exhaustive"):
         ratios = [rows[shape]["torch"] / rows[shape][tune] for shape in SHAPES]
-        report.target(f"12 shapes over torch, {tune}", geometric_mean(ratios), at_least=1.04)
+        report.target(
+            f"12 shapes over torch, {tune}", geometric_mean(ratios), at_least=1.09 if tune == "exhaustive" else 1.04
+        )
         report.target(f"slowest shape's time over torch's, {tune}", 1 / min(ratios), at_most=1.05)
     report.target("GPT-2's head over torch", rows[GPT2_HEAD]["speed-up"], at_least=3)
     return report

@@ -69,7 +69,7 @@ def mlp_step(report):
     times = device_times(contestants, ROWS)
     report.rows += [{"work": "MLP, forward and backward", "by": name, "time": time} for name, time in times.items()]
     for name in ("ours", "ours, keep_hidden"):
-        report.target(f"MLP over eager torch, {name}", times["eager torch"] / times[name], at_least=1.15)
+        report.target(f"MLP over eager torch, {name}", times["eager torch"] / times[name], at_least=1.25)
 
 
 def host_time(report):

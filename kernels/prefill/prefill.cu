@@ -10,7 +10,7 @@
 // ptxas from using them.
 constexpr u32 LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, KEPT_REGISTERS = 32;
 constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / WARPGROUPS / 8 * 8;
-constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 * (1 + PROMOTE) + 56 > LAUNCH_REGISTERS;
+constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 * (1 + PROMOTE) + (STAGED ? 56 : 72) > LAUNCH_REGISTERS;
 
 // Every thread calls both. After the first, this block's barriers exist, and after the second, the other blocks' too.
 DEVICE void meet_block() {

@@ -25,6 +25,7 @@ class Ready(NamedTuple):
     """A launch that has nothing to load: work on the host, or what is loaded already."""
 
     run: Run
+    origin: Launch | None = None  # that it was loaded from
 
     def load(self, device: Device) -> Run:
         return self.run
@@ -63,7 +64,7 @@ class Program(NamedTuple):
 
     def loaded(self, device: Device) -> "Program":
         """The same work, which now costs nothing to load."""
-        return Program(tuple([Ready(launch.load(device)) for launch in self.launches]), self.scratch_bytes)
+        return Program(tuple([Ready(launch.load(device), launch) for launch in self.launches]), self.scratch_bytes)
 
     def load(self, device: Device) -> Run:
         runs = [launch.load(device) for launch in self.launches]

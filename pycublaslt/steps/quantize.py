@@ -7,7 +7,7 @@ from ..errors import UnsupportedError
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.launch import Grid, KernelLaunch
-from ..runtime.programs import BumpAllocator, Program
+from ..runtime.programs import SCRATCH, BumpAllocator, Program, Ready
 from ..views import View, alignment_of, ceil_div, round_up
 from . import host
 from .finish import Finish
@@ -18,6 +18,7 @@ from .step import (
     base_pointers,
     is_bytewise,
     is_vectorized,
+    member,
     runs_down,
     type_settings,
     values_of_matrices,
@@ -124,3 +125,21 @@ def quantize_steps(
         *steps,
         Quantize({role: view.flattened(2) for role, view in zip(ROLES, (source, codes, scales))}, block, **options),
     ]
+
+
+def _quantizers(program: Program) -> dict[int, KernelLaunch]:
+    """By position, those of a product's launches that quantize a caller's array into a place of its own."""
+    origins = (launch.origin if isinstance(launch, Ready) else launch for launch in program.launches)
+    found = {
+        i: each for i, each in enumerate(origins) if isinstance(each, KernelLaunch) and each.kernel.name in ARGUMENTS
+    }
+    sources, targets = ([each.pointers[member("base", role)] for each in found.values()] for role in ROLES[:2])
+    is_sliced = len({view.offset for view in targets if view}) < len(found)
+    return {} if is_sliced or any(view and view.slot == SCRATCH for view in sources) else found
+
+
+def without_repeated_quantizing(program: Program, previous: Program) -> Program:
+    """For a product straight after another, as a gate's two are. What both would quantize is still in scratch."""
+    done = list(_quantizers(previous).values())
+    repeated = {position for position, launch in _quantizers(program).items() if launch in done} if done else ()
+    return program._replace(launches=tuple(each for i, each in enumerate(program.launches) if i not in repeated))

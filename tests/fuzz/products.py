@@ -16,6 +16,7 @@ import numpy as np
 
 import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
+from pycublaslt.routes import own_kernels
 from pycublaslt.runtime.devices import using
 from tests.fuzz.layers import LayerCase
 from tests.support.backends import GUARD_BYTE, Cuda, Host
@@ -136,6 +137,11 @@ def run_seed(seed, backend=None, kind=Case):
     return counts, failures
 
 
+def take_small_dense_weights():
+    """Or our own kernels would leave all of these to cuBLASLt."""
+    own_kernels.FEWEST_DENSE_ELEMENTS = 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first")
@@ -144,7 +150,7 @@ def main():
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
         run = functools.partial(run_seed, kind=LayerCase if options.layers else Case)
         results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems), 4)
         for done, (executions, failures) in zip(itertools.count(1), results):

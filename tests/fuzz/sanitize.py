@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import cupy
 
 import pycublaslt as lt
 from pycublaslt.calls import operands
+from pycublaslt.routes import own_kernels
 from pycublaslt.runtime import compiler
 from tests.support.oracle import random
 from tests.support.weights import random_codes, tiled
@@ -120,6 +122,24 @@ def gated_rows(rows, k, **options):
     lt.Gated(*gated(POLICIES[0], 104, k, **options), norm=lt.RMSNorm(array(k)))(array(rows, k))
 
 
+def dense_rows(rows):
+    """On our kernels. The first layer's result is the second one's weight."""
+    written = lt.Linear(array(328, 200), activation="silu")(array(101, 200))
+    lt.Linear(written, array(101), norm=lt.RMSNorm(array(328)))(array(rows, 328), residual=array(rows, 101))
+    lt.Gated(*gated(None, 101, 328))(array(rows, 328))
+
+
+def dense_training():
+    mlp = lt.MLP(lt.Linear(array(328, 200), array(328), activation="silu"), lt.Linear(array(136, 328)))
+    mlp.backward(array(171, 136), mlp.forward_train(array(171, 200))[1])
+    lt.Linear(array(200, 136).T, precision=lt.AMPConfig(batch_invariant=True))(array(1, 200))
+
+
+def dense_kernels():
+    with mock.patch.object(own_kernels, "FEWEST_DENSE_ELEMENTS", 0):
+        dense_rows(1), dense_rows(13), dense_rows(41), on_five_multiprocessors(dense_training)
+
+
 def on_five_multiprocessors(work, *arguments, **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     real = operands.get_device
@@ -143,7 +163,8 @@ def edited(edits, work, *arguments):
 
 
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
-FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms} | PREFILLS
+FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
+FAMILIES |= PREFILLS | {"dense kernels": dense_kernels}
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
@@ -153,7 +174,7 @@ for name, work in PREFILLS.items():
     )
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
-CHECKS += [("racecheck", [part]) for part in PARTS if part not in PREFILLS]
+CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels")]
 
 
 def is_the_false_report(tool, parts, lines):

@@ -146,5 +146,6 @@ class Separate(NamedTuple):
         for name, half in halves.items():
             if name in needs:
                 half.weight_gradient(views[f"{name}_grad"], x)
+        for name, half in halves.items():  # afterwards, so that in FP8 both products find x quantized once
             if name in needs and half.view("bias"):
                 half.bias_gradient({"source": views[f"{name}_grad"]})

@@ -15,6 +15,7 @@ from ...problem.request import Request, make_problem
 from ...runtime.devices import Device
 from ...runtime.programs import Program
 from ...steps.norm import Norm
+from ...steps.quantize import without_repeated_quantizing
 from ...steps.step import Step
 from ...views import View
 
@@ -101,10 +102,15 @@ class Pass:
         products = iter(of_products)
         if self._parts == [None] and not (self.temporaries or least_scratch):
             return next(products)
-        parts = []
+        parts, previous = [], Program()
         for step in self._parts:
             if rows is not None and step is not None:
                 assert isinstance(step, Norm)  # evenly spaced rows need no other
                 step = step.with_rows(rows)
-            parts.append(next(products) if step is None else step.program(self.device))
+            if step is None:
+                parts.append(without_repeated_quantizing(product := next(products), previous))
+                previous = product
+            else:
+                parts.append(step.program(self.device))
+                previous = Program()
         return Program.chain(parts).needing(least_scratch).with_temporaries(self.temporaries)
