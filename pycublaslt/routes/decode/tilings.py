@@ -1,5 +1,6 @@
 """How the decode kernel may divide a problem, and the rule that picks a way. decode/tiling.cuh explains the fields."""
 
+import itertools
 from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
@@ -85,7 +86,7 @@ _SINGLE_ROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = 
         (inf, inf, (1, 12, 2)),
     ],
     8: [(2, inf, (1, 16, 1)), (inf, 96, (1, 8, 2)), (inf, inf, (1, 16, 1))],
-    16: [(inf, inf, (1, 8, 2))],
+    16: [(1.2, inf, (1, 8, 2)), (1.6, inf, (1, 4, 3)), (inf, inf, (2, 4, 3))],
 }
 
 
@@ -94,7 +95,8 @@ def _single_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Til
     slabs_each, chunks = ceil_div(weight_format.n, 16) / device.multiprocessors, ceil_div(weight_format.k, CHUNK)
     rules = _SINGLE_ROW_RULES[weight_format.bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
-    for slabs, teams, depth in (rule, *(shape for table in _SINGLE_ROW_RULES.values() for *_, shape in table)):
+    tables = [rules] if weight_format.bits == 16 else [_SINGLE_ROW_RULES[4], _SINGLE_ROW_RULES[8]]
+    for slabs, teams, depth in (rule, *(shape for table in tables for *_, shape in table)):
         yield Tiling(1, slabs, 1, teams, depth=depth, early=depth, min_blocks=ceil_div(32, teams))
 
 
@@ -153,6 +155,15 @@ def _multi_row_blocks(
                     break
 
 
+def _dense_blocks(max_rows: int, weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
+    """A dense weight outweighs x, so narrow blocks in many waves do better than one wide one on each multiprocessor."""
+    slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
+    if slabs_each > 1.5:
+        yield from (Tiling(max_rows, 1, warps, 4, early=2) for warps in ((3, 2) if 2 < slabs_each <= 3 else (2, 3)))
+    elif slabs_each > 0.5:
+        yield Tiling(max_rows, 1, 2, 4 if weight_format.k > 16 * CHUNK else 2, split=2, early=2)
+
+
 def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = False) -> Iterator[Tiling]:
     """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
     # A dense weight's buckets do not set 8 rows apart.
@@ -161,6 +172,8 @@ def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = 
     def fitting(splits: tuple[int, ...], portable: int) -> list[Tiling]:
         if max_rows > 1:
             blocks = _multi_row_blocks(max_rows, weight_format, device, splits, normed)
+            if weight_format.bits == 16 and max_rows == 16 and not normed:
+                blocks = itertools.chain(_dense_blocks(max_rows, weight_format, device), blocks)
         else:
             blocks = (_normed_row_blocks if normed else _single_row_blocks)(weight_format, device)
         options = [option._replace(portable=portable) for option in blocks]

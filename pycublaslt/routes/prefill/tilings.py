@@ -127,7 +127,8 @@ def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> f
     multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
     feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
     loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.weight_format.k / 1024 / split
-    if arithmetic.bits >= 8 and tiling.ring(arithmetic).stages < 4:  # too few bytes are in flight
+    stages = tiling.ring(arithmetic).stages
+    if (arithmetic.bits == 8 and stages < 4) or (arithmetic.results > 1 and stages < 5):  # too few bytes are in flight
         loop *= 1.15
     return (loop + strips * rows * (costs.finishing + costs.exchanging * (split - 1) / split)) / 1000
 
