@@ -1,8 +1,6 @@
-// What the two dynamic quantizers share. Settings: SOURCE_T, CODES_T, and LARGEST_CODE.
+// What the dynamic quantizers share. Settings: SOURCE_T, CODES_T, and LARGEST_CODE.
 #pragma once
 #include "steps/row_codes.cuh"
-
-enum Role { SOURCE, CODES, SCALES, ROLES };
 
 // Values wait in registers in their own type, which halves what a thread needs for each byte in flight.
 using Raw = Vector<SOURCE_T>;
@@ -29,10 +27,10 @@ DEVICE u32 larger(u32 largest, u32 word) {
 }
 
 // From the bits that `larger` gives.
-DEVICE float scale_for(u32 largest_bits) {
+DEVICE float scale_for(u32 largest_bits, int largest_code = LARGEST_CODE) {
   SOURCE_T largest;
   memcpy(&largest, &largest_bits, sizeof(largest));
-  return scale_for(float(largest));
+  return scale_for(float(largest), largest_code);
 }
 
 DEVICE float* scale_address(char* base, const Matrix& scales, i64 batch, i64 row, i64 column) {

@@ -12,6 +12,7 @@
 constexpr int THREADS = 256, LANES = 4, PANEL = LANES * RUN,
               DEPTH = RUN * (VECTORIZED && sizeof(SOURCE_T) == 2 ? 2 : 1);
 constexpr int PER_WORD = 4 / sizeof(SOURCE_T);
+enum Role { SOURCE, CODES, SCALES, ROLES };
 
 struct Arguments {
   char* base[ROLES];

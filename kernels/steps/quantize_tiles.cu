@@ -11,6 +11,7 @@
 #include "steps/dynamic_scale.cuh"
 
 constexpr int MOST_THREADS = 512, TILE_ROWS = BLOCK_ROWS ? BLOCK_ROWS : 1, BLOCK_COLUMNS = 128;
+enum Role { SOURCE, CODES, SCALES, ROLES };
 
 struct Arguments {
   char* base[ROLES];

@@ -3,9 +3,9 @@
 #include "common/runs.cuh"
 
 // Never zero, so that its reciprocal is finite. A NaN is kept, and spoils only what this scale covers.
-DEVICE float scale_for(float largest) {
+DEVICE float scale_for(float largest, int largest_code = LARGEST_CODE) {
   constexpr float LEAST = 0x1p-126f;
-  const float scale = largest / float(LARGEST_CODE ? LARGEST_CODE : 1);  // 0 in a kernel that never calls this
+  const float scale = largest / float(largest_code);
   return scale < LEAST ? LEAST : scale;
 }
 

@@ -78,7 +78,7 @@ class Gate(NamedTuple):
         if not like.size:
             return Program()
         if device.is_host:
-            return host.program(views, _WRITTEN, self._compute)
+            return host.program(views, _WRITTEN, self.compute)
         for first, second in (("gate", "up"), ("gate_grad", "up_grad")):
             if self.paired and first in views:
                 views[second] = views[first].narrow(-1, PAIRED_RUN, views[first].shape[-1])
@@ -97,7 +97,7 @@ class Gate(NamedTuple):
         constants = {"rows": rows, "columns": columns, "runs": runs} | values_of_matrices(ROLES, views)
         return KernelLaunch(kernel, Grid(ceil_div(runs, _THREADS), _THREADS), base_pointers(views), constants).program()
 
-    def _compute(self, arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
+    def compute(self, arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
         terms = Terms(arrays, np.float64)
         gate, up = _with_biases(*(_unpaired(terms["gate"]) if self.paired else (terms["gate"], terms["up"])), terms)
         activated = activate(self.activation, gate)

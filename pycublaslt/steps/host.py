@@ -23,6 +23,13 @@ def saturated(values: Values, dtype: DType) -> Values:
     return np.clip(np.rint(np.nan_to_num(values)), np.iinfo(dtype.numpy).min, dtype.max)
 
 
+def extended(values: Values, shape: tuple[int, ...]) -> Values:
+    """With zeros."""
+    result = np.zeros(shape, values.dtype)
+    result[tuple(map(slice, values.shape))] = values
+    return result
+
+
 def quantize(source: Values, dtype: DType, tile: tuple[int, int]) -> tuple[Values, Values]:
     """Codes, and a float32 scale for each tile of the last two axes, rounded as in the kernels."""
     values = source.astype(np.float32)

@@ -35,6 +35,13 @@ _COLUMN_THREADS, _PANEL_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
 _STASH_BYTES = _BLOCK_ROWS * _PANEL_COLUMNS * 2
 
 
+class Codes(NamedTuple):
+    """A matrix in FP8."""
+
+    codes: View
+    scales: View  # a column, with one for each row
+
+
 class Quantize(NamedTuple):
     """`views` have one batch axis. "codes" may be larger than "source", which zeros then extend."""
 
@@ -57,7 +64,9 @@ class Quantize(NamedTuple):
             return host.program(
                 self.views,
                 ROLES[1:],
-                lambda arrays, *_: dict(zip(ROLES[1:], host.quantize(arrays["source"], codes.dtype, tile))),
+                lambda arrays, *_: dict(
+                    zip(ROLES[1:], host.quantize(host.extended(arrays["source"], codes.shape), codes.dtype, tile))
+                ),
             )
         by_columns = self.block is None and runs_down(source) and not self.interleaved
         return self._by_columns(device) if by_columns else self._by_tiles(tile)

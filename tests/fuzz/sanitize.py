@@ -115,6 +115,9 @@ def gates_and_norms():
         if not policy:
             layer = lt.Gated(*halves)
             layer.backward(array(3, n), layer.forward_train(array(3, k))[1])
+    in_fp8 = functools.partial(lt.Linear, precision="fp8")
+    mlp = lt.MLP(lt.Gated(in_fp8(array(144, 48), activation="silu"), in_fp8(array(144, 48))), in_fp8(array(48, 144)))
+    mlp.backward(array(131, 48), mlp.forward_train(array(131, 48))[1])
     lt.RMSNorm(array(8200))(array(2, 8200))
 
 

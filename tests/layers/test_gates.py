@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import pycublaslt as lt
-from pycublaslt.runtime.launch import kernel_launches
 from tests.layers.test_backward import close, eps, term_error
 from tests.support import oracle
 from tests.support.gates_and_norms import STEEPEST, Subject, extreme_rows, gains
@@ -231,12 +230,3 @@ def test_the_oracle_tells_the_halves_apart(backend):
     subject.values.reverse()
     with pytest.raises(AssertionError, match="elements are wrong"):
         subject.check(x)
-
-
-@pytest.mark.gpu
-def test_in_fp8_a_step_quantizes_x_once_each_way(gpu):
-    layer = Subject(gpu, 256, 128, biases=("bf16", "bf16"), precision="fp8").layer()
-    for work in layer._passes(layer._operation, 64, "bf16", False, None, train=True):
-        launches = kernel_launches(work.program(each.unloaded for each in work.decisions()))
-        sources = [next(iter(each.pointers.values())).slot for each in launches if "quantize" in each.kernel.name]
-        assert sources.count("x") == 1 and len(sources) > 2

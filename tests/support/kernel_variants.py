@@ -16,7 +16,7 @@ from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
-from pycublaslt.steps import finish, gate, gradient, norm, quantize
+from pycublaslt.steps import finish, gate, gradient, norm, quantize, quantize_gate
 from pycublaslt.steps.activations import ACTIVATIONS
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
@@ -115,6 +115,7 @@ SETTINGS = {
     },
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1)},
+    "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
     "loss_scale": {"update": (0, 1)},
 }
 
@@ -179,6 +180,8 @@ def variants(name, architectures):
     if name == "prefill":
         return [("sm_90a", prefill_variant(**row)) for row in covering(SETTINGS[name])]
     rows = covering({"arch": architectures, **SETTINGS[name]})
+    if name == "quantize_gate":
+        return [(row.pop("arch"), quantize_gate.specialization(**row)) for row in rows]
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it

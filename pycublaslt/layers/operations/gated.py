@@ -13,6 +13,7 @@ from ...planning.planner import Tune
 from ...steps.gate import IDENTITY, Gate
 from ...steps.norm import Norm, NormOptions
 from ...views import View
+from . import gated_fp8
 from .base import Operation
 from .linear import LinearOperation
 from .passes import Pass
@@ -128,10 +129,27 @@ class Separate(NamedTuple):
         self.gate.multiply(x, {"out": views["gate"]})
         self.up.multiply(x, views, gate_activation=self.activation or IDENTITY)
 
+    @property
+    def halves(self) -> dict[str, Projection]:
+        return {"gate": self.gate, "up": self.up}
+
+    def _saved(self) -> dict[str, View]:
+        return {name: half.work.views[f"{half.prefix}preactivation"].flattened(1) for name, half in self.halves.items()}
+
+    def quantizes_gradients(self, dy: View, x: View) -> bool:
+        return gated_fp8.suits(self.halves.values(), x, [*self._saved().values(), dy])
+
+    def backward_in_fp8(
+        self, dy: View, x: View, needs: Collection[str], down: tuple[Projection, View] | None = None
+    ) -> None:
+        gated_fp8.backward(self.halves, self.activation, self._saved() | {"dy": dy}, x, needs, down)
+
     def backward(self, dy: View, x: View, needs: Collection[str], hidden: View | None = None) -> None:
         """As `Paired.backward`. `needs` may name the halves too."""
-        work, halves = self.up.work, {"gate": self.gate, "up": self.up}
-        views = {name: work.views[f"{half.prefix}preactivation"].flattened(1) for name, half in halves.items()}
+        if not hidden and self.quantizes_gradients(dy, x):
+            self.backward_in_fp8(dy, x, needs)
+            return
+        work, halves, views = self.up.work, self.halves, self._saved()
         if hidden:
             views["out"] = hidden
         if needs:

@@ -10,9 +10,12 @@ from ...steps.finish import Finish
 from ...views import View
 from .base import Operation
 from .gated import GatedOperation, Paired, Separate
+from .gated_fp8 import is_dense_fp8
 from .linear import LinearOperation
 from .passes import Pass
 from .projection import Projection
+
+_GATED_NEEDS = {"input": "input", "gate": "up", "up": "up"}  # each with the MLP's name for it
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +51,31 @@ class MlpOperation(Operation):
         hidden = View.dense("hidden", x.dtype, up.out_shape(x))
         dy = work.output_gradient(down.out_shape(hidden))
         dz_down = down.preactivation_gradient(dy, hidden, "down" in needs and "down.bias" in work.views, bool(needs))
-        hidden, to_form = hidden.flattened(1), None
-        if "down" in needs and not self.keeps_hidden:
-            to_form = work.temporary("hidden", x.dtype, hidden.shape)
+        hidden, forms_hidden = hidden.flattened(1), "down" in needs and not self.keeps_hidden
+        up_needs = [name for name, asked_as in _GATED_NEEDS.items() if asked_as in needs]
+        if forms_hidden and up_needs and _forms_hidden_in_fp8(up, down, hidden, x):
+            assert isinstance(up, Separate)
+            up.backward_in_fp8(_hidden_gradient(down, dz_down, hidden, True), x, up_needs, (down, dz_down))
+            return
 
+        to_form = work.temporary("hidden", x.dtype, hidden.shape) if forms_hidden else None
         if isinstance(up, Projection):
             _back_through_linear(up, down, dz_down, hidden, to_form, needs)
-        else:
-            _back_through_gated(up, down, dz_down, hidden, to_form, needs)
+        elif up_needs or to_form:
+            up.backward(_hidden_gradient(down, dz_down, hidden, bool(up_needs)), x, up_needs, to_form)
         if "down" in needs:
             down.weight_gradient(dz_down, hidden)
+
+
+def _forms_hidden_in_fp8(up: Projection | Paired | Separate, down: Projection, hidden: View, x: View) -> bool:
+    return isinstance(up, Separate) and up.quantizes_gradients(hidden, x) and is_dense_fp8(down, hidden)
+
+
+def _hidden_gradient(down: Projection, dz_down: View, hidden: View, is_read: bool) -> View:
+    gradient = down.work.temporary("hidden_grad", hidden.dtype, hidden.shape)
+    if is_read:
+        down.input_gradient(dz_down, hidden, {"out": gradient})
+    return gradient
 
 
 def _back_through_linear(
@@ -78,14 +96,3 @@ def _back_through_linear(
         up.input_gradient(dz_up, x, {"out": work.result("out", x.dtype, x.shape)})
     if "up" in needs:
         up.weight_gradient(dz_up, x)
-
-
-def _back_through_gated(
-    up: Paired | Separate, down: Projection, dz_down: View, hidden: View, to_form: View | None, needs: Collection[str]
-) -> None:
-    up_needs = [name for name, asked_as in (("input", "input"), ("gate", "up"), ("up", "up")) if asked_as in needs]
-    hidden_grad = down.work.temporary("hidden_grad", hidden.dtype, hidden.shape)
-    if up_needs:
-        down.input_gradient(dz_down, hidden, {"out": hidden_grad})
-    if up_needs or to_form:
-        up.backward(hidden_grad, down.work.views["x"], up_needs, to_form)

@@ -108,18 +108,18 @@ class Projection(NamedTuple):
         views = views | {"bias_grad": total.broadcast_to((1, *total.shape))}
         self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
 
-    def _backward_request(self, x: View) -> Request:
+    def backward_request(self, x: View) -> Request:
         return self.resolved(x)._replace(activation=None, a_is_gradient=True, batch_invariant=False)
 
     def weight_gradient(self, dz: View, x: View) -> None:
         total, accumulate = self.parameter_gradient("weight")
         out = total.T if self.stored_k_first else total
         views = {"a": dz.T, "b": self.work.as_matrix(x), "out": out, "c": out if accumulate else None}
-        self.work.multiply(views, self._backward_request(x)._replace(rows_axis="k"), self.tune)
+        self.work.multiply(views, self.backward_request(x)._replace(rows_axis="k"), self.tune)
 
     def input_gradient(self, dz: View, x: View, views: Mapping[str, View | None], **options: str | bool | None) -> None:
         """`views` has "out", and whatever of the previous layer's gradient the product should take on."""
-        request = self._backward_request(x)._replace(**options)  # type: ignore[arg-type]
+        request = self.backward_request(x)._replace(**options)  # type: ignore[arg-type]
         out = views["out"]
         assert out is not None
         self.work.multiply({"a": dz.split_rows(out.shape[:-1]), "b": self.weight, **views}, request, self.tune)
