@@ -139,9 +139,10 @@ def test_padding_is_offered_for_speed_and_the_workspace_limit_binds(gpu, cache_d
 
 
 @pytest.mark.gpu
-def test_the_winner_of_an_exhaustive_search_is_right(gpu, cache_dir, monkeypatch):
+@pytest.mark.parametrize("n", [240, 1024], ids=["cuBLASLt alone", "with kernels to compile"])
+def test_the_winner_of_an_exhaustive_search_is_right(gpu, cache_dir, monkeypatch, n):
     monkeypatch.setattr(tuner, "SEARCH_SECONDS", 0.5)
-    a, b = random((16, 2056), "bf16"), random((1024, 2056), "bf16").T
+    a, b = random((16, 2056), "bf16"), random((n, 2056), "bf16").T
     placed = gpu.put(a), gpu.put(b)
     plan = lt.plan_matmul(*placed, tune="exhaustive")
     assert int(plan.describe().split(" timed")[0].split()[-1]) > len(plan.candidates())

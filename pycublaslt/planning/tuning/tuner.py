@@ -14,7 +14,7 @@ from ..candidates import Candidate, build, by_rule, candidates, compile_all, nei
 from .bench import Bench, bench_for
 from .verify import Verifier
 
-SEARCH_SECONDS = 3.0  # the budget of an exhaustive search
+SEARCH_SECONDS = 3.0  # what an exhaustive search may spend on timing; compiling comes on top
 _FINALISTS = 6
 _FINAL_ROUNDS = 7
 _LEAST_GAIN = 1.01  # below it the rule's choice stays, so that noise does not change the bits
@@ -34,29 +34,31 @@ class _Contest:
     def timer(self, candidate: Candidate) -> Callable[[], float]:
         return self.bench.timer(build(self.problem, candidate))
 
-    def screen(self, entrants: Iterable[Candidate], deadline: float = float("inf")) -> None:
-        """One burst each."""
+    def screen(self, entrants: Iterable[Candidate], seconds: float = float("inf")) -> float:
+        """One burst each, for at most `seconds` once they are compiled. Returns what is left of those."""
         entrants = [c for c in dict.fromkeys(entrants) if c not in self.times and c not in self.faults]
         self.progress.total = self.progress.n + len(entrants)
         compile_all(self.problem, entrants)
+        deadline = time.monotonic() + seconds
         for candidate in entrants:
             if time.monotonic() > deadline:
-                return
+                break
             try:
                 self.times[candidate] = self.timer(candidate)()
             except (UnsupportedError, CublasLtError, OutOfMemoryError) as error:
                 self.faults[candidate] = error.with_traceback(None)
             self.progress.update()
+        return deadline - time.monotonic()
 
     def search(self) -> None:
         """Looks around the best so far, then around the next best, until the time is spent."""
-        deadline, visited = time.monotonic() + SEARCH_SECONDS, set()
-        while time.monotonic() < deadline:
+        seconds, visited = SEARCH_SECONDS, set()
+        while seconds > 0:
             centre = next((leader for leader in self.ranking()[:3] if leader not in visited), None)
             if centre is None:
                 return
             visited.add(centre)
-            self.screen(neighbours(self.problem, centre), deadline)
+            seconds = self.screen(neighbours(self.problem, centre), seconds)
 
     def final(self, favourite: Candidate) -> list[Candidate]:
         """The leaders and the favourite, timed in turns so that drift touches all alike; the winner first."""
