@@ -46,6 +46,11 @@ def device_times(contestants, rows):
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
+def sweep_l2():
+    """Loads that evict first would leave what the contestant before has cached of the same weights, and gain by it."""
+    torch.empty(int(COLD_BYTES) // 8, dtype=torch.float32, device="cuda").sum()
+
+
 def device_timer(call, weights, rows):
     call(weights[0])
     graph, calls = torch.cuda.CUDAGraph(), max(24 if rows <= 256 else 4, len(weights))
@@ -66,6 +71,7 @@ def device_timer(call, weights, rows):
     rest = 8e-3 * milliseconds()  # four times its work, or the power limit that the one before reached slows it
 
     def timer():
+        sweep_l2()
         time.sleep(rest)
         return milliseconds() * 1e3 / calls
 

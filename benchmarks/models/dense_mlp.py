@@ -35,13 +35,17 @@ def inference(report):
     def block(x, gain, *weights):
         return x + torch_mlp(F.rms_norm(x, gain.shape, gain, EPS), *weights)
 
-    compiled, ours = torch.compile(block), our_mlp(weights, lt.RMSNorm(gain, EPS))
-    calls = {"ours": lambda _: ours(x, residual=x), "torch.compile": lambda _: compiled(x, gain, *weights)}
+    compiled = torch.compile(block)
+    calls = {"torch.compile": lambda _: compiled(x, gain, *weights)}
+    for name, tune in (("ours", "heuristic"), ("ours, tuned", "exhaustive")):
+        mlp = our_mlp(weights, lt.RMSNorm(gain, EPS), tune=tune)
+        calls[name] = lambda _, mlp=mlp: mlp(x, residual=x)
     for call in calls.values():
         check(call(None), block(*(each.float() for each in (x, gain, *weights))))
     times = device_times({name: (call, [None]) for name, call in calls.items()}, len(x))
     report.rows.append({"work": "Llama 3 8B's, with norm and residual, at 4096 rows", **times})
-    report.target("over torch.compile", times["torch.compile"] / times["ours"], at_least=1.05)
+    for name in ("ours", "ours, tuned"):
+        report.target(f"{name}: over torch.compile", times["torch.compile"] / times[name], at_least=1.05)
 
 
 def eager_times(steps):
