@@ -62,6 +62,24 @@ DEVICE void fetch_side(const Arguments& args, const Maps& maps, const Work& work
     load_box(shared_address(i * OUT_BYTES), maps.side, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
 }
 
+// Where a strip takes several boxes, they go one at a time, so that the next tile's loads get their turn between them.
+DEVICE void store_results(const Arguments& args, const Maps& maps, const Work& work) {
+  const bool takes_turns = STORED_ROWS < OWNED_ROWS && !work.is_last(args);
+  for (u32 i = 0; i < work.strips; ++i) {
+    const u32 column = (work.strip + i) * (GATED ? STRIP / 2 : STRIP);
+    NO_UNROLL
+    for (u32 row = 0; row < OWNED_ROWS; row += STORED_ROWS) {
+      UNROLL
+      for (u32 result = 0; result <= SECOND; ++result) {
+        const u32 from = shared_address(result * SECOND_AT + i * OUT_BYTES + row * ROW_BYTES / (1 + GATED));
+        store_box(result ? maps.second : maps.out, work.owned_row() + row, column, from);
+        if (takes_turns) wait_until_boxes_are_read();
+      }
+    }
+  }
+  wait_until_boxes_are_read();
+}
+
 // The consumers touch global memory only after `inputs_ready`, and so after this wait.
 DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, u32 warp) {
   const bool copies = warp == 0 && elect();
@@ -76,13 +94,6 @@ DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, 
     if (copies) fetch_side(args, maps, work);
     if (warp) barrier_arrive_warp(inputs_ready());
     barrier_wait(results_ready(), parity);
-    if (copies && STAGED) {
-      for (u32 i = 0; i < work.strips; ++i) {
-        const u32 column = (work.strip + i) * (GATED ? STRIP / 2 : STRIP);
-        store_box(maps.out, work.owned_row(), column, shared_address(i * OUT_BYTES));
-        if (SECOND) store_box(maps.second, work.owned_row(), column, shared_address(SECOND_AT + i * OUT_BYTES));
-      }
-      wait_until_boxes_are_read();
-    }
+    if (copies && STAGED) store_results(args, maps, work);
   }
 }

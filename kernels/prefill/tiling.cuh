@@ -5,6 +5,7 @@
 //   STAGE_K       columns in a slot of the ring, 64 or 128
 //   STAGES        slots
 //   STAGED        1 if out and the side input have maps, and pass through shared memory
+//   STORED_ROWS   in a box of a staged result
 //   SECOND        1 for a second, staged result: the pre-activation or, with a SAVED one, the activation of that
 //   K_FIRST       1 if a dense weight's rows are along N, as a backward pass sees it
 //   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
@@ -79,6 +80,9 @@ struct Work {
   }
 
   DEVICE bool remains(const Arguments& args) const { return index < args.row_tiles * args.column_tiles; }
+  DEVICE bool is_last(const Arguments& args) const {
+    return index + gridDim.x / SPLIT >= args.row_tiles * args.column_tiles;
+  }
   DEVICE void advance(const Arguments& args) { index += gridDim.x / SPLIT, locate(args); }
   DEVICE u32 owned_row() const { return row + rank * OWNED_ROWS; }
 

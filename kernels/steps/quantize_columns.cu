@@ -3,14 +3,13 @@
 //
 // A cluster takes a panel of columns and reads it twice; sharing it keeps the panels in flight few enough for L2.
 // Without clusters, one block does. A thread transposes DEPTH rows of one run in registers.
-// With the setting STASH, for vectorized 16-bit values, a thread's first rows wait in shared memory and are read only
-// once.
+// Settings: PANEL, its columns; and STASH, for vectorized 16-bit values, with which a thread's first rows wait in
+// shared memory and are read only once.
 #include "common/shared_memory.cuh"
 #include "ptx/pdl.cuh"
 #include "steps/dynamic_scale.cuh"
 
-constexpr int THREADS = 256, LANES = 4, PANEL = LANES * RUN,
-              DEPTH = RUN * (VECTORIZED && sizeof(SOURCE_T) == 2 ? 2 : 1);
+constexpr int THREADS = 256, LANES = PANEL / RUN, DEPTH = RUN * (VECTORIZED && sizeof(SOURCE_T) == 2 ? 2 : 1);
 constexpr int PER_WORD = 4 / sizeof(SOURCE_T);
 enum Role { SOURCE, CODES, SCALES, ROLES };
 
@@ -21,6 +20,23 @@ struct Arguments {
   i64 cluster;  // blocks for each
   Matrix matrix[ROLES];
 };
+
+// A narrow panel has half of each line of L2. A miss fetches all of it, for the cluster that has the other half.
+DEVICE Raw read_with_line(const char* from, bool inside) {
+  Raw raw = {};
+  if (inside)
+    asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(raw.words[0]), "=r"(raw.words[1]), "=r"(raw.words[2]), "=r"(raw.words[3])
+                 : "l"(from));
+  return raw;
+}
+
+DEVICE void copy_with_line(u32 to, const char* from, bool inside) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(to), "l"(from), "r"(inside ? 16 : 0)
+               : "memory");
+}
 
 // The largest of one shared word over the cluster's blocks. No block leaves while another may read it.
 DEVICE u32 cluster_max(const u32* word, u32 blocks) {
@@ -60,8 +76,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
   Raw raws[DEPTH];
   const auto load = [&](int row) {
     UNROLL
-    for (int r = 0; r < DEPTH; ++r)
-      raws[r] = read_run(from + (row + r) * source.row, source.column, row + r < rows ? width : 0);
+    for (int r = 0; r < DEPTH; ++r) {
+      char* const run = from + (row + r) * source.row;
+      const int length = row + r < rows ? width : 0;
+      if constexpr (STASH) raws[r] = read_with_line(run, length > 0);
+      else raws[r] = read_run(run, source.column, length);
+    }
   };
   if (threadIdx.x < PANEL) block_largest[threadIdx.x] = 0;
   __syncthreads();
@@ -76,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
     UNROLL
     for (int r = 0; r < DEPTH; ++r) {
       const bool inside = row + r < rows && width > 0;
-      copy_or_zero(shared_address(stash(r)), inside ? from + (row + r) * source.row : args.base[SOURCE], inside);
+      copy_with_line(shared_address(stash(r)), inside ? from + (row + r) * source.row : args.base[SOURCE], inside);
     }
   }
   NO_UNROLL
@@ -136,8 +156,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_columns(const 
       } else {
         Vector<CODES_T> low, high;
         low.pack(line[0][0]), high.pack(line[DEPTH / RUN - 1][0]);
-        *reinterpret_cast<uint4*>(to + i * codes.row + row) = {low.words[0], low.words[1], high.words[0],
-                                                               high.words[1]};
+        const uint4 words = {low.words[0], low.words[1], high.words[0], high.words[1]};
+        __stcs(reinterpret_cast<uint4*>(to + i * codes.row + row), words);  // L2 keeps the source rather than these
       }
     }
     if ((row -= step) == first_row && stashes) {

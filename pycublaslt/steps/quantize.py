@@ -31,8 +31,9 @@ ARGUMENTS = {
     "quantize_columns": arguments_with_matrices(ROLES, "panels", "cluster"),
 }
 _MOST_THREADS = 512
-_COLUMN_THREADS, _PANEL_COLUMNS, _BLOCK_ROWS = 256, 32, 1024
-_STASH_BYTES = _BLOCK_ROWS * _PANEL_COLUMNS * 2
+_COLUMN_THREADS, _MOST_CLUSTER, _NARROW_PANEL, _WIDE_PANEL = 256, 8, 32, 64
+_HELD = 1 << 15  # values in the registers of a block of `quantize_columns`; its stash holds as many again
+_STASH_BYTES = 2 * _HELD
 
 
 class Codes(NamedTuple):
@@ -106,15 +107,18 @@ class Quantize(NamedTuple):
         source, codes = self.views["source"].T, self.views["codes"]
         count, columns, rows = codes.shape
         vectorized = is_vectorized(source) and alignment_of(codes.alignment, rows) == 16
-        panels = ceil_div(columns, _PANEL_COLUMNS)
-        cluster = min(8, 1 << (ceil_div(rows, _BLOCK_ROWS) - 1).bit_length()) if device.capability >= (9, 0) else 1
-        two_blocks_fit = device.shared_bytes > 2 * _STASH_BYTES
-        stash = (
-            vectorized and source.dtype.bits == 16 and rows > cluster * _BLOCK_ROWS and cluster > 1 and two_blocks_fit
-        )
+        has_clusters = device.capability >= (9, 0)
+        can_stash = vectorized and source.dtype.bits == 16 and has_clusters and device.shared_bytes > 2 * _STASH_BYTES
+        # It halves the blocks, so a small matrix goes without unless its panels would have to be read twice.
+        is_large = source.size >= device.multiprocessors * 2 * _HELD
+        stash = can_stash and (is_large or rows * _NARROW_PANEL > _MOST_CLUSTER * _HELD)
+        held = _HELD * (1 + stash)
+        panel = _WIDE_PANEL if stash and rows * _WIDE_PANEL <= _MOST_CLUSTER * held else _NARROW_PANEL
+        panels = ceil_div(columns, panel)
+        cluster = max(1, min(_MOST_CLUSTER, ceil_div(rows * panel, held))) if has_clusters else 1
         grid = Grid(count * panels * cluster, _COLUMN_THREADS, cluster, _STASH_BYTES if stash else 0)
-        constants = {"panels": panels, "cluster": cluster}
-        return self._launch("quantize_columns", source, grid, constants, vectorized=vectorized, stash=stash)
+        constants, settings = {"panels": panels, "cluster": cluster}, {"panel": panel, "stash": stash}
+        return self._launch("quantize_columns", source, grid, constants, vectorized=vectorized, **settings)
 
 
 def quantize_steps(

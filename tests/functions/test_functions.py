@@ -83,6 +83,14 @@ def test_the_quantizers(backend, shape, block, order):
     check_quantized(backend, x.copy(order), E4, block)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4168, 2096), (1080, 8192), (30_008, 304), (72, 13_008), (16, 20_000), (40, 2064)])
+def test_the_transposing_quantizer_with_every_panel_and_odd_clusters(gpu, shape):
+    x = random(shape, "bf16")
+    x[np.arange(len(x)), np.arange(len(x)) * 997 % shape[1]] = 9  # each block of a cluster has some row's largest
+    check_quantized(gpu, x.copy("F"), E4, None)
+
+
 @pytest.mark.parametrize(("source", "dtype"), [("fp32", E5), ("fp16", "int8")])
 def test_the_quantizers_other_types(backend, source, dtype):
     check_quantized(backend, random((33, 200), source), dtype, None)

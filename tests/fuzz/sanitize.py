@@ -64,6 +64,7 @@ def dense():
     for block in ((1, 128), (128, 128)):
         lt.quantize_blocks(array(130, 264), block=block)
     lt.quantize_rows(array(8272, 24).T)
+    on_five_multiprocessors(lt.quantize_rows, array(2064, 168).T)
 
 
 def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):

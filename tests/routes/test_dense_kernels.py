@@ -59,6 +59,14 @@ def test_the_prefill_kernel(gpu, small_dense, tiling, dtype, k_first):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [(3, 128, 1), (2, 192, 1)])
+def test_blocks_that_store_one_tile_while_they_multiply_the_next(gpu, small_dense, tiling):
+    m, n, k = 4001, 2056, 72
+    b, residual = random((n, k), "bf16", 1).T, random((m, n), "bf16", 2)
+    check(gpu, random((m, k), "bf16"), b, tiled(*tiling), residual=residual)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "n"), [(1, 264), (9, 101), (200, 264), (200, 101)])
 def test_a_gate_is_applied_by_the_second_product(gpu, small_dense, rows, n):
     subject, x = Subject(gpu, n, 328, biases=("bf16", "fp32"), gain=gains(328)), random((rows, 328), "bf16")

@@ -161,7 +161,8 @@ def test_results_are_right_with_a_guard_in_force(gpu, fault, cache_dir, monkeypa
         plan = lt.plan_matmul(x := gpu.put(a), w := gpu.put(b))
         Expected(a, b).check(gpu.get(plan.execute(x, w)))
         platform = Platform.of(get_device(0))
-        assert not any(algorithms.platform_fault(each["settings"], platform) for each in plan.candidates())
+        offered = [each["settings"] for each in plan.candidates() if each["route"] == "cublaslt"]
+        assert offered and not any(algorithms.platform_fault(each, platform) for each in offered)
     lt.clear_memory_cache()
 
 

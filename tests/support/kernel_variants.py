@@ -114,7 +114,7 @@ SETTINGS = {
         **dict.fromkeys(("vectorized", "bytewise", "releases"), (0, 1)),
     },
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
-    "quantize_columns": QUANTIZER | {"stash": (0, 1)},
+    "quantize_columns": QUANTIZER | {"stash": (0, 1), "panel": (32, 64)},
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
     "loss_scale": {"update": (0, 1)},
 }

@@ -67,6 +67,7 @@ def specialization(
         promote=arithmetic.promote,
         activation=ACTIVATIONS.index(activation),
         staged=staged,
+        stored_rows=tiling.stored_rows(arithmetic),
         second=arithmetic.results == 2,
     )
 
@@ -114,8 +115,10 @@ def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, Te
         maps["codes"] = TensorMap.of(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
     results = _tiled_arrays(core)
     if all(map(_can_be_staged, results.values())):
-        box = tiling.tile_m // tiling.split, STRIP if is_gated(core) else 2 * STRIP  # rows, and a strip's bytes in one
-        maps |= {name: TensorMap.of(view, *box) for name, view in results.items()}
+        strip_bytes = STRIP if is_gated(core) else 2 * STRIP
+        for name, view in results.items():
+            rows = tiling.tile_m // tiling.split if name == "side" else tiling.stored_rows(arithmetic)
+            maps[name] = TensorMap.of(view, rows, strip_bytes)
     return maps
 
 

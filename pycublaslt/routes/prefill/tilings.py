@@ -13,6 +13,7 @@ _TILE_ROWS = (32, 48, 64, 80, 88, 96, 112, 128, 160, 192, 256)
 _BAND_ROWS = 1024
 _SHARED_BYTES = 227 << 10
 _MOST_STAGES = 16
+_PIECE_ROWS = 32
 # By warpgroups, the largest tile that fits their registers: with one set of sums, with two, and with two and rounding.
 _LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4: (128, 64, 64)}
 
@@ -73,6 +74,11 @@ class Tiling(NamedTuple):
             return with_stage(CHUNK // 2)
         whole = with_stage(CHUNK)
         return whole if fp8 or (whole.stages >= 4 and self.warpgroups * self.tile_m < 512) else with_stage(CHUNK // 2)
+
+    def stored_rows(self, arithmetic: Arithmetic) -> int:
+        """How many a store takes. A dense weight's ring is short, and runs dry while TMA stores a whole tile."""
+        in_pieces = arithmetic.bits == 16 and self.split == 1 and self.tile_m % _PIECE_ROWS == 0
+        return _PIECE_ROWS if in_pieces else self.tile_m // self.split
 
     def fits(self, arithmetic: Arithmetic) -> bool:
         """Whether the kernel compiles and runs with these settings, which may come from outside."""
