@@ -21,12 +21,13 @@ from .errors import (
 from .functions.casts import cast, quantize_blocks, quantize_rows
 from .functions.loss_scaler import LossScaler
 from .layers.base import warm_up
+from .layers.experts import ClampedSwiglu, Experts
 from .layers.gated import Gated
 from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.norm import RMSNorm
 from .layers.state import Grads, Saved
-from .planning.matmul import matmul, plan_matmul
+from .planning.matmul import grouped_matmul, matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
 from .policies import NoWeightQuant, PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, QuantPolicy
@@ -49,10 +50,12 @@ __all__ = [
     "CacheMissError",
     "Checkpoint",
     "CheckpointError",
+    "ClampedSwiglu",
     "CublasLtError",
     "CudaError",
     "DType",
     "Error",
+    "Experts",
     "Gated",
     "Grads",
     "Linear",
@@ -79,6 +82,7 @@ __all__ = [
     "cuda_data_type",
     "dtype",
     "gpu_available",
+    "grouped_matmul",
     "linear",
     "load_checkpoint",
     "matmul",

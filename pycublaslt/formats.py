@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from .dtypes import DType
 from .policies import QuantPolicy
-from .runtime.programs import BumpAllocator
+from .runtime.programs import SCRATCH_ALIGNMENT, BumpAllocator
 from .views import View, round_up
 
 # As in packed_weight.cuh.
@@ -99,6 +99,10 @@ class Format:
         """The whole weight [N, K]."""
         return WeightView(slot, self, range(self.n), range(self.k))
 
+    def stack_view(self, slot: str, count: int) -> "WeightView":
+        """A stack [E, N, K], whose buffer is those of its weights, one after another."""
+        return self.view(slot)._replace(batch=(count,), stack_step=round_up(self.nbytes, SCRATCH_ALIGNMENT))
+
     def kernel_settings(self) -> dict[str, int | str]:
         return policy_settings(self.policy, self.scale_type) | {"factors": "factors" in self.sections}
 
@@ -142,7 +146,8 @@ class WeightView(NamedTuple):
     rows: range
     columns: range
     transposed: bool = False  # K comes before N
-    batch: tuple[int, ...] = ()  # axes that it is broadcast along
+    batch: tuple[int, ...] = ()  # axes that it is broadcast along, or a stack's one
+    stack_step: int = 0  # in a stack, the bytes from one weight to the next
 
     @property
     def dtype(self) -> DType:
@@ -161,7 +166,12 @@ class WeightView(NamedTuple):
     @property
     def memory(self) -> View:
         """The whole buffer, as bytes."""
-        return View.dense(self.slot, DType.UINT8, (self.format.nbytes,))
+        return View.dense(self.slot, DType.UINT8, (self.starts[-1] + self.format.nbytes,))
+
+    @property
+    def starts(self) -> range:
+        """Where in the buffer each weight begins."""
+        return range(0, self.batch[0] * self.stack_step, self.stack_step) if self.stack_step else range(1)
 
     @property
     def T(self) -> "WeightView":

@@ -172,10 +172,15 @@ struct ActivationStream {
   }
 
   DEVICE void next(u32 slot) {
+    next(slot, [this](int row) { return u64(row) * row_bytes; });
+  }
+
+  // `offset_of` gives the bytes to the thread's row that is so many after its first.
+  template <class OffsetOf> DEVICE void next(u32 slot, OffsetOf offset_of) {
     UNROLL
     for (int row = 0; row < MAX_ROWS; row += 2 * WARPS_N) {
       const u32 at = (to ^ (first_row + row) % X_PERIOD * 16) + slot * X_SLOT + row * X_PITCH;
-      if (row < rows_left) copy_or_zero(at, from + u64(row) * row_bytes, columns_left > 0);
+      if (row < rows_left) copy_or_zero(at, from + offset_of(row), columns_left > 0);
     }
     from += TEAMS * CHUNK * 2;
     columns_left -= TEAMS * CHUNK;

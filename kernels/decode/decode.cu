@@ -26,12 +26,6 @@ struct Results {
   ColumnInputs columns[2];
   u16 sides[2][QUAD_ROWS];
 
-  DEVICE static uint2 corner(u32 first_slab, u32 quad) {
-    const u32 fragment = quad / (8 * QUAD_COLUMNS);
-    return {fragment % M_TILES * 8 + quad % QUAD_COLUMNS * 2,
-            (first_slab + fragment / M_TILES) * 16 + quad / QUAD_COLUMNS % 8};
-  }
-
   DEVICE void load(const Arguments& args, uint2 corner) {
     UNROLL
     for (u32 c = 0; c < 2; ++c) {
@@ -127,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) CLUSTER_OF_SPL
     UNROLL
     for (u32 round = 0; round < OWNER_ROUNDS; ++round)
       if (const u32 i = round * THREADS + threadIdx.x; i < owned_quads(block % SPLIT))
-        work(results[round], Results::corner(first_slab_of(block), block % SPLIT * OWNED_QUADS + i), i);
+        work(results[round], corner_of(first_slab_of(block), block % SPLIT * OWNED_QUADS + i), i);
   };
   each_owned([&](Results& quad, uint2 corner, u32) { quad.load(args, corner); });
 

@@ -13,6 +13,13 @@ DEVICE u32 owned_quads(u32 rank) {
   return min(BLOCK_QUADS, (rank + 1) * OWNED_QUADS) - min(BLOCK_QUADS, rank * OWNED_QUADS);
 }
 
+// The row of x and the row of the weight that a quad's first sum belongs to.
+DEVICE uint2 corner_of(u32 first_slab, u32 quad) {
+  const u32 fragment = quad / (8 * QUAD_COLUMNS);
+  return {fragment % M_TILES * 8 + quad % QUAD_COLUMNS * 2,
+          (first_slab + fragment / M_TILES) * 16 + quad / QUAD_COLUMNS % 8};
+}
+
 template <u32 COUNT> DEVICE float4 add_quads(u32 address, u32 stride) {
   float4 sum = at_address<float4>(address);
   UNROLL

@@ -1,8 +1,8 @@
 // out = activation(gate + gate_bias) * (up + up_bias) and, with dy, the gradients of gate and up. A thread takes a run.
 //
-// Settings: a type for each operand (Absent leaves it out), REAL, ACTIVATION, and PAIRED, which is 1 if gate and up,
-// and their gradients, are alternate runs of one array.
-#include "common/activations.cuh"
+// Settings: a type for each operand (Absent leaves it out), REAL, those of gating.cuh, and PAIRED, which is 1 if gate
+// and up, and their gradients, are alternate runs of one array.
+#include "common/gating.cuh"
 #include "common/runs.cuh"
 #include "ptx/pdl.cuh"
 
@@ -52,11 +52,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const __grid_constant
   place.load<DY_T>(dy, args, DY);
   UNROLL
   for (int i = 0; i < RUN; ++i) {
-    const REAL gate = gates[0][i] + gate_biases[0][i], up = ups[0][i] + up_biases[0][i];
-    const REAL activated = activate(ACTIVATION, gate);
-    out[0][i] = activated * up;
-    gate_grad[0][i] = dy[0][i] * up * slope(ACTIVATION, gate);
-    up_grad[0][i] = dy[0][i] * activated;
+    const Gating<REAL> halves(gates[0][i] + gate_biases[0][i], ups[0][i] + up_biases[0][i]);
+    out[0][i] = halves.activated * halves.up;
+    gate_grad[0][i] = dy[0][i] * halves.up * halves.gate_slope;
+    up_grad[0][i] = dy[0][i] * halves.activated * halves.up_slope;
   }
   place.store<OUT_T>(out, args, OUT);
   place.store<GATE_GRAD_T>(gate_grad, args, GATE_GRAD);

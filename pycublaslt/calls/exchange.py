@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import DType, dtype
+from ..dtypes import INDEX_ROLES, INT64, DType, dtype
 from ..errors import ArgumentError, ArgumentTypeError
 from ..runtime import cuda
 from ..runtime.streams import LEGACY_STREAM
@@ -17,7 +17,7 @@ class Foreign(NamedTuple):
     pointer: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: DType
+    dtype: Any  # a `DType`, or INT64
     ordinal: int
     writable: bool
     stream: int | None = None  # on which its contents are ready, if the producer names one
@@ -108,7 +108,8 @@ def from_dlpack(role: str, array: Any) -> Foreign:
         tensor, writable = managed.tensor, not (copied or managed.flags & _READ_ONLY)
     else:  # it has no flags, and immutable arrays are exported so too
         tensor, writable = _DLTensor.from_address(address), False
-    element = _TYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    types = _TYPES | {(0, 64): INT64} if role in INDEX_ROLES else _TYPES
+    element: Any = types.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
     if element is None:
         raise ArgumentTypeError(
             f"{role}: DLPack's type {tensor.code} of {tensor.lanes} x {tensor.bits} bits is not supported; "
@@ -129,7 +130,8 @@ def from_cuda_array_interface(role: str, array: Any) -> Foreign:
     typestr = interface["typestr"]
     # The interface cannot spell bfloat16 or FP8, so only the array's own attribute tells them apart.
     unnamed = typestr[1] == "V" or typestr[1:] == "f1"
-    element = dtype(getattr(array, "dtype", typestr) if unnamed else np.dtype(typestr), role)
+    named = getattr(array, "dtype", typestr) if unnamed else np.dtype(typestr)
+    element: Any = INT64 if role in INDEX_ROLES and named == INT64 else dtype(named, role)
     shape = tuple(interface["shape"])
     strides = tuple(interface.get("strides") or dense_strides(shape, element.itemsize))
     pointer, read_only = interface["data"]

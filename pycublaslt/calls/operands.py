@@ -167,11 +167,28 @@ class Operand(NamedTuple):
         return self.view
 
 
+def _index_view(role: str, kind: str, shape: Any, strides: Any, element: Any, alignment: int) -> View:
+    words = {"int32": 1, "int64": 2}.get(name := str(element).removeprefix("torch."))
+    if words is None:
+        raise ArgumentTypeError(f"{role} is {name}; it must be int32 or int64")
+    if kind == "torch":
+        torch_state.refuse_tracing()
+        strides = [stride * 4 * words for stride in strides]
+    view = View(role, dtypes.DType.INT32, (*shape, words), (*strides, 4), alignment)
+    if view.size and alignment_of(alignment, *view.steps) < 4:
+        raise ArgumentError(f"{role} is not aligned to 4 bytes; pass a copy")
+    return view
+
+
 def describe(signature: Signature) -> dict[str, Operand]:
     operands = {}
     for role, kind, shape, strides, element, ordinal, low_bits, writable in signature:
         if kind == "quantized":
             operands[role] = Operand(element._replace(slot=role), kind, ordinal, writable)
+            continue
+        if role in dtypes.INDEX_ROLES:
+            view = _index_view(role, kind, shape, strides, element, alignment_of(low_bits))
+            operands[role] = Operand(view, kind, ordinal, writable)
             continue
         dtype = dtypes.dtype(element, role)
         if kind == "torch":

@@ -20,7 +20,8 @@ from .state import Grads, Saved
 from .warming import Foreseen, warm
 
 
-class Layer:
+class BaseLayer:
+    _call_roles: tuple[str, ...] = ("x", "out", "residual")  # of the arrays that a call gives
     name: str
     in_features: int
     out_features: int
@@ -32,7 +33,7 @@ class Layer:
             raise ArgumentTypeError(f"name: got {name!r}; pass a string")
         self.name = type(self).__name__ if name is None else name
         present = {slot: array for slot, array in parameters.items() if array is not None}
-        self._parameters, self._roles = tuple(present.values()), ("x", "out", "residual", *present)
+        self._parameters, self._roles = tuple(present.values()), (*self._call_roles, *present)
         self._state_bytes, self._is_built = 0, False
 
     def _adopt(self, operation: Any) -> None:
@@ -54,10 +55,10 @@ class Layer:
 
     def _slots(self, prefix: str = "") -> dict[str, Array]:
         """Its parameters."""
-        return {prefix + slot: array for slot, array in zip(self._roles[3:], self._parameters)}
+        return {prefix + slot: array for slot, array in zip(self._roles[len(self._call_roles) :], self._parameters)}
 
     def _operands(self) -> dict[str, Operand]:
-        return describe(read(self._roles[3:], self._parameters)[2])
+        return describe(read(self._roles[len(self._call_roles) :], self._parameters)[2])
 
     def _has_quantized_weight(self) -> bool:
         return any(operand.kind == "quantized" for operand in self._operands().values())
@@ -81,6 +82,93 @@ class Layer:
     def state_bytes(self) -> int:
         """The most scratch that a built pass may use. A stream's layers share it; a layer itself owns no memory."""
         return self._state_bytes
+
+    def backward(
+        self,
+        dy: Array,
+        saved: Saved,
+        *,
+        needs: Iterable[str] | None = None,
+        accumulate_into: Grads | None = None,
+        out: Array | None = None,
+        stream: StreamLike = None,
+    ) -> Grads:
+        """The gradients named in `needs`, by default all. `out` receives the input's.
+
+        The parameters' buffers in `accumulate_into`, of their own type or float32, are added to and returned.
+        """
+        if not isinstance(saved, Saved) or saved.layer is not self:
+            raise ArgumentError(
+                f"saved does not come from this layer, {self.name}; pass what its forward_train returned"
+            )
+        wanted = self._check_needs(needs)
+        if not isinstance(accumulate_into, Grads | None):
+            raise ArgumentTypeError(f"accumulate_into: got {type(accumulate_into).__name__}; pass lt.Grads")
+        if out is not None and "input" not in wanted:
+            raise ArgumentError('out receives the input\'s gradient, which needs leaves out; add "input" to it')
+        if dy is None:
+            raise ArgumentTypeError("dy: got None; pass an array")
+        given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
+        arrays = {"dy": dy, **saved.arrays, **self._slots(), **given}
+        held, pointers, signature = read(arrays, arrays.values())
+        backward_call(self._operation, signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
+        return self._grads(held | given)
+
+    def _check_needs(self, needs: Iterable[str] | None) -> tuple[str, ...]:
+        names = self._gradient_names()
+        if needs is None:
+            return names
+        asked = [needs] if isinstance(needs, str) or not isinstance(needs, Iterable) else list(needs)
+        for name in asked:
+            if name not in names:
+                frozen = ", as a quantized weight is frozen" if self._has_quantized_weight() else ""
+                raise ArgumentError(f"needs: {self.name} has no gradient {name!r}{frozen}; choose among {names}")
+        return tuple(name for name in names if name in asked)
+
+    def _plans(self, rows: int, dtype: DTypeLike, residual: bool, out_dtype: DTypeLike) -> list[Plan]:
+        (work,) = self._passes(self._operation, count("rows", rows), dtype, residual, out_dtype)
+        return [product.plan() for product in work.products]
+
+    def _other_inputs(self, rows: int) -> dict[str, View]:
+        """Of a call on so many rows, beside `x`."""
+        return {}
+
+    def _passes(
+        self,
+        operation: Operation,
+        rows: int,
+        dtype: DTypeLike,
+        residual: bool,
+        out_dtype: DTypeLike,
+        train: bool = False,
+        accumulate: DTypeLike = None,
+    ) -> list[Pass]:
+        """For contiguous arrays: inference, and with `train` also both passes of training."""
+        operands = self._operands()
+        device, parameters = common_device(operands), views_of(operands)
+        element = next(iter(parameters.values())).dtype if dtype is None else dtypes.dtype(dtype)
+        result = element if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
+        k, n = self.in_features, self.out_features
+        inputs = parameters | {"x": View.dense("x", element, (rows, k))} | self._other_inputs(rows)
+        addend = {"residual": View.dense("residual", result, (rows, n))} if residual else {}
+        inference = Pass(device, inputs | addend)
+        operation.forward(inference, result, False)
+        if not train:
+            return [inference]
+
+        forward = Pass(device, inputs | addend)
+        operation.forward(forward, result, True)
+        kept = {view.slot: view for view in forward.results if view.slot != "out"}
+        if accumulate is not None:
+            for slot, view in parameters.items():
+                kept[f"{slot}_grad"] = View.dense(f"{slot}_grad", dtypes.dtype(accumulate, "accumulate"), view.shape)
+        backward = Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))})
+        operation.backward(backward, self._gradient_names())
+        return [inference, forward, backward]
+
+
+class Layer(BaseLayer):
+    """A layer whose only input is `x`."""
 
     def __call__(
         self,
@@ -131,48 +219,6 @@ class Layer:
         kept = {"x": x} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
         return held["out"] if out is None else out, Saved(self, kept)
 
-    def backward(
-        self,
-        dy: Array,
-        saved: Saved,
-        *,
-        needs: Iterable[str] | None = None,
-        accumulate_into: Grads | None = None,
-        out: Array | None = None,
-        stream: StreamLike = None,
-    ) -> Grads:
-        """The gradients named in `needs`, by default all. `out` receives the input's.
-
-        The parameters' buffers in `accumulate_into`, of their own type or float32, are added to and returned.
-        """
-        if not isinstance(saved, Saved) or saved.layer is not self:
-            raise ArgumentError(
-                f"saved does not come from this layer, {self.name}; pass what its forward_train returned"
-            )
-        wanted = self._check_needs(needs)
-        if not isinstance(accumulate_into, Grads | None):
-            raise ArgumentTypeError(f"accumulate_into: got {type(accumulate_into).__name__}; pass lt.Grads")
-        if out is not None and "input" not in wanted:
-            raise ArgumentError('out receives the input\'s gradient, which needs leaves out; add "input" to it')
-        if dy is None:
-            raise ArgumentTypeError("dy: got None; pass an array")
-        given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
-        arrays = {"dy": dy, **saved.arrays, **self._slots(), **given}
-        held, pointers, signature = read(arrays, arrays.values())
-        backward_call(self._operation, signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
-        return self._grads(held | given)
-
-    def _check_needs(self, needs: Iterable[str] | None) -> tuple[str, ...]:
-        names = self._gradient_names()
-        if needs is None:
-            return names
-        asked = [needs] if isinstance(needs, str) or not isinstance(needs, Iterable) else list(needs)
-        for name in asked:
-            if name not in names:
-                frozen = ", as a quantized weight is frozen" if self._has_quantized_weight() else ""
-                raise ArgumentError(f"needs: {self.name} has no gradient {name!r}{frozen}; choose among {names}")
-        return tuple(name for name in names if name in asked)
-
     def build(
         self,
         max_rows: int | None = None,
@@ -189,46 +235,9 @@ class Layer:
         warm([(self, Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate))])
         return self
 
-    def _plans(self, rows: int, dtype: DTypeLike, residual: bool, out_dtype: DTypeLike) -> list[Plan]:
-        (work,) = self._passes(self._operation, count("rows", rows), dtype, residual, out_dtype)
-        return [product.plan() for product in work.products]
-
-    def _passes(
-        self,
-        operation: Operation,
-        rows: int,
-        dtype: DTypeLike,
-        residual: bool,
-        out_dtype: DTypeLike,
-        train: bool = False,
-        accumulate: DTypeLike = None,
-    ) -> list[Pass]:
-        """For contiguous arrays: inference, and with `train` also both passes of training."""
-        operands = self._operands()
-        device, parameters = common_device(operands), views_of(operands)
-        element = next(iter(parameters.values())).dtype if dtype is None else dtypes.dtype(dtype)
-        result = element if out_dtype is None else dtypes.dtype(out_dtype, "out_dtype")
-        k, n = self.in_features, self.out_features
-        inputs = parameters | {"x": View.dense("x", element, (rows, k))}
-        addend = {"residual": View.dense("residual", result, (rows, n))} if residual else {}
-        inference = Pass(device, inputs | addend)
-        operation.forward(inference, result, False)
-        if not train:
-            return [inference]
-
-        forward = Pass(device, inputs | addend)
-        operation.forward(forward, result, True)
-        kept = {view.slot: view for view in forward.results if view.slot != "out"}
-        if accumulate is not None:
-            for slot, view in parameters.items():
-                kept[f"{slot}_grad"] = View.dense(f"{slot}_grad", dtypes.dtype(accumulate, "accumulate"), view.shape)
-        backward = Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))})
-        operation.backward(backward, self._gradient_names())
-        return [inference, forward, backward]
-
 
 def warm_up(
-    layers: Iterable[Layer],
+    layers: Iterable[BaseLayer],
     max_rows: int | None = None,
     dtype: DTypeLike = None,
     *,
@@ -244,7 +253,7 @@ def warm_up(
     Afterwards no such call on the current stream compiles, waits for the GPU or grows scratch. Warm-ups add up.
 
     Args:
-        layers: `Linear`s, `Gated`s and `MLP`s. Equal ones cost nothing more.
+        layers: `Linear`s, `Gated`s, `MLP`s and `Experts`. Equal ones cost nothing more.
         max_rows, rows: Every row count up to the former, or just those of the latter.
         dtype, out_dtype: Of `x` and of the result. They default to the weight's.
         tune: In place of the layers' own. "measure" and "exhaustive" tune now, and leave them with "auto".
@@ -254,8 +263,8 @@ def warm_up(
     """
     foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate)
     given = list(layers) if isinstance(layers, Iterable) else [None]
-    if not all(isinstance(layer, Layer) for layer in given):
+    if not all(isinstance(layer, BaseLayer) for layer in given):
         raise ArgumentTypeError(
-            "layers: pass a list of lt.Linear, lt.Gated and lt.MLP; for a model, use pycublaslt.torch.warm_up"
+            "layers: pass a list of layers such as lt.Linear; for a model, use pycublaslt.torch.warm_up"
         )
     warm([(layer, foreseen) for layer in given])

@@ -117,7 +117,7 @@ def _planned_exactly(
 def _from_its_class(
     operation: Operation, signature: Signature, out_dtype: DType | None, train: bool, in_torch_operator: bool
 ) -> Call | None:
-    if (found := _without_rows(signature)) is None:
+    if not operation.has_classes or (found := _without_rows(signature)) is None:
         return None
     rows, largest = found
     key = operation.tune, operation, out_dtype, train, in_torch_operator, largest

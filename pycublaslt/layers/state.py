@@ -16,6 +16,7 @@ class Grads:
     up: "Grads | None" = None
     down: "Grads | None" = None
     gate: "Grads | None" = None
+    weights: Array | None = None  # the routing weights of `Experts`
 
 
 @dataclass(frozen=True, eq=False)

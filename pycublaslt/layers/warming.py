@@ -25,7 +25,7 @@ from .operations.base import Operation
 from .operations.passes import Pass
 
 if TYPE_CHECKING:
-    from .base import Layer
+    from .base import BaseLayer
 
 
 class Foreseen(NamedTuple):
@@ -77,7 +77,7 @@ class Foreseen(NamedTuple):
 class _Group:
     """Equal layers, and their passes."""
 
-    def __init__(self, layer: "Layer", foreseen: Foreseen) -> None:
+    def __init__(self, layer: "BaseLayer", foreseen: Foreseen) -> None:
         self.layers, self._foreseen, self._layer = [layer], foreseen, layer
         self._asked = layer._operation if foreseen.tune is None else layer._operation.retuned(foreseen.tune)
         self._operation = self._asked.retuned("auto") if foreseen.tune in MEASURING else self._asked
@@ -87,7 +87,7 @@ class _Group:
         else:
             self._tops = class_tops(foreseen.max_rows)
             # Small and odd counts may take other kernels and copies than the buckets' largest.
-            odd = [rows for rows in (2, 3, foreseen.max_rows - 1) if 0 < rows < foreseen.max_rows]
+            odd = [rows for rows in (2, 3, 5, foreseen.max_rows - 1) if 0 < rows < foreseen.max_rows]
             self._samples = bucket_tops(self._tops[-1], layer._has_quantized_weight()) + odd
         self._forward: list[tuple[Pass, bool]] = []
         self._programs: list[Program] = []
@@ -105,7 +105,7 @@ class _Group:
     def to_compile(self) -> list[tuple[Program, Device]]:
         for rows in dict.fromkeys([*self._samples, *self._tops]):
             passes = self._passes(self._operation, rows)
-            if rows in self._tops:
+            if rows in self._tops and self._operation.has_classes:
                 self._forward += zip(passes, (False, True))  # for inference, and then for training
             for work in passes if rows in self._samples else passes[:2]:
                 decisions = work.decisions(load=False)
@@ -138,7 +138,7 @@ class _Group:
         return {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}
 
 
-def warm(wanted: Iterable[tuple["Layer", Foreseen]]) -> None:
+def warm(wanted: Iterable[tuple["BaseLayer", Foreseen]]) -> None:
     groups: dict[Hashable, _Group] = {}
     for layer, foreseen in wanted:
         key = layer._operation, foreseen, *layer._operands().values()

@@ -71,6 +71,8 @@ class Option(NamedTuple):
 
     @property
     def refusal(self) -> str | None:
+        if self.route.is_grouped != bool(self.problem.groups):
+            return "it is for grouped products" if self.route.is_grouped else "it takes no grouped product"
         if self.problem.batch_invariant and (self.wide or not self.route.can_be_invariant):
             return "its bits depend on the number of rows"
         return fp8_activations.declines(self.problem) or self.route.declines(self.problem)
@@ -85,7 +87,8 @@ class Option(NamedTuple):
 
 def options(problem: Problem) -> list[Option]:
     arithmetics = [(problem, False), (problem.kept_wide(), True)] if problem.has_fp8_activations else [(problem, False)]
-    return [Option(route, *arithmetic) for arithmetic in arithmetics for route in ROUTES.values()]
+    routes = [route for route in ROUTES.values() if route.is_grouped == bool(problem.groups)]
+    return [Option(route, *arithmetic) for arithmetic in arithmetics for route in routes]
 
 
 def accepting(problem: Problem) -> list[Option]:

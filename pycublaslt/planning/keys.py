@@ -39,7 +39,7 @@ _LEFT_OUT = {"adds_to_bias_grad"}  # it changes only the last step's store, so b
 
 
 def _operand_entry(view: AnyView, axes: str, sizes: dict[str, int]) -> list[Any]:
-    """Its type, alignment and strides, then any size that the problem's do not imply."""
+    """Its type, alignment and strides, then any size along `axes` that the problem's do not imply."""
     if isinstance(view, View):
         other_sizes = [size for size, axis in zip(view.shape[-2:], axes) if size != sizes.get(axis, 1)]
         return [str(view.dtype), view.alignment, *view.strides, *other_sizes]
@@ -61,13 +61,15 @@ def _weight_entries(weight_format: Format) -> dict[str, Any]:
 def key_for(problem: Problem) -> dict[str, Any]:
     device, sizes = problem.device, problem.sizes
     bucketed = sizes | {problem.rows_axis: row_bucket(problem.rows, problem.is_quantized)}
+    # A grouped product's other sizes are its groups and its tokens, and token counts share a bucket.
+    axes = {role: "" if problem.groups else ROLES[role].axes for role in problem.views}
     key: dict[str, Any] = {
         "device": [device.model, *device.capability, device.multiprocessors],
         "sizes": [*problem.batch, bucketed["m"], bucketed["n"], bucketed["k"]],
         "precision": problem.precision.value,
         "activation": problem.activation,
         "workspace_limit": problem.workspace_limit,
-        "operands": {role: _operand_entry(view, ROLES[role].axes, sizes) for role, view in problem.views.items()},
+        "operands": {role: _operand_entry(view, axes[role], sizes) for role, view in problem.views.items()},
     }
     for field, value in zip(problem._fields, problem):
         if field not in _SPELLED_OUT and field not in _LEFT_OUT and value != problem._field_defaults[field]:

@@ -14,6 +14,7 @@ class Kind(enum.Enum):
 
     VALUE = "a float of 16 bits or more"
     SCALE = "a positive float32"
+    INDEX = "an integer, as its 32-bit words"
 
 
 class Form(enum.Enum):

@@ -9,6 +9,7 @@ from ..dtypes import DType
 from ..formats import AnyView, WeightView
 from ..precision import CONVERTED, Precision, sum_type
 from ..runtime.devices import Device
+from ..steps.gate import Clamps
 from ..steps.norm import NormOptions
 from ..views import View
 from .table import OPTIONS, ROLES, STAGE_NAMED, STAGES, columns_per_result, stages_asked_by
@@ -44,6 +45,8 @@ class _Fields(NamedTuple):
     gate_activation: str | None = None  # these two may be "identity"
     paired_gate_activation: str | None = None
     batch_invariant: bool = False
+    groups: int = 0  # if any, `b` has a matrix for each, a bias has a row for each, and nothing has batch axes
+    clamps: Clamps | None = None  # of a grouped product's gate
 
 
 class _Operand:
@@ -225,6 +228,7 @@ class Problem(_Fields):
             "sums in the tensor cores' own width" if self.fast_accumulation else f"sums in {self.sum_type}",
         ]
         parts += ["batch-invariant"] * self.batch_invariant
+        parts += [f"in {self.groups} groups"] * bool(self.groups) + ["clamped"] * bool(self.clamps)
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
             "activation": f"{self.activation} slope" if self.saved else str(self.activation),

@@ -16,9 +16,11 @@ from ..policies import QuantPolicy
 from ..precision import AMPConfig, Precision, capability_of, resolve
 from ..runtime.devices import Device
 from ..steps.activations import ACTIVATIONS
+from ..steps.gate import Clamps
 from ..steps.norm import NormOptions
 from ..views import View
 from .declarations import Kind
+from .groups import grouped_views
 from .problem import Operands, Problem
 from .shapes import Shapes, with_fewest_batch_axes
 from .table import OPTIONS, ROLES, columns_per_result, stages_asked_by
@@ -44,6 +46,7 @@ class Request(NamedTuple):
     gate_activation: str | None = None
     paired_gate_activation: str | None = None
     batch_invariant: bool = False
+    clamps: Clamps | None = None
 
     @classmethod
     def parse(cls, activation: Any, out_dtype: DTypeLike, precision: Any, workspace_limit: Any) -> "Request":
@@ -87,6 +90,10 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
     a, b = arrays["a"], views["b"]
     out_dtype = _check_types(views, request)
     options = {name: value for name in OPTIONS if (value := getattr(request, name))}
+    if "offsets" in views:
+        return _grouped_problem(views, device, request, out_dtype, options)
+    if isinstance(b, WeightView) and b.stack_step:
+        raise ArgumentError("b is a stack of quantized weights; index it, or use grouped_matmul")
     shapes = Shapes.of(a, b, columns_per_result(stage.name for stage in stages_asked_by([*views, *options])))
     out = arrays.setdefault("out", View.dense("out", out_dtype, shapes.for_caller("o")))
     if out.shape != shapes.for_caller("o"):
@@ -120,6 +127,28 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
     )
     _check_arithmetic(problem)
     return problem, out
+
+
+def _grouped_problem(
+    views: Mapping[str, AnyView], device: Device, request: Request, out_dtype: DType, options: dict[str, Any]
+) -> tuple[Problem, View]:
+    arrays, b = grouped_views(views, out_dtype, "paired_gate_activation" in options), views["b"]
+    a, out = arrays.pop("a"), arrays.pop("out")
+    check_grouped_precision(request, a, b, device)
+    (groups, k, n), (m, out_n) = b.shape, out.shape
+    fields = {"groups": groups, "clamps": request.clamps, **options}
+    return Problem(device, Precision.DEFAULT, 0, m, n, k, out_n, a, b, out, Operands(arrays), **fields), out
+
+
+def check_grouped_precision(request: Request, a: View, b: AnyView, device: Device) -> None:
+    """The grouped kernels round neither factor."""
+    resolved = resolve_for(request.precision, a, b, device)
+    is_exact = resolved is Precision.DEFAULT or (resolved in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16)
+    if not is_exact or request.fast_accumulation or request.batch_invariant:
+        raise UnsupportedError(
+            "precision: grouped products are formed in their operands' own type, without fast accumulation or batch "
+            "invariance; cast the arrays, and leave precision out"
+        )
 
 
 def check_precision_suits(asked: Precision, policy: QuantPolicy) -> None:
@@ -163,7 +192,7 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
         raise ArgumentTypeError(f"out_dtype is {out_dtype}; it must be a float type, or int32 for int8 operands")
     allowed = {Kind.VALUE: WIDE_FLOATS if out_dtype.is_float else (DType.INT32,), Kind.SCALE: (DType.FP32,)}
     for role, view in views.items():
-        if role not in ("a", "b", "out"):
+        if role not in ("a", "b", "out") and ROLES[role].kind in allowed:
             check_type(role, view.dtype, allowed[ROLES[role].kind])
     return out_dtype
 

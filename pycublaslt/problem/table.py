@@ -51,9 +51,12 @@ STAGES = (
 )
 
 _ALWAYS_PRESENT = (Role("a", "mk"), Role("b", "kn"), Role("out", "mo", written=True))
+# A product with offsets is grouped. With sources, each of its rows is the row of `a` that those name.
+_GROUPING = (Role("offsets", "--", kind=Kind.INDEX), Role("sources", "m-", kind=Kind.INDEX, public=False))
+_OF_STAGES = tuple(role for stage in STAGES for role in stage.roles)
 
 STAGE_NAMED = {stage.name: stage for stage in STAGES}
-ROLES = {role.name: role for role in (*_ALWAYS_PRESENT, *(role for stage in STAGES for role in stage.roles))}
+ROLES = {role.name: role for role in (*_ALWAYS_PRESENT, *_GROUPING, *_OF_STAGES)}
 WRITTEN = tuple(name for name, role in ROLES.items() if role.written)
 MAY_BE_OUT = tuple(name for name, role in ROLES.items() if role.may_be_out)
 OPTIONS = tuple(stage.option for stage in STAGES if stage.option)

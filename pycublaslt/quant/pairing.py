@@ -10,6 +10,7 @@ from ..steps.host import Values
 from ..views import View
 from . import assembly
 from .packing import unpack_parameters
+from .stacks import Stack, stacked
 from .transfers import OWN, Buffer
 from .weight import QuantizedWeight
 
@@ -37,6 +38,15 @@ def paired(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight | None
     weight_format = assembly.format_for(gate.policy, codes.shape, parameters)
     buffer = assembly.assemble(weight_format, parameters, holder, codes)
     return QuantizedWeight(weight_format, buffer, parameters.global_scale, halves[0]._kind)
+
+
+def paired_stacks(gate: Stack, up: Stack) -> Stack | None:
+    """As `paired`, weight by weight."""
+    if gate._format.n % PAIRED_RUN or 2 * gate._format.n >= SIZE_LIMIT or gate._view.transposed or up._view.transposed:
+        return None
+    if any(first._shared_traits() != second._shared_traits() for first, second in zip(gate, up)):
+        return None
+    return stacked(filter(None, map(paired, gate, up)), len(gate))
 
 
 def _copy_codes(half: QuantizedWeight, holder: Buffer, index: int) -> None:

@@ -21,6 +21,7 @@ from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .packing import Parameters
 from .rounding import NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
+from .stacks import stacked
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight
 
@@ -77,7 +78,8 @@ def _refuse(source: Source, row: int) -> NoReturn:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         values = source.fetch(source.view.narrow(0, row, 1))[0].astype(np.float64)
     column = int((~(np.abs(values) <= DType.FP32.max)).argmax())
-    raise ArgumentError(f"weight[{row}, {column}] is {values[column]}; a weight must be finite in fp32 to be quantized")
+    place = [*source.index, row, column]
+    raise ArgumentError(f"weight{place} is {values[column]}; a weight must be finite in fp32 to be quantized")
 
 
 def check_policy(policy: object) -> None:
@@ -102,7 +104,7 @@ def quantize(weight: Array, policy: Any, *, scaling: str = "absmax") -> Any:
     """Rounds a weight to the nearest codes, on its own device, and waits for that.
 
     Args:
-        weight: [N, K], of a float type, with finite values.
+        weight: [N, K], of a float type, with finite values. [E, N, K] gives a stack, as of experts.
         policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
         scaling: "absmax" fits each group's largest magnitude to the largest code. "best" searches for the scale with
             the least error, which makes 4-bit weights more accurate. 8-bit ones gain nothing, and stay as "absmax".
@@ -118,6 +120,12 @@ def _quantize(weight: Array, policy: Any, scaling: str) -> Any:
     check_type("weight", source.view.dtype)
     if isinstance(policy, NoWeightQuant):
         return weight
+    if len(source.view.shape) == 3 and (count := source.view.shape[0]):
+        return stacked((_quantize_matrix(source.matrix(index), policy, scaling) for index in range(count)), count)
+    return _quantize_matrix(source, policy, scaling)
+
+
+def _quantize_matrix(source: Source, policy: QuantPolicy, scaling: str) -> QuantizedWeight:
     n, k = check_shape("weight", source.view.shape)
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
     groups, allocator = (n, policy.groups(k)), BumpAllocator()

@@ -1,5 +1,6 @@
 """Work on a weight that the host waits for: running a kernel at once, and moving bytes either way."""
 
+import copy as copying
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -48,6 +49,12 @@ class Buffer:
         buffer = object.__new__(cls)
         buffer.device, buffer.address, buffer.size, buffer.owner = device, address, size, None
         return buffer
+
+    def part(self, start: int, size: int) -> "Buffer":
+        """Some of its bytes, which keep all of it alive."""
+        part = self.borrowed(self.device, self.address + start, size)
+        part.owner = self.owner[start : start + size] if isinstance(self.owner, np.ndarray) else self
+        return part
 
     def write(self, offset: int, values: Values) -> None:
         is_window = values.ndim == 2 and values[:1].flags.c_contiguous and values.strides[0] > values[:1].nbytes > 0
@@ -118,6 +125,13 @@ class Source:
             raise ArgumentTypeError(f"{name} is quantized already; pass a dense array, such as its dequantize()")
         self.view = self._operands[name].array
         self.device = common_device(self._operands)
+        self.index: tuple[int, ...] = ()  # in the caller's array
+
+    def matrix(self, index: int) -> "Source":
+        """One of a stack's."""
+        twin, view = copying.copy(self), self.view.narrow(0, index, 1)
+        twin.view, twin.index = view._replace(shape=view.shape[1:], strides=view.strides[1:]), (index,)
+        return twin
 
     def run(self, program: Program, buffers: Mapping[str, Buffer]) -> None:
         """Runs a program after the array's writers, and waits for it. `buffers` are its other slots."""

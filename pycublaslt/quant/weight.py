@@ -16,6 +16,7 @@ from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import STRIP, Format
 from ..policies import GROUP_SIZES, QuantPolicy
 from ..runtime.devices import HOST, Device, parse_device
+from ..runtime.programs import Program
 from ..runtime.streams import StreamLike
 from ..steps.host import Values
 from ..views import View
@@ -42,6 +43,8 @@ class QuantizedWeight:
 
     `lt.quantize`, `from_codes` and `lt.load_checkpoint` make one, which is then complete on every stream. Use it as a
     `Linear`'s weight, or as `lt.matmul(x, weight.T)`. `dequantize` gives its values, and `unpack` its codes.
+
+    A stack [E, N, K] holds one for each expert, for `Experts` or `grouped_matmul`. `stack[e]` is one of them.
     """
 
     def __init__(self, weight_format: Format, buffer: Buffer, global_scale: float | None, kind: str) -> None:
@@ -90,10 +93,7 @@ class QuantizedWeight:
     @classmethod
     def concat(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
         """The weights one below another, exactly, as for a fused projection."""
-        parts = list(weights) if isinstance(weights, Iterable) else []
-        if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
-            raise ArgumentTypeError(f"weights: got {weights!r}; pass a list of quantized weights")
-        parts = [part._settled() for part in parts]
+        parts = _listed(weights)
         first, *others = traits = [part._shared_traits() for part in parts]
         for name in first:
             if any(other[name] != first[name] for other in others):
@@ -106,6 +106,14 @@ class QuantizedWeight:
             return parts[0]._like(parts[0].policy, np.concatenate(codes), joined)
         weight_format, buffer = assembly.join_strips([(part._format, part._buffer) for part in parts])
         return QuantizedWeight(weight_format, buffer, parts[0]._global_scale, parts[0]._kind)
+
+    @classmethod
+    def stack(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
+        """The weights as one [E, N, K], exactly. Each keeps its own column order and global scale."""
+        from .stacks import of_one_layout, stacked
+
+        parts = _listed(weights)
+        return stacked(of_one_layout(parts), len(parts))
 
     def _settled(self) -> "QuantizedWeight":
         """The weight as it is now. Only a torch module's can change."""
@@ -157,6 +165,11 @@ class QuantizedWeight:
         twin = copy.copy(self)
         twin._view = self._view.T
         return twin
+
+    @property
+    def mT(self) -> "QuantizedWeight":
+        """As `T`, and for a stack too: the `b` of `lt.grouped_matmul(x, stack.mT, offsets)`."""
+        return self.T
 
     def to(self, device: str) -> "QuantizedWeight":
         """A copy on "cpu", "cuda" or "cuda:N", or the weight itself if it is there."""
@@ -220,15 +233,17 @@ class QuantizedWeight:
 
     def dequantize(self, *, stream: StreamLike = None) -> Array:
         """The stored values, in float32."""
-        weight_format, device = self._format, self._buffer.device
-        upright = weight_format.view("weight")
+        device, upright = self._buffer.device, self._view._replace(transposed=False)
         out = View.dense("out", DType.FP32, upright.shape)
-        held, pointers = {"weight": self}, {"weight": self._buffer.address}
-        program = Dequantize(upright, out).program(device)
+        held: dict[str, Array] = {"weight": self}
+        pointers = {"weight": self._buffer.address}
         described = {"weight": operands.Operand(upright, self._kind, device.ordinal, False)}
         on_capture = captures.recorder([("weight", captures.NOTHING)])
-        Call(program, device, described, [], [out], on_capture=on_capture).run(held, pointers, stream)
-        return held["out"] if self._view == upright else held["out"].T
+        Call(self._dequantizing(out), device, described, [], [out], on_capture=on_capture).run(held, pointers, stream)
+        return held["out"].swapaxes(-1, -2) if self._view.transposed else held["out"]
+
+    def _dequantizing(self, out: View) -> Program:
+        return Dequantize(self._format.view("weight"), out).program(self._buffer.device)
 
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.shape}, {self.policy}, on {self.device}>"
@@ -245,6 +260,13 @@ class QuantizedWeight:
 
     def __deepcopy__(self, memo: object) -> "QuantizedWeight":
         return self
+
+
+def _listed(weights: Iterable[QuantizedWeight]) -> list[QuantizedWeight]:
+    parts = list(weights) if isinstance(weights, Iterable) else []
+    if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
+        raise ArgumentTypeError(f"weights: got {weights!r}; pass a list of quantized weights")
+    return [part._settled() for part in parts]
 
 
 def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, Facts]:

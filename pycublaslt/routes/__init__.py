@@ -4,11 +4,16 @@ from .base import Route
 from .cublaslt.route import CublasLt
 from .decode.route import Decode
 from .empty import Empty
+from .grouped.decode import GroupedDecode
+from .grouped.general import GroupedGeneral
+from .grouped.reference import GroupedReference
 from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default rule prefers them.
-ROUTES: dict[str, Route] = {route.name: route for route in (Prefill(), Decode(), CublasLt(), Empty(), Reference())}
+_PLAIN = Prefill(), Decode(), CublasLt(), Empty(), Reference()
+_GROUPED = GroupedDecode(), GroupedGeneral(), GroupedReference()
+ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 
 
 def registered_routes() -> dict[str, str]:

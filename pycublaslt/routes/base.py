@@ -20,6 +20,7 @@ class Route:
 
     name: str
     accepts: str
+    is_grouped = False  # it takes grouped products, and no others
     can_be_invariant = False  # it can sum each row in one order, whatever the others
     compiles = False  # each of its settings is a kernel of its own, and its rule picks one for a whole class of rows
 

@@ -131,13 +131,23 @@ def epilogue_options(core: Problem) -> dict[str, int]:
     }
 
 
-class OwnKernelRoute(Route, Generic[TilingT]):
+class TiledRoute(Route, Generic[TilingT]):
     """Its settings are the fields of a tiling."""
 
     compiles = True
     tiling_type: Callable[..., TilingT]
     fields: tuple[str, ...]
 
+    def settings_of(self, tiling: TilingT) -> Settings:
+        return dict(zip(self.fields, tiling))
+
+    def tiling_of(self, settings: Settings) -> TilingT:
+        if settings.keys() != set(self.fields) or not all(type(value) is int for value in settings.values()):
+            raise MalformedSettingsError(f"the settings of the {self.name} kernel are {', '.join(self.fields)}")
+        return self.tiling_type(**settings)
+
+
+class OwnKernelRoute(TiledRoute[TilingT]):
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
             return "the arrays are on the host"
@@ -163,11 +173,3 @@ class OwnKernelRoute(Route, Generic[TilingT]):
             free_bias_types=_WIDE_TYPES,
             largest_batch=1,
         )
-
-    def settings_of(self, tiling: TilingT) -> Settings:
-        return dict(zip(self.fields, tiling))
-
-    def tiling_of(self, settings: Settings) -> TilingT:
-        if settings.keys() != set(self.fields) or not all(type(value) is int for value in settings.values()):
-            raise MalformedSettingsError(f"the settings of the {self.name} kernel are {', '.join(self.fields)}")
-        return self.tiling_type(**settings)

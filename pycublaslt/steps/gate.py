@@ -36,13 +36,47 @@ _WRITTEN = ("out", "gate_grad", "up_grad")
 _THREADS = 256
 
 
+class Clamps(NamedTuple):
+    """They make a SiLU gate the clamped SwiGLU."""
+
+    limit: float
+    alpha: float
+
+
+def gating_settings(activation: str | None, clamps: Clamps | None) -> dict[str, int | str]:
+    """Those of gating.cuh."""
+    constants = {f"clamp_{name}": float(value).hex() for name, value in clamps._asdict().items()} if clamps else {}
+    return {"activation": ACTIVATIONS.index(activation), **constants}
+
+
+def gating(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values, Values]:
+    """The two factors of the result."""
+    if clamps is None:
+        return activate(activation, gate), up
+    limit, alpha = clamps
+    return activate("silu", alpha * np.minimum(gate, limit)) / alpha, np.clip(up, -limit, limit) + 1
+
+
+def _slopes(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values | int, ...]:
+    """Of those two."""
+    if clamps is None:
+        return slope(activation, gate) if activation else 1, 1
+    return np.where(gate > clamps.limit, 0, slope("silu", clamps.alpha * gate)), ~(abs(up) > clamps.limit)
+
+
 def activation_named(option: str | None) -> str | None:
     return None if option == IDENTITY else option
 
 
-def _unpaired(value: Values) -> tuple[Values, Values]:
+def unpaired(value: Values) -> tuple[Values, Values]:
     is_up = np.arange(value.shape[-1]) // PAIRED_RUN % 2 == 1
     return value[..., ~is_up], value[..., is_up]
+
+
+def in_turns(gate: Values, up: Values) -> Values:
+    """The inverse of `unpaired`."""
+    runs = [half.reshape(-1, PAIRED_RUN) for half in (gate, up)]
+    return np.hstack(runs).reshape(*gate.shape[:-1], 2 * gate.shape[-1])
 
 
 def _with_biases(gate: Values, up: Values, terms: Terms) -> tuple[Values, Values]:
@@ -56,7 +90,7 @@ def apply_gate(value: Values, terms: Terms) -> Values:
 
 
 def apply_paired_gate(value: Values, terms: Terms) -> Values:
-    gate, up = _with_biases(*_unpaired(value), terms)
+    gate, up = _with_biases(*unpaired(value), terms)
     return activate(activation_named(terms.options["paired_gate_activation"]), gate) * up
 
 
@@ -69,6 +103,7 @@ class Gate(NamedTuple):
     views: Mapping[str, View]
     activation: str | None
     paired: bool = False
+    clamps: Clamps | None = None
 
     def __str__(self) -> str:
         return f"gate kernel: {self.activation or IDENTITY}{' and its gradients' if 'dy' in self.views else ''}"
@@ -87,7 +122,7 @@ class Gate(NamedTuple):
             ARGUMENTS,
             **type_settings(ROLES, views),
             real="double" if any(view.dtype is DType.FP64 for view in views.values()) else "float",
-            activation=ACTIVATIONS.index(self.activation),
+            **gating_settings(self.activation, self.clamps),
             paired=self.paired,
             vectorized=all(map(is_vectorized, views.values())),
             bytewise=is_bytewise(views.values()),
@@ -99,15 +134,15 @@ class Gate(NamedTuple):
 
     def compute(self, arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
         terms = Terms(arrays, np.float64)
-        gate, up = _with_biases(*(_unpaired(terms["gate"]) if self.paired else (terms["gate"], terms["up"])), terms)
-        activated = activate(self.activation, gate)
-        results = {"out": activated * up}
+        gate, up = _with_biases(*(unpaired(terms["gate"]) if self.paired else (terms["gate"], terms["up"])), terms)
+        activated, other = gating(self.activation, self.clamps, gate, up)
+        results = {"out": activated * other}
         if "dy" in terms:
-            results["gate_grad"] = terms["dy"] * up * (slope(self.activation, gate) if self.activation else 1)
-            results["up_grad"] = terms["dy"] * activated
+            gate_slope, up_slope = _slopes(self.activation, self.clamps, gate, up)
+            results["gate_grad"] = terms["dy"] * other * gate_slope
+            results["up_grad"] = terms["dy"] * activated * up_slope
             if self.paired:
-                runs = [results[role].reshape(-1, PAIRED_RUN) for role in ("gate_grad", "up_grad")]
-                results["gate_grad"] = np.hstack(runs).reshape(arrays["gate_grad"].shape)
+                results["gate_grad"] = in_turns(results["gate_grad"], results["up_grad"])
         return results
 
 

@@ -23,6 +23,11 @@ def saturated(values: Values, dtype: DType) -> Values:
     return np.clip(np.rint(np.nan_to_num(values)), np.iinfo(dtype.numpy).min, dtype.max)
 
 
+def integers(words: Values) -> Values:
+    """Ids or offsets, from their 32-bit words."""
+    return np.ascontiguousarray(words).view(f"i{4 * words.shape[-1]}")[..., 0].astype(np.int64)
+
+
 def extended(values: Values, shape: tuple[int, ...]) -> Values:
     """With zeros."""
     result = np.zeros(shape, values.dtype)

@@ -16,7 +16,7 @@ from pycublaslt.runtime import compiler
 from tests.support.oracle import random
 from tests.support.weights import random_codes, tiled
 
-OURS = "regex=^(decode|prefill|dequantize|finish|gradient|gate|rms_norm|gather_|(un)?pack_codes|quantize_|loss_scale)"
+OURS = "regex=^(" + "|".join(path.stem for path in compiler.SOURCE_DIR.glob("*/*.cu")) + ")"
 SECONDS = 300
 THIS_SCRIPT = [sys.executable, "-m", "tests.fuzz.sanitize"]
 # racecheck misreads some barriers, so it also gets kernels with plainer ones. docs/testing.md has the reasons.

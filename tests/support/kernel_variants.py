@@ -8,16 +8,21 @@ from pycublaslt import DType, QuantPolicy, dtype
 from pycublaslt.formats import DenseFormat, Format, Ranges
 from pycublaslt.functions import loss_scaler
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES
+from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.quant import assembly, quantizer, steps
+from pycublaslt.routes import ROUTES
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
+from pycublaslt.routes.grouped import launching
 from pycublaslt.routes.own_kernels import Epilogue
 from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
-from pycublaslt.steps import finish, gate, gradient, norm, quantize, quantize_gate
+from pycublaslt.steps import finish, gate, gradient, norm, quantize, quantize_gate, routing
 from pycublaslt.steps.activations import ACTIVATIONS
+from pycublaslt.steps.gate import Clamps
+from pycublaslt.views import View
 
 FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
@@ -34,6 +39,15 @@ WEIGHT = {
     "factors": (0, 1),
 }
 
+GROUPED_EPILOGUE = {
+    **dict.fromkeys(("bias_t", "up_bias_t", "gate_t", "preactivation_t"), ("Absent", "__half")),
+    "out_t": FLOATS[::2],
+    "real": ["float", "double"],
+    "activation": (0, 3),
+    **dict.fromkeys(("paired", "bytewise"), (0, 1)),
+}
+ROUTING = {"real": ["float", "double"], "bytewise": (0, 1)}
+
 ARGUMENTS = {
     "pack_codes": assembly.PACK_ARGUMENTS,
     "unpack_codes": assembly.UNPACK_ARGUMENTS,
@@ -45,6 +59,9 @@ ARGUMENTS = {
     "rms_norm": norm.ARGUMENTS,
     "loss_scale": loss_scaler.ARGUMENTS,
     **quantize.ARGUMENTS,
+    **dict.fromkeys(("grouped_general", "gather_rows"), launching.ARGUMENTS),
+    **dict.fromkeys(("combine_rows", "spread_rows"), routing.ARGUMENTS),
+    "sort_pairs": routing.SORT_ARGUMENTS,
 }
 
 SETTINGS = {
@@ -116,6 +133,22 @@ SETTINGS = {
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1), "panel": (32, 64)},
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
+    "grouped_decode": {
+        "code": [*CODES, "dense"],
+        "group": (None, 16, 128),
+        "zero_points": (False, True),
+        "activations": (DType.BF16, DType.FP16),
+        "rows": (8, 64, 4096),
+        "offer": (0, 1, 3),
+        "gate": (None, "gelu_erf", "clamped"),
+    },
+    "grouped_general": GROUPED_EPILOGUE
+    | {"code": [*CODES, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
+    | dict.fromkeys(("zero_points", "factors", "reordered", "sums_along_rows"), (0, 1)),
+    "gather_rows": {name: values[:1] for name, values in GROUPED_EPILOGUE.items()} | {"reordered": (0, 1)},
+    "sort_pairs": {"unused": (0,)},
+    "combine_rows": ROUTING | {"rows_t": FLOATS[::2], "residual_t": ("Absent", "__half"), "out_t": FLOATS[1:]},
+    "spread_rows": ROUTING | {"rows_t": ("Absent", FLOATS[2]), "dy_t": FLOATS[:2], "out_t": ("Absent", "float")},
     "loss_scale": {"update": (0, 1)},
 }
 
@@ -136,13 +169,27 @@ def covering(options):
     return rows
 
 
+def device_of(arch):
+    capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
+    return Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
+
+
+def grouped_decode_variant(arch, code, group, zero_points, activations, rows, offer, gate):
+    weight = weight_of(code, group, zero_points, 1536, DType.BF16, False)
+    b = View.dense("b", activations, (8, 1536, 4096)) if code == "dense" else weight.stack_view("b", 8)
+    views = {"a": View.dense("a", activations, (rows, 4096)), "b": b.T, "offsets": View.dense("o", DType.INT32, (8, 1))}
+    request, clamps = Request.parse(None, None, None, None), Clamps(7, 1.702) if gate == "clamped" else None
+    request = request._replace(paired_gate_activation="silu" if clamps else gate, clamps=clamps)
+    problem, route = make_problem(views, device_of(arch), request)[0], ROUTES["grouped decode"]
+    offers = list(route.offers(problem))
+    return route.build(problem, offers[offer % len(offers)], 0).launches[-1].kernel
+
+
 def decode_variant(
     arch, code, group, scale_type, zero_points, activations, rows, n, offer, gain=None, epilogue="residual"
 ):
     """The decode kernel's settings depend on each other, so they are those that its route offers on such a GPU."""
-    capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
-    device = Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
-    weight_format = weight_of(code, group, zero_points, n, scale_type, False)
+    device, weight_format = device_of(arch), weight_of(code, group, zero_points, n, scale_type, False)
     with_norm = list(tilings(rows, weight_format, device, normed=True)) if gain else []
     offers = with_norm or list(tilings(rows, weight_format, device, normed=False))
     tiling, gain = offers[offer % len(offers)], gain if with_norm else None
@@ -182,6 +229,8 @@ def variants(name, architectures):
     rows = covering({"arch": architectures, **SETTINGS[name]})
     if name == "quantize_gate":
         return [(row.pop("arch"), quantize_gate.specialization(**row)) for row in rows]
+    if name == "grouped_decode":
+        return [(row["arch"], grouped_decode_variant(**row)) for row in rows]
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it
@@ -192,5 +241,5 @@ def variants(name, architectures):
         row["real"], row["out_t"] = "double" if is_wide else "float", row["source_t"] if quantized == "no" else BYTES[0]
         row["largest_code"], row["interleaved"] = 0 if quantized == "no" else 448, int(quantized == "interleaved")
     for row in (row for row in rows if "code" in row):
-        row["code_header"], row["code_bits"] = CODES[row.pop("code")][:2]
+        row["code_header"], row["code_bits"] = (CODES | {"dense": ("codes_dense", 16)})[row.pop("code")][:2]
     return [(row.pop("arch"), Specialization.of(name, arguments_of(name, row), **row)) for row in rows]

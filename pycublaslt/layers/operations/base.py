@@ -11,6 +11,7 @@ class Operation:
     """Stateless. A subclass says what its passes consist of."""
 
     tune: Tune  # "auto" if any of its products follows the cache
+    has_classes = True  # a forward pass is planned once for a class of row counts, and then resized
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
         raise NotImplementedError

@@ -77,13 +77,13 @@ class Pass:
         self.temporaries.append(View.dense(slot, dtype, shape))
         return self.temporaries[-1]
 
-    def as_matrix(self, view: View) -> View:
-        """With its leading axes as one, by a copy where it must."""
-        if view.merge_leading(1) is None:
+    def as_matrix(self, view: View, inner_axes: int = 1) -> View:
+        """With the axes before its inner ones as one, by a copy where it must."""
+        if view.merge_leading(inner_axes) is None:
             copy = self.temporary(f"dense {view.slot}", view.dtype, view.shape)
             self.add(elementwise({"source": view, "out": copy}))
             view = copy
-        return view.flattened(1)
+        return view.flattened(inner_axes)
 
     def add(self, step: Step) -> None:
         self._parts.append(step)

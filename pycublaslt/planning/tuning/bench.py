@@ -41,6 +41,20 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
     return values.astype(view.dtype.numpy).view(np.uint8)
 
 
+def _even_routing(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
+    """The bytes of the offsets or the sources, where each row has chosen a group at random."""
+    generator, (low, high) = np.random.default_rng(0), view.extent
+    content = np.zeros(high - low, np.uint8)
+    low_words = np.ndarray(view.shape[:1], np.int32, content, view.offset - low, view.strides[:1])
+    if role == "offsets":
+        low_words[:] = np.bincount(
+            generator.integers(problem.groups, size=problem.m), minlength=problem.groups
+        ).cumsum()
+    else:
+        low_words[:] = generator.integers(problem.a.shape[0], size=problem.m)
+    return content
+
+
 class Bench:
     """Holds one buffer for each operand. This class keeps them on the host, and `DeviceBench` on a GPU."""
 
@@ -73,7 +87,10 @@ class Bench:
             if isinstance(operand, WeightView):
                 for name, pattern in sample_sections(operand.format, _PATTERN_LENGTH).items():
                     start, end = operand.format.sections[name].extent
-                    self.fill(address + start, end - start, pattern.view(np.uint8))
+                    for first in operand.starts:
+                        self.fill(address + first + start, end - start, pattern.view(np.uint8))
+            elif ROLES[role].kind is Kind.INDEX and view.size:
+                self.fill(address + lead + low, high - low, _even_routing(role, view, self.problem))
             elif role not in WRITTEN and view.size:
                 self.fill(address + lead + low, high - low, _random_bytes(role, view, self.problem))
 

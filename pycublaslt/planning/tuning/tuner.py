@@ -12,7 +12,7 @@ from ...progress import progress
 from ..cache import Entry
 from ..candidates import Candidate, build, by_rule, candidates, compile_all, neighbours
 from .bench import Bench, bench_for
-from .verify import Verifier
+from .verify import verifier_for
 
 SEARCH_SECONDS = 3.0  # what an exhaustive search may spend on timing; compiling comes on top
 _FINALISTS = 6
@@ -82,7 +82,7 @@ def tune(problem: Problem, effort: str) -> Entry:
         contest.screen(entrants)
         if effort == "exhaustive":
             contest.search()
-        order, verifier = contest.final(entrants[0]), Verifier(bench) if problem.out.size else None
+        order, verifier = contest.final(entrants[0]), verifier_for(bench) if problem.out.size else None
         for winner in order:
             if verifier and (fault := verifier.fault(build(bench.problem, winner), winner.arithmetic(problem))):
                 contest.faults[winner] = fault

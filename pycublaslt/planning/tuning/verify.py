@@ -1,5 +1,6 @@
 """Checks a candidate's output before the tuner trusts its time."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...problem.declarations import Form
 from ...problem.problem import SCALE_BLOCK, Problem
 from ...problem.table import ROLES, WRITTEN, columns_per_result, result_run
 from ...quant.packing import HostWeight
+from ...routes.grouped.reference import evaluate_groups, matrix_of
 from ...routes.reference import evaluate
 from ...runtime.programs import Program
 from ...steps.host import saturated
@@ -57,7 +59,13 @@ class Verifier:
             (runs[:, None] * size + np.arange(size)).ravel() for size in (run, run * columns_per_result(problem.stages))
         )
         self._positions = {"m": _sample(problem.m, _SAMPLES), "n": columns, "o": results}
-        self._inputs = {role: self._part(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
+        self._inputs = {role: self._input(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
+
+    def _input(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
+        return self._part(role, array)
+
+    def _exact(self, problem: Problem) -> dict[str, NDArray[Any]]:
+        return evaluate(problem, self._inputs, 1.0, self._bench.beta)
 
     def _part(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
         if isinstance(view := self._bench.problem.views[role], WeightView):
@@ -71,7 +79,7 @@ class Verifier:
 
     def fault(self, program: Program, problem: Problem) -> str | None:
         """`problem` is the bench's, with the program's own arithmetic."""
-        exact = evaluate(problem, self._inputs, 1.0, self._bench.beta)
+        exact = self._exact(problem)
         typical = 1 + np.sqrt(np.mean(exact["product"] ** 2))
         if problem.gate_activation or problem.paired_gate_activation:  # one factor's error is multiplied by the other
             typical **= 2
@@ -86,3 +94,20 @@ class Verifier:
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} checked elements were wrong"
         return None
+
+
+class GroupedVerifier(Verifier):
+    def _input(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
+        if role.endswith("bias"):
+            return array[:, self._positions["o"]]
+        return self._part(role, array) if role == "gate" else array
+
+    def _exact(self, problem: Problem) -> dict[str, NDArray[Any]]:
+        columns = self._positions["n"]
+        matrix = functools.partial(matrix_of, problem.b, self._inputs["b"], columns=columns)
+        with np.errstate(all="ignore"):
+            return evaluate_groups(problem, self._inputs, matrix, self._positions["m"], len(columns), 1.0)
+
+
+def verifier_for(bench: Bench) -> Verifier:
+    return (GroupedVerifier if bench.problem.groups else Verifier)(bench)

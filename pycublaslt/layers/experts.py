@@ -1,0 +1,222 @@
+"""A mixture of experts."""
+
+import copy
+import math
+import numbers
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..arguments import check_type, count
+from ..calls.bound import BoundCall
+from ..calls.operands import Array, common_device, read
+from ..dtypes import DType, DTypeLike
+from ..errors import ArgumentError, ArgumentTypeError
+from ..formats import AnyView
+from ..planning.matmul import TuneLike
+from ..planning.plan import Plan, views_of
+from ..planning.planner import parse_tune
+from ..precision import PrecisionLike
+from ..problem.request import Request, check_grouped_precision
+from ..quant.pairing import paired_stacks
+from ..quant.stacks import Stack
+from ..runtime.streams import StreamLike
+from ..steps.gate import Clamps
+from ..views import View
+from .base import BaseLayer
+from .calls import forward_call
+from .operations.experts import ExpertsOperation
+from .state import Grads, Saved
+from .warming import Foreseen, warm
+
+_USUAL_TOP_K = 8
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gate: `(clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g)`, where `g = min(gate, limit)`."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, numbers.Real) or not DType.FP32.tiny <= float(value) <= DType.FP32.max:
+                raise ArgumentError(f"{name}: got {value!r}; pass a positive number that is finite in fp32")
+
+
+def _check_parameters(views: Mapping[str, AnyView]) -> None:
+    down = views["down.weight"].shape
+    if len(down) != 3 or not math.prod(down):
+        raise ArgumentError(f"down has shape {down}; it must be [E, H, I], and not empty")
+    experts, width, inner = down
+    shapes = {"gate.weight": (experts, inner, width), "gate_bias": (experts, inner), "down_bias": (experts, width)}
+    shapes |= {"up.weight": shapes["gate.weight"], "up_bias": shapes["gate_bias"], "down.weight": down}
+    for slot, view in views.items():
+        check_type(name := slot.removesuffix(".weight"), view.dtype)
+        if view.shape != shapes[slot]:
+            raise ArgumentError(f"{name} has shape {view.shape}; with down {down} it must have {shapes[slot]}")
+
+
+class Experts(BaseLayer):
+    """`y[t] = sum over j of weights[t, j] * down[e](activation(gate[e](x[t])) * up[e](x[t]))`, with `e = ids[t, j]`.
+
+    The ids are read on the device, so a captured graph replays with other ones. An id outside [0, E) is skipped.
+    Quantized gate and up weights are copied into one where they allow it; drop the originals to keep a single copy.
+
+    Args:
+        gate, up: [E, I, H], each a dense array or a stack of quantized weights. Without a gate, pass None for it; the
+            activation then applies to the up projection.
+        down: [E, H, I].
+        activation: A name, as in `plan_matmul`, or a `ClampedSwiglu`.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H], of any float type.
+        precision: One that leaves the arrays' own type as it is; any other raises.
+        tune: As in `plan_matmul`.
+        name: For messages.
+
+    Example:
+        experts = lt.Experts(*(lt.quantize(w, lt.PerGroupInt4()) for w in (gate, up, down)))
+        y = experts(x, ids, weights)
+    """
+
+    _call_roles = ("x", "out", "residual", "ids", "weights")
+    _operation: ExpertsOperation
+
+    def __init__(
+        self,
+        gate: Array | None,
+        up: Array,
+        down: Array,
+        *,
+        activation: str | ClampedSwiglu | None = "silu",
+        gate_bias: Array | None = None,
+        up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        precision: PrecisionLike = None,
+        tune: TuneLike = "auto",
+        name: str | None = None,
+    ) -> None:
+        if up is None or down is None:
+            raise ArgumentTypeError("up, down: got None; only the gate may be left out")
+        clamps = (
+            Clamps(float(activation.limit), float(activation.alpha)) if isinstance(activation, ClampedSwiglu) else None
+        )
+        if gate is None and (gate_bias is not None or clamps):
+            raise ArgumentError("gate is None, but gate_bias and ClampedSwiglu need one; pass it, or leave them out")
+        request = Request.parse("silu" if clamps else activation, None, precision, None)
+        parameters = {"down.weight": down, "gate.weight": gate, "up.weight": up}
+        parameters |= {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+        super().__init__(name, parameters)
+        device, views = common_device(self._operands()), views_of(self._operands())
+        _check_parameters(views)
+        check_grouped_precision(request, View.dense("x", self.dtype, ()), views["down.weight"], device)
+        self.count, self.in_features, self._inner = views["down.weight"].shape
+        self.out_features, self._top_k = self.in_features, min(_USUAL_TOP_K, self.count)
+        if isinstance(gate, Stack) and isinstance(up, Stack) and (both := paired_stacks(gate, up)):
+            super().__init__(name, parameters | {"gate.weight": None, "up.weight": None, "weight": both})
+        self._adopt(ExpertsOperation.of(request, clamps, parse_tune(tune)))
+
+    def _adopt(self, operation: ExpertsOperation) -> None:
+        self._operation, self._settings = operation, (operation.request, operation.clamps, operation.tune)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adopt(ExpertsOperation.of(*self._settings))
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.count} of {self.in_features} -> {self._inner} -> {self.out_features}>"
+
+    def __call__(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Array | None = None,
+        out_dtype: DTypeLike = None,
+        residual: Array | None = None,
+        stream: StreamLike = None,
+    ) -> Array:
+        """The layer on `x` [..., H], with `ids` (int32 or int64) and `weights` [..., k]. The rest is as in `Linear`."""
+        held, pointers, signature = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
+        forward_call(self._operation, signature, out_dtype, False).run(held, pointers, stream)
+        return held["out"] if out is None else out
+
+    def bind(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Array | None = None,
+        out_dtype: DTypeLike = None,
+        residual: Array | None = None,
+        stream: StreamLike = None,
+    ) -> BoundCall:
+        """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
+        reading = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
+        return BoundCall(forward_call(self._operation, reading[2], out_dtype, False), reading, out, stream)
+
+    def forward_train(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Array | None = None,
+        out_dtype: DTypeLike = None,
+        residual: Array | None = None,
+        stream: StreamLike = None,
+    ) -> tuple[Array, Saved]:
+        """The result, and what `backward` needs for the gradients "input" and "weights". The experts are frozen."""
+        held, pointers, signature = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
+        call = forward_call(self._operation, signature, out_dtype, True)
+        call.run(held, pointers, stream)
+        kept = {"x": x, "weights": weights} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
+        return held["out"] if out is None else out, Saved(self, kept)
+
+    def _gradient_names(self) -> tuple[str, ...]:
+        return "input", "weights"
+
+    def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
+        if any(buffer is not None for name, buffer in vars(grads).items() if name != "input"):
+            raise ArgumentError("accumulate_into: the experts are frozen, so nothing accumulates; leave it out")
+        return {}
+
+    def _grads(self, arrays: Mapping[str, Array], prefix: str = "") -> Grads:
+        return Grads(arrays.get("out"), weights=arrays.get("weights_grad"))
+
+    def _other_inputs(self, rows: int) -> dict[str, View]:
+        shapes = {"ids": (DType.INT32, (rows, self._top_k, 1)), "weights": (DType.FP32, (rows, self._top_k))}
+        return {slot: View.dense(slot, *described) for slot, described in shapes.items()}
+
+    def _choosing(self, top_k: int | None) -> Self:
+        """A twin that plans for so many experts a token."""
+        twin = copy.copy(self)
+        twin._top_k = self._top_k if top_k is None else count("top_k", top_k)
+        return twin
+
+    def plan(self, rows: int, dtype: DTypeLike = None, *, top_k: int | None = None) -> list[Plan]:
+        """The plans of its grouped products for so many tokens, to be read. `top_k` is as in `build`."""
+        return self._choosing(top_k)._plans(rows, dtype, False, None)
+
+    def build(
+        self,
+        max_rows: int | None = None,
+        dtype: DTypeLike = None,
+        *,
+        top_k: int | None = None,
+        rows: Iterable[int] | None = None,
+        tune: TuneLike | None = None,
+        residual: bool = False,
+        out_dtype: DTypeLike = None,
+        train: bool = False,
+    ) -> Self:
+        """Compiles ahead of the calls, with the arguments of `warm_up`. Its rows are tokens.
+
+        `top_k` is the number of ids for each token. It defaults to the last one given, or else to 8 or E if less.
+        """
+        foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, None)
+        self._top_k = self._choosing(top_k)._top_k
+        warm([(self, foreseen)])
+        return self

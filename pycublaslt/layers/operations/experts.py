@@ -1,0 +1,164 @@
+"""What a mixture of experts does: sort the pairs by expert, multiply in groups, and add up each token's rows."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...arguments import broadcast, check_type
+from ...dtypes import DType
+from ...errors import ArgumentError, ArgumentTypeError
+from ...formats import AnyView
+from ...functions.casts import elementwise
+from ...planning.planner import Tune
+from ...precision import Precision, sum_type
+from ...problem.request import Request, check_grouped_precision
+from ...steps.gate import IDENTITY, Clamps, Gate
+from ...steps.gradient import Gradient
+from ...steps.routing import Combine, SortPairs, Spread
+from ...views import View
+from .base import Operation
+from .passes import Pass
+
+
+def _check_inputs(work: Pass, width: int) -> None:
+    for slot in sorted({"ids", "weights"} - work.views.keys()):
+        raise ArgumentTypeError(f"{slot}: got None; pass an array")
+    x, ids, weights = work.views["x"], work.views["ids"].shape[:-1], work.views["weights"]
+    for view in filter(None, (x, weights, work.views.get("residual"))):
+        check_type(view.slot, view.dtype)
+    if x.shape[-1:] != (width,):
+        raise ArgumentError(f"x has shape {x.shape}, but the experts take {width} features; pass [..., {width}]")
+    if len(ids) != len(x.shape) or ids[:-1] != x.shape[:-1] or weights.shape != ids:
+        raise ArgumentError(
+            f"ids has shape {ids} and weights {weights.shape}; for x {x.shape} both must be {x.shape[:-1]} + (k,)"
+        )
+    for weight in (view for slot, view in work.views.items() if slot.endswith("weight") and view.dtype is not x.dtype):
+        raise ArgumentTypeError(f"x is {x.dtype} but {weight.slot} is {weight.dtype}; cast one of them")
+
+
+def _combine(work: Pass, views: Mapping[str, View], out: View) -> None:
+    target = out if out.merge_leading(1) else work.temporary("dense out", out.dtype, out.shape)
+    work.add(Combine({**views, "out": target.flattened(1)}))
+    if target != out:
+        work.add(elementwise({"source": target, "out": out}))
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsOperation(Operation):
+    """Its weights' slots are "down.weight", and "up.weight" with any "gate.weight", or else a paired "weight"."""
+
+    request: Request  # with the gate's activation, or without a gate the up projection's
+    clamps: Clamps | None
+    tune: Tune
+
+    has_classes = False
+
+    @staticmethod
+    @functools.cache
+    def of(request: Request, clamps: Clamps | None, tune: Tune) -> "ExpertsOperation":
+        return ExpertsOperation(request, clamps, tune)
+
+    def retuned(self, tune: Tune) -> "ExpertsOperation":
+        return self.of(self.request, self.clamps, tune)
+
+    def _multiply(self, work: Pass, views: Mapping[str, AnyView | None], **options: Any) -> None:
+        work.multiply(views, self.request._replace(activation=None)._replace(**options), self.tune)
+
+    def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+        x, down = work.views["x"], work.given["down.weight"]
+        count, width, inner = down.shape
+        _check_inputs(work, width)
+        check_grouped_precision(self.request, x, down, work.device)
+        out, ids = work.result("out", out_dtype or x.dtype, x.shape), work.as_matrix(work.views["ids"], 2)
+        check_type("out", out.dtype)
+        pairs, keep = ids.shape[0] * ids.shape[1], work.result if train else work.temporary
+        offsets, places = keep("ends", DType.INT32, (count, 1)), keep("places", DType.INT32, ids.shape[:2])
+        sources = work.temporary("sources", DType.INT32, (pairs, 1))
+        work.add(SortPairs({"ids": ids, "offsets": offsets, "sources": sources, "places": places}))
+
+        hidden = work.temporary("hidden", x.dtype, (pairs, inner))
+        self._first_half(work, {"a": work.as_matrix(x), "offsets": offsets, "sources": sources}, hidden, train)
+        # A row may overflow FP16 where the weighted sum does not, and must not cost a wider sum its digits.
+        rows = keep("rows", x.dtype if x.dtype is out.dtype is DType.BF16 else sum_type(x.dtype), (pairs, width))
+        bias = work.views.get("down_bias")
+        self._multiply(work, {"a": hidden, "b": down.T, "offsets": offsets, "bias": bias, "out": rows})
+        terms = {"rows": rows, "places": places, "weights": work.as_matrix(work.views["weights"])}
+        if residual := work.views.get("residual"):
+            terms["residual"] = work.as_matrix(broadcast(residual, x.shape, "the result's"))
+        _combine(work, terms, out)
+        if not train:  # x has been read by then
+            work.in_place = (*work.in_place, ("out", "x"))
+
+    def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> None:
+        given, activation, views = work.given, self.request.activation, {**inputs, "out": hidden}
+        gate_bias, up_bias = given.get("gate_bias"), given.get("up_bias")
+        weight = given.get("weight") or given["up.weight"]
+        if train:
+            views["preactivation"] = work.result("preactivation", hidden.dtype, (hidden.shape[0], weight.shape[1]))
+        if "weight" in given:
+            operands = {**views, "b": weight.T, "gate_bias": gate_bias, "up_bias": up_bias}
+            self._multiply(work, operands, paired_gate_activation=activation or IDENTITY, clamps=self.clamps)
+        elif "gate.weight" in given:
+            dtype = DType.FP32 if hidden.dtype is DType.FP16 else hidden.dtype
+            gates = (work.result if train else work.temporary)("gates", dtype, hidden.shape)
+            self._multiply(work, {**inputs, "b": given["gate.weight"].T, "bias": gate_bias, "out": gates})
+            operands = {**views, "b": weight.T, "bias": up_bias, "gate": gates}
+            self._multiply(work, operands, gate_activation=activation or IDENTITY, clamps=self.clamps)
+        else:
+            self._multiply(work, {**views, "b": weight.T, "bias": up_bias}, activation=activation)
+
+    def backward(self, work: Pass, needs: Collection[str]) -> None:
+        x, rows, weights, places = (work.views[slot] for slot in ("x", "rows", "weights", "places"))
+        views = {"dy": work.as_matrix(work.output_gradient(x.shape)), "places": places}
+        views["weights"] = work.as_matrix(weights)
+        if "weights" in needs:
+            views["rows"] = rows
+            views["weights_grad"] = work.result("weights_grad", weights.dtype, weights.shape).flattened(1)
+        if "input" in needs:
+            views["out"] = work.temporary("rows_grad", sum_type(x.dtype), rows.shape)
+        if needs:
+            work.add(Spread(views))
+        if "input" not in needs:
+            return
+        gradients, terms = self._preactivation_gradients(work, views["out"]), {"places": places}
+        for index, (slot, dz) in enumerate(gradients.items()):
+            terms["rows"] = self._input_gradient(work, dz, slot)
+            if index == len(gradients) - 1:
+                _combine(work, terms, work.result("out", x.dtype, x.shape))
+            else:
+                part = work.temporary("part of the gradient", dz.dtype, views["dy"].shape)
+                _combine(work, terms, part)
+                terms["residual"] = part
+
+    def _input_gradient(self, work: Pass, dz: View, slot: str) -> View:
+        """Of the product with this weight. It has one candidate, so nothing is tuned."""
+        weight = work.given[slot]
+        result = work.temporary(f"before {slot}", dz.dtype, (dz.shape[0], weight.shape[2]))
+        views = {"a": dz, "b": weight, "offsets": work.views["ends"], "out": result}
+        work.multiply(views, self.request._replace(activation=None, precision=Precision.DEFAULT), "heuristic")
+        return result
+
+    def _preactivation_gradients(self, work: Pass, rows_grad: View) -> dict[str, View]:
+        """By the slot of the weight that each belongs to."""
+        dy, saved = self._input_gradient(work, rows_grad, "down.weight"), work.views["preactivation"]
+        activation, slots = (
+            self.request.activation,
+            [s for s in ("weight", "gate.weight", "up.weight") if s in work.given],
+        )
+        if slots == ["up.weight"] and not activation:
+            return {"up.weight": dy}
+        dz = {slot: work.temporary(f"after {slot}", dy.dtype, saved.shape) for slot in slots}
+        if "weight" in dz:
+            work.add(Gate({"gate": saved, "dy": dy, "gate_grad": dz["weight"]}, activation, True, self.clamps))
+        elif "gate.weight" in dz:
+            views = {
+                "gate": work.views["gates"],
+                "up": saved,
+                "gate_grad": dz["gate.weight"],
+                "up_grad": dz["up.weight"],
+            }
+            work.add(Gate(views | {"dy": dy}, activation, clamps=self.clamps))
+        else:
+            work.add(Gradient({"source": dy, "saved": saved, "out": dz["up.weight"]}, activation))
+        return dz

@@ -1,0 +1,78 @@
+"""The NumPy route of grouped products: float64 throughout, rounded once."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ...formats import AnyView, WeightView, memory_of
+from ...problem.problem import Problem
+from ...quant.packing import HostWeight
+from ...runtime.programs import Program
+from ...steps import host
+from ...steps.activations import activate
+from ...steps.gate import gating, in_turns, unpaired
+from ...steps.host import Values
+from ..base import Route, Settings
+from ..own_kernels import epilogue_activation, is_gated
+
+
+def matrix_of(view: AnyView, b: Values, group: int, columns: Values) -> Values:
+    """Some columns of a group's matrix [K, N]. For quantized weights, `b` is their buffer."""
+    if not isinstance(view, WeightView):
+        return b[group][:, columns]
+    weight = HostWeight(view.format, b[view.starts[group] :])
+    return weight.values(columns).T if view.transposed else weight.values()[:, columns]
+
+
+def evaluate_groups(
+    problem: Problem, arrays: Mapping[str, Values], matrix: Callable[[int], Values], rows: Values, n: int, alpha: float
+) -> dict[str, Values]:
+    """As `reference.evaluate`, for these rows of the result. `matrix` gives `n` columns for a group.
+
+    The biases and a gate have just those columns, and the gate just these rows.
+    """
+    ends = np.maximum.accumulate(host.integers(arrays["offsets"]))
+    groups = np.searchsorted(ends, rows, side="right")
+    sources = arrays["sources"][rows, 0] if "sources" in arrays else rows
+    product = np.zeros((len(rows), n))
+    z, activation = product.copy(), epilogue_activation(problem)
+    for group in np.unique(groups[groups < problem.groups]):
+        own = groups == group
+        z[own] = product[own] = alpha * (
+            arrays["a"][sources[own]].astype(np.float64) @ matrix(group).astype(np.float64)
+        )
+        if "bias" in arrays:
+            z[own] += arrays["bias"][group].astype(np.float64)
+        elif is_gated(problem):
+            absent = np.zeros(z.shape[1] // 2)
+            halves = (arrays[role][group] if role in arrays else absent for role in ("gate_bias", "up_bias"))
+            z[own] += in_turns(*(half.astype(np.float64) for half in halves))
+    if is_gated(problem) or "gate" in arrays:
+        gate, up = unpaired(z) if is_gated(problem) else (arrays["gate"].astype(np.float64), z)
+        out = np.multiply(*gating(activation, problem.clamps, gate, up))
+    else:
+        out = activate(activation, z)
+    return {"product": product, "preactivation": z, "out": np.where(groups[:, None] < problem.groups, out, 0)}
+
+
+class GroupedReference(Route):
+    name = "grouped reference"
+    accepts = "grouped products of host arrays"
+    is_grouped = True
+
+    def declines(self, problem: Problem) -> str | None:
+        return None if problem.device.is_host else "GPU arrays never fall back to the host"
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        self.refuse_settings(settings)
+
+        def compute(arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
+            def matrix(group: int) -> Values:
+                return matrix_of(core.b, arrays["b"], group, np.arange(core.n))
+
+            return evaluate_groups(core, arrays, matrix, np.arange(core.m), core.n, alpha)
+
+        return host.program({role: memory_of(v) for role, v in core.views.items()}, ("preactivation", "out"), compute)
+
+    def explain(self, settings: Settings) -> str:
+        return "NumPy in float64"

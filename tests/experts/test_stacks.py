@@ -1,0 +1,66 @@
+"""Stacks of quantized weights."""
+
+import numpy as np
+import pytest
+
+import pycublaslt as lt
+from tests.support.oracle import random
+from tests.support.weights import FP8, INT4, check, random_codes, random_weight, values_of
+
+
+@pytest.mark.parametrize(
+    "policy", [INT4, lt.PerGroupInt4(32, symmetric=False), lt.PerGroupFp4(32), FP8, lt.PerChannelInt8()], ids=str
+)
+def test_a_stack_has_the_bits_of_its_weights_quantized_singly(backend, policy):
+    dense = random((3, 203, 35), "bf16").mT
+    stack = lt.quantize(backend.put(dense), policy, scaling="best")
+    assert isinstance(stack, lt.QuantizedWeight) and (stack.shape, stack.policy, len(stack)) == (dense.shape, policy, 3)
+    singly = [lt.quantize(matrix, policy, scaling="best") for matrix in dense]
+    expected = np.stack([each.dequantize() for each in singly])
+    assert np.array_equal(backend.get(stack.dequantize()), expected)
+    assert np.array_equal(backend.get(stack.mT.dequantize()), expected.mT)
+    assert np.array_equal(stack.to("cpu")[-1].unpack().codes, singly[2].unpack().codes)
+    assert stack.nbytes <= 3 * (singly[0].nbytes + 256)
+
+
+def test_each_weight_keeps_its_order_and_global_scale_and_outlives_the_stack(backend):
+    policy, options = lt.PerGroupInt4(32), [{}, {"reordered": True}, {"global_scale": 0.25}]
+    parts = [random_codes(policy, 70, 136, seed=e, **each) for e, each in enumerate(options)]
+    stack = lt.QuantizedWeight.stack(lt.QuantizedWeight.from_codes(policy, **backend.put_all(each)) for each in parts)
+    values = np.stack([values_of(policy, **each) for each in parts])
+    assert np.array_equal(backend.get(stack.dequantize()), values)
+    weights, transposed = list(stack), stack.mT[1]
+    del stack
+    assert transposed.shape == (136, 70)
+    for weight, exact in zip(weights, values, strict=True):
+        check(backend, weight, exact, random((3, 136), "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda s: s[2], "2 weights"),
+        (lambda s: s[0:1], "one integer"),
+        (lambda s: s.T, "use mT"),
+        (lambda s: s.unpack(), "index it first"),
+        (lambda s: s.narrow(0, 0, 1), "index it first"),
+        (lambda s: lt.QuantizedWeight.concat([s, s]), "index it first"),
+        (lambda s: lt.QuantizedWeight.stack([s, s]), "index it first"),
+        (lambda s: lt.QuantizedWeight.stack([]), "list of quantized weights"),
+        (lambda s: lt.QuantizedWeight.stack([s[0], s[1].narrow(0, 0, 4)]), "0 and 1 differ in their shape"),
+        (lambda s: lt.QuantizedWeight.stack([s[0], lt.quantize(random((8, 16)), FP8)]), "differ in their policy"),
+        (lambda s: lt.Linear(s), "must be a matrix"),
+        (lambda s: lt.matmul(random((2, 3, 16)), s.mT), "use grouped_matmul"),
+        (lambda s: lt.quantize(np.zeros((0, 8, 16), "f4"), INT4), "has shape"),
+        (lambda s: lt.quantize(np.where(np.arange(24) == 17, np.inf, 1).reshape(2, 3, 4), INT4), r"\[1, 1, 1\] is inf"),
+    ],
+)
+def test_refusals(attempt, message):
+    with pytest.raises(lt.Error, match=message):
+        attempt(lt.quantize(random((2, 8, 16)), INT4))
+
+
+def test_a_stack_allows_only_what_all_its_weights_scales_do(backend):
+    weights = [random_weight(backend, INT4, 64, 128, scale=scale) for scale in (1, 1e9)]
+    stack = lt.QuantizedWeight.stack([weight for weight, _ in weights])
+    check(backend, stack[1], weights[1][1], random((200, 128), "bf16"))
