@@ -13,6 +13,7 @@ from .formats.awq import Awq
 from .formats.compressed_tensors import CompressedTensors
 from .formats.fp8 import Fp8
 from .formats.gptq import Gptq
+from .formats.mxfp4 import Mxfp4
 from .formats.reader import Reader
 from .settings import Settings, read_json
 
@@ -21,6 +22,7 @@ READERS: dict[str, type[Reader]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
     own.METHOD: own.Own,
 }
 SETTINGS_KEYS = ("quantization_config", "compression_config")

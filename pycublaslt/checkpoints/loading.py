@@ -1,6 +1,7 @@
 """`load_checkpoint`, and the lazy mappings that it returns."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
 from ..problem.request import Request
 from ..quant.transfers import to_framework
+from ..quant.weight import QuantizedWeight
 from ..runtime.devices import Device, parse_device
 from ..steps.host import Values
 from . import folders, shards
@@ -59,6 +61,15 @@ def _natural(name: str) -> list[str]:
     return [piece.zfill(20) if piece.isdigit() else piece for piece in name.split(".")]
 
 
+def around_number(argument: str, pattern: object) -> list[str]:
+    """The two ends of the names of a stack's layers."""
+    if not isinstance(pattern, str) or pattern.count("{}") != 1:
+        raise ArgumentError(
+            f"{argument}: a stack's name needs one \"{{}}\", where its weights' numbers go; got {pattern!r}"
+        )
+    return pattern.split("{}")
+
+
 def _cast(values: Values, dtype: DType | None) -> Values:
     return values if dtype is None else values.astype(dtype.numpy, copy=False)
 
@@ -86,9 +97,9 @@ class Contents:
                 del self.stored[name]
             else:
                 modules.setdefault(module, {})[part] = stored
-        self.layers = {
-            name: layer for name in sorted(modules, key=_natural) if (layer := self._layer(name, modules[name]))
-        }
+        layers = reader.layers_in_stacks(modules) if reader else {}
+        layers |= {name: layer for name, tensors in modules.items() if (layer := self._layer(name, tensors))}
+        self.layers = {name: layers[name] for name in sorted(layers, key=_natural)}
         taken = {stored.name for layer in self.layers.values() for stored in layer.tensors.values()}
         self.others = {name: self.stored[name] for name in sorted(self.stored.keys() - taken, key=_natural)}
         dense = {name: layer for name, layer in self.layers.items() if self.is_dense(name)}
@@ -187,6 +198,19 @@ class Checkpoint(Lazy[Linear]):
         self.config, self.folder = contents.config.data, contents.folder
         self._notes = contents.notes
 
+    def stack(self, pattern: str) -> QuantizedWeight:
+        """The quantized weights of the layers that `pattern` names, with "{}" for 0, 1 and so on, as one stack."""
+        before, after = around_number("pattern", pattern)
+        found = (re.fullmatch(rf"{re.escape(before)}(\d+){re.escape(after)}", name) for name in self)
+        weights = []
+        for index in range(max(1, sum(map(bool, found)))):
+            if (name := f"{before}{index}{after}") not in self:
+                raise CheckpointError(f"{self.folder}: it lacks {name}")
+            if not isinstance(weight := self[name].weight, QuantizedWeight):
+                raise CheckpointError(f"{self.folder}: {name} is dense; stack such weights with your array library")
+            weights.append(weight)
+        return QuantizedWeight.stack(weights)
+
     def __repr__(self) -> str:
         return f"<Checkpoint {self.folder}: {len(self)} layers, {len(self.tensors)} other tensors>"
 
@@ -201,7 +225,7 @@ def load_checkpoint(
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> Checkpoint:
-    """Opens a GPTQ, AWQ, compressed-tensors, FP8, dense or saved checkpoint, as a mapping from names to `Linear`s.
+    """Opens a GPTQ, AWQ, compressed-tensors, FP8, MXFP4, dense or saved checkpoint, as `Linear`s by name.
 
     Args:
         source: A folder of safetensors files, or a model's name on the Hugging Face hub.

@@ -11,12 +11,14 @@ from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
 from ..progress import progress
 from ..quant import plain
+from ..quant.stacks import Stack
 from ..quant.transfers import to_host
+from ..quant.weight import QuantizedWeight
 from . import companions, exporting, folders
 from .draft import Draft, exclusively, layer_arrays
 from .formats import own
 from .formats.compressed_tensors import CompressedTensors
-from .loading import Contents
+from .loading import Contents, around_number
 from .shards import OUR_FILE, machine_limits
 
 _LAYER_PARTS = {own.METHOD: ("weight", "bias", *plain.NAMES), exporting.METHOD: ("bias", *CompressedTensors.parts)}
@@ -148,8 +150,21 @@ def save(
         raise CheckpointError(f"{folder}: it cannot be written ({error})") from None
 
 
+def _with_stacks_apart(layers: Any) -> Any:
+    """Only for a dict, since another mapping may load each layer as it is asked for."""
+    if not isinstance(layers, dict):
+        return layers
+    apart = {name: layer for name, layer in layers.items() if not isinstance(layer, Stack)}
+    for pattern in (name for name in layers if name not in apart):
+        before, after = around_number("layers", pattern)
+        for index, weight in enumerate(layers[pattern]):
+            if apart.setdefault(name := f"{before}{index}{after}", layer := Linear(weight)) is not layer:
+                raise ArgumentError(f"layers: it names {name} twice; rename one")
+    return apart
+
+
 def save_checkpoint(
-    layers: Mapping[str, Linear],
+    layers: Mapping[str, Linear | QuantizedWeight],
     folder: str | os.PathLike[str],
     *,
     tensors: Mapping[str, Array] | None = None,
@@ -161,11 +176,13 @@ def save_checkpoint(
     The folder must be new, empty, or a checkpoint of ours, which stays whole until the new one is. To replace one
     that has other tensors or a config, say what is to become of them.
 
+    In a dict, a stack of quantized weights under a name such as "experts.{}.up" becomes a layer for each number.
+
     `format="compressed-tensors"` writes what transformers and other engines read, into a new or empty folder.
     """
     save(
         folders.as_path("folder", folder),
-        layers,
+        _with_stacks_apart(layers),
         getattr(layers, "tensors", None) if tensors is None else tensors,
         getattr(layers, "config", None) if config is None else config,
         format=format,

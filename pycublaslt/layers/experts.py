@@ -3,13 +3,13 @@
 import copy
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ..arguments import check_type, count
 from ..calls.bound import BoundCall
-from ..calls.operands import Array, common_device, read
+from ..calls.operands import Array, common_device, describe, read
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import AnyView
@@ -30,6 +30,7 @@ from .state import Grads, Saved
 from .warming import Foreseen, warm
 
 _USUAL_TOP_K = 8
+_HALVES = ("gate.weight", "up.weight")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ def _check_parameters(views: Mapping[str, AnyView]) -> None:
         check_type(name := slot.removesuffix(".weight"), view.dtype)
         if view.shape != shapes[slot]:
             raise ArgumentError(f"{name} has shape {view.shape}; with down {down} it must have {shapes[slot]}")
+
+
+def with_halves_paired(parameters: Mapping[str, Array]) -> dict[str, Array]:
+    """With one "weight" for the gate's stack and the up projection's, where they allow it."""
+    gate, up = map(parameters.get, _HALVES)
+    if isinstance(gate, Stack) and isinstance(up, Stack) and (both := paired_stacks(gate, up)):
+        return {"weight": both} | {slot: each for slot, each in parameters.items() if slot not in _HALVES}
+    return dict(parameters)
 
 
 class Experts(BaseLayer):
@@ -106,15 +115,26 @@ class Experts(BaseLayer):
         request = Request.parse("silu" if clamps else activation, None, precision, None)
         parameters = {"down.weight": down, "gate.weight": gate, "up.weight": up}
         parameters |= {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
-        super().__init__(name, parameters)
-        device, views = common_device(self._operands()), views_of(self._operands())
+        operands = describe(read(parameters, parameters.values())[2])
+        device, views = common_device(operands), views_of(operands)
         _check_parameters(views)
-        check_grouped_precision(request, View.dense("x", self.dtype, ()), views["down.weight"], device)
-        self.count, self.in_features, self._inner = views["down.weight"].shape
-        self.out_features, self._top_k = self.in_features, min(_USUAL_TOP_K, self.count)
-        if isinstance(gate, Stack) and isinstance(up, Stack) and (both := paired_stacks(gate, up)):
-            super().__init__(name, parameters | {"gate.weight": None, "up.weight": None, "weight": both})
+        down_view = views["down.weight"]
+        check_grouped_precision(request, View.dense("x", down_view.dtype, ()), down_view, device)
+        self._hold(name, with_halves_paired(parameters), down_view.shape)
         self._adopt(ExpertsOperation.of(request, clamps, parse_tune(tune)))
+
+    @classmethod
+    def _of(cls, operation: ExpertsOperation, parameters: Mapping[str, Array]) -> Self:
+        """From parameters by slot, with the weights first. Calls check their shapes."""
+        layer = object.__new__(cls)
+        layer._hold(None, parameters, parameters["down.weight"].shape)
+        layer._adopt(operation)
+        return layer
+
+    def _hold(self, name: str | None, parameters: Mapping[str, Array | None], down_shape: Sequence[int]) -> None:
+        super().__init__(name, parameters)
+        self.count, self.in_features, self._inner = down_shape
+        self.out_features, self._top_k = self.in_features, min(_USUAL_TOP_K, self.count)
 
     def _adopt(self, operation: ExpertsOperation) -> None:
         self._operation, self._settings = operation, (operation.request, operation.clamps, operation.tune)

@@ -9,6 +9,7 @@ import numpy as np
 from ..calls import operands
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import Format, Ranges
+from ..policies import QuantPolicy
 from ..runtime.programs import Program, Ready
 from ..views import View
 from . import transfers
@@ -70,7 +71,7 @@ operands.READERS[Stack] = operands.READERS[QuantizedWeight]
 def _traits(weight: QuantizedWeight) -> dict[str, object]:
     weight_format = weight._upright("stack")
     return {
-        "policy": weight.policy,
+        "policy": QuantPolicy(weight.policy.code, weight.policy.group_size),
         "shape": tuple(weight.shape),
         "device": str(weight.device),
         "scales' type": weight_format.scale_type,
@@ -78,7 +79,7 @@ def _traits(weight: QuantizedWeight) -> dict[str, object]:
 
 
 def of_one_layout(weights: Sequence[QuantizedWeight]) -> Iterator[QuantizedWeight]:
-    """If some have a column order or a global scale, the others get one that changes nothing."""
+    """If some have zero points, a column order or a global scale, the others get ones that change nothing."""
     first = _traits(weights[0])
     for index, weight in enumerate(weights):
         for name, found in _traits(weight).items():
@@ -86,8 +87,9 @@ def of_one_layout(weights: Sequence[QuantizedWeight]) -> Iterator[QuantizedWeigh
                 raise ArgumentError(f"weights 0 and {index} differ in their {name}, {first[name]} and {found}")
     reordered = any(weight._format.reordered for weight in weights)
     scaled = any(weight._format.has_global_scale for weight in weights)
+    policy = max((weight.policy for weight in weights), key=lambda each: each.zero_points)
     for weight in weights:
-        if (weight._format.reordered, weight._format.has_global_scale) == (reordered, scaled):
+        if (weight._format.reordered, weight._format.has_global_scale, weight.policy) == (reordered, scaled, policy):
             yield weight
             continue
         codes, parameters = weight._on_host()
@@ -95,7 +97,9 @@ def of_one_layout(weights: Sequence[QuantizedWeight]) -> Iterator[QuantizedWeigh
             parameters = parameters._replace(column_order=np.arange(weight.shape[1]))
         if scaled and parameters.global_scale is None:
             parameters = parameters._replace(global_scale=1.0)
-        yield weight._like(weight.policy, codes, parameters)
+        if policy != weight.policy:
+            parameters = parameters._replace(zero_points=np.full(parameters.scales.shape, policy._code.zero, np.uint8))
+        yield weight._like(policy, codes, parameters)
 
 
 def stacked(weights: Iterable[QuantizedWeight], count: int) -> Stack:

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import ArgumentError, ArgumentTypeError
+from .experts.layout import layout_of
+from .experts.module import QuantizedExperts
 from .linear import Linear
 
 # What a subclass may define, and the operators that its forward may use, and still be replaced by ours.
@@ -88,11 +90,17 @@ def why_not_linear(name: str, module: nn.Module) -> str | None:
     if isinstance(module, (nn.Linear, _conv1d())):
         return "a subclass that does more than a linear layer"
     matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
-    return "stacked experts" if matrices and "expert" in f"{name} {type(module).__name__}".lower() else None
+    if not matrices or "expert" not in f"{name} {type(module).__name__}".lower():
+        return None
+    return "stacked experts" if layout_of(module) else "stacked experts of a kind that we lack"
 
 
 def is_quantized(module: nn.Module) -> bool:
     return isinstance(module, Linear) and module.is_quantized
+
+
+def holds_codes(module: nn.Module) -> bool:
+    return is_quantized(module) or isinstance(module, QuantizedExperts)
 
 
 def weight_of(module: nn.Module) -> Any:

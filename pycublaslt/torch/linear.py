@@ -302,11 +302,7 @@ class Linear(nn.Linear):
         if not self.is_quantized or "weight" not in fields:
             return self._check_ahead()
         tensors, checksum = self.__dict__.pop("weight"), self.__dict__.pop("checksum", None)
-        if checksum and checksum != state.checksum(tensors):
-            raise UnsupportedError(
-                "a quantized module's tensors were not read before the module, as happens in torch's legacy file "
-                "format; save it without _use_new_zipfile_serialization=False, or save its state_dict"
-            )
+        state.check_unpickled(tensors, checksum)
         weight = state.from_plain_tensors(tensors, self.packed.device)
         self._check_shape(weight)
         if self.packed.is_inference():

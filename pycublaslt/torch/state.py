@@ -47,6 +47,14 @@ def checksum(tensors: Mapping[str, Tensor]) -> list[int]:
     return [zlib.crc32(to_host(name, tensor).view(np.uint8).data) for name, tensor in tensors.items()]
 
 
+def check_unpickled(tensors: Mapping[str, Tensor], stored_checksum: list[int] | None) -> None:
+    if stored_checksum and stored_checksum != checksum(tensors):
+        raise UnsupportedError(
+            "a quantized module's tensors were not read before the module, as happens in torch's legacy file "
+            "format; save it without _use_new_zipfile_serialization=False, or save its state_dict"
+        )
+
+
 def _write_through(reference: "weakref.ref[Any]", name: str, entry: Tensor, copied: bool) -> None:
     if (module := reference()) is None or not module.is_quantized:
         return

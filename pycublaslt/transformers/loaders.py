@@ -4,6 +4,7 @@ Both install their weights last, since transformers replaces every buffer that n
 """
 
 import contextlib
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +23,9 @@ from ..quant.quantizer import quantize
 from ..runtime import cuda
 from ..runtime.devices import parse_device
 from ..torch import weight_bytes
+from ..torch.experts.module import Packed, QuantizedExperts
 from ..torch.kinds import is_transposed
+from ..torch.models import experts
 from ..torch.models.conversion import Selection, check_quantizable, make_ours, suit_to_model
 from ..torch.models.filling import Filling, as_our_errors
 from ..torch.models.matching import Matching
@@ -42,8 +45,8 @@ class Quantizing(ConversionOps):
     """transformers reads a dense checkpoint, and hands each chosen layer's weight to `convert`."""
 
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
-        self._model, selection = model, Selection(model, config.skip)
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
+        self._model, selection = model, Selection(model, config.skip, self._policy is not None)
         heads = set(HfQuantizer.get_modules_to_not_convert(model))
         self._layers = {f"{name}.weight": module for module, name in selection.chosen.items() if name not in heads}
         self._packed: dict[str, tuple[Tensor, Format]] = {}
@@ -54,14 +57,21 @@ class Quantizing(ConversionOps):
                 module._why_dense = "the head, or a tied weight"
             else:
                 make_ours(module, config._options())
+        self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
+        self._stacks: dict[str, dict[str, Packed]] = {}
+        for module, (name, layout) in selection.experts.items():
+            experts.check_options(config._options())
+            QuantizedExperts.take_over(module, layout, config._options().tune)
+            self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:
-        return self._policy is not None and name in self._layers
+        return self._policy is not None and (name in self._layers or name in self._experts)
 
     def element_bytes(self, name: str) -> float | None:
         if not (self._policy and self.takes(name)):
             return None
-        return self._policy._code.bits / 8 + 4 / (self._policy.group_size or self._layers[name].in_features)
+        k = self._layers[name].in_features if name in self._layers else min(self._experts[name]._shapes["down"][1:])
+        return self._policy._code.bits / 8 + 4 / (self._policy.group_size or k)
 
     def place(self, device_map: Mapping[str, Any] | None) -> None:
         """transformers does."""
@@ -79,14 +89,16 @@ class Quantizing(ConversionOps):
         return results
 
     def _quantize(self, name: str, weight: Tensor) -> None:
-        module = self._layers[name]
-        if weight.shape != module.weight.shape:
-            raise CheckpointError(
-                f"{name} is stored as {tuple(weight.shape)}, but the model's is {tuple(module.weight.shape)}"
-            )
-        check_quantizable(name.removesuffix(".weight"), weight)
+        module, (owner, _, part) = self._layers.get(name) or self._experts[name], name.rpartition(".")
+        if weight.shape != (needed := getattr(module, part).shape):
+            raise CheckpointError(f"{name} is stored as {tuple(weight.shape)}, but the model's is {tuple(needed)}")
+        check_quantizable(owner, weight, part)
         assert self._policy
         torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
+        if name in self._experts:
+            with cuda.translated():
+                self._stacks[name] = experts.quantized(module._layout, part, weight, self._policy, "best")
+            return
         with cuda.translated(), weight_bytes.in_torch_memory():
             quantized = quantize(weight.t() if is_transposed(module) else weight, self._policy, scaling="best")
             self._packed[name] = weight_bytes.as_tensor(quantized), quantized._format
@@ -94,6 +106,11 @@ class Quantizing(ConversionOps):
     def finish(self) -> None:
         if self._error:
             raise self._error
+        for name in sorted(self._experts.keys() - self._stacks.keys()):
+            raise CheckpointError(f"the checkpoint lacks {name}, or some of its experts")
+        for module in dict.fromkeys(self._experts.values()):
+            parts = (self._stacks[name] for name, owner in self._experts.items() if owner is module)
+            module.hold({slot: each for packed in parts for slot, each in packed.items()})
         dense = dict.fromkeys(filter(self.takes, self._layers), "not in the checkpoint as a tensor of its own")
         for name, held in self._packed.items():
             self._layers[name]._hold(*held)
@@ -120,12 +137,18 @@ class Reading:
         self._undo = contextlib.ExitStack()
         for module in self._layers:
             make_ours(module, self._options)  # before accelerate takes hold of its forward
+        for name, stored in self._matching.experts.items():
+            experts.check_options(self._options)
+            QuantizedExperts.take_over(self._matching.modules[name], stored.layout, self._options.tune)
 
     def takes(self, name: str) -> bool:
         return False
 
     def element_bytes(self, name: str) -> float | None:
         module, part = self._matching.slots.get(name, (self._model, ""))
+        if owner := self._matching.expert_slots.get(name):
+            first = self._contents.layers[self._matching.experts[owner].layers["down"][0]]
+            return sum(each.nbytes for each in first.tensors.values()) / math.prod(module._shapes["down"][1:])
         if part != "weight" or module not in self._layers:
             return None
         stored = self._contents.layers[self._layers[module]].tensors.values()

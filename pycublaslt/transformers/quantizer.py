@@ -14,6 +14,7 @@ from ..checkpoints import folders
 from ..checkpoints.loading import Contents
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..torch import Linear, fuse, warm_up
+from ..torch.experts.module import QuantizedExperts
 from ..torch.kinds import is_quantized, linear_layers
 from ..torch.models.adapters import assign_dense
 from ..torch.models.conversion import make_ours
@@ -22,6 +23,7 @@ from . import attention
 from .config import PycublasltConfig
 from .loaders import Quantizing, Reading
 
+_ONLY_QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".codes", "_proj_blocks")
 _WARM_ROWS = 8192  # more rows run on the same kernels
 
 
@@ -43,7 +45,7 @@ def _refuse_stray_codes(files: Sequence[str]) -> None:
     for file in (file for file in files if file.endswith(".safetensors")):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
-                if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".codes")):
+                if name.endswith(_ONLY_QUANTIZED):
                     raise CheckpointError(
                         f"{file}: {name} is quantized, but config.json has no quantization_config; restore that or, "
                         "for a converted model's state_dict, convert the model and use load_state_dict"
@@ -144,7 +146,8 @@ class Quantizer(Saver):
                 fuse(model)
             except ArgumentError as error:
                 warnings.warn(f"the model is not fused; call pycublaslt.torch.fuse yourself ({error})", stacklevel=4)
-        if any(layer._operand().is_cuda for layer in layers):
+        mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+        if any(layer._operand().is_cuda for layer in layers) or any(each.operands()[0].is_cuda for each in mixtures):
             warm_up(model, _WARM_ROWS)
             attention.warm_up(model)
         return model
@@ -154,10 +157,12 @@ class Quantizer(Saver):
         model.config.quantization_config = self.quantization_config
 
     def _dequantize(self, model: nn.Module, dtype: Any = None) -> nn.Module:
-        for module in filter(is_quantized, model.modules()):
-            assign_dense(
-                module, module.weight.dequantize().to(dtype if isinstance(dtype, torch.dtype) else model.dtype)
-            )
+        element = dtype if isinstance(dtype, torch.dtype) else model.dtype
+        for module in model.modules():
+            if isinstance(module, QuantizedExperts):
+                module.make_dense(element)
+            elif is_quantized(module):
+                assign_dense(module, module.weight.dequantize().to(element))
         for inner in model.modules():
             vars(inner).pop("hf_quantizer", None)
         return model

@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 from transformers import GenerationMixin
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers import AutoHfQuantizer, register_quantization_config, register_quantizer
 
 from ..checkpoints.formats.own import METHOD
-from . import attention
+from . import attention, dense_experts
 from .config import PycublasltConfig
 from .decoding import graph_decode
 from .quantizer import Quantizer
@@ -38,5 +39,6 @@ def register() -> None:
     register_quantization_config(METHOD)(PycublasltConfig)
     register_quantizer(METHOD)(Quantizer)
     attention.register()
+    ALL_EXPERTS_FUNCTIONS.register(METHOD, dense_experts.forward)
     _let_our_config_win()
     _pass_streamers_on()

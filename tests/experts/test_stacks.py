@@ -5,7 +5,7 @@ import pytest
 
 import pycublaslt as lt
 from tests.support.oracle import random
-from tests.support.weights import FP8, INT4, check, random_codes, random_weight, values_of
+from tests.support.weights import FP8, INT4, check, random_weight
 
 
 @pytest.mark.parametrize(
@@ -23,17 +23,43 @@ def test_a_stack_has_the_bits_of_its_weights_quantized_singly(backend, policy):
     assert stack.nbytes <= 3 * (singly[0].nbytes + 256)
 
 
-def test_each_weight_keeps_its_order_and_global_scale_and_outlives_the_stack(backend):
-    policy, options = lt.PerGroupInt4(32), [{}, {"reordered": True}, {"global_scale": 0.25}]
-    parts = [random_codes(policy, 70, 136, seed=e, **each) for e, each in enumerate(options)]
-    stack = lt.QuantizedWeight.stack(lt.QuantizedWeight.from_codes(policy, **backend.put_all(each)) for each in parts)
-    values = np.stack([values_of(policy, **each) for each in parts])
+def test_each_weight_keeps_its_zero_points_order_and_global_scale_and_outlives_the_stack(backend):
+    kinds = [(False, {}), (True, {"reordered": True}), (True, {"global_scale": 0.25})]
+    made = [random_weight(backend, lt.PerGroupInt4(32, symmetric), 70, 136, **each) for symmetric, each in kinds]
+    stack, values = lt.QuantizedWeight.stack(weight for weight, _ in made), np.stack([each for _, each in made])
     assert np.array_equal(backend.get(stack.dequantize()), values)
     weights, transposed = list(stack), stack.mT[1]
     del stack
     assert transposed.shape == (136, 70)
     for weight, exact in zip(weights, values, strict=True):
         check(backend, weight, exact, random((3, 136), "bf16"))
+
+
+def test_a_stack_is_saved_as_a_layer_for_each_weight(backend, tmp_path):
+    stack = lt.quantize(backend.put(random((12, 8, 64))), lt.PerGroupInt4(32))
+    lt.save_checkpoint({"experts.{}.up": stack, "head": lt.Linear(stack[0])}, tmp_path)
+    checkpoint = lt.load_checkpoint(tmp_path, backend.device)
+    assert list(checkpoint) == [*(f"experts.{e}.up" for e in range(12)), "head"]
+    assert np.array_equal(backend.get(checkpoint.stack("experts.{}.up").dequantize()), backend.get(stack.dequantize()))
+
+
+def test_a_stack_is_not_saved_or_loaded_in_part(tmp_path):
+    stack = lt.quantize(random((2, 8, 64)), FP8)
+    with pytest.raises(lt.ArgumentError, match="where its weights' numbers go"):
+        lt.save_checkpoint({"experts": stack}, tmp_path)
+    with pytest.raises(lt.ArgumentError, match=r"e\.1 twice"):
+        lt.save_checkpoint({"e.{}": stack, "e.1": lt.Linear(stack[0])}, tmp_path)
+    lt.save_checkpoint(
+        {"e.0": lt.Linear(stack[0]), "e.2": lt.Linear(stack[1]), "d.0": lt.Linear(random((2, 2)))}, tmp_path
+    )
+    for pattern, message in (
+        ("e.{}", r"lacks e\.1"),
+        ("f.{}", r"lacks f\.0"),
+        ("d.{}", "is dense"),
+        ("e", "numbers go"),
+    ):
+        with pytest.raises(lt.Error, match=message):
+            lt.load_checkpoint(tmp_path, "cpu").stack(pattern)
 
 
 @pytest.mark.parametrize(

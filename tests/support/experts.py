@@ -28,7 +28,7 @@ def routing(tokens, top_k, count, seed=0):
 
 
 def assert_close(actual, exact, dtype):
-    """Values are rounded to `dtype` on the way, which leaves errors of about half its eps times a row's typical size."""
+    """Rounding to `dtype` on the way leaves errors of about half its eps times a row's typical size."""
     assert actual.shape == exact.shape
     eps = max(float(ml_dtypes.finfo(dtype).eps), 2**-46 if dtype == np.float64 else 2**-19)
     typical = np.sqrt(np.mean(exact**2, axis=-1, keepdims=True)) if exact.size else 0

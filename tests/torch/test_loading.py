@@ -147,14 +147,6 @@ def test_frozen_compressed_tensors_round_any_module_that_they_target(backend, tm
     assert_close(result(loaded, LLAMA), result(reference, LLAMA), 2e-4)
 
 
-def test_stacked_experts_are_refused_by_name(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=8, num_hidden_layers=1, num_local_experts=2, **sizes)
-    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
-    with pytest.raises(lt.CheckpointError, match="stacked experts"):
-        ltt.from_pretrained(tmp_path, "cpu")
-
-
 def test_a_config_without_a_type_or_a_generation_file(tmp_path):
     made(LLAMA).bfloat16().save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").unlink()

@@ -208,11 +208,6 @@ def test_what_stays_dense_is_said(dense, tmp_path):
     assert_close(result(model, LLAMA), result(made(LLAMA).double(), LLAMA), 2e-4)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert not quantized_in(load(LLAMA, dense, lt.NoWeightQuant()))
-    transformers.MixtralForCausalLM(transformers.MixtralConfig(**FAMILIES[LLAMA][0])).save_pretrained(tmp_path / "moe")
-    with pytest.warns(UserWarning, match="stacked experts"):
-        model = load("MixtralForCausalLM", tmp_path / "moe", INT4)
-    model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(result(load("MixtralForCausalLM", tmp_path / "saved"), LLAMA), result(model, LLAMA))
 
 
 def test_generate_compiles_the_model_itself(backend, dense):

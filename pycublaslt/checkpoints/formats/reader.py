@@ -137,6 +137,10 @@ class Reader:
         """Whether a layer that is stored as plain floats stands for their quantized values."""
         return False
 
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, Layer]:
+        """For a format whose tensors hold all of a module's experts: a layer for each projection of each."""
+        return {}
+
     def read(self, layer: Layer) -> Quantized:
         raise NotImplementedError
 

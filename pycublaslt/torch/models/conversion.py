@@ -23,10 +23,13 @@ from ...quant.quantizer import check_policy, check_scaling, quantize
 from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from .. import weight_bytes
+from ..experts.layout import layout_of
+from ..experts.module import QuantizedExperts
 from ..kinds import check_convertible, is_quantized, is_transposed, linear_layers, weight_of, why_not_linear
 from ..linear import Linear
 from ..names import by_cause
 from ..options import Options
+from . import experts
 from .transformers_rules import guard_saving, kept_in_float32
 
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
@@ -57,15 +60,17 @@ def suit_to_model(model: nn.Module) -> None:
     guard_saving(model)
 
 
-def check_quantizable(name: str, weight: torch.Tensor) -> None:
+def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> None:
+    """Another `part` is a stack of weights."""
+    name = f"{name}.{part}"
     if weight.device.type not in ("cpu", "cuda") or type(weight.data) is not torch.Tensor:
-        raise ArgumentError(f"model: {name}.weight is on {weight.device}, or is no plain tensor; load it, or use fill")
-    check_shape(f"{name}.weight", tuple(weight.shape))
-    check_type(f"{name}.weight", dtype(weight.dtype, f"{name}.weight"))
+        raise ArgumentError(f"model: {name} is on {weight.device}, or is no plain tensor; load it, or use fill")
+    check_shape(name, tuple(weight.shape if part == "weight" else weight.shape[1:]))
+    check_type(name, dtype(weight.dtype, name))
     with cuda.translated():
         extremes = torch.stack(weight_bytes.where_there_is_room(weight.detach()).aminmax()).cpu()
     if not extremes.float().isfinite().all():
-        raise ArgumentError(f"model: {name}.weight is not finite, so it cannot be quantized; name it in skip")
+        raise ArgumentError(f"model: {name} is not finite, so it cannot be quantized; name it in skip")
 
 
 def _give(modules: list[nn.Module], weight: QuantizedWeight) -> None:
@@ -127,17 +132,27 @@ def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: s
 class Selection:
     """The layers that a conversion takes, each with its name, and those that it leaves."""
 
-    def __init__(self, model: nn.Module, skip: str | Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, skip: str | Iterable[str], quantizes: bool) -> None:
+        """Stacked experts are taken only to be quantized, and come with their layouts."""
         layers, self._modules = linear_layers(model), dict(model.named_modules(remove_duplicate=False))
-        others = (name for name in self._modules if name not in layers)
-        self.unchanged = {name: why for name in others if (why := why_not_linear(name, self._modules[name]))}
-        self._skipped = {self._modules[name] for name in skipped([*self.unchanged, *layers], skip)}
+        others = {name: module for name, module in self._modules.items() if name not in layers}
+        layouts = {name: layout for name, module in others.items() if quantizes and (layout := layout_of(module))}
+        causes = {name: why_not_linear(name, module) for name, module in others.items() if name not in layouts}
+        self.unchanged = {name: cause for name, cause in causes.items() if cause}
+        converted = [name for name, module in others.items() if isinstance(module, QuantizedExperts)]
+        self._skipped = {
+            self._modules[name] for name in skipped([*self.unchanged, *layouts, *converted, *layers], skip)
+        }
         self.chosen = {module: name for name, module in layers.items() if module not in self._skipped}
-        if not layers:
+        self.experts = {others[n]: (n, layout) for n, layout in layouts.items() if others[n] not in self._skipped}
+        self.unchanged |= dict.fromkeys(converted if quantizes else (), "quantized already")
+        if not layers and not layouts:
             found = "".join(f"; {name or 'it'} is {cause}" for name, cause in list(self.unchanged.items())[:1])
             raise ArgumentError(f"model has no nn.Linear or Conv1D to convert{found}")
         for module, name in self.chosen.items():
             check_convertible(name, module)
+        for name, _ in (each for module, each in self.experts.items() if "forward" in vars(module)):
+            raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; name it in skip")
 
     def report(self, actor: str) -> None:
         """Warns of what stays as it is against the request, and keeps the causes for `summary`."""
@@ -168,7 +183,8 @@ def convert(
     A warning names every layer that stays as it is against the request.
 
     Args:
-        policy: Such as `lt.PerGroupInt4()`, to quantize their weights. Without one they stay dense.
+        policy: Such as `lt.PerGroupInt4()`, to quantize their weights, and stacked experts too. Without one they
+            stay dense.
         skip: The names of layers to leave, such as "lm_head".
         scaling: As in `lt.quantize`.
         precision, tune, workspace_limit: Each layer's, as in `lt.plan_matmul`.
@@ -176,7 +192,7 @@ def convert(
     options = Options.checked(None, precision, tune, workspace_limit)
     check_policy(NoWeightQuant() if policy is None else policy)
     check_scaling(scaling, policy)
-    selection = Selection(model, skip)
+    selection = Selection(model, skip, isinstance(policy, QuantPolicy))
     chosen, unchanged = selection.chosen, selection.unchanged
 
     sharing: dict[tuple[int, bool], list[nn.Module]] = collections.defaultdict(list)
@@ -192,6 +208,10 @@ def convert(
             else:
                 check_quantizable(name, module.weight)
                 sharing[id(module.weight), is_transposed(module)].append(module)
+        for module, (name, layout) in selection.experts.items():
+            experts.check_options(options)
+            for part in layout.weight_names:
+                check_quantizable(name, getattr(module, part), part)
 
     selection.report("convert")
     for module in chosen:
@@ -199,6 +219,8 @@ def convert(
     try:
         if isinstance(policy, QuantPolicy):
             _quantize_all(list(sharing.values()), policy, scaling)
+            for module, (_, layout) in selection.experts.items():
+                experts.quantize_in_place(module, layout, policy, scaling, options)
     finally:
         suit_to_model(model)
     return model

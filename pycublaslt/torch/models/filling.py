@@ -21,10 +21,13 @@ from ...quant.transfers import to_framework
 from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
 from .. import weight_bytes
+from ..experts.module import Packed, QuantizedExperts
 from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
+from ..names import inside
 from ..options import Options
 from . import tree
 from .conversion import make_ours, suit_to_model
+from .experts import check_options
 from .matching import Matching
 from .transformers_rules import initialise, is_transformers_model, kept_names
 
@@ -61,6 +64,7 @@ class Filling:
         self.matching, self.contents, self.slots = matching, matching.contents, matching.slots
         self.device_of = device_of
         self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
+        self.experts: dict[str, dict[str, Packed]] = {}  # by their module's name
         self.made_dense: list[str] = []
         self._by_original: dict[int, Any] = {}
         narrow_types = torch.float16, torch.bfloat16
@@ -116,6 +120,9 @@ class Filling:
         matching = self.matching
         for name, source in progress(matching.sources.items(), "loading", "tensors"):
             self._read(name, source)
+        for name, stored in progress(matching.experts.items(), "loading", "modules of experts"):
+            device = self.device_of(inside(name, "down_proj"))
+            self.experts[name] = stored.read(self.contents, matching.modules[name], device)
         for target, conversion in matching.conversions.items():
             read = functools.partial(self._dense, self.device_of(target))
             for name, value in conversion.run(matching.model, target, read).items():
@@ -156,6 +163,9 @@ class Filling:
                 make_ours(module := self.slots[name][0], options)
                 module._hold(*value)
                 module._weight_dtype = dtypes[name]
+        for name, packed in self.experts.items():
+            QuantizedExperts.take_over(module := matching.modules[name], matching.experts[name].layout, options.tune)
+            module.hold(packed)
         self._initialise_the_rest()
         suit_to_model(model)
         for module in filter(is_linear, matching.modules.values()):
@@ -163,7 +173,8 @@ class Filling:
                 module._why_dense = "stored dense"
 
     def _initialise_the_rest(self) -> None:
-        left = {name: slot for name, slot in self.slots.items() if name not in self.values and getattr(*slot).is_meta}
+        filled = self.values.keys() | self.matching.expert_slots.keys()
+        left = {name: slot for name, slot in self.slots.items() if name not in filled and getattr(*slot).is_meta}
         for name, (module, part) in left.items():
             old = getattr(module, part)
             empty = torch.zeros_like(old, device=str(self.device_of(name)))
@@ -175,6 +186,8 @@ class Filling:
 def fill_from(model: nn.Module, contents: Contents, device: Device, options: Options) -> None:
     with as_our_errors(contents.folder, "it cannot be loaded into this model"):
         filling = Filling(Matching(tree.unwrapped(model), contents), lambda _: device)
+        if filling.matching.experts:
+            check_options(options)
         filling.read()
         filling.warn()
         filling.commit(options)

@@ -12,9 +12,10 @@ from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import Contents
 from ...errors import ArgumentError, CheckpointError
-from ..kinds import check_convertible, is_linear, is_quantized
+from ..kinds import check_convertible, holds_codes, is_linear
 from ..names import inside
 from . import tree
+from .experts import stored_experts
 from .transformers_rules import Conversion, is_transformers_model, match_names
 
 # Scales of activations and caches, which stay in 16 bits here, and tables that a model now computes for itself.
@@ -34,7 +35,7 @@ class Matching:
         """`buffers_are_made` is false while transformers has yet to compute those that no checkpoint holds."""
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():
-            if is_quantized(module):
+            if holds_codes(module):
                 raise ArgumentError(f"model: the layer {name!r} is quantized already; pass a model that is not")
         self.prefix = f"{base}." if (base := getattr(model, "base_model_prefix", "")) else ""
         self.quantized = {inside(name, "weight"): name for name in contents.layers if not contents.is_dense(name)}
@@ -49,6 +50,10 @@ class Matching:
         self.scaled = {f"{name}.scales": name for name in leaves if isinstance(contents.reader, Awq | Own)}
         self.sources: dict[str, str] = {}
         self.conversions: dict[str, Conversion] = {}
+        self.experts = stored_experts(contents, self.modules, self._module_named)
+        self.expert_slots = {
+            inside(n, part): n for n, each in self.experts.items() for part in each.layout.weight_names
+        }
         stored = self._stored_names()
         self._match(stored)
         if buffers_are_made:
@@ -68,7 +73,17 @@ class Matching:
         if isinstance(self.contents.reader, CompressedTensors):  # scales that remain beside decompressed weights
             beside = [f".{part}" for part in self.contents.reader.parts if part != "weight"]
             parts |= {f"{name}{suffix}" for name in self.contents.layers for suffix in beside}
-        return self.contents.stored.keys() - parts | self.quantized.keys()
+        of_experts = (name for each in self.experts.values() for names in each.layers.values() for name in names)
+        taken = {inside(name, part) for name in of_experts for part in ("weight", "bias")}
+        return (self.contents.stored.keys() - parts | self.quantized.keys()) - taken
+
+    def _module_named(self, stored: str) -> str | None:
+        """For the checkpoint's name of a module of stacked experts."""
+        source, wanted = inside(stored, "down_proj"), [name for name in self.slots if name.endswith("down_proj")]
+        found = [name for name in wanted if self._plain_source(name, [source])]
+        if not found and is_transformers_model(self.model):
+            found = list(match_names(self.model, [source], wanted)[0])
+        return found[0].rpartition(".")[0] if found else None
 
     def _match(self, stored: set[str]) -> None:
         wanted = [*self.slots, *self.extras, *self.scaled]
@@ -81,12 +96,6 @@ class Matching:
         for name, source in self.contents.notes["tied"].items():
             if name in self.slots and name not in self.sources and source in stored:
                 self.sources[name] = source
-        for name, conversion in self.conversions.items():
-            if conversion.stacks_experts(name):
-                raise CheckpointError(
-                    f"{self.contents.folder}: the model stacks its experts' weights into {name}, and stacked experts "
-                    "are not supported; load it with transformers, and convert its other layers"
-                )
 
     def _plain_source(self, name: str, stored: Collection[str]) -> str | None:
         older = next((name.removesuffix(new) + old for new, old in _OLDER_NAMES.items() if name.endswith(new)), name)
@@ -120,7 +129,7 @@ class Matching:
 
     def check_complete(self, found: Collection[str]) -> None:
         """A tensor that is tied to one of `found` is there too."""
-        present = {id(getattr(*self.slots[name])) for name in found if name in self.slots}
+        present = {id(getattr(*self.slots[name])) for name in (*found, *self.expert_slots) if name in self.slots}
         absent = [name for name, slot in self.slots.items() if id(getattr(*slot)) not in present]
         optional = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
         absent = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints import exporting, folders
+from ...checkpoints.loading import Lazy
 from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
+from ..experts.module import QuantizedExperts
 from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
@@ -76,6 +78,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
     model, path = tree.unwrapped(model), folders.as_path("folder", folder)
     layers, tensors, tied = {}, dict[str, Tensor](), {}
     first_names: dict[int, str] = {}
+    experts: dict[str, tuple[QuantizedExperts, str]] = {}
     for name, module in tree.named_modules(model):
         _check_whole(name, module)
         own = {}
@@ -92,9 +95,18 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
             bias = None if bias is None else bias.detach()
             layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
             own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
+        if isinstance(module, QuantizedExperts):
+            if format == exporting.METHOD:
+                raise UnsupportedError(f"format: {name} holds stacked experts, which are saved only in our own format")
+            experts |= {inside(name, layer): (module, layer) for layer in module.layer_names()}
         tensors |= {inside(name, part): tensor for part, tensor in own.items()}
     if format == exporting.METHOD:
         declared = getattr(model, "all_tied_weights_keys", {})  # by a transformers model
         exporting.check_ties(tied, {*declared, *declared.values()})
     config, files = _configs(model)
-    save(path, layers, tensors | _extra_tensors(model), config, format=format, files=files, notes={"tied": tied})
+
+    def layer_named(name: str) -> linear.Linear:  # an expert's weight is copied out only when it is written
+        return layers[name] if name in layers else linear.Linear(QuantizedExperts.weight_named(*experts[name]))
+
+    everything = Lazy(layers | experts, layer_named, "there is no layer")
+    save(path, everything, tensors | _extra_tensors(model), config, format=format, files=files, notes={"tied": tied})

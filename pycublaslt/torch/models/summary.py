@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..experts.module import QuantizedExperts
 from ..fusion.blocks import Described, fused_calls, start_run, steps_of
 from ..kinds import is_linear, is_quantized, linear_layers, why_not_linear
 from ..linear import Linear
@@ -30,6 +31,8 @@ def _fused_parts(call: Described, names: dict[nn.Module, str]) -> str:
 
 
 def _weight_bytes(module: nn.Module) -> int:
+    if isinstance(module, QuantizedExperts):
+        return sum(stack.nbytes for stack in module.stacks().values())
     if not is_quantized(module):
         return sum(each.nbytes for each in module.parameters(recurse=False) if each.dim() > 1)
     return (
@@ -39,6 +42,9 @@ def _weight_bytes(module: nn.Module) -> int:
 
 def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
     notes = [f"fused: {fused}"] if fused else []
+    if isinstance(module, QuantizedExperts):
+        stacks = module.stacks()
+        return _Kind(without_numbers(name), str(stacks["down.weight"].policy), f"{len(stacks['down.weight'])} experts")
     if is_quantized(module):
         return _Kind(without_numbers(name), str(module.weight.policy), "; ".join(notes))
     cause = None if is_linear(module) else why_not_linear(name, module)
@@ -59,7 +65,7 @@ def summary(model: nn.Module) -> str:
     fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}
     sizes = collections.defaultdict(list)
     for module, name in names.items():
-        if module in layers or why_not_linear(name, module):
+        if module in layers or isinstance(module, QuantizedExperts) or why_not_linear(name, module):
             sizes[_kind(name, module, fused.get(module, ""))].append(_weight_bytes(module))
     rows: list[tuple[str, ...]] = [("Layers", "Count", "Format", "MB", "Notes")]
     for kind, each in sizes.items():

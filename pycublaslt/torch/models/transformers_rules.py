@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..kinds import is_quantized
+from ..kinds import holds_codes
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -34,7 +34,7 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
 def guard_saving(model: nn.Module) -> None:
     """Or `save_pretrained` would write a folder from which transformers loads the quantized layers as random ones."""
     for inner in filter(is_transformers_model, model.modules()):
-        if getattr(inner, "hf_quantizer", None) is None and any(map(is_quantized, inner.modules())):
+        if getattr(inner, "hf_quantizer", None) is None and any(map(holds_codes, inner.modules())):
             from .transformers_saving import Saver
 
             inner.hf_quantizer = Saver()
@@ -45,10 +45,6 @@ class Conversion(NamedTuple):
 
     converter: Any
     sources: list[tuple[str, str]]  # each one's name, and the converter's pattern that it matches
-
-    def stacks_experts(self, target: str) -> bool:
-        steps = [type(step).__name__ for step in self.converter.operations]
-        return "MergeModulelist" in steps or "experts" in target.split(".")
 
     def run(self, model: nn.Module, target: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """By the model's names. `target` is the first of them."""

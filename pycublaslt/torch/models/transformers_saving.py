@@ -9,6 +9,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.formats import own
+from ..experts.module import QuantizedExperts
 from ..kinds import is_linear, is_quantized, is_transposed
 from ..watched import Watched
 
@@ -42,10 +43,15 @@ class Saver(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):  # it then saves only the adapter
             return None, {}
         layers = _listed_layers(model)
+        quantized = [name for name in layers if is_quantized(model.get_submodule(name))]
+        for name, module in model.named_modules(remove_duplicate=False):
+            quantized += (
+                [f"{name}.{each}" for each in module.layer_names()] if isinstance(module, QuantizedExperts) else []
+            )
+        layers = {name: {"activation": None} for name in quantized} | layers
         self.record(model, {"quant_method": own.METHOD, "format_version": own.VERSION, "layers": layers})
         model._weight_conversions = []  # which would give the tensors their former names, and split or join the codes
         state = {name: each.plain() if isinstance(each, Watched) else each for name, each in model.state_dict().items()}
-        for name in layers:
-            if is_quantized(model.get_submodule(name)):
-                state[f"{name}.weight"] = torch.full(own.GUARD_SHAPE, torch.nan, dtype=model.dtype)
+        for name in quantized:
+            state[f"{name}.weight"] = torch.full(own.GUARD_SHAPE, torch.nan, dtype=model.dtype)
         return state, {}

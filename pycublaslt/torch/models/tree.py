@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..experts.module import QuantizedExperts
 from ..linear import Linear
 from ..names import inside
 
@@ -38,7 +39,7 @@ def stored_parts(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _has_own_state(module: nn.Module) -> bool:
-    usual = Linear if isinstance(module, Linear) else nn.Module
+    usual = next(kind for kind in (Linear, QuantizedExperts, nn.Module) if isinstance(module, kind))
     methods = ("get_extra_state", "_save_to_state_dict", "state_dict")
     overrides = any(getattr(type(module), method) is not getattr(usual, method) for method in methods)
     return overrides or bool(module._state_dict_hooks)

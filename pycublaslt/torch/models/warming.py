@@ -9,13 +9,17 @@ from ... import dtypes
 from ...dtypes import DType, DTypeLike
 from ...errors import ArgumentError
 from ...layers.base import Layer
+from ...layers.experts import Experts
 from ...layers.warming import Foreseen, warm
 from ...planning.matmul import TuneLike
 from .. import direct, operators
+from ..experts.module import QuantizedExperts
+from ..experts.operators import layer_of
 from ..fusion.blocks import fused_calls
 from ..fusion.operations import FusedLayer
 from ..kinds import check_model
 from ..linear import Linear
+from ..options import as_json
 from ..parallel import RowParallelLinear
 
 
@@ -29,6 +33,15 @@ def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, 
     else:
         result = torch.promote_types(element, own) if module._answers_in_weight_dtype else element
     return dtypes.dtype(element), dtypes.dtype(torch.promote_types(element, torch.float32) if sums_widely else result)
+
+
+def _foresee_experts(model: nn.Module, module: QuantizedExperts, foreseen: Foreseen) -> tuple[Experts, Foreseen]:
+    device_type, element = module.operands()[0].device.type, foreseen.dtype or getattr(model, "dtype", None)
+    if torch.is_autocast_enabled(device_type):
+        element = torch.get_autocast_dtype(device_type)
+    layer = layer_of([*map(operators.autocast, module.operands())], module._recipe)
+    top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    return layer._choosing(top_k), foreseen._replace(dtype=element and dtypes.dtype(element))
 
 
 def warm_up(
@@ -55,7 +68,8 @@ def warm_up(
     check_model(model)
     foreseen = Foreseen.checked(max_rows, dtype, rows, tune, False, None, train, None)
     modules = [module for module in model.modules() if isinstance(module, Linear)]
-    if not modules:
+    mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+    if not modules and not mixtures:
         raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
     summing_widely = {each.local for each in model.modules() if isinstance(each, RowParallelLinear) and each.wide_sums}
     kinds: dict[Hashable, Layer] = {}  # one layer stands for its equals, since under autocast each has a copy
@@ -76,7 +90,10 @@ def warm_up(
             bias = None if module._part else operators.autocast(module.bias)
             layer = direct.layer_for(operators.autocast(module._operand()), bias, module.options)
             warmed[module] = want(layer, _types(module, dtype, module in summing_widely))
-        warm(wanted)
+        built = [_foresee_experts(model, module, foreseen) for module in mixtures]
+        warm([*wanted, *built])
+    for module, (experts, _) in zip(mixtures, built):
+        module.retune(as_json(experts._operation.tune))
     for module, layer in warmed.items():
         module._tune_as(layer)
     return model

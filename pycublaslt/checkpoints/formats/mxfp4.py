@@ -1,0 +1,51 @@
+"""gpt-oss's MXFP4. Only experts are quantized, and each tensor holds those of a whole module."""
+
+from collections.abc import Mapping
+
+from ...quant.fields import Fields
+from ..shards import Stored
+from .reader import EXPONENTS, Layer, Quantized, Reader
+
+_GROUP = 32
+# For each projection, its tensors' stem, and its rows in them.
+_PROJECTIONS = {
+    "gate_proj": ("gate_up_proj", slice(0, None, 2)),
+    "up_proj": ("gate_up_proj", slice(1, None, 2)),
+    "down_proj": ("down_proj", slice(None)),
+}
+
+
+def _of_expert(stored: Stored, index: int) -> Stored:
+    size = stored.nbytes // stored.shape[0]
+    return stored._replace(shape=stored.shape[1:], start=stored.start + index * size, nbytes=size)
+
+
+class Mxfp4(Reader):
+    parts = ("blocks", "scales")
+
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, Layer]:
+        layers = {}
+        for module, tensors in modules.items():
+            if not any(part.endswith(("_proj_blocks", "_proj_scales")) for part in tensors):
+                continue
+            for projection, (stem, _) in _PROJECTIONS.items():
+                for part in (f"{stem}_{part}" for part in self.parts if f"{stem}_{part}" not in tensors):
+                    Layer(module, tensors).refuse("is missing", part)
+                blocks, scales = (tensors[f"{stem}_{part}"] for part in self.parts)
+                if len(blocks.shape) != 4 or not blocks.nbytes or scales.shape != blocks.shape[:3]:
+                    Layer(module, tensors).refuse(f"{stem} has blocks {blocks.shape} but scales {scales.shape}")
+                for index in range(blocks.shape[0]):
+                    name = f"{module}.{index}.{projection}"
+                    layers[name] = Layer(
+                        name, {"blocks": _of_expert(blocks, index), "scales": _of_expert(scales, index)}
+                    )
+        return layers
+
+    def read(self, layer: Layer) -> Quantized:
+        blocks = layer.array("blocks", ("U8",), (None, None, _GROUP // 2))
+        scales = layer.array("scales", EXPONENTS, blocks.shape[:2])
+        _, rows = _PROJECTIONS[layer.name.rpartition(".")[2]]
+        if rows.step and len(blocks) % 2:
+            layer.refuse(f"its gate and up projection alternate, but it has {len(blocks)} rows")
+        words = blocks.reshape(len(blocks), -1)[rows].copy()
+        return Quantized("fp4_e2m1", (len(words), 2 * words.shape[1]), words, Fields(4), _GROUP, scales[rows].copy())

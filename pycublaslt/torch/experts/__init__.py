@@ -1,0 +1,1 @@
+"""The stacked experts of transformers' models."""

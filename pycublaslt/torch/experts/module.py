@@ -1,0 +1,217 @@
+"""The module that takes the place of a model's stacked experts once they are quantized."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.formats.own import GUARD_SHAPE
+from ...errors import ArgumentError, Error, UnsupportedError
+from ...formats import Format
+from ...layers.experts import with_halves_paired
+from ...planning.matmul import TuneLike
+from ...quant import pairing, plain
+from ...quant.captures import NOTHING
+from ...quant.stacks import Stack
+from ...quant.weight import QuantizedWeight
+from .. import state, weight_bytes
+from ..watched import Watched
+from . import operators
+from .layout import Layout
+from .operators import Recipe
+
+
+class Packed(NamedTuple):
+    """A stack in torch's memory."""
+
+    tensor: Tensor
+    format: Format
+    global_scales: tuple[float | None, ...]
+
+
+def pack(stacks: Mapping[str, QuantizedWeight]) -> dict[str, Packed]:
+    """From a stack for each projection, to the slots of `lt.Experts`."""
+    packed = {}
+    for slot, stack in with_halves_paired({f"{name}.weight": each for name, each in stacks.items()}).items():
+        with weight_bytes.in_torch_memory():
+            owner = stack._copied_to(stack._buffer.device)._buffer.owner
+        # The grouped kernels ask nothing of the scales' range, so layers of one shape then share their plans.
+        packed[slot] = Packed(owner, stack._format.with_ranges(NOTHING), tuple(stack._global_scales))
+    return packed
+
+
+def _buffer_name(slot: str) -> str:
+    return f"packed_{slot.removesuffix('.weight')}"
+
+
+def _refuse_write(*_: object) -> None:
+    raise UnsupportedError("the state_dict of quantized experts is a copy; change a clone, and use load_state_dict")
+
+
+class QuantizedExperts(nn.Module):
+    """It keeps the attributes, hooks and biases of the module that it was.
+
+    Its state is a layer for each projection of each expert, such as "3.gate_proj".
+    """
+
+    _layout: Layout
+    _tune: TuneLike
+    _shapes: dict[str, tuple[int, ...]]  # of each projection's stack
+    _global_scales: dict[str, tuple[float | None, ...]]  # by the slot of each packed stack
+    _recipe: str
+    _dense_class: type[nn.Module]
+    _dense_shapes: dict[str, torch.Size]  # of the weights that it had, by name
+    _dense_dtype: torch.dtype
+    _parameters: dict[str, Any]
+
+    @classmethod
+    def take_over(cls, module: nn.Module, layout: Layout, tune: TuneLike) -> None:
+        """Changes the module's class, unless that is done. It cannot be called until `hold`."""
+        if isinstance(module, cls):
+            return
+        module._layout, module._shapes = layout, layout.shapes_in(module)
+        module._tune = tune if isinstance(tune, str) else "auto"  # a given choice is for the linear layers
+        module._dense_class, module.__class__ = type(module), cls
+        module._dense_shapes = {name: getattr(module, name).shape for name in layout.weight_names}
+        module._dense_dtype = module.down_proj.dtype
+
+    def hold(self, packed: Mapping[str, Packed]) -> None:
+        """In place of its dense weights."""
+        for name in self._layout.weight_names:
+            self._parameters.pop(name, None)
+        for slot, each in packed.items():
+            self.register_buffer(_buffer_name(slot), each.tensor, persistent=False)
+        self.requires_grad_(False)
+        self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
+        self._describe({slot: each.format for slot, each in packed.items()} | dict.fromkeys(self._biases()))
+
+    def _describe(self, formats: Mapping[str, Format | None]) -> None:
+        count = self._shapes["down"][0]
+        self._recipe = Recipe.text(self._layout.activation, self._layout.clamps, self._tune, count, formats)
+
+    def retune(self, tune: TuneLike) -> None:
+        self._tune = tune
+        self._describe(Recipe.of(self._recipe).formats)
+
+    def _biases(self) -> dict[str, Tensor]:
+        return self._layout.by_slot({name: getattr(self, name) for name in self._layout.bias_names})
+
+    def operands(self) -> list[Tensor]:
+        """In the recipe's order."""
+        return [*(self._buffers[_buffer_name(slot)] for slot in self._global_scales), *self._biases().values()]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return operators.experts(hidden_states, top_k_index, top_k_weights, self.operands(), self._recipe)
+
+    def stacks(self) -> dict[str, Stack]:
+        """By slot, for as long as the module holds them."""
+        formats = Recipe.of(self._recipe).formats
+        return {
+            slot: operators.as_stack(self._buffers[_buffer_name(slot)], weight_format, scales)
+            for slot, scales in self._global_scales.items()
+            if (weight_format := formats[slot])
+        }
+
+    def layer_names(self) -> list[str]:
+        return [f"{index}.{name}_proj" for index in range(self._shapes["down"][0]) for name in self._shapes]
+
+    def weight_named(self, layer: str) -> QuantizedWeight:
+        index, projection = layer.removesuffix("_proj").split(".")
+        if stack := self.stacks().get(f"{projection}.weight"):
+            return stack[int(index)]
+        return pairing.half_of(self.stacks()["weight"][int(index)], ("gate", "up").index(projection))
+
+    def make_dense(self, dtype: torch.dtype | None = None) -> None:
+        """Turns back into the module that it was, with the values of its codes."""
+        device, weights = self.operands()[0].device, {}
+        for name, shape in self._dense_shapes.items():
+            weights[name] = torch.empty(shape, dtype=dtype or self._dense_dtype, device=device)
+            for projection, stack in self._layout.by_projection(name, weights[name]).items():
+                for index, matrix in enumerate(stack):
+                    matrix.copy_(self.weight_named(f"{index}.{projection}_proj").dequantize())
+        for slot in self._global_scales:
+            delattr(self, _buffer_name(slot))
+        self._parameters = {name: nn.Parameter(each) for name, each in weights.items()} | self._parameters
+        self.requires_grad_().__class__ = self._dense_class
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        self._dense_dtype = fn(torch.empty(0, dtype=self._dense_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        (count, width, inner), down = self._shapes["down"], self.stacks()["down.weight"] if self._buffers else None
+        return f"{count} of {width} -> {inner} -> {width}, weights={down and down.policy}"
+
+    def _plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for layer in self.layer_names() if self._buffers else ():
+            yield from (
+                (f"{layer}.{part}", each) for part, each in state.plain_tensors(self.weight_named(layer)).items()
+            )
+
+    def _packed_from(self, tensors: Mapping[str, Tensor], device: torch.device) -> dict[str, Packed]:
+        weights: dict[str, list[QuantizedWeight]] = {name: [] for name in self._shapes}
+        for layer in self.layer_names():
+            parts = {part: tensors[f"{layer}.{part}"] for part in plain.NAMES if f"{layer}.{part}" in tensors}
+            projection = layer.removesuffix("_proj").partition(".")[2]
+            try:
+                weights[projection].append(weight := state.from_plain_tensors(parts, device))
+                if weight.shape != self._shapes[projection][1:]:
+                    raise ArgumentError(f"it has shape {weight.shape}, and must have {self._shapes[projection][1:]}")
+            except Error as error:
+                raise state.refusal(f"the expert's layer {layer}: {error}", error) from None
+        return pack({name: QuantizedWeight.stack(each) for name, each in weights.items()})
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: Watched.of(each, _refuse_write) for name, each in self._plain_tensors()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
+    ) -> None:
+        if prefix + "down_proj" in state_dict:  # as from a release whose `convert` left experts dense
+            for name, shape in self._dense_shapes.items():
+                if getattr(state_dict.get(prefix + name), "shape", None) != shape:
+                    raise state.refusal(f"{prefix}{name} is missing beside dense experts, or is not {tuple(shape)}")
+            warnings.warn("the state_dict has dense experts, so the model's become dense; convert again", stacklevel=2)
+            self.make_dense()
+            return self._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
+        names = [f"{layer}.{part}" for layer in self.layer_names() for part in plain.NAMES]
+        tensors = {name: state_dict.pop(prefix + name) for name in names if prefix + name in state_dict}
+        for guard in (f"{prefix}{layer}.weight" for layer in self.layer_names()):
+            if getattr(state_dict.get(guard), "shape", None) == GUARD_SHAPE:
+                del state_dict[guard]
+        if tensors:
+            self._load(self._packed_from(tensors, self.operands()[0].device))
+        else:
+            missing += [f"{prefix}{layer}.{part}" for layer in self.layer_names() for part in plain.REQUIRED]
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
+
+    def _load(self, packed: Mapping[str, Packed]) -> None:
+        """In place, so that captured graphs see it."""
+        if {slot: each.format for slot, each in packed.items()} != {s: e._format for s, e in self.stacks().items()}:
+            raise state.refusal("the stored experts have another format than the module's; convert with their policy")
+        for slot, each in packed.items():
+            with torch.inference_mode((target := self._buffers[_buffer_name(slot)]).is_inference()):
+                target.copy_(each.tensor)
+        self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedExperts":
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The packed order is private, so a pickle holds plain codes. An empty tensor carries the device."""
+        fields, tensors = super().__getstate__(), dict(self._plain_tensors())
+        del fields["_recipe"]
+        return fields | {"_buffers": {}, "plain": (tensors, state.checksum(tensors), self.operands()[0].new_empty(0))}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields)
+        if "plain" in fields:
+            tensors, checksum, stand_in = self.__dict__.pop("plain")
+            state.check_unpickled(tensors, checksum)
+            self.hold(self._packed_from(tensors, stand_in.device))

@@ -1,0 +1,131 @@
+"""The custom operators of a mixture of experts."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ...calls.operands import read
+from ...errors import ArgumentError, UnsupportedError
+from ...formats import Format
+from ...layers.calls import backward_call, forward_call
+from ...layers.experts import Experts
+from ...layers.operations.experts import ExpertsOperation
+from ...planning.matmul import TuneLike
+from ...planning.planner import parse_tune
+from ...problem.request import Request
+from ...quant.stacks import Stack
+from ...quant.transfers import Buffer
+from ...runtime.devices import parse_device
+from ...steps.gate import Clamps
+from ..operators import autocast
+from ..options import format_from_json, format_to_json
+
+
+class Recipe(NamedTuple):
+    """All but the tensors, which an operator takes as text."""
+
+    operation: ExpertsOperation
+    experts: int
+    formats: Mapping[str, Format | None]  # for the slot of each tensor, in their order; None for a dense one
+
+    @staticmethod
+    def text(
+        activation: str | None, clamps: Clamps | None, tune: TuneLike, count: int, formats: Mapping[str, Format | None]
+    ) -> str:
+        described = {slot: each and format_to_json(each) for slot, each in formats.items()}
+        return json.dumps([activation, clamps, tune, count, described])
+
+    @staticmethod
+    @functools.lru_cache(1024)
+    def of(text: str) -> "Recipe":
+        activation, clamps, tune, count, described = json.loads(text)
+        request = Request.parse(activation, None, None, None)
+        operation = ExpertsOperation.of(request, clamps and Clamps(*clamps), parse_tune(tune))
+        return Recipe(operation, count, {slot: each and format_from_json(each) for slot, each in described.items()})
+
+
+def as_stack(packed: Tensor, weight_format: Format, global_scales: Sequence[float | None]) -> Stack:
+    """For as long as the caller holds the tensor."""
+    size = weight_format.stack_view("", len(global_scales)).memory.size
+    if packed.dtype is not torch.uint8 or packed.numel() < size or packed.stride() != (1,) or packed.data_ptr() % 16:
+        raise ArgumentError(f"packed is {packed.dtype} {tuple(packed.shape)}; pass the module's own bytes")
+    buffer = Buffer.borrowed(parse_device(packed.device), packed.data_ptr(), size)
+    return Stack(weight_format, buffer, global_scales, "torch")
+
+
+def layer_of(parameters: Sequence[Tensor], text: str) -> Experts:
+    operation, count, formats = Recipe.of(text)
+    unread = [None] * count  # the kernels find each global scale among the packed factors
+    slots = zip(formats.items(), parameters, strict=True)
+    return Experts._of(operation, {s: as_stack(each, kept, unread) if kept else each for (s, kept), each in slots})
+
+
+def _forward(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, train: bool) -> dict[str, Any]:
+    """All the call's arrays, by slot."""
+    held, pointers, signature = read(layer._roles, (x, None, None, ids, weights, *layer._parameters))
+    forward_call(layer._operation, signature, None, train, in_torch_operator=True).run(held, pointers)
+    return held
+
+
+@torch.library.custom_op("pycublaslt::experts", mutates_args=())
+def forward_op(x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str) -> Tensor:
+    with torch.no_grad():
+        return _forward(layer_of(parameters, recipe), x, ids, weights, False)["out"]
+
+
+@forward_op.register_fake
+def _forward_fake(x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("pycublaslt::experts_backward", mutates_args=())
+def backward_op(
+    dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and the routing weights. It repeats the forward pass, whose rows are k times x's size."""
+    with torch.no_grad():
+        layer = layer_of(parameters, recipe)
+        saved = _forward(layer, x, ids, weights, True)
+        del saved["out"]
+        held, pointers, signature = read(("dy", *saved), (dy, *saved.values()))
+        backward_call(layer._operation, signature, ("input", "weights"), (), True).run(held, pointers)
+    return held["out"], held["weights_grad"]
+
+
+@backward_op.register_fake
+def _backward_fake(
+    dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weights.new_empty(weights.shape)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, parameters, ctx.recipe = inputs
+    ctx.save_for_backward(*tensors, *parameters)
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    x, ids, weights, *parameters = ctx.saved_tensors
+    dx, weights_grad = backward_op(dy, x, ids, weights, parameters, ctx.recipe)
+    return dx, None, weights_grad, [None] * len(parameters), None
+
+
+forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
+
+
+def experts(x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor], recipe: str) -> Tensor:
+    if forward_ad._current_level >= 0:  # a custom operator would drop the tangents without a word
+        raise UnsupportedError("forward-mode differentiation is not supported; use backward")
+    if torch.is_grad_enabled() and any(each.requires_grad for each in parameters):
+        raise UnsupportedError(
+            "our experts give no gradient for their own parameters; freeze those with requires_grad_(False), use "
+            "torch.no_grad(), or train with another experts_implementation"
+        )
+    if not torch._C._is_any_autocast_enabled():
+        return forward_op(x, ids, weights, parameters, recipe)
+    return forward_op(autocast(x), ids, weights, [*map(autocast, parameters)], recipe).to(x.dtype)

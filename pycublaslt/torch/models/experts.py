@@ -1,0 +1,104 @@
+"""Gives a model's stacked experts quantized weights: their own, rounded, or a checkpoint's."""
+
+import collections
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ...checkpoints.loading import Contents
+from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
+from ...policies import QuantPolicy
+from ...precision import Precision
+from ...quant.quantizer import quantize
+from ...quant.weight import QuantizedWeight
+from ...runtime import cuda
+from ...runtime.devices import Device
+from ..experts.layout import Layout, has_stacked_experts, layout_of
+from ..experts.module import Packed, QuantizedExperts, pack
+from ..options import Options
+
+_LAYER = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
+_OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+def check_options(options: Options) -> None:
+    """Experts run in their input's own type."""
+    if options.precision.batch_invariant:
+        raise UnsupportedError("precision: experts are not batch-invariant; name them in skip, or leave that out")
+    if options.precision.precision is not Precision.DEFAULT:
+        warnings.warn("precision does not apply to experts, which run in their input's type", stacklevel=4)
+
+
+def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, scaling: str) -> dict[str, Packed]:
+    """One of the module's two weights. The first holds the gate and the up projection."""
+    views = layout.by_projection(name, dense.detach())
+    return pack({projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()})
+
+
+def quantize_in_place(module: nn.Module, layout: Layout, policy: QuantPolicy, scaling: str, options: Options) -> None:
+    """After a failure the module is as it was."""
+    packed: dict[str, Packed] = {}
+    with cuda.translated():
+        for name in layout.weight_names:
+            packed |= quantized(layout, name, getattr(module, name), policy, scaling)
+    QuantizedExperts.take_over(module, layout, options.tune)
+    module.hold(packed)
+
+
+class StoredExperts(NamedTuple):
+    """One module's, which a checkpoint has as quantized layers."""
+
+    layout: Layout
+    layers: Mapping[str, list[str]]  # their names, by projection
+
+    def read(self, contents: Contents, module: nn.Module, device: Device) -> dict[str, Packed]:
+        stacks, shapes = {}, self.layout.shapes_in(module)
+        for projection, names in self.layers.items():
+            weights = [contents.weight(name, device, "torch") for name in names]
+            for name, weight in zip(names, weights):
+                layer, needed = contents.layers[name], shapes[projection][1:]
+                if weight.shape != needed:
+                    layer.refuse(f"it has shape {weight.shape}, but the model's experts have {needed}")
+                if "bias" in layer.tensors and layer.tensors["bias"].array().any():  # auto-gptq adds zeros
+                    layer.refuse("has no place among the model's experts", "bias")
+            try:
+                stacks[projection] = QuantizedWeight.stack(weights)
+            except (ArgumentError, ArgumentTypeError) as error:
+                contents.layers[names[0]].refuse(f"the experts' {error}")
+        return pack(stacks)
+
+
+def stored_experts(
+    contents: Contents, modules: Mapping[str, nn.Module], module_named: Callable[[str], str | None]
+) -> dict[str, StoredExperts]:
+    """By their module's name, which `module_named` gives for the checkpoint's. Dense ones are only checked."""
+    found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
+    for match in filter(None, map(_LAYER.fullmatch, contents.layers)):
+        found[match[1]][_OLDER_NAMES.get(match[3], match[3].removesuffix("_proj")), int(match[2])] = match[0]
+    results = {}
+    for prefix, layers in found.items():
+        if (name := module_named(prefix)) is None or not has_stacked_experts(module := modules[name]):
+            continue
+        _check_complete(contents, prefix, layers, module)
+        if dense := [layer for layer in layers.values() if contents.is_dense(layer)]:
+            if len(dense) < len(layers):
+                contents.layers[dense[0]].refuse("it is dense, but other experts of its module are quantized")
+        elif layout := layout_of(module):
+            count = len(module.down_proj)
+            results[name] = StoredExperts(layout, {p: [layers[p, e] for e in range(count)] for p in layout.projections})
+        else:
+            raise CheckpointError(f"{contents.folder}: {name} is quantized, but has a gate or parts that ours lack")
+    return results
+
+
+def _check_complete(contents: Contents, prefix: str, layers: Collection[tuple[str, int]], module: nn.Module) -> None:
+    projections, count = Layout.by_flags(module).projections, len(module.down_proj)
+    for projection, index in sorted({(each, index) for each in projections for index in range(count)} ^ set(layers)):
+        verb = "has" if (projection, index) in layers else "lacks"
+        raise CheckpointError(
+            f"{contents.folder}: it {verb} the {projection} projection of {prefix}.{index}, and the model has "
+            f"{count} experts there; is this the checkpoint's own model and config?"
+        )

@@ -1,0 +1,30 @@
+"""`experts_implementation="pycublaslt"`, which runs a model's dense experts where they lie."""
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedError
+from ..torch.experts.layout import Layout, layout_of
+from ..torch.experts.operators import Recipe, experts
+
+
+@torch.compiler.disable
+def _new_recipe(module: nn.Module) -> str:
+    """The module keeps it, since recognising the gate runs that."""
+    if (layout := layout_of(module)) is None:
+        raise UnsupportedError(
+            f"{type(module).__name__} has a gate or parts that our experts lack; use another experts_implementation"
+        )
+    slots = dict.fromkeys(_operands(module))
+    module._our_recipe = Recipe.text(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
+    return module._our_recipe
+
+
+def _operands(module: nn.Module) -> dict[str, Tensor]:
+    layout = Layout.by_flags(module)
+    return layout.by_slot({name: getattr(module, name) for name in (*layout.weight_names, *layout.bias_names)})
+
+
+def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    recipe = getattr(module, "_our_recipe", None) or _new_recipe(module)
+    return experts(hidden_states, top_k_index, top_k_weights, [*_operands(module).values()], recipe)

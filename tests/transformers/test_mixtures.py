@@ -1,0 +1,296 @@
+"""Whole models with stacked experts."""
+
+import copy
+import pickle
+import shutil
+
+import pytest
+
+import pycublaslt as lt
+from tests.support.processes import ROOT
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+import pycublaslt.torch as ltt  # noqa: E402
+from pycublaslt.cli import main  # noqa: E402
+from pycublaslt.torch.experts.layout import layout_of  # noqa: E402
+from pycublaslt.torch.experts.module import QuantizedExperts  # noqa: E402
+from pycublaslt.transformers import PycublasltConfig, graph_decode  # noqa: E402
+
+SAMPLES = ROOT / "tests/data/mixtures"
+QUANTIZED = ["qwen3_moe_ct_int4", "mixtral_gptq_int4", "gpt_oss_mxfp4", "deepseek_v3_fp8"]
+DENSE, INT4 = "mixtral_bf16", lt.PerGroupInt4(32)
+LIMITS = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.025}
+Auto = transformers.AutoModelForCausalLM
+pytestmark = pytest.mark.filterwarnings("ignore:fuse ", "ignore:the model is not fused")
+
+
+@pytest.fixture(autouse=True)
+def short_warm_up(monkeypatch):
+    monkeypatch.setattr("pycublaslt.transformers.quantizer._WARM_ROWS", 1)
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    """A copy of a sample without its expected values, and with any change to its tensors."""
+
+    def copied(sample, change=lambda tensors: tensors):
+        (folder := tmp_path / sample).mkdir()
+        shutil.copy(SAMPLES / sample / "config.json", folder)
+        save_file(change(load_file(SAMPLES / sample / "model.safetensors")), folder / "model.safetensors")
+        return folder
+
+    return copied
+
+
+def by_plugin(folder, device="cpu", *arguments, dtype=torch.float32, **options):
+    config = PycublasltConfig(*arguments, **options)
+    return Auto.from_pretrained(folder, quantization_config=config, device_map=device, dtype=dtype)
+
+
+def logits(model, sample=DENSE):
+    tokens = load_file(SAMPLES / sample / "expected.safetensors")["input_ids"]
+    with torch.no_grad():
+        return model(tokens.to(model.device)).logits.cpu().double()
+
+
+def assert_near(found, expected, limit):
+    """Token by token."""
+    assert ((found - expected).norm(dim=-1) <= 2 * limit * expected.norm(dim=-1)).all()
+    assert (found - expected).norm() <= limit * expected.norm()
+
+
+def check(model, sample):
+    assert_near(
+        logits(model, sample), load_file(SAMPLES / sample / "expected.safetensors")["logits"], LIMITS[model.dtype]
+    )
+
+
+def mixtures_in(model):
+    return [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+
+
+@pytest.mark.parametrize("sample", QUANTIZED)
+def test_published_checkpoints_give_their_producers_logits(backend, folder_of, sample):
+    folder, narrow = folder_of(sample), torch.float16 if "gptq" in sample else torch.bfloat16
+    models = (
+        ltt.from_pretrained(folder, backend.device, dtype="float32"),
+        by_plugin(folder, backend.device, dtype=narrow),
+    )
+    for model in models:
+        assert len(mixtures_in(model)) == model.config.num_hidden_layers
+        assert all(parameter.dim() < 3 for parameter in model.parameters())
+        check(model, sample)
+
+
+@pytest.mark.parametrize("sample", QUANTIZED)
+def test_every_way_of_saving_keeps_the_bits(folder_of, sample, tmp_path):
+    model = by_plugin(folder := folder_of(sample), fuse=False)
+    model.save_pretrained(tmp_path / "theirs")
+    ltt.save_model(model, tmp_path / "ours")
+    lt.save_checkpoint(lt.load_checkpoint(folder, "cpu"), tmp_path / "layers")
+    twins = [by_plugin(tmp_path / "theirs", fuse=False), copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    twins += [ltt.from_pretrained(tmp_path / name, "cpu", dtype="float32") for name in ("theirs", "ours", "layers")]
+    for twin in twins:
+        assert torch.equal(logits(twin, sample), logits(model, sample))
+
+
+def small(family):
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 5, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    model = Auto.from_config(getattr(transformers, f"{family}Config")(**sizes), experts_implementation="eager").eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    return model
+
+
+def rounded(model, policy, scaling):
+    """In float64, with its experts' weights as the policy keeps them."""
+    twin = copy.deepcopy(model)
+    experts = twin.model.layers[0].mlp.experts
+    for stack in (experts.gate_up_proj.data, experts.down_proj.data):
+        for matrix in stack.mT if experts.is_transposed else stack:
+            matrix.copy_(lt.quantize(matrix, policy, scaling=scaling).dequantize())
+    return twin.double()
+
+
+ALL_BUT_EXPERTS = ["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"]
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+def test_converting_keeps_results_and_gradients(backend, family):
+    model = small(family)
+    exact, embedded = rounded(model, INT4, "absmax"), torch.randn(2, 9, 64)
+    ltt.convert(model.to(backend.device), INT4, skip=ALL_BUT_EXPERTS)
+    results = []
+    for each in (model, exact):
+        x, block = embedded.to(each.device, each.dtype).requires_grad_(), each.model.layers[0].mlp
+        y = each(inputs_embeds=x).logits
+        router = block.router if family == "GptOss" else block.gate
+        results.append([y, *torch.autograd.grad(y.square().sum(), (x, router.weight))])
+    for found, expected in zip(*results):
+        assert_near(found.detach().cpu().flatten(), expected.detach().flatten(), 1e-4)
+    assert "5 experts" in ltt.summary(model) and "5 of 64 -> 48 -> 64" in repr(model)
+
+
+def test_the_plugin_quantizes_while_loading_as_convert_does(backend, folder_of):
+    folder, policy = folder_of(DENSE), lt.PerChannelInt8()
+    converted = ltt.convert(ltt.from_pretrained(folder, backend.device, dtype="float32"), policy, skip="lm_head")
+    loaded = by_plugin(folder, backend.device, policy, fuse=False)
+    assert mixtures_in(loaded) and torch.equal(logits(loaded), logits(converted))
+    assert not mixtures_in(by_plugin(folder, "cpu", policy, skip="experts"))
+
+
+def test_the_command_line_quantizes_experts_that_are_stored_singly(folder_of, tmp_path):
+    folder = folder_of(DENSE)
+    options = ["--policy", "int8", "--device", "cpu", "--skip", "gate", "--skip", "lm_head"]
+    assert main(["quantize", str(folder), str(tmp_path / "new"), *options]) == 0
+    model = ltt.from_pretrained(tmp_path / "new", "cpu", dtype="float32")
+    expected = by_plugin(folder, "cpu", lt.PerChannelInt8(), fuse=False)
+    assert mixtures_in(model) and torch.equal(logits(model), logits(expected))
+
+
+def test_dense_experts_run_on_our_implementation(backend, folder_of):
+    model = ltt.from_pretrained(folder_of(DENSE), backend.device, experts_implementation="pycublaslt")
+    check(model, DENSE)
+    with pytest.raises(lt.UnsupportedError, match="no gradient for their own parameters"):
+        model(torch.zeros((1, 2), dtype=torch.long, device=model.device))
+    model, tokens = small("GptOss").to(backend.device), torch.arange(20, device=backend.device)[None]
+    with torch.no_grad():
+        expected = copy.deepcopy(model).double()(tokens).logits
+        model.set_experts_implementation("pycublaslt")
+        assert_near(model(tokens).logits, expected, 1e-4)
+
+
+def test_graph_decoding_gives_generates_tokens(backend, folder_of):
+    model = by_plugin(folder_of(QUANTIZED[0]), backend.device)
+    prompt, options = torch.arange(3, 12, device=backend.device)[None], {"max_new_tokens": 8, "do_sample": False}
+    assert torch.equal(
+        model.generate(prompt, custom_generate=graph_decode, **options), model.generate(prompt, **options)
+    )
+
+
+@pytest.mark.parametrize("policy", [None, INT4], ids=str)
+def test_a_block_compiles_as_one_graph(policy):
+    model, x = small("GptOss"), torch.randn(1, 5, 64)
+    model.set_experts_implementation("pycublaslt")
+    block = (ltt.convert(model, policy, skip=ALL_BUT_EXPERTS) if policy else model).model.layers[0].mlp
+    with torch.no_grad():
+        assert torch.equal(block(x)[0], torch.compile(block, fullgraph=True, backend="aot_eager")(x)[0])
+
+
+def test_a_state_dict_loads_in_place_and_a_wrong_one_changes_nothing():
+    dense = small("Mixtral")
+    source, target = (ltt.convert(each, INT4) for each in (copy.deepcopy(dense), Auto.from_config(dense.config)))
+    (experts,), state, tokens = mixtures_in(target), source.state_dict(), torch.arange(20)[None]
+    address, key = experts.packed_down.data_ptr(), "model.layers.0.mlp.experts.3.up_proj.scales"
+    target.load_state_dict(state)
+    assert experts.packed_down.data_ptr() == address
+    other = ltt.convert(copy.deepcopy(dense), lt.PerChannelFp8()).model.layers[0].mlp.experts.state_dict()
+    lacking = {name: each for name, each in experts.state_dict().items() if not key.endswith(name)}
+    attempts = {"another format": other, "scales is missing": lacking, "gate_up_proj is missing": {"down_proj": 0}}
+    for message, wrong in attempts.items():
+        with pytest.raises(lt.CheckpointError, match=message):
+            experts.load_state_dict(wrong, strict=False)
+    with pytest.raises(lt.UnsupportedError, match="is a copy"):
+        state[key].mul_(2)
+    assert torch.equal(target.eval()(tokens).logits, source(tokens).logits)
+
+
+def test_a_state_dict_with_dense_experts_among_quantized_layers_loads_whole():
+    """Release 0.1 converted a mixture so."""
+    stored, tokens = ltt.convert(small("GptOss"), INT4, skip="experts"), torch.arange(20)[None]
+    model = ltt.convert(Auto.from_config(stored.config), INT4).eval()
+    with pytest.warns(UserWarning, match="become dense"):
+        model.load_state_dict(stored.state_dict())
+    assert torch.equal(model(tokens).logits, stored(tokens).logits)
+
+
+@pytest.mark.parametrize("sample", QUANTIZED[1:3])
+def test_dequantizing_gives_transformers_own_experts_back(folder_of, sample):
+    model = by_plugin(folder_of(sample)).dequantize()
+    assert not mixtures_in(model)
+    check(model, sample)
+
+
+def test_what_quantized_experts_cannot_do_raises(tmp_path):
+    with pytest.raises(lt.UnsupportedError, match="not batch-invariant"):
+        ltt.convert(small("Mixtral"), INT4, precision=lt.AMPConfig("default", batch_invariant=True))
+    with pytest.warns(UserWarning, match="precision does not apply to experts"):
+        model = ltt.convert(small("Mixtral"), INT4, precision="fp8")
+    with pytest.raises(lt.UnsupportedError, match="only in our own format"):
+        ltt.save_model(model, tmp_path, format="compressed-tensors")
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda gate, up: torch.nn.functional.silu(gate.clamp(max=300)) * up,
+        lambda gate, up: torch.nn.functional.silu(up) * gate,
+        lambda gate, up: gate * torch.sigmoid(1.702 * gate) * up,
+    ],
+)
+def test_a_gate_that_we_lack_stays_dense(gate):
+    model = small("Mixtral")
+    experts = model.model.layers[0].mlp.experts
+    assert layout_of(experts).activation == "silu"
+    experts._apply_gate = lambda both: gate(*both.chunk(2, -1))
+    with pytest.warns(UserWarning, match="stacked experts of a kind that we lack"):
+        assert not mixtures_in(ltt.convert(model, INT4))
+
+
+def without(text):
+    return lambda tensors: {name: each for name, each in tensors.items() if text not in name}
+
+
+def with_a_bias(tensors):
+    return tensors | {"model.layers.0.mlp.experts.1.up_proj.bias": torch.ones(128)}
+
+
+@pytest.mark.parametrize(
+    ("sample", "change", "message"),
+    [
+        (QUANTIZED[0], without("1.mlp.experts.2."), r"lacks the down projection of model.layers.1.mlp.experts.2"),
+        (QUANTIZED[1], without("experts.3.w3"), "lacks the up projection"),
+        (QUANTIZED[2], without("down_proj_scales"), "down_proj_scales is missing"),
+        (
+            QUANTIZED[2],
+            lambda t: {n: e[:3].clone() if "_proj_blocks" in n or "_scales" in n else e for n, e in t.items()},
+            "lacks",
+        ),
+        (QUANTIZED[3], without(".experts."), "lacks 2 of the model's tensors"),
+        (QUANTIZED[3], with_a_bias, "bias has no place"),
+    ],
+)
+@pytest.mark.parametrize("load", [by_plugin, ltt.from_pretrained])
+def test_a_checkpoint_that_does_not_fit_the_experts_is_refused(folder_of, sample, change, message, load):
+    with pytest.raises(lt.CheckpointError, match=message):
+        load(folder_of(sample, change), "cpu")
+
+
+def test_a_dense_checkpoint_that_lacks_an_expert_is_refused(folder_of):
+    folder = folder_of(DENSE, without("experts.3."))
+    for load in (lambda: by_plugin(folder, "cpu", INT4), lambda: ltt.from_pretrained(folder, "cpu")):
+        with pytest.raises(lt.CheckpointError, match="lacks the down projection|is stored as"):
+            load()
+
+
+def test_mixtrals_experts_may_have_the_newer_names(folder_of):
+    def renamed(name):
+        for old, new in (("block_sparse_moe", "mlp"), ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+            name = name.replace(f".{old}.", f".{new}.")
+        return name
+
+    folder = folder_of(QUANTIZED[1], lambda tensors: {renamed(name): each for name, each in tensors.items()})
+    check(by_plugin(folder), QUANTIZED[1])
+
+
+def test_a_checkpoint_gives_gpt_oss_experts_as_layers_and_stacks(folder_of):
+    checkpoint = lt.load_checkpoint(folder_of(QUANTIZED[2]), "cpu")
+    stack = checkpoint.stack("model.layers.1.mlp.experts.{}.gate_proj")
+    assert (stack.shape, stack.policy) == ((4, 96, 192), lt.PerGroupFp4(32))
+    assert not any("blocks" in name for name in checkpoint.tensors)
