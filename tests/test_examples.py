@@ -40,6 +40,7 @@ def run_in_this_process(name, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "name",
     [
+        "experts",
         "fp32",
         "tf32",
         "fp16",

@@ -13,6 +13,8 @@ import pycublaslt as lt
 from pycublaslt.calls import operands
 from pycublaslt.routes import own_kernels
 from pycublaslt.runtime import compiler
+from tests.support.backends import Cuda
+from tests.support.experts import random_stack, routing
 from tests.support.oracle import random
 from tests.support.weights import random_codes, tiled
 
@@ -144,6 +146,20 @@ def dense_kernels():
         dense_rows(1), dense_rows(13), dense_rows(41), on_five_multiprocessors(dense_training)
 
 
+def stack(policy, shape, **options):
+    return random_stack(Cuda(), policy, 5, *shape, **options)[0] if policy else array(5, *shape)
+
+
+def experts():
+    """With ids that name no expert. A column order takes the copy of the rows, and the backward pass the general kernel."""
+    ids, weights = routing(37, 3, 8)
+    for policy, options in ((None, {}), (POLICIES[0], {"order_seed": 0}), (POLICIES[1], {})):
+        stacks = (stack(policy, shape, **options) for shape in ((72, 648), (72, 648), (648, 72)))
+        layer = lt.Experts(*stacks, down_bias=array(5, 648))
+        layer.backward(*layer.forward_train(array(37, 648), cupy.asarray(ids - 1), cupy.asarray(weights)))
+    lt.grouped_matmul(array(37, 72), array(3, 101, 72).swapaxes(1, 2), cupy.asarray([9, -4, 1 << 40]))
+
+
 def on_five_multiprocessors(work, *arguments, **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     real = operands.get_device
@@ -168,7 +184,7 @@ def edited(edits, work, *arguments):
 
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
-FAMILIES |= PREFILLS | {"dense kernels": dense_kernels}
+FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": experts}
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
@@ -178,7 +194,7 @@ for name, work in PREFILLS.items():
     )
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
-CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels")]
+CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels", "experts")]
 
 
 def is_the_false_report(tool, parts, lines):
