@@ -151,7 +151,7 @@ def stack(policy, shape, **options):
 
 
 def experts():
-    """With ids that name no expert. A column order takes the copy of the rows, and the backward pass the general kernel."""
+    """With ids that name no expert. A column order needs a copy of the rows, and backward the general kernel."""
     ids, weights = routing(37, 3, 8)
     for policy, options in ((None, {}), (POLICIES[0], {"order_seed": 0}), (POLICIES[1], {})):
         stacks = (stack(policy, shape, **options) for shape in ((72, 648), (72, 648), (648, 72)))

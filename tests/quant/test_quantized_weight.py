@@ -226,7 +226,7 @@ def test_other_refusals(backend):
         (lambda: lt.PerGroupInt4(16), "^group_size"),
         (lambda: lt.QuantPolicy("int3"), "^code"),
         (lambda: lt.QuantPolicy("fp4_e2m1", 16, True), "^zero_points"),
-        (lambda: lt.quantize(backend.put(random((2, 4, 4))), FP8), "one matrix"),
+        (lambda: lt.quantize(backend.put(random((2, 2, 4, 4))), FP8), "one matrix"),
         (lambda: lt.quantize(weight, FP8), "quantized already"),
         (lambda: lt.quantize(x, "int4"), "^policy"),
         (lambda: concat([]), "^weights"),
