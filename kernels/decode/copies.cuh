@@ -70,7 +70,7 @@ template <u32 SIZE, u32 AT> struct RecordStream {
       UNROLL
       for (u32 round = 0; round < ROUNDS; ++round) {
         if (round * 32 + lane < PIECES) copy_evict_first(to + AT + round * PIECE, from[round]);
-        from[round] += TEAMS * GROUPS * 64 * SIZE;
+        from[round] += CHUNK_STRIDE * GROUPS * 64 * SIZE;
       }
     }
   }
@@ -110,7 +110,7 @@ struct WeightStream {
         copy_evict_first(swizzled + (s * SLAB_PIECES + p) * PIECE, codes + slab_offset[s] + p * piece_step);
       }
     }
-    codes += TEAMS * CHUNK_STEP;
+    codes += CHUNK_STRIDE * CHUNK_STEP;
     scales.next(to, lane);
     zeros.next(to, lane);
     to += W_SLOT;
@@ -119,14 +119,20 @@ struct WeightStream {
 };
 
 // Copies one warp's rows of a dense weight into its ring, a chunk for each call, laid out as x is. Rows past N repeat
-// the last one, and columns past K become zeros.
+// the last one, and columns past K become zeros. With two weights, the up projection's is `to_up` bytes further.
 struct DenseStream {
   const u8* from;
   u32 row_bytes, first_row, last_row, ring, to, lane;
   int columns_left;
+  i64 to_up;
 
-  DEVICE DenseStream(const u8* weight, u32 row_bytes, u32 n, u32 k, u32 slab, u32 chunk, u32 ring_offset, u32 lane)
-      : row_bytes(row_bytes), first_row(slab * 16 + lane / 16), last_row(n - 1), lane(lane) {
+  DEVICE DenseStream(const u8* weight, u32 row_bytes, u32 n, u32 k, u32 slab, u32 chunk, u32 ring_offset, u32 lane,
+                     i64 to_up = 0)
+      : row_bytes(row_bytes),
+        first_row((slab * 16 >> TWO_WEIGHTS) + lane / 16),
+        last_row((n >> TWO_WEIGHTS) - 1),
+        lane(lane),
+        to_up(to_up) {
     const u32 column = chunk * CHUNK + lane % 16 * 8;
     columns_left = k - column;
     from = weight + column * 2;
@@ -134,12 +140,16 @@ struct DenseStream {
     to = __shfl_sync(~0u, ring, lane);  // as in WeightStream
   }
 
-  DEVICE const u8* in_row(u32 row) const { return from + u64(min(first_row + row, last_row)) * row_bytes; }
+  DEVICE const u8* in_row(u32 row) const {
+    const u32 own = TWO_WEIGHTS ? row / 16 * 8 + row % 8 : row;
+    return from + (TWO_WEIGHTS && row / 8 % 2 ? to_up : 0) + u64(min(first_row + own, last_row)) * row_bytes;
+  }
 
   // Into L2, which sees the previous kernel's writes. A lane takes the line that its own column is in.
   DEVICE void prefetch(u32 turns) const {
     NO_UNROLL
-    for (int ahead = 0; ahead < int(turns * TEAMS * CHUNK) && ahead < columns_left; ahead += TEAMS * CHUNK) {
+    for (int ahead = 0; ahead < int(turns * CHUNK_STRIDE * CHUNK) && ahead < columns_left;
+         ahead += CHUNK_STRIDE * CHUNK) {
       UNROLL
       for (u32 s = 0; s < SLABS; ++s)
         asm volatile("prefetch.global.L2 [%0];" : : "l"(in_row(s * 16 + lane % 8 * 2) + ahead * 2));
@@ -150,8 +160,8 @@ struct DenseStream {
     UNROLL
     for (u32 row = 0; row < 16 * SLABS; row += 2)
       copy_evict_first_or_zero((to ^ (row + lane / 16) % 8 * 16) + row * X_PITCH, in_row(row), columns_left > 0);
-    from += TEAMS * CHUNK * 2;
-    columns_left -= TEAMS * CHUNK;
+    from += CHUNK_STRIDE * CHUNK * 2;
+    columns_left -= CHUNK_STRIDE * CHUNK;
     to += W_SLOT;
     if (to == ring + W_RING) to = ring;
   }
@@ -182,7 +192,7 @@ struct ActivationStream {
       const u32 at = (to ^ (first_row + row) % X_PERIOD * 16) + slot * X_SLOT + row * X_PITCH;
       if (row < rows_left) copy_or_zero(at, from + offset_of(row), columns_left > 0);
     }
-    from += TEAMS * CHUNK * 2;
-    columns_left -= TEAMS * CHUNK;
+    from += CHUNK_STRIDE * CHUNK * 2;
+    columns_left -= CHUNK_STRIDE * CHUNK;
   }
 };

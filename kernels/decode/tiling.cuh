@@ -14,6 +14,12 @@
 #include "common/shared_memory.cuh"
 #include "weights/packed_weight.cuh"
 
+// Where a block adds up so many products, each has its share of the teams.
+#ifndef PRODUCTS
+#define PRODUCTS 1
+#endif
+
+constexpr u32 CHUNK_STRIDE = TEAMS / PRODUCTS;
 constexpr bool NORMED = present<GAIN_T>;
 constexpr u32 WARPS = TEAMS * WARPS_N, THREADS = WARPS * 32;
 constexpr u32 M_TILES = ceil_div(MAX_ROWS, 8);

@@ -4,7 +4,8 @@
 // Further settings: X_T; and SUMS_ALONG_ROWS, which is 1 if the sum runs along the rows of a quantized weight, or along
 // the contiguous axis of a dense one. A dense weight has WEIGHT_T, and a quantized one its own settings and REORDERED,
 // with which its column section says where each column is stored.
-#include "grouped/groups.cuh"
+#include "grouped/epilogue.cuh"
+#include "grouped/tiles.cuh"
 #include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
 
@@ -13,7 +14,9 @@ constexpr u32 THREADS = 256, TILE_M = 32, TILE_N = 64, TILE_K = 32, ROWS_EACH = 
 // For the product's column `n` and the sum's term `k`.
 DEVICE REAL weight_at(const Arguments& args, u32 group, u32 n, u32 k) {
 #if CODE_BITS == 16
-  return widen<REAL>(read_element<WEIGHT_T>(element_at(args, WEIGHT, n, k) + group * args.weight_step));
+  const char* const first = !TWO_WEIGHTS ? element_at(args, WEIGHT, n, k)
+                                         : element_at(args, n / 8 % 2 ? UP_WEIGHT : WEIGHT, result_column(n), k);
+  return widen<REAL>(read_element<WEIGHT_T>(first + group * args.weight_step));
 #else
   const u32 row = SUMS_ALONG_ROWS ? n : k, chunks = ceil_div(SUMS_ALONG_ROWS ? args.k : args.n, CHUNK);
   u32 column = SUMS_ALONG_ROWS ? k : n;
@@ -39,11 +42,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped_general(const __gr
   const u32 lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * ROWS_EACH;
   const u32 first_column = place.y * TILE_N, column = lane / 8 * 16 + lane % 8;
   REAL sums[ROWS_EACH][2] = {};
-  for (u32 start = 0; start < args.k && tile.group < group_count(args); start += TILE_K) {
+  for (u32 start = 0; start < args.k && tile.group < args.groups; start += TILE_K) {
     UNROLL
     for (u32 row = first_row; row < first_row + ROWS_EACH; ++row) {
       const bool exists = row < tile.rows && start + lane < args.k;
-      x[row][lane] = exists ? load<X_T>(args, X, source_of(args, tile.row + row), start + lane) : 0;
+      x[row][lane] = exists ? Loaded<X_T>(args, X, source_of(args, tile.row + row), start + lane).value() : 0;
     }
     UNROLL
     for (u32 round = 0; round < TILE_N * TILE_K / THREADS; ++round) {
@@ -63,7 +66,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped_general(const __gr
     }
     __syncthreads();
   }
+  const ColumnTerms<false> terms(args, tile.group, first_column + column);
   UNROLL
-  for (u32 i = 0; i < ROWS_EACH; ++i)
-    if (first_row + i < tile.rows) finish(args, tile.group, tile.row + first_row + i, first_column + column, sums[i]);
+  for (u32 i = 0; i < ROWS_EACH; ++i) {
+    const REAL z[2] = {sums[i][0] * REAL(args.alpha) + terms.bias(0), sums[i][1] * REAL(args.alpha) + terms.bias(1)};
+    if (first_row + i < tile.rows)
+      finish(args, tile.group < args.groups, tile.row + first_row + i, first_column + column, z);
+  }
 }

@@ -6,24 +6,20 @@
 #include "ptx/pdl.cuh"
 
 DEVICE void load_strip(const Arguments& args, const Maps& maps, const Ring& ring, u32 warpgroup, u32 strip, u32 stage) {
-  const u32 to = ring.codes(warpgroup), index = strip * args.chunks * (CHUNK / STAGE_K) + stage;
+  const u32 to = ring.codes(warpgroup);
   if (K_FIRST) load_box(to, maps.codes, stage * STAGE_K, strip * STRIP, ring.full());
   else if (CODE_BITS >= 8) load_box(to, maps.codes, strip * STRIP, stage * STAGE_K, ring.full());
-  else load_bytes(to, args.codes + u64(index) * CODE_BYTES, CODE_BYTES, ring.full());
-  const u64 record = !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
-  if (GROUP)
-    load_bytes(ring.scales(warpgroup), args.scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, ring.full());
-  if (ZERO_POINTS) load_bytes(ring.zeros(warpgroup), args.zeros + record * STRIP, ZERO_BYTES, ring.full());
+  ring.load_packed(warpgroup, args.codes, args.scales, args.zeros, args.chunks, strip, stage);
 }
 
 DEVICE void produce(const Arguments& args, const Maps& maps, Work work) {
-  Ring ring{shared_address(0)};
+  Ring ring{shared_address(RING_AT)};
   for (bool first = true; work.remains(args); work.advance(args)) {
     const u32 rows = min(args.m - work.row, TILE_M);
     const TensorMap& x = rows < TILE_M ? maps.x_tail : maps.x;
     for (u32 stage = work.first_stage; stage < work.last_stage; ++stage, ring.advance(), first = false) {
       barrier_wait(ring.empty(), ring.parity ^ 1);  // passes at once on the first lap
-      barrier_expect(ring.full(), X_BOXES * rows * ROW_BYTES + work.strips * (CODE_BYTES + SCALE_BYTES + ZERO_BYTES));
+      barrier_expect(ring.full(), X_BOXES * rows * ROW_BYTES + work.strips * STRIP_BYTES);
       // Only a quantized weight is read ahead of the wait: the host has seen its writers finish.
       if (first && DENSE) wait_for_previous_kernel();
       UNROLL

@@ -23,7 +23,8 @@ DEVICE void meet_cluster() {
 }
 
 DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
-  Ring ring{__shfl_sync(~0u, shared_address(0), 0)};  // or ptxas reads a slow special register for it in every stage
+  // Without the broadcast, ptxas reads a slow special register for it in every stage.
+  Ring ring{__shfl_sync(~0u, shared_address(RING_AT), 0)};
   work.locate(args);
   for (u32 parity = 0; work.remains(args); work.advance(args), parity ^= 1) {
     if (warpgroup < work.strips) {
@@ -32,7 +33,8 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
 #else
       Sums sums;
 #endif
-      multiply(sums, args, work, ring, warpgroup);
+      const float2 row_factors = row_factors_of(args.pointers.factors, args.units, work.strip + warpgroup);
+      multiply<TILE_M>(sums, row_factors, work.first_stage, work.last_stage, ring, warpgroup);
       if constexpr (SPLIT > 1) reduce(sums, work.rank, warpgroup);
       barrier_wait(inputs_ready(), parity);
       activate_all(sums, args, work, warpgroup);
@@ -41,7 +43,7 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       else store_directly(sums, args, work, warpgroup);
       fence_before_tma();
     } else {
-      sit_out(work, ring);
+      sit_out(work.last_stage - work.first_stage, ring);
       barrier_wait(inputs_ready(), parity);
     }
     __syncwarp();

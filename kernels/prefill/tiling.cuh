@@ -1,21 +1,15 @@
 // How the prefill kernel divides its work and its shared memory.
 //
 // A tile is TILE_M rows of x by up to WARPGROUPS strips of the weight, one for each warpgroup of consumers. A cluster
-// of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Further settings:
-//   STAGE_K       columns in a slot of the ring, 64 or 128
-//   STAGES        slots
+// of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Settings beside ring.cuh's:
 //   STAGED        1 if out and the side input have maps, and pass through shared memory
 //   STORED_ROWS   in a box of a staged result
 //   SECOND        1 for a second, staged result: the pre-activation or, with a SAVED one, the activation of that
-//   K_FIRST       1 if a dense weight's rows are along N, as a backward pass sees it
 //   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
 //   SHARED_BYTES  as pycublaslt/routes/prefill/tilings.py works them out
 #pragma once
-#include "common/shared_memory.cuh"
 #include "gemm/epilogue.cuh"
-#include "ptx/barriers.cuh"
-#include "ptx/tma.cuh"
-#include "weights/packed_weight.cuh"
+#include "prefill/ring.cuh"
 
 struct Arguments {
   const float* x_scales;  // or null; aligned, and readable up to an even count
@@ -44,30 +38,17 @@ constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
 constexpr u32 EPILOGUE_THREADS = 96;        // the last warpgroup's threads, but for the producer's warp
 constexpr u32 BAND_ROWS = 1024;             // of x, which stay in L2 while the weight streams by
 constexpr u32 OWNED_ROWS = TILE_M / SPLIT;  // of the tile, which this block finishes
-constexpr u32 STEP_K = FP8 ? 32 : 16;       // one wgmma takes 32 bytes of each row of x
-constexpr u32 STEPS = STAGE_K / STEP_K;
-constexpr u32 RECORDS = GROUP && GROUP < STAGE_K ? STAGE_K / (GROUP ? GROUP : 1) : 1;  // of a strip, in a slot
-
-constexpr u32 ROW_BYTES = 128;  // of a box of x or of the result
 constexpr u32 OUT_BYTES = OWNED_ROWS * ROW_BYTES;
-constexpr u32 X_BOXES = STEPS / 4, X_BOX_BYTES = TILE_M * ROW_BYTES;
-constexpr u32 CODE_BYTES = STRIP * STAGE_K * CODE_BITS / 8;
-constexpr u32 SCALE_BYTES = GROUP ? RECORDS * STRIP * sizeof(SCALE_T) : 0, ZERO_BYTES = ZERO_POINTS * RECORDS * STRIP;
 constexpr u32 PARTIAL_BYTES = OWNED_ROWS * STRIP * 4;  // a strip's sums, from one block to another
 
-// The first three are swizzled, and each of their buffers starts on 1024 bytes.
-constexpr u32 SECOND_AT = WARPGROUPS * OUT_BYTES, X_AT = (1 + SECOND) * SECOND_AT;
-constexpr u32 CODES_AT = X_AT + STAGES * X_BOXES * X_BOX_BYTES;
-constexpr u32 RECORDS_AT = CODES_AT + STAGES * WARPGROUPS * CODE_BYTES;
-constexpr u32 INBOX_AT = RECORDS_AT + STAGES * WARPGROUPS * (SCALE_BYTES + ZERO_BYTES);
+// The results' buffers are swizzled, and each starts on 1024 bytes.
+constexpr u32 SECOND_AT = WARPGROUPS * OUT_BYTES, RING_AT = (1 + SECOND) * SECOND_AT;
+constexpr u32 INBOX_AT = RING_AT + RING_BYTES;
 constexpr u32 COLUMNS_AT = INBOX_AT + WARPGROUPS * (SPLIT - 1) * PARTIAL_BYTES;  // each column's multiplier and bias
 constexpr u32 BARRIERS_AT = COLUMNS_AT + WARPGROUPS * STRIP * 8;
 
-static_assert(BARRIERS_AT + 16 * STAGES + 16 + 8 * WARPGROUPS == SHARED_BYTES, "the host and the kernel must agree");
+static_assert(BARRIERS_AT + 16 + 8 * WARPGROUPS == SHARED_BYTES, "the host and the kernel must agree");
 static_assert(OWNED_ROWS % 8 == 0, "the swizzle repeats every 8 rows");
-static_assert((!FP8 || STAGE_K == CHUNK) && (!DENSE || STAGE_K == CHUNK / 2), "a row of a box is 128 bytes");
-
-using Sums = float[TILE_M / 2];
 
 // Every role walks the tiles in the same order: down a band of rows, then across it.
 struct Work {
@@ -97,35 +78,14 @@ struct Work {
   }
 };
 
-struct Ring {
-  u32 base, slot = 0, parity = 0;
-
-  DEVICE u32 x() const { return base + X_AT + slot * X_BOXES * X_BOX_BYTES; }
-  DEVICE u32 codes(u32 warpgroup) const { return base + CODES_AT + (slot * WARPGROUPS + warpgroup) * CODE_BYTES; }
-  DEVICE u32 scales(u32 warpgroup) const {
-    return base + RECORDS_AT + (slot * WARPGROUPS + warpgroup) * (SCALE_BYTES + ZERO_BYTES);
-  }
-  DEVICE u32 zeros(u32 warpgroup) const { return scales(warpgroup) + SCALE_BYTES; }
-  DEVICE u32 full() const { return base + BARRIERS_AT + 16 * slot; }
-  DEVICE u32 empty() const { return full() + 8; }
-  DEVICE void advance() {
-    if (++slot == STAGES) slot = 0, parity ^= 1;
-  }
-};
-
 // These two alternate, once for each tile: the epilogue warps have laid out the epilogue's inputs, and the consumers
 // its results.
-DEVICE u32 inputs_ready() { return shared_address(BARRIERS_AT + 16 * STAGES); }
+DEVICE u32 inputs_ready() { return shared_address(BARRIERS_AT); }
 DEVICE u32 results_ready() { return inputs_ready() + 8; }
 DEVICE u32 inbox_full(u32 warpgroup) { return results_ready() + 8 + 8 * warpgroup; }
 
-// For one thread: the instruction takes a uniform address, so a lane for each barrier would be a slow loop.
 DEVICE void init_barriers() {
-  UNROLL
-  for (u32 slot = 0; slot < STAGES; ++slot) {
-    barrier_init(Ring{shared_address(0), slot}.full(), 1);
-    barrier_init(Ring{shared_address(0), slot}.empty(), 4 * WARPGROUPS);
-  }
+  Ring{shared_address(RING_AT)}.init_barriers(1);
   barrier_init(inputs_ready(), EPILOGUE_THREADS / 32);
   barrier_init(results_ready(), 4 * WARPGROUPS);
   if (SPLIT > 1) {

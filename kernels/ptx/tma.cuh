@@ -16,11 +16,21 @@ DEVICE bool elect() {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }
 
+#ifndef X_EVICT
+#define X_EVICT 0
+#endif
 DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
+  if (X_EVICT)
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(0x12F0000000000000ull)
+        : "memory");
+  else
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
 }
 
 // What lies outside the matrix arrives as zeros.
@@ -29,6 +39,22 @@ DEVICE void load_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barr
                :
                : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier)
                : "memory");
+}
+
+// The same from one matrix of a stack.
+DEVICE void load_box(u32 to, const TensorMap& map, u32 matrix, u32 row, u32 column, u32 barrier) {
+  if (X_EVICT)
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        :
+        : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(0x12F0000000000000ull)
+        : "memory");
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+        :
+        : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+        : "memory");
 }
 
 // What lies outside the matrix is dropped.

@@ -9,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_rows(const __grid_
   const i64 run = i64(blockIdx.x) * THREADS + threadIdx.x, row_runs = (args.columns + RUN - 1) / RUN;
   const i64 token = run / row_runs, column = (run - token * row_runs) * RUN;
   wait_for_previous_kernel();
+  release_next_kernel();
   if (token >= args.tokens) return;
 
   Values sums = {}, residual = {};

@@ -6,6 +6,8 @@
 #include "common/indices.cuh"
 #include "ptx/pdl.cuh"
 
+constexpr u32 TOGETHER = 8;  // loads in flight
+
 struct Arguments {
   const char* ids;
   int *offsets, *sources, *places;
@@ -24,17 +26,31 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
   const u32 expert = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const u32 pairs = args.pairs, top_k = args.top_k, stretch = (pairs + blockDim.x - 1) / blockDim.x * 32;
   const u32 first = warp * stretch, last = min(first + stretch, pairs);
-  // Unsigned, a negative id is above every expert.
-  const auto id_of = [&](u32 pair) -> u64 {
-    return read_index(args.ids + pair / top_k * args.token_step + pair % top_k * args.slot_step, args.words);
+  const bool is_flat = args.token_step == top_k * args.slot_step;
+  // A lane's ids in TOGETHER rounds of the warp. One that names no expert, or is past the stretch, is above them all.
+  const auto read_ids = [&](u32 start, u32(&ids)[TOGETHER]) {
+    u64 wide[TOGETHER];
+    UNROLL
+    for (u32 i = 0; i < TOGETHER; ++i) {
+      const u32 pair = start + 32 * i + lane;
+      const i64 at = is_flat ? pair * args.slot_step : pair / top_k * args.token_step + pair % top_k * args.slot_step;
+      wide[i] = pair < last ? read_index(args.ids + at, args.words) : -1;
+    }
+    UNROLL
+    for (u32 i = 0; i < TOGETHER; ++i) ids[i] = min(wide[i], u64(gridDim.x));
   };
   wait_for_previous_kernel();
+  release_next_kernel();
 
-  u32 lower = 0, own = 0;
-  for (u32 pair = first + lane; pair < last; pair += 32) {
-    const u64 id = id_of(pair);
-    lower += id < expert, own += id == expert;
-    if (expert == 0 && id >= gridDim.x) args.places[pair] = -1;
+  u32 lower = 0, own = 0, ids[TOGETHER];
+  for (u32 start = first; start < last; start += 32 * TOGETHER) {
+    read_ids(start, ids);
+    UNROLL
+    for (u32 i = 0; i < TOGETHER; ++i) {
+      const u32 pair = start + 32 * i + lane;
+      lower += ids[i] < expert, own += ids[i] == expert;
+      if (expert == 0 && pair < last && ids[i] == gridDim.x) args.places[pair] = -1;
+    }
   }
   lower = warp_sum(lower), own = warp_sum(own);
   if (lane == 0) lower_in[warp] = lower, own_in[warp] = own;
@@ -42,12 +58,16 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
   u32 row = warp_sum(lane < warps ? lower_in[lane] + (lane < warp ? own_in[lane] : 0) : 0);
   if (warp == warps - 1 && lane == 0) args.offsets[expert] = row + own;
 
-  for (u32 start = first; start < last && own; start += 32) {
-    const u32 pair = start + lane, found = __ballot_sync(~0u, pair < last && id_of(pair) == expert);
-    if (found >> lane & 1) {
-      const u32 place = row + __popc(found & ((1u << lane) - 1));
-      args.places[pair] = place, args.sources[place] = pair / top_k;
+  for (u32 start = first; start < last && own; start += 32 * TOGETHER) {
+    if (stretch > 32 * TOGETHER) read_ids(start, ids);
+    UNROLL
+    for (u32 i = 0; i < TOGETHER; ++i) {
+      const u32 pair = start + 32 * i + lane, found = __ballot_sync(~0u, ids[i] == expert);
+      if (found >> lane & 1) {
+        const u32 place = row + __popc(found & ((1u << lane) - 1));
+        args.places[pair] = place, args.sources[place] = pair / top_k;
+      }
+      row += __popc(found), own -= __popc(found);
     }
-    row += __popc(found), own -= __popc(found);
   }
 }

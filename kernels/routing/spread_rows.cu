@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) spread_rows(const __grid_c
   UNROLL
   for (int distance = 16; distance; distance /= 2) dot += __shfl_xor_sync(~0u, dot, distance);
   if (present<ROWS_T> && lane == 0)
-    with_weights_type(args, [&](auto type) {
+    with_float_type(args.weights_type, [&](auto type) {
       write_element(of_pair(args, WEIGHTS_GRAD, token, slot), round_to<decltype(type)>(dot));
     });
 }

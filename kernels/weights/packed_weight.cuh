@@ -14,6 +14,11 @@
 #pragma once
 #include "weights/codes.cuh"
 
+// 1 if a dense weight is two arrays: rows r and r + 8 of a slab are then of a gate and of its up projection.
+#ifndef TWO_WEIGHTS
+#define TWO_WEIGHTS 0
+#endif
+
 DEVICE constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 constexpr u32 STRIP = 64, CHUNK = 128;

@@ -17,7 +17,7 @@ from ..planning.matmul import TuneLike
 from ..planning.plan import Plan, views_of
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
-from ..problem.request import Request, check_grouped_precision
+from ..problem.request import Request, grouped_precision
 from ..quant.pairing import paired_stacks
 from ..quant.stacks import Stack
 from ..runtime.streams import StreamLike
@@ -119,7 +119,7 @@ class Experts(BaseLayer):
         device, views = common_device(operands), views_of(operands)
         _check_parameters(views)
         down_view = views["down.weight"]
-        check_grouped_precision(request, View.dense("x", down_view.dtype, ()), down_view, device)
+        grouped_precision(request, View.dense("x", down_view.dtype, ()), down_view, device)
         self._hold(name, with_halves_paired(parameters), down_view.shape)
         self._adopt(ExpertsOperation.of(request, clamps, parse_tune(tune)))
 

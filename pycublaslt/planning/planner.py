@@ -140,6 +140,11 @@ def decide(problem: Problem, tune: Tune, load: bool = True) -> Decision:
         return _measured(problem, tune) if tune in MEASURING else _by_rule(problem, load)
 
 
+def can_run(problem: Problem, tune: Tune) -> bool:
+    """Whether there is any candidate or, for a given choice, any of its route."""
+    return any(not isinstance(tune, Candidate) or each.route == tune.route for each in candidates(problem))
+
+
 def decide_like(problem: Problem, tune: Tune) -> Decision:
     """For arrays laid out otherwise than those that were planned with `tune`. It never times anything."""
     if not isinstance(tune, Candidate):

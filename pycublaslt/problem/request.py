@@ -90,7 +90,7 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
     a, b = arrays["a"], views["b"]
     out_dtype = _check_types(views, request)
     options = {name: value for name in OPTIONS if (value := getattr(request, name))}
-    if "offsets" in views:
+    if "offsets" in views or "ids" in views:
         return _grouped_problem(views, device, request, out_dtype, options)
     if isinstance(b, WeightView) and b.stack_step:
         raise ArgumentError("b is a stack of quantized weights; index it, or use grouped_matmul")
@@ -134,14 +134,15 @@ def _grouped_problem(
 ) -> tuple[Problem, View]:
     arrays, b = grouped_views(views, out_dtype, "paired_gate_activation" in options), views["b"]
     a, out = arrays.pop("a"), arrays.pop("out")
-    check_grouped_precision(request, a, b, device)
-    (groups, k, n), (m, out_n) = b.shape, out.shape
+    precision = grouped_precision(request, a, b, device)
+    (groups, k, n), m, out_n = b.shape, arrays.get("sources", a).shape[0], out.shape[1]
+    n *= 1 + ("up_b" in arrays)
     fields = {"groups": groups, "clamps": request.clamps, **options}
-    return Problem(device, Precision.DEFAULT, 0, m, n, k, out_n, a, b, out, Operands(arrays), **fields), out
+    return Problem(device, precision, 0, m, n, k, out_n, a, b, out, Operands(arrays), **fields), out
 
 
-def check_grouped_precision(request: Request, a: View, b: AnyView, device: Device) -> None:
-    """The grouped kernels round neither factor."""
+def grouped_precision(request: Request, a: View, b: AnyView, device: Device) -> Precision:
+    """Raises for any that would convert a factor. A wide one forbids rounding a quantized weight's scaled codes."""
     resolved = resolve_for(request.precision, a, b, device)
     is_exact = resolved is Precision.DEFAULT or (resolved in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16)
     if not is_exact or request.fast_accumulation or request.batch_invariant:
@@ -149,6 +150,7 @@ def check_grouped_precision(request: Request, a: View, b: AnyView, device: Devic
             "precision: grouped products are formed in their operands' own type, without fast accumulation or batch "
             "invariance; cast the arrays, and leave precision out"
         )
+    return resolved if isinstance(b, WeightView) else Precision.DEFAULT
 
 
 def check_precision_suits(asked: Precision, policy: QuantPolicy) -> None:

@@ -51,8 +51,14 @@ STAGES = (
 )
 
 _ALWAYS_PRESENT = (Role("a", "mk"), Role("b", "kn"), Role("out", "mo", written=True))
-# A product with offsets is grouped. With sources, each of its rows is the row of `a` that those name.
-_GROUPING = (Role("offsets", "--", kind=Kind.INDEX), Role("sources", "m-", kind=Kind.INDEX, public=False))
+# groups.py explains these.
+_GROUPING = (
+    Role("offsets", "--", kind=Kind.INDEX),
+    Role("sources", "m-", kind=Kind.INDEX, public=False),
+    Role("ids", "m-", kind=Kind.INDEX, public=False),
+    Role("shares", "-m", public=False),
+    Role("up_b", "ko", public=False),
+)
 _OF_STAGES = tuple(role for stage in STAGES for role in stage.roles)
 
 STAGE_NAMED = {stage.name: stage for stage in STAGES}

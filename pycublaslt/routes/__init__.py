@@ -6,13 +6,15 @@ from .decode.route import Decode
 from .empty import Empty
 from .grouped.decode import GroupedDecode
 from .grouped.general import GroupedGeneral
+from .grouped.prefill import GroupedPrefill
 from .grouped.reference import GroupedReference
+from .grouped.token import TokenDecode
 from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default rule prefers them.
 _PLAIN = Prefill(), Decode(), CublasLt(), Empty(), Reference()
-_GROUPED = GroupedDecode(), GroupedGeneral(), GroupedReference()
+_GROUPED = TokenDecode(), GroupedPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
 ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 
 

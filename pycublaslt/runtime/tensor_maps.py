@@ -11,8 +11,8 @@ from .kernel_arguments import MAP_BYTES
 
 _SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a box's row
 _FETCH_128_BYTES, _FETCH_256_BYTES = 2, 3  # CUtensorMapL2promotion
-_SIZES, _PITCH, _BOX = struct.Struct("@2Q"), struct.Struct("@Q"), struct.Struct("@2I")
-_EVERY_ELEMENT = _BOX.pack(1, 1)
+_SIZES, _PITCHES, _BOX = struct.Struct("@3Q"), struct.Struct("@2Q"), struct.Struct("@3I")
+_EVERY_ELEMENT = _BOX.pack(1, 1, 1)
 _Room = ctypes.c_char * (2 * MAP_BYTES)
 
 
@@ -28,6 +28,7 @@ class TensorMap(NamedTuple):
     pitch: int  # in bytes
     box_row_bytes: int
     reads_ahead: bool  # a miss in L2 fetches 256 bytes of the row
+    stack: tuple[int, int] = (0, 0)  # with a third axis, its matrices and the bytes from one to the next
 
     @classmethod
     def of(cls, matrix: View, box_rows: int, box_row_bytes: int = 128, reads_ahead: bool = False) -> "TensorMap":
@@ -47,17 +48,17 @@ def _encode_function() -> Any:
 @functools.lru_cache(maxsize=2048)  # equal layers share one launch, each with a weight of its own
 def encoded(tensor_map: TensorMap, address: int) -> bytes:
     """`address` is that of the matrix's slot."""
-    rows, box_rows, _, offset, columns, itemsize, pitch, box_row_bytes, reads_ahead = tensor_map
+    rows, box_rows, _, offset, columns, itemsize, pitch, box_row_bytes, reads_ahead, (count, step) = tensor_map
     room = _Room()
     start = -ctypes.addressof(room) % MAP_BYTES
     status = _encode_function()(
         ctypes.byref(room, start),
         itemsize - 1,  # CUtensorMapDataType: UINT8 or UINT16
-        2,  # axes
+        3 if count else 2,  # axes
         ctypes.c_void_p(address + offset),
-        _SIZES.pack(columns, rows),
-        _PITCH.pack(pitch),
-        _BOX.pack(box_row_bytes // itemsize, box_rows),
+        _SIZES.pack(columns, rows, count),
+        _PITCHES.pack(pitch, step),
+        _BOX.pack(box_row_bytes // itemsize, box_rows, 1),
         _EVERY_ELEMENT,
         0,  # not interleaved
         _SWIZZLES[box_row_bytes],

@@ -39,6 +39,7 @@ def test_both_passes(backend, kind):
     experts = mixture(backend, **KINDS[kind])
     experts.check(*inputs(1, dtype=experts.dtype))
     x, ids, weights = inputs(70, 5, experts.dtype)
+    experts.check(x, ids, weights)
     ids[3], ids[5, 1], dy = -1, COUNT, random(x.shape, experts.dtype, 9)
     weights = weights.astype(np.promote_types(np.float32, x.dtype))
     y, saved = experts.layer.forward_train(*map(backend.put, (x, ids, weights)))
@@ -68,7 +69,25 @@ def test_ids_that_name_no_expert_are_skipped_with_their_weights(backend):
     assert not mixture(backend).check(x, ids, weights)[0].any()
 
 
-@pytest.mark.parametrize("tokens", [2, 400])
+@pytest.mark.parametrize(
+    ("policy", "top_k", "weights_type"), [(None, 1, "fp64"), (INT4, 7, "bf16"), (FP8, 16, "fp16"), (INT4, 17, "fp32")]
+)
+def test_one_token_needs_no_sorting(backend, policy, top_k, weights_type):
+    experts = mixture(backend, policy, count=20, width=1160, inner=392, biases=True)
+    x, (ids, weights) = random((1, 1160), "bf16"), routing(1, top_k, 20)
+    ids, weights = ids.astype(np.int64).repeat(2, 1)[:, ::2], weights.astype(TYPES[weights_type])
+    experts.check(x, ids, weights)
+    if backend.device == "cuda":
+        assert {plan.choice["route"] for plan in experts.layer.plan(1, top_k=top_k)} == {
+            "token decode" if top_k <= 16 else "grouped decode"
+        }
+    ids[0, -1], weights[0, -1], h = 2**32, np.nan, backend.put(x)
+    experts.layer(h, backend.put(ids), backend.put(weights), residual=h, out=h)
+    assert_close(backend.get(h), experts.exact(x, ids, weights) + x, x.dtype)
+    backend.assert_guards_intact(h)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 400])
 def test_every_pair_may_go_to_one_expert_and_an_id_twice_counts_twice(backend, tokens):
     x, ids, weights = inputs(tokens)
     mixture(backend).check(x, np.full_like(ids, COUNT - 1), weights)
@@ -193,14 +212,15 @@ def test_after_building_no_call_compiles(gpu, monkeypatch):
         experts.check(random((tokens, 1280), "bf16"), ids.astype(np.int64), weights.astype(TYPES["bf16"]))
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize("policy", [None, INT4], ids=str)
-def test_tuning_takes_every_product_through_the_cache(backend, cache_dir, policy):
+def test_tuning_takes_every_product_through_the_cache(backend, cache_dir, policy, tokens):
     experts = mixture(backend, policy, biases=True)
-    experts.layer.build(rows=[5], top_k=3, tune="measure")
-    plans = experts.layer.plan(5)
-    assert len(plans) == (2 if policy else 3)
+    experts.layer.build(rows=[tokens], top_k=3, tune="measure")
+    plans = experts.layer.plan(tokens)
+    assert len(plans) == 2
     assert all(plan.source == "cache" and "rejected" not in plan.describe() for plan in plans)
-    experts.check(*inputs(5))
+    experts.check(*inputs(tokens))
 
 
 def test_a_dense_layer_pickles_and_follows_its_arrays():

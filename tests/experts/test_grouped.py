@@ -34,15 +34,18 @@ def check(backend, a, b, values, offsets, choices=lambda found: found[:1], ends=
         lt.grouped_matmul(**arrays, out=out, tune=choice)
         check_groups(backend.get(out), a, values, offsets if ends is None else ends, **keywords)
         backend.assert_guards_intact(out)
-    return [choice["route"] for choice in found]
+    return {choice["route"] for choice in found}
 
 
-def first_and_last(found):
-    return [found[0], found[-1]]
+def first_of_each_route(found):
+    return [*{choice["route"]: choice for choice in reversed(found)}.values()]
 
 
 def routes_on(backend, *names):
-    return [f"grouped {name if backend.device == 'cuda' else 'reference'}" for name in names]
+    if backend.device != "cuda":
+        return {"grouped reference"}
+    is_hopper = backend.cupy.cuda.Device().compute_capability == "90"
+    return {f"grouped {name}" for name in names if name != "prefill" or is_hopper}
 
 
 @pytest.mark.parametrize(
@@ -58,12 +61,39 @@ def routes_on(backend, *names):
     ],
     ids=str,
 )
-def test_every_format_on_both_kernels(backend, policy, dtype, k, options):
+def test_every_format_on_every_kernel(backend, policy, dtype, k, options):
     stack, values = random_stack(backend, policy, 7, 101, k, dtype, **options)
     epilogue = {"bias": random((7, 101), "fp32", 1), "activation": "silu"}
     b = stack.mT if policy else stack.swapaxes(1, 2)
-    routes = check(backend, random((70, k), dtype), b, values.mT, ENDS, first_and_last, **epilogue)
-    assert routes == routes_on(backend, "decode", "general")
+    routes = check(backend, random((70, k), dtype), b, values.mT, ENDS, first_of_each_route, **epilogue)
+    assert routes == routes_on(backend, "prefill", "decode", "general")
+
+
+@pytest.mark.parametrize(
+    ("policy", "dtype", "options"),
+    [
+        (None, "bf16", {}),
+        (INT4, "bf16", {}),
+        (lt.PerGroupInt4(32, symmetric=False), "fp16", {"order_seed": 1, "scale_type": "fp16"}),
+        (lt.PerGroupFp4(16), "bf16", {"scale_type": "fp8_e4m3", "global_scale": 0.01}),
+        (FP8, "bf16", {}),
+        (lt.QuantPolicy("int8", 64, True), "bf16", {}),
+    ],
+    ids=str,
+)
+def test_the_sum_may_run_along_the_weights_rows(backend, policy, dtype, options):
+    stack, values = random_stack(backend, policy, 7, 203, 328, dtype, **options)
+    routes = check(backend, random((70, 203), dtype), stack, values, ENDS, first_of_each_route)
+    assert routes == routes_on(backend, "prefill", "general")
+
+
+@pytest.mark.parametrize(("policy", "out_dtype"), [(None, "fp32"), (INT4, "bf16"), (FP8, "bf16")], ids=str)
+def test_groups_of_every_width_and_of_many_tiles(backend, policy, out_dtype):
+    """There are more tiles than multiprocessors, and more in one group than a band has."""
+    ends = np.cumsum([*range(0, 270, 15), 2500, 1, 257])
+    stack, values = random_stack(backend, policy, len(ends), 840, 200)
+    a, b = random((ends[-1] + 300, 200), "bf16"), stack.mT if policy else stack.swapaxes(1, 2)
+    check(backend, a, b, values.mT, ends, lambda found: found[:3], out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize("policy", [None, INT4], ids=str)
@@ -95,14 +125,14 @@ def test_rows_that_must_be_copied_a_wider_result_and_a_sum_along_n(backend):
 )
 def test_wrong_offsets_are_clamped(backend, offsets, ends):
     stack, values = random_stack(backend, INT4, 6, 24, 128)
-    check(backend, random((40, 128), "bf16"), stack.mT, values.mT, offsets, first_and_last, ends)
+    check(backend, random((40, 128), "bf16"), stack.mT, values.mT, offsets, first_of_each_route, ends)
 
 
 @pytest.mark.parametrize("groups", [1, 31, 32, 33, 300])
 def test_many_groups_and_many_tiles(backend, groups):
     stack, values = random_stack(backend, None, groups, 136, 16)
     ends = np.sort(np.random.default_rng(groups).integers(1000, size=groups))
-    check(backend, random((1003, 16), "bf16"), stack.swapaxes(1, 2), values.mT, ends, first_and_last)
+    check(backend, random((1003, 16), "bf16"), stack.swapaxes(1, 2), values.mT, ends, first_of_each_route)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 8, 8), (5, 0, 8), (5, 8, 0), (1, 8, 1)])
@@ -172,9 +202,10 @@ def test_every_described_gpu_has_a_tiling_that_fits(device, code):
     for tokens in (1, 16, 256, 56_000):
         problem = problem_on(device, code, tokens)
         found = list(candidates(problem))
-        assert (found[0].route, found[-1].route) == ("grouped decode", "grouped general")
+        first = "prefill" if device.capability == (9, 0) and tokens >= 256 else "decode"
+        assert (found[0].route, found[-1].route) == (f"grouped {first}", "grouped general")
         for (launch,) in (build(problem, each).launches for each in found):
-            assert launch.grid.shared_bytes <= device.shared_bytes and launch.grid.threads <= 256
+            assert launch.grid.shared_bytes <= device.shared_bytes
 
 
 def test_token_counts_share_a_key_and_group_counts_do_not():

@@ -10,15 +10,15 @@ from ...dtypes import DType
 from ...errors import ArgumentError, ArgumentTypeError
 from ...formats import AnyView
 from ...functions.casts import elementwise
-from ...planning.planner import Tune
-from ...precision import Precision, sum_type
-from ...problem.request import Request, check_grouped_precision
-from ...steps.gate import IDENTITY, Clamps, Gate
+from ...planning.planner import Tune, can_run
+from ...precision import sum_type
+from ...problem.request import Request, grouped_precision
+from ...steps.gate import IDENTITY, PAIRED_RUN, Clamps, Gate
 from ...steps.gradient import Gradient
 from ...steps.routing import Combine, SortPairs, Spread
 from ...views import View
 from .base import Operation
-from .passes import Pass
+from .passes import Pass, Product
 
 
 def _check_inputs(work: Pass, width: int) -> None:
@@ -44,6 +44,15 @@ def _combine(work: Pass, views: Mapping[str, View], out: View) -> None:
         work.add(elementwise({"source": target, "out": out}))
 
 
+def _needs_gate_product(work: Pass, train: bool) -> bool:
+    """One product can read a dense gate beside the up projection, where both lie alike along K."""
+    gate, up = work.given.get("gate.weight"), work.given.get("up.weight")
+    if not (isinstance(gate, View) and isinstance(up, View)):
+        return gate is not None
+    lie_alike = gate.strides == up.strides and gate.strides[-1] == gate.dtype.itemsize
+    return train or not lie_alike or gate.shape[1] % PAIRED_RUN != 0
+
+
 @dataclass(frozen=True, eq=False)
 class ExpertsOperation(Operation):
     """Its weights' slots are "down.weight", and "up.weight" with any "gate.weight", or else a paired "weight"."""
@@ -62,51 +71,75 @@ class ExpertsOperation(Operation):
     def retuned(self, tune: Tune) -> "ExpertsOperation":
         return self.of(self.request, self.clamps, tune)
 
-    def _multiply(self, work: Pass, views: Mapping[str, AnyView | None], **options: Any) -> None:
-        work.multiply(views, self.request._replace(activation=None)._replace(**options), self.tune)
+    def _product(self, work: Pass, views: Mapping[str, AnyView | None], **options: Any) -> Product:
+        return work.product(views, self.request._replace(activation=None)._replace(**options), self.tune)
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
         x, down = work.views["x"], work.given["down.weight"]
-        count, width, inner = down.shape
-        _check_inputs(work, width)
-        check_grouped_precision(self.request, x, down, work.device)
-        out, ids = work.result("out", out_dtype or x.dtype, x.shape), work.as_matrix(work.views["ids"], 2)
+        _check_inputs(work, down.shape[1])
+        grouped_precision(self.request, x, down, work.device)
+        out = work.result("out", out_dtype or x.dtype, x.shape)
         check_type("out", out.dtype)
-        pairs, keep = ids.shape[0] * ids.shape[1], work.result if train else work.temporary
-        offsets, places = keep("ends", DType.INT32, (count, 1)), keep("places", DType.INT32, ids.shape[:2])
-        sources = work.temporary("sources", DType.INT32, (pairs, 1))
-        work.add(SortPairs({"ids": ids, "offsets": offsets, "sources": sources, "places": places}))
-
-        hidden = work.temporary("hidden", x.dtype, (pairs, inner))
-        self._first_half(work, {"a": work.as_matrix(x), "offsets": offsets, "sources": sources}, hidden, train)
-        # A row may overflow FP16 where the weighted sum does not, and must not cost a wider sum its digits.
-        rows = keep("rows", x.dtype if x.dtype is out.dtype is DType.BF16 else sum_type(x.dtype), (pairs, width))
-        bias = work.views.get("down_bias")
-        self._multiply(work, {"a": hidden, "b": down.T, "offsets": offsets, "bias": bias, "out": rows})
-        terms = {"rows": rows, "places": places, "weights": work.as_matrix(work.views["weights"])}
+        ids, terms = work.as_matrix(work.views["ids"], 2), {"weights": work.as_matrix(work.views["weights"])}
         if residual := work.views.get("residual"):
             terms["residual"] = work.as_matrix(broadcast(residual, x.shape, "the result's"))
-        _combine(work, terms, out)
+        hidden = work.temporary("hidden", x.dtype, (ids.shape[0] * ids.shape[1], down.shape[2]))
+        if train or not self._add_unsorted(work, ids, hidden, terms):
+            self._add_sorted(work, ids, hidden, terms, train)
         if not train:  # x has been read by then
             work.in_place = (*work.in_place, ("out", "x"))
 
-    def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> None:
+    def _add_unsorted(self, work: Pass, ids: View, hidden: View, terms: Mapping[str, View]) -> bool:
+        """For one token, two products do it all. Returns False, having added nothing, unless a route takes both."""
+        if ids.shape[0] != 1 or not ids.size or _needs_gate_product(work, False):
+            return False
+        x, ids = work.views["x"].flattened(1), ids.flattened(1)
+        (first,) = self._first_half(
+            work, {"a": x.broadcast_to((hidden.shape[0], x.shape[1])), "ids": ids}, hidden, False
+        )
+        views = {"a": hidden, "b": work.given["down.weight"].T, "ids": ids, "shares": terms["weights"]}
+        others = {"bias": work.views.get("down_bias"), "residual": terms.get("residual")}
+        products = first, self._product(work, {**views, **others, "out": work.views["out"].flattened(1)})
+        if not all(can_run(product.problem, self.tune) for product in products):
+            return False
+        for product in products:
+            work.add_product(product)
+        return True
+
+    def _add_sorted(self, work: Pass, ids: View, hidden: View, terms: Mapping[str, View], train: bool) -> None:
+        x, down, out = work.views["x"], work.given["down.weight"], work.views["out"]
+        (count, width, _), pairs, keep = down.shape, hidden.shape[0], work.result if train else work.temporary
+        offsets, places = keep("ends", DType.INT32, (count, 1)), keep("places", DType.INT32, ids.shape[:2])
+        sources = work.temporary("sources", DType.INT32, (pairs, 1))
+        work.add(SortPairs({"ids": ids, "offsets": offsets, "sources": sources, "places": places}))
+        inputs = {"a": work.as_matrix(x), "offsets": offsets, "sources": sources}
+        for product in self._first_half(work, inputs, hidden, train):
+            work.add_product(product)
+        # A row may overflow FP16 where the weighted sum does not, and must not cost a wider sum its digits.
+        rows = keep("rows", x.dtype if x.dtype is out.dtype is DType.BF16 else sum_type(x.dtype), (pairs, width))
+        views = {"a": hidden, "b": down.T, "offsets": offsets, "bias": work.views.get("down_bias"), "out": rows}
+        work.add_product(self._product(work, views))
+        _combine(work, {"rows": rows, "places": places, **terms}, out)
+
+    def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> list[Product]:
         given, activation, views = work.given, self.request.activation, {**inputs, "out": hidden}
-        gate_bias, up_bias = given.get("gate_bias"), given.get("up_bias")
+        gate_bias, up_bias, gate = given.get("gate_bias"), given.get("up_bias"), given.get("gate.weight")
         weight = given.get("weight") or given["up.weight"]
         if train:
             views["preactivation"] = work.result("preactivation", hidden.dtype, (hidden.shape[0], weight.shape[1]))
-        if "weight" in given:
-            operands = {**views, "b": weight.T, "gate_bias": gate_bias, "up_bias": up_bias}
-            self._multiply(work, operands, paired_gate_activation=activation or IDENTITY, clamps=self.clamps)
-        elif "gate.weight" in given:
+        if gate and _needs_gate_product(work, train):
             dtype = DType.FP32 if hidden.dtype is DType.FP16 else hidden.dtype
             gates = (work.result if train else work.temporary)("gates", dtype, hidden.shape)
-            self._multiply(work, {**inputs, "b": given["gate.weight"].T, "bias": gate_bias, "out": gates})
             operands = {**views, "b": weight.T, "bias": up_bias, "gate": gates}
-            self._multiply(work, operands, gate_activation=activation or IDENTITY, clamps=self.clamps)
-        else:
-            self._multiply(work, {**views, "b": weight.T, "bias": up_bias}, activation=activation)
+            return [
+                self._product(work, {**inputs, "b": gate.T, "bias": gate_bias, "out": gates}),
+                self._product(work, operands, gate_activation=activation or IDENTITY, clamps=self.clamps),
+            ]
+        if gate or "weight" in given:
+            weights = {"b": gate.T, "up_b": weight.T} if gate else {"b": weight.T}
+            operands = {**views, **weights, "gate_bias": gate_bias, "up_bias": up_bias}
+            return [self._product(work, operands, paired_gate_activation=activation or IDENTITY, clamps=self.clamps)]
+        return [self._product(work, {**views, "b": weight.T, "bias": up_bias}, activation=activation)]
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
         x, rows, weights, places = (work.views[slot] for slot in ("x", "rows", "weights", "places"))
@@ -116,7 +149,7 @@ class ExpertsOperation(Operation):
             views["rows"] = rows
             views["weights_grad"] = work.result("weights_grad", weights.dtype, weights.shape).flattened(1)
         if "input" in needs:
-            views["out"] = work.temporary("rows_grad", sum_type(x.dtype), rows.shape)
+            views["out"] = work.temporary("rows_grad", x.dtype, rows.shape)
         if needs:
             work.add(Spread(views))
         if "input" not in needs:
@@ -127,16 +160,18 @@ class ExpertsOperation(Operation):
             if index == len(gradients) - 1:
                 _combine(work, terms, work.result("out", x.dtype, x.shape))
             else:
-                part = work.temporary("part of the gradient", dz.dtype, views["dy"].shape)
+                part = work.temporary("part of the gradient", sum_type(x.dtype), views["dy"].shape)
                 _combine(work, terms, part)
                 terms["residual"] = part
 
     def _input_gradient(self, work: Pass, dz: View, slot: str) -> View:
-        """Of the product with this weight. It has one candidate, so nothing is tuned."""
+        """Of the product with this weight. A given choice is for the forward pass."""
         weight = work.given[slot]
         result = work.temporary(f"before {slot}", dz.dtype, (dz.shape[0], weight.shape[2]))
         views = {"a": dz, "b": weight, "offsets": work.views["ends"], "out": result}
-        work.multiply(views, self.request._replace(activation=None, precision=Precision.DEFAULT), "heuristic")
+        work.multiply(
+            views, self.request._replace(activation=None), self.tune if isinstance(self.tune, str) else "auto"
+        )
         return result
 
     def _preactivation_gradients(self, work: Pass, rows_grad: View) -> dict[str, View]:

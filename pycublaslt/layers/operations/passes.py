@@ -88,11 +88,18 @@ class Pass:
     def add(self, step: Step) -> None:
         self._parts.append(step)
 
-    def multiply(self, views: Mapping[str, AnyView | None], request: Request, tune: Tune) -> None:
+    def product(self, views: Mapping[str, AnyView | None], request: Request, tune: Tune) -> Product:
+        """It is not yet part of the pass."""
         present = {role: view for role, view in views.items() if view}
         request = request._replace(out_dtype=present["out"].dtype, mixed_types=True)
-        self.products.append(Product(make_problem(present, self.device, request)[0], tune, present, request))
+        return Product(make_problem(present, self.device, request)[0], tune, present, request)
+
+    def add_product(self, product: Product) -> None:
+        self.products.append(product)
         self._parts.append(None)
+
+    def multiply(self, views: Mapping[str, AnyView | None], request: Request, tune: Tune) -> None:
+        self.add_product(self.product(views, request, tune))
 
     def decisions(self, load: bool = True) -> list[Decision]:
         return [decide(product.problem, product.tune, load) for product in self.products]

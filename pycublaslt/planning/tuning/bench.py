@@ -36,20 +36,22 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
         values = 1 + np.tanh(values) / 2
     elif not view.dtype.is_float:
         values = np.rint(2 * values)
-    elif role in ("a", "b"):
+    elif role in ("a", "b", "up_b"):
         values /= max(problem.k, 1) ** 0.25
     return values.astype(view.dtype.numpy).view(np.uint8)
 
 
-def _even_routing(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
-    """The bytes of the offsets or the sources, where each row has chosen a group at random."""
-    generator, (low, high) = np.random.default_rng(0), view.extent
+def _even_routing(role: str, view: View, problem: Problem, seed: int = 0) -> NDArray[np.uint8]:
+    """The bytes of the offsets, the ids or the sources, where each row has chosen a group at random."""
+    generator, (low, high) = np.random.default_rng(seed), view.extent
     content = np.zeros(high - low, np.uint8)
     low_words = np.ndarray(view.shape[:1], np.int32, content, view.offset - low, view.strides[:1])
     if role == "offsets":
         low_words[:] = np.bincount(
             generator.integers(problem.groups, size=problem.m), minlength=problem.groups
         ).cumsum()
+    elif role == "ids":
+        low_words[:] = (seed * problem.m + np.arange(problem.m)) % problem.groups
     else:
         low_words[:] = generator.integers(problem.a.shape[0], size=problem.m)
     return content
@@ -151,6 +153,8 @@ class DeviceBench(Bench):
         # As in a model, each call has another weight. Where those fit L2 together, a burst starts by flushing it.
         problem, (address, size) = self.problem, self.spans["b"]
         traffic = sum(size for _, size in self.spans.values())
+        if problem.m < problem.groups:
+            traffic = traffic * problem.m // problem.groups
         estimate = 3 + max(problem.flops / 5e8, traffic / 2.5e6)
         self._calls = min(_MOST_CALLS, max(3, math.ceil(400 / estimate)))
         cold_bytes = 4 * problem.device.l2_bytes
@@ -162,6 +166,17 @@ class DeviceBench(Bench):
             self._weight_shifts.append(twin - address)
         self._flush_bytes = 0 if 2 * copies * size >= cold_bytes else cold_bytes // 2
         self._flush = self.allocate(self._flush_bytes)
+        self._routings = [self._routing(call) for call in range(self._calls)]
+
+    def _routing(self, seed: int) -> dict[str, int]:
+        """Pointers to offsets or ids of a call's own, or few rows would find their groups' weights in L2."""
+        pointers = {}
+        for role in self.problem.operands.keys() & {"offsets", "ids"}:
+            view = self.problem.operands[role]
+            content = _even_routing(role, view, self.problem, seed)
+            self.fill(address := self.allocate(content.size), content.size, content)
+            pointers[role] = address - view.extent[0]
+        return pointers
 
     def allocate(self, size: int) -> int:
         return self.owned.enter_context(DeviceMemory(self.problem.device, size, "data to tune on")).address
@@ -203,7 +218,7 @@ class DeviceBench(Bench):
         def calls(capturing_stream: int) -> None:
             for call in range(self._calls):
                 weight = pointers[slot] + self._weight_shifts[call % len(self._weight_shifts)]
-                run(pointers | {slot: weight}, capturing_stream, 1.0, self.beta)
+                run(pointers | self._routings[call] | {slot: weight}, capturing_stream, 1.0, self.beta)
 
         graph = Graph(self.problem.device, calls)
 

@@ -58,7 +58,7 @@ class Verifier:
         results, columns = (
             (runs[:, None] * size + np.arange(size)).ravel() for size in (run, run * columns_per_result(problem.stages))
         )
-        self._positions = {"m": _sample(problem.m, _SAMPLES), "n": columns, "o": results}
+        self._positions = {"m": _sample(problem.out.shape[-2], _SAMPLES), "n": columns, "o": results}
         self._inputs = {role: self._input(role, bench.array(role)) for role in problem.views if role not in WRITTEN}
 
     def _input(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
@@ -98,13 +98,13 @@ class Verifier:
 
 class GroupedVerifier(Verifier):
     def _input(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
-        if role.endswith("bias"):
+        if role.endswith("bias") or role == "residual":
             return array[:, self._positions["o"]]
         return self._part(role, array) if role == "gate" else array
 
     def _exact(self, problem: Problem) -> dict[str, NDArray[Any]]:
         columns = self._positions["n"]
-        matrix = functools.partial(matrix_of, problem.b, self._inputs["b"], columns=columns)
+        matrix = functools.partial(matrix_of, problem.b, self._inputs, columns=columns)
         with np.errstate(all="ignore"):
             return evaluate_groups(problem, self._inputs, matrix, self._positions["m"], len(columns), 1.0)
 

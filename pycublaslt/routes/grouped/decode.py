@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK
-from ...lowering.prologue import usable
-from ...policies import SIZE_LIMIT
 from ...problem.problem import Problem
-from ...runtime.programs import BumpAllocator, Program
-from ...steps.step import RUN
-from ...views import View, ceil_div, round_up
+from ...runtime.launch import KernelLaunch
+from ...runtime.programs import Program
+from ...views import View, ceil_div
 from ..base import Settings
 from ..decode.tilings import Tiling
 from ..own_kernels import TiledRoute, format_of
-from .launching import arrays_of, launch_of, most_row_tiles
+from .launching import arrays_of, is_in_place, launch_of, most_row_tiles, why_not_tensor_cores, with_rows_ready
 
 _TILE_ROWS = (8, 16, 32)
-_GATHER_THREADS = 256  # as in gather_rows.cu
 _BUSY_SLABS = 16  # so many for each multiprocessor keep it busy without splitting K among a block's warps
 
 
@@ -42,9 +39,25 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
     yield from (_tiling(size, *shapes[0]) for size in _TILE_ROWS if size != max_rows)
 
 
-def _is_in_place(matrices: View) -> bool:
-    rows, k = matrices.shape[-2:]
-    return k % RUN == 0 and usable(matrices, (rows, k), matrices.dtype, aligned=True)
+def why_not_streamed(problem: Problem) -> str | None:
+    if reason := why_not_tensor_cores(problem):
+        return reason
+    if not isinstance(problem.b, View):
+        return None if problem.weight.transposed else "the sum runs along the weights' N"
+    weights = problem.b, problem.operands.get("up_b", problem.b)
+    return (
+        None if all(is_in_place(b.T) for b in weights) else "the dense weights are not aligned and contiguous along K"
+    )
+
+
+def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, **own: int) -> KernelLaunch:
+    """Of a kernel that includes streaming.cuh."""
+    weight_format = format_of(core)
+    shared_bytes = tiling.shared_bytes(weight_format)
+    settings = weight_format.kernel_settings() | tiling._asdict() | {"shared_bytes": shared_bytes, **own}
+    settings |= {"fp16": core.a.dtype is DType.FP16, "gain_t": "Absent"}
+    tiles = row_tiles, tiling.blocks(core.n)
+    return launch_of(name, core, arrays_of(core), tiles, 32 * tiling.warps, settings, shared_bytes)
 
 
 class GroupedDecode(TiledRoute[Tiling]):
@@ -55,18 +68,7 @@ class GroupedDecode(TiledRoute[Tiling]):
     tiling_type = staticmethod(_tiling)
 
     def declines(self, problem: Problem) -> str | None:
-        if problem.device.is_host:
-            return "the arrays are on the host"
-        if problem.device.capability < (8, 0):
-            return "it needs compute capability 8.0"
-        if problem.a.dtype.bits != 16:
-            return "the activations are wider than 16 bits"
-        if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
-            return "the product is empty, or the weights are too large"
-        if not isinstance(problem.b, View):
-            return None if problem.weight.transposed else "the sum runs along the weights' N"
-        fits = problem.b.dtype is problem.a.dtype and _is_in_place(problem.b.T)
-        return None if fits else "the dense weights are not of a's type, or not aligned and contiguous along K"
+        return "it needs sorted rows" if "ids" in problem.operands else why_not_streamed(problem)
 
     def settings_of(self, tiling: Tiling) -> Settings:
         return {field: getattr(tiling, field) for field in self.fields}
@@ -75,24 +77,12 @@ class GroupedDecode(TiledRoute[Tiling]):
         return (self.settings_of(tiling) for tiling in dict.fromkeys(_tilings(core)) if _fits(tiling, core))
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
-        tiling, weight_format = self.tiling_of(settings), format_of(core)
+        tiling = self.tiling_of(settings)
         if not _fits(tiling, core):
             raise UnsupportedError("the grouped decode kernel's settings do not fit these weights or this GPU")
-        arrays, scratch, parts = arrays_of(core), BumpAllocator(scratch_start), []
-        reordered = core.is_quantized and core.weight.format.reordered
-        if reordered or not _is_in_place(core.a):
-            sorted_rows = scratch.take(core.a.dtype, (core.m, round_up(core.k, RUN)))
-            moved = {role: view for role, view in arrays.items() if role in ("x", "offsets", "sources")}
-            moved["out"], own = sorted_rows, {"reordered": reordered}
-            parts.append(launch_of("gather_rows", core.only(()), moved, (core.m, 1), _GATHER_THREADS, own).program())
-            arrays = {role: view for role, view in arrays.items() if role != "sources"} | {"x": sorted_rows}
-            core = core._replace(k=sorted_rows.shape[1])
-        shared_bytes = tiling.shared_bytes(weight_format)
-        constants = weight_format.kernel_settings() | tiling._asdict() | {"shared_bytes": shared_bytes}
-        constants |= {"fp16": core.a.dtype is DType.FP16, "gain_t": "Absent"}
-        tiles = most_row_tiles(core, tiling.max_rows), tiling.blocks(core.n)
-        launch = launch_of("grouped_decode", core, arrays, tiles, 32 * tiling.warps, constants, shared_bytes)
-        return Program.chain([*parts, launch.program(scratch.size)])
+        copy, core = with_rows_ready(core, scratch_start, core.is_quantized and core.weight.format.reordered)
+        launch = streaming_launch("grouped_decode", core, tiling, most_row_tiles(core, tiling.max_rows))
+        return Program.chain([copy, launch.program()])
 
     def explain(self, settings: Settings) -> str:
         return "grouped decode kernel, " + ", ".join(f"{field} {settings[field]}" for field in self.fields)

@@ -17,6 +17,8 @@ class GroupedGeneral(Route):
     is_grouped = compiles = True
 
     def declines(self, problem: Problem) -> str | None:
+        if "ids" in problem.operands:
+            return "it needs sorted rows"
         return "the arrays are on the host" if problem.device.is_host else None
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:

@@ -2,27 +2,35 @@
 
 from collections.abc import Mapping
 
-from ...dtypes import DType
+from ...dtypes import WIDE_FLOATS, DType
 from ...errors import UnsupportedError
 from ...formats import WeightView
-from ...problem.problem import Problem
+from ...lowering.prologue import usable
+from ...policies import SIZE_LIMIT
+from ...problem.problem import Operands, Problem
 from ...runtime.compiler import Specialization
+from ...runtime.kernel_arguments import Arguments
 from ...runtime.launch import Grid, KernelLaunch
+from ...runtime.programs import BumpAllocator, Program
 from ...steps.gate import gating_settings
-from ...steps.step import arguments_with_matrices, base_pointers, is_bytewise, type_settings, values_of_matrices
-from ...views import View
+from ...steps.step import RUN, arguments_with_matrices, base_pointers, is_bytewise, type_settings, values_of_matrices
+from ...views import View, round_up
 from ..own_kernels import epilogue_activation, is_gated
 
-_EPILOGUE_ROLES = ("bias", "up_bias", "gate", "preactivation", "out")
+_EPILOGUE_ROLES = ("bias", "up_bias", "gate", "residual", "preactivation", "out")
 _SECTIONS = tuple(f"sections + {index}" for index in range(4))
-_ROLES = ("x", "weight", "offsets", "sources", *_EPILOGUE_ROLES, *_SECTIONS)
-ARGUMENTS = arguments_with_matrices(_ROLES, "m", "n", "k", "weight_step", "row_tiles", "column_tiles")
+_ROLES = ("x", "weight", "up_weight", "offsets", "sources", "ids", "shares", *_EPILOGUE_ROLES, *_SECTIONS)
+_INTEGERS = ("m", "n", "k", "groups", "weight_step", "row_tiles", "column_tiles", "shares_type")
+ARGUMENTS = arguments_with_matrices(_ROLES, *_INTEGERS)
+WITH_MAPS = Arguments(ARGUMENTS.pointers, ARGUMENTS.constants, maps=("weight", "up_weight"))
+_GATHER_THREADS = 256  # as in gather_rows.cu
 _MOST_BLOCKS = (1 << 31) - 1
 
 
 def arrays_of(problem: Problem) -> dict[str, View]:
     """All but the weight, by the kernels' names."""
     operands = {"bias" if role == "gate_bias" else role: view for role, view in problem.operands.items()}
+    operands.pop("up_b", None)
     return {"x": problem.a, "out": problem.out, **operands}
 
 
@@ -33,7 +41,8 @@ def most_row_tiles(problem: Problem, tile_rows: int) -> int:
 
 def _weight_pointers(problem: Problem, column_section: str) -> dict[str, View]:
     if not isinstance(weight := problem.b, WeightView):
-        return {"weight": weight.T}
+        up = problem.operands.get("up_b")
+        return {"weight": weight.T} | ({"up_weight": up.T} if up else {})
     names = dict(zip(("weight", *_SECTIONS), ("codes", "scales", "zeros", "factors", column_section)))
     sections = {role: weight.section(name) for role, name in names.items()}
     return {role: view.broadcast_to((1, view.size)) for role, view in sections.items() if view}
@@ -48,6 +57,7 @@ def launch_of(
     settings: Mapping[str, int | str],
     shared_bytes: int = 0,
     column_section: str = "order",
+    arguments: Arguments = ARGUMENTS,
 ) -> KernelLaunch:
     """`tiles` are along the rows and along the columns, and `settings` the kernel's own."""
     if (blocks := tiles[0] * tiles[1]) > _MOST_BLOCKS:
@@ -55,15 +65,51 @@ def launch_of(
     views, b = {**arrays, **_weight_pointers(problem, column_section)}, problem.b
     kernel = Specialization.of(
         name,
-        ARGUMENTS,
+        arguments,
         **type_settings(_EPILOGUE_ROLES, views),
         **gating_settings(epilogue_activation(problem), problem.clamps),
         real="double" if problem.sum_type is DType.FP64 else "float",
         paired=is_gated(problem),
+        two_weights="up_b" in problem.operands,
         bytewise=is_bytewise(views.values()),
         **settings,
     )
     constants = {"m": problem.m, "n": problem.n, "k": problem.k, "row_tiles": tiles[0], "column_tiles": tiles[1]}
-    constants |= {"weight_step": b.stack_step if isinstance(b, WeightView) else b.steps[0]}
+    constants |= {"weight_step": b.stack_step if isinstance(b, WeightView) else b.steps[0], "groups": problem.groups}
+    constants["shares_type"] = WIDE_FLOATS.index(views["shares"].dtype) if "shares" in views else 0
     grid = Grid(blocks, threads, shared_bytes=shared_bytes)
     return KernelLaunch(kernel, grid, base_pointers(views), constants | values_of_matrices(_ROLES, views))
+
+
+def is_in_place(matrices: View) -> bool:
+    """Whether the tensor cores' kernels can copy their rows."""
+    rows, columns = matrices.shape[-2:]
+    return columns % RUN == 0 and usable(matrices, (rows, columns), matrices.dtype, aligned=True)
+
+
+def why_not_tensor_cores(problem: Problem) -> str | None:
+    """What all their grouped routes decline."""
+    if problem.device.is_host:
+        return "the arrays are on the host"
+    if problem.device.capability < (8, 0):
+        return "it needs compute capability 8.0"
+    if problem.a.dtype.bits != 16:
+        return "the activations are wider than 16 bits"
+    if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
+        return "the product is empty, or the weights are too large"
+    return None if problem.is_quantized or problem.b.dtype is problem.a.dtype else "the weights are not of a's type"
+
+
+def with_rows_ready(
+    problem: Problem, scratch_start: int, reordered: bool, scaled: bool = False
+) -> tuple[Program, Problem]:
+    """Any copy of `a` that the tensor cores' kernels need, and what is left to do. gather_rows.cu has the flags."""
+    if is_in_place(problem.a) and not (reordered or scaled):
+        return Program(scratch_bytes=scratch_start), problem
+    scratch = BumpAllocator(scratch_start)
+    rows = scratch.take(problem.a.dtype, (problem.m, round_up(problem.k, RUN)))
+    moved = {role: view for role, view in arrays_of(problem).items() if role in ("x", "offsets", "sources")}
+    own = {"reordered": reordered, "scaled": scaled}
+    copy = launch_of("gather_rows", problem.only(()), moved | {"out": rows}, (problem.m, 1), _GATHER_THREADS, own)
+    operands = Operands({role: view for role, view in problem.operands.items() if role != "sources"})
+    return copy.program(scratch.size), problem._replace(a=rows, k=rows.shape[1], operands=operands)

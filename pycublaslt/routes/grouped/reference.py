@@ -16,12 +16,23 @@ from ..base import Route, Settings
 from ..own_kernels import epilogue_activation, is_gated
 
 
-def matrix_of(view: AnyView, b: Values, group: int, columns: Values) -> Values:
-    """Some columns of a group's matrix [K, N]. For quantized weights, `b` is their buffer."""
+def matrix_of(view: AnyView, arrays: Mapping[str, Values], group: int, columns: Values) -> Values:
+    """Some columns of a group's matrix [K, N]. For quantized weights, the array "b" is their buffer."""
+    b = arrays["b"]
+    if "up_b" in arrays:
+        return in_turns(b[group], arrays["up_b"][group])[:, columns]
     if not isinstance(view, WeightView):
         return b[group][:, columns]
     weight = HostWeight(view.format, b[view.starts[group] :])
     return weight.values(columns).T if view.transposed else weight.values()[:, columns]
+
+
+def _groups_of(arrays: Mapping[str, Values], rows: Values, count: int) -> Values:
+    """`count` stands for none."""
+    if "ids" in arrays:
+        ids = host.integers(arrays["ids"])[rows]
+        return np.where((ids >= 0) & (ids < count), ids, count)
+    return np.searchsorted(np.maximum.accumulate(host.integers(arrays["offsets"])), rows, side="right")
 
 
 def evaluate_groups(
@@ -29,10 +40,10 @@ def evaluate_groups(
 ) -> dict[str, Values]:
     """As `reference.evaluate`, for these rows of the result. `matrix` gives `n` columns for a group.
 
-    The biases and a gate have just those columns, and the gate just these rows.
+    The biases, a residual and a gate have just those columns, and the gate just these rows.
     """
-    ends = np.maximum.accumulate(host.integers(arrays["offsets"]))
-    groups = np.searchsorted(ends, rows, side="right")
+    rows = np.arange(problem.m) if "shares" in arrays else rows
+    groups = _groups_of(arrays, rows, problem.groups)
     sources = arrays["sources"][rows, 0] if "sources" in arrays else rows
     product = np.zeros((len(rows), n))
     z, activation = product.copy(), epilogue_activation(problem)
@@ -52,7 +63,11 @@ def evaluate_groups(
         out = np.multiply(*gating(activation, problem.clamps, gate, up))
     else:
         out = activate(activation, z)
-    return {"product": product, "preactivation": z, "out": np.where(groups[:, None] < problem.groups, out, 0)}
+    has_group = groups < problem.groups
+    if "shares" in arrays:
+        out = arrays["shares"][:, has_group].astype(np.float64) @ out[has_group]
+        return {"product": product, "out": out + arrays["residual"].astype(np.float64) if "residual" in arrays else out}
+    return {"product": product, "preactivation": z, "out": np.where(has_group[:, None], out, 0)}
 
 
 class GroupedReference(Route):
@@ -68,7 +83,7 @@ class GroupedReference(Route):
 
         def compute(arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:
             def matrix(group: int) -> Values:
-                return matrix_of(core.b, arrays["b"], group, np.arange(core.n))
+                return matrix_of(core.b, arrays, group, np.arange(core.n))
 
             return evaluate_groups(core, arrays, matrix, np.arange(core.m), core.n, alpha)
 

@@ -7,7 +7,6 @@ from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK, STRIP
 from ...lowering.needs import Needs
-from ...precision import Precision
 from ...problem.problem import Problem
 from ...problem.rows import row_class
 from ...runtime.compiler import Specialization
@@ -35,7 +34,7 @@ from ..own_kernels import (
     side_input,
     weight_pointers,
 )
-from .tilings import Arithmetic, Tiling, schedule, schedules
+from .tilings import Arithmetic, Tiling, schedule, schedules, why_scales_do_not_fit
 
 _FEWEST_ROWS = 17
 _MOST_ROWS_OF_BARE_FP8 = 512
@@ -138,19 +137,7 @@ class Prefill(OwnKernelRoute[Tiling]):
             return "it needs compute capability 9.0"
         if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
             return f"it takes {_FEWEST_ROWS} rows or more"
-        if not problem.is_quantized:
-            return None
-        arithmetic, ranges = _arithmetic(problem), problem.weight.format.ranges
-        if not ranges.usual:
-            return "the weight's scales are too large or too small for it"
-        if arithmetic.rounds_weights:
-            if problem.precision in (Precision.FP32, Precision.TF32):
-                return f"it rounds scaled weights to 16 bits, which {problem.precision.value} forbids"
-            if arithmetic.activations is DType.FP16 and not ranges.fits_fp16:
-                return "the weight's values do not fit FP16"
-            if arithmetic.activations.is_fp8 and not ranges.even_rows:
-                return "the scales within a row differ too much for E4M3"
-        return None
+        return why_scales_do_not_fit(_arithmetic(problem), problem.precision) if problem.is_quantized else None
 
     def reservation(self, problem: Problem) -> str | None:
         if not problem.is_quantized:

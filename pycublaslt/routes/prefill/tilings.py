@@ -5,7 +5,8 @@ import itertools
 from typing import NamedTuple
 
 from ...dtypes import DType
-from ...formats import CHUNK, STRIP, AnyFormat, DenseFormat
+from ...formats import CHUNK, STRIP, AnyFormat, DenseFormat, Format
+from ...precision import Precision
 from ...runtime.devices import Device
 from ...views import ceil_div
 
@@ -41,10 +42,34 @@ class Arithmetic(NamedTuple):
         return bool(group) and not (self.promote and group == CHUNK)
 
 
+def why_scales_do_not_fit(arithmetic: Arithmetic, precision: Precision) -> str | None:
+    assert isinstance(arithmetic.weight_format, Format)
+    ranges = arithmetic.weight_format.ranges
+    if not ranges.usual:
+        return "the weight's scales are too large or too small for it"
+    if arithmetic.rounds_weights and precision in (Precision.FP32, Precision.TF32):
+        return f"it rounds scaled weights to 16 bits, which {precision.value} forbids"
+    if arithmetic.rounds_weights and arithmetic.activations is DType.FP16 and not ranges.fits_fp16:
+        return "the weight's values do not fit FP16"
+    if arithmetic.rounds_weights and arithmetic.activations.is_fp8 and not ranges.even_rows:
+        return "the scales within a row differ too much for E4M3"
+    return None
+
+
 class Ring(NamedTuple):
     stage_k: int
     stages: int
     shared_bytes: int
+
+
+def ring_within(arithmetic: Arithmetic, warpgroups: int, tile_m: int, stage_k: int, other_bytes: int) -> Ring:
+    """The longest that fits beside a block's other shared memory, which its bytes include."""
+    weight_format = arithmetic.weight_format
+    records = ceil_div(stage_k, weight_format.group_size or stage_k) * weight_format.record_bytes
+    strip = STRIP * (stage_k * arithmetic.bits // 8 + records)
+    slot = tile_m * stage_k * arithmetic.activations.itemsize + warpgroups * strip + 16
+    stages = min(_MOST_STAGES, (_SHARED_BYTES - other_bytes) // slot)
+    return Ring(stage_k, stages, other_bytes + stages * slot)
 
 
 class Tiling(NamedTuple):
@@ -54,21 +79,11 @@ class Tiling(NamedTuple):
 
     def ring(self, arithmetic: Arithmetic) -> Ring:
         """As many stages as fit: whole chunks, unless only a few of those would."""
-        weight_format, fp8, owned_rows = (
-            arithmetic.weight_format,
-            arithmetic.activations.is_fp8,
-            self.tile_m // self.split,
-        )
-        group = weight_format.group_size
-        record = STRIP * weight_format.record_bytes
+        fp8, owned_rows = arithmetic.activations.is_fp8, self.tile_m // self.split
         for_each_strip = owned_rows * (128 * arithmetic.results + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
-        fixed = self.warpgroups * for_each_strip + 16
 
         def with_stage(stage_k: int) -> Ring:
-            strip = STRIP * stage_k * arithmetic.bits // 8 + ceil_div(stage_k, group or stage_k) * record
-            slot = self.tile_m * stage_k * arithmetic.activations.itemsize + self.warpgroups * strip + 16
-            stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // slot)
-            return Ring(stage_k, stages, fixed + stages * slot)
+            return ring_within(arithmetic, self.warpgroups, self.tile_m, stage_k, self.warpgroups * for_each_strip + 16)
 
         if arithmetic.bits == 16:
             return with_stage(CHUNK // 2)

@@ -1,0 +1,65 @@
+// A grouped product for many rows in each group, by the prefill kernel's method, on sm_90a. The rows of x are aligned
+// to 16 bytes, and K is a multiple of 8. The headers list the settings.
+//
+// Grid: up to a block for each multiprocessor, which takes one tile after another.
+#include "grouped_prefill/produce.cuh"
+#include "grouped_prefill/results.cuh"
+#include "prefill/multiply.cuh"
+#include "ptx/pdl.cuh"
+
+constexpr u32 LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
+constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / WARPGROUPS / 8 * 8;
+constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 + 64 > LAUNCH_REGISTERS;
+
+// With the narrowest wgmma that covers the tile's rows.
+template <u32 ROWS = ROW_STEP>
+DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, Ring& ring, u32 warpgroup) {
+  if (X_MODE == 2) multiply<TILE_M>(sums, row_factors, 0, stages, ring, warpgroup, rows);
+  else if (ROWS == TILE_M || rows <= ROWS) multiply<ROWS>(sums, row_factors, 0, stages, ring, warpgroup);
+  else if constexpr (ROWS < TILE_M) multiply_rows<ROWS + ROW_STEP>(rows, sums, row_factors, stages, ring, warpgroup);
+}
+
+DEVICE void consume(const Arguments& args, u32 warpgroup) {
+  // The broadcasts tell ptxas what is uniform.
+  Ring ring{__shfl_sync(~0u, shared_address(RING_AT), 0)};
+  Results results(warpgroup);
+  for (Work work; work.advance(args);) {
+    const u32 strip = work.strip + warpgroup;
+    if (!work.has_strip(args, warpgroup)) {
+      sit_out(stages_of(args), ring);
+      continue;
+    }
+    const float2 row_factors = row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip);
+    const Terms terms(args, work.group, strip * STRIP + column_of(0));
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    Sums sums = {};  // as in prefill.cu
+#else
+    Sums sums;
+#endif
+    multiply_rows(__shfl_sync(~0u, work.rows, 0), sums, row_factors, stages_of(args), ring, warpgroup);
+    results.store(args, work, terms, sums);
+  }
+  zero_rows_past_the_last_group(args);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    grouped_prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
+  if (warp == 1 && elect()) {
+    Ring{shared_address(RING_AT)}.init_barriers(PRODUCERS);
+    publish_barriers();
+    if (CODE_BITS >= 8) prefetch_map(maps.weight);
+    if (TWO_WEIGHTS) prefetch_map(maps.up_weight);
+  }
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (warp == 0) fill_table(args);
+  __syncthreads();
+  if (warpgroup == WARPGROUPS) {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(KEPT_REGISTERS));
+    produce(args, maps, warp % 4);
+  } else {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(CONSUMER_REGISTERS));
+    consume(args, warpgroup);
+  }
+}
