@@ -36,7 +36,7 @@ def sort_kernel(
 ):  # fmt: skip
     follow()
     expert, lane = tl.program_id(0), tl.arange(0, CHUNK)
-    if N <= CHUNK:  # the last expert's count is never used
+    if N <= CHUNK:  # noqa: SIM108  the last expert's count is never used
         sizes = tl.histogram(tl.load(ids + lane, lane < N, E - 1), E)
     else:
         sizes = tl.load(counts + tl.arange(0, E))

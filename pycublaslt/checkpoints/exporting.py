@@ -1,6 +1,7 @@
 """Saves a checkpoint in the compressed-tensors format, for other programs to read."""
 
 import json
+import re
 import warnings
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from . import companions, folders
 from .draft import Draft, exclusively, layer_arrays
 from .formats.compressed_tensors_writer import written
 from .orientation import is_conv1d
+from .selection import EXPERT_LAYER
 
 METHOD = "compressed-tensors"
 _INDEX = "model.safetensors.index.json"
@@ -30,6 +32,10 @@ def conv1d_refusal(name: str) -> UnsupportedError:
     return refusal(name, "its readers take no Conv1D layers, such as GPT-2's; save it in our own format")
 
 
+def _is_expert(name: str) -> bool:
+    return bool((match := EXPERT_LAYER.fullmatch(name)) and match[1].endswith("experts"))
+
+
 class _Export:
     """Takes the layers one at a time, and gathers those with equal settings into the config's groups."""
 
@@ -37,6 +43,7 @@ class _Export:
         self._draft, self._config, self._module_names = draft, config, module_names
         self._groups: dict[str, dict[str, Any]] = {}
         self._dense: list[str] = []
+        self._experts: dict[str, Any] | None = None  # their group
 
     def _names(self, name: str) -> list[str]:
         """transformers looks a layer up by its module's name, which can differ from that of its tensors."""
@@ -48,8 +55,22 @@ class _Export:
         except UnsupportedError as error:
             raise refusal(name, error) from None
         group = {"format": stored.format, "weights": stored.scheme}
-        self._groups.setdefault(json.dumps(group), group | {"targets": []})["targets"] += self._names(name)
+        if _is_expert(name):
+            self._add_expert(name, group)
+        else:
+            self._groups.setdefault(json.dumps(group), group | {"targets": []})["targets"] += self._names(name)
         return stored.tensors
+
+    def _add_expert(self, name: str, group: dict[str, Any]) -> None:
+        """transformers reads all experts by one group: the first that has a pattern with "experts" in it."""
+        if self._experts is None:
+            self._experts = self._groups["experts"] = group | {"targets": []}
+            if not group["weights"]["symmetric"] or group["weights"]["strategy"] == "tensor_group":
+                warnings.warn("transformers cannot read experts with zero points, or in NVFP4", stacklevel=2)
+        if self._experts | group != self._experts:
+            raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
+        if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in self._experts["targets"]:
+            self._experts["targets"].append(target)
 
     def add(self, name: str, layer: Linear) -> None:
         self._draft.add(layer_arrays(name, layer, lambda weight: self._weight_tensors(name, weight)))

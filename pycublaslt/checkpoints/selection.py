@@ -1,9 +1,13 @@
 """Picks layers by their dotted names."""
 
 import fnmatch
+import re
 from collections.abc import Collection, Iterable
 
 from ..errors import ArgumentError, ArgumentTypeError
+
+# One projection of one expert: its module, its number and its own name.
+EXPERT_LAYER = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 
 
 def _matches(name: str, pattern: str) -> bool:

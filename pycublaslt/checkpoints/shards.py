@@ -111,6 +111,11 @@ class Stored(NamedTuple):
     start: int
     nbytes: int
 
+    def at(self, index: int) -> "Stored":
+        """Its part at this index of the first axis."""
+        size = self.nbytes // self.shape[0]
+        return self._replace(shape=self.shape[1:], start=self.start + index * size, nbytes=size)
+
     def array(self) -> Values:
         if self.dtype not in TYPES:
             raise CheckpointError(f"{self.path}: {self.name} has the type {self.dtype}, which is not supported")

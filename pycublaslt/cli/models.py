@@ -1,9 +1,9 @@
 """`pycublaslt tune`, `bench` and `quantize`, which all walk a model's layers, one in memory at a time."""
 
 import argparse
-import importlib.util
 import statistics
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from .. import dtypes
 from ..arguments import check_type
 from ..calls.operands import Spec
 from ..checkpoints import companions, exporting, folders
+from ..checkpoints.formats.reader import Layer
 from ..checkpoints.loading import Contents, Lazy
 from ..checkpoints.saving import save
 from ..checkpoints.selection import skipped
@@ -33,6 +34,7 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.cuda import gpu_available
 from ..runtime.devices import Device, parse_device, using
 from ..runtime.store import cache_dir, check_writable
+from .stacked_experts import Slice, has_transformers, slices_in
 
 # Each name's code, and its usual group size.
 POLICIES = {
@@ -62,9 +64,11 @@ def _layers_of(
     device: Device,
     dtype: DType | None,
     scaling: str = "absmax",
+    slices: Mapping[str, Slice] = MappingProxyType({}),
     **settings: Any,
 ) -> Lazy[Linear]:
-    policy, left = _policy(options), skipped(contents.layers, options.skip)
+    policy, left = _policy(options), skipped([*contents.layers, *slices], options.skip)
+    split = _not_skipped(slices, left)
     quantizer.check_scaling(scaling, policy)
     if not contents.layers:
         raise ArgumentError(f"{contents.folder} has no linear layers")
@@ -72,14 +76,28 @@ def _layers_of(
         raise ArgumentError(f"--policy: {contents.folder} is quantized already, and is never requantized; use none")
 
     def layer(name: str) -> Linear:
-        weight, bias = contents.parameters(name, device, dtype)
+        if name in slices:
+            source = Layer(name, {"weight": slices[name].stack})
+            weight, bias = to_framework(np.ascontiguousarray(slices[name].weight()), "foreign", device), None
+        else:
+            source, (weight, bias) = contents.layers[name], contents.parameters(name, device, dtype)
         try:
             weight = quantizer.quantize(weight, policy, scaling=scaling) if policy and name not in left else weight
         except (ArgumentError, ArgumentTypeError) as error:
-            contents.layers[name].refuse(f"{error}; leave it dense with --skip")
+            source.refuse(f"{error}; leave it dense with --skip")
         return contents.linear(name, weight, bias, settings)
 
-    return Lazy(contents.layers, layer, "")
+    return Lazy(dict.fromkeys([*contents.layers, *split]), layer, "")
+
+
+def _not_skipped(slices: Mapping[str, Slice], left: set[str]) -> list[str]:
+    """A module's experts are quantized together or not at all."""
+    modules = {name.rsplit(".", 2)[0] for name in slices.keys() & left}
+    for name in (name for name in slices if name not in left and name.rsplit(".", 2)[0] in modules):
+        raise ArgumentError(
+            f"--skip leaves {name} to be quantized, but not all experts of its module; name all or none"
+        )
+    return [name for name in slices if name not in left]
 
 
 def _shaped_layers(options: argparse.Namespace, device: Device, dtype: DType, **settings: Any) -> Iterator[Linear]:
@@ -167,7 +185,7 @@ def bench(options: argparse.Namespace) -> dict[str, Any]:
 
 def _module_names(contents: Contents) -> dict[str, str | None]:
     """Empty where transformers is missing or does not know the model. The save then warns."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    if not has_transformers():
         return {}
     from ..torch.models.pretrained import module_names
 
@@ -181,14 +199,17 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
     device = parse_device(options.device or ("cuda" if gpu_available() else "cpu"))
     contents = Contents(folders.locate(options.source, options.revision, whole=True))
     target, config = folders.as_path("target", options.target), contents.config.data
-    tensors = Lazy(contents.others, lambda name: contents.others[name].array(), "")
     found = companions.files_in(contents.folder, but=target.resolve())
     read = {stored.path for stored in contents.stored.values()} | {contents.reader and contents.reader.settings.path}
     unread = {name: path for name, path in found.items() if path not in read and not name.endswith(".index.json")}
     files = {name: path for name, path in unread.items() if not companions.is_weights(name)}
     if contents.reader:  # they describe weights that are not in the target
         files = {name: path for name, path in files.items() if name.lower() not in folders.SIDE_FILES}
-    layers, notes = _layers_of(contents, options, device, None, options.scaling), contents.notes
+    slices = slices_in(contents, options.format != exporting.METHOD) if _policy(options) else {}
+    layers, notes = _layers_of(contents, options, device, None, options.scaling, slices), contents.notes
+    split = {each.stack.name for name, each in slices.items() if name in layers}
+    kept = {name: stored for name, stored in contents.others.items() if name not in split}
+    tensors = Lazy(kept, lambda name: kept[name].array(), "")
     if options.format == exporting.METHOD and contents.has_published_names:
         notes["module_names"] = _module_names(contents)
     save(target, layers, tensors, config, format=options.format, files=files, files_are_all=True, notes=notes)

@@ -8,6 +8,7 @@ the tensor copies the weight:
     int64    a seal, which makes the tensor's 64-bit words add up to a digest of the format
 
 The seal tells a copy from the result of arithmetic on the bytes, or from the bytes of another format.
+Where a function takes a `count`, the tensor holds a stack of so many weights. Their global scales are not read.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format, Ranges
 from ..quant.captures import NOTHING, would_break
+from ..quant.stacks import Stack
 from ..quant.transfers import Buffer, weight_allocator
 from ..quant.weight import QuantizedWeight
 from ..runtime import cuda
@@ -81,57 +83,65 @@ def as_tensor(weight: QuantizedWeight) -> Tensor:
 
     def write_trailer(seal: int) -> None:
         trailer = _TRAILER.pack(weight._global_scale or 0, *weight_format.ranges, seal)
-        buffer.write(weight_format.nbytes, np.frombuffer(trailer, np.uint8))
+        buffer.write(buffer.owner.numel() - _TRAILER.size, np.frombuffer(trailer, np.uint8))
 
     write_trailer(0)
     write_trailer((_digest(weight_format) - _sum_of_words(buffer.owner)) % 2**64)
     return buffer.owner
 
 
-def _key(tensor: Tensor, weight_format: Format) -> tuple[object, ...]:
+def _key(tensor: Tensor, weight_format: Format, count: int) -> tuple[object, ...]:
     try:
-        return tensor.data_ptr(), tensor._version, weight_format
+        return tensor.data_ptr(), tensor._version, weight_format, count
     except RuntimeError:  # made in inference mode
-        return tensor.data_ptr(), None, weight_format
+        return tensor.data_ptr(), None, weight_format, count
 
 
-def as_weight(tensor: Tensor, weight_format: Format) -> QuantizedWeight:
+def as_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> QuantizedWeight:
     """For one call, during which the caller holds the tensor. On a GPU, it is checked only after a write."""
     known = getattr(tensor.untyped_storage(), "pycublaslt_weight", None)
-    return known[1] if known and known[0] == _key(tensor, weight_format) else checked_weight(tensor, weight_format)
+    if known and known[0] == _key(tensor, weight_format, count):
+        return known[1]
+    return checked_weight(tensor, weight_format, count)
 
 
-def checked_weight(tensor: Tensor, weight_format: Format) -> QuantizedWeight:
+def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> QuantizedWeight:
     """The ranges of the options' format count only for bytes without a trailer, as in an older exported program."""
-    buffer = _buffer_of(tensor, weight_format)
-    has_trailer = tensor.numel() > weight_format.nbytes
+    buffer = _buffer_of(tensor, weight_format, count)
+    has_trailer = tensor.numel() > buffer.size
+
+    def with_ranges(ranges: Ranges, global_scale: float | None = None) -> QuantizedWeight:
+        found = weight_format.with_ranges(ranges)
+        if count:
+            return Stack(found, buffer, [None] * count, "torch")
+        return QuantizedWeight(found, buffer, global_scale, "torch")
+
     if tensor.is_cuda and (not has_trailer or torch.cuda.is_current_stream_capturing()):
         # Our kernels read a weight before the kernel ahead has finished, so that one must not be its writer.
         tensor.new_ones(1)
-        return QuantizedWeight(
-            weight_format.with_ranges(NOTHING) if has_trailer else weight_format, buffer, None, "torch"
-        )
+        return with_ranges(NOTHING if has_trailer else weight_format.ranges)
     if not has_trailer:
-        return QuantizedWeight(weight_format, buffer, None, "torch")
+        return with_ranges(weight_format.ranges)
     if _sum_of_words(tensor) != _digest(weight_format):
         raise ArgumentError(
             f"packed no longer holds a weight of {weight_format.policy}: its bytes were averaged, overwritten, or "
             "copied from another format. Leave it out of arithmetic on buffers, and restore it with load_state_dict"
         )
-    trailer = Buffer.borrowed(buffer.device, buffer.address + weight_format.nbytes, _TRAILER.size).read()
+    trailer = Buffer.borrowed(buffer.device, buffer.address + buffer.size, _TRAILER.size).read()
     global_scale, *ranges, _ = _TRAILER.unpack(trailer.tobytes())
-    weight = QuantizedWeight(weight_format.with_ranges(Ranges(*ranges)), buffer, global_scale or None, "torch")
+    weight = with_ranges(Ranges(*ranges), global_scale or None)
     if tensor.is_cuda:
-        tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format), weight
+        tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format, count), weight
     return weight
 
 
-def _buffer_of(tensor: Tensor, weight_format: Format) -> Buffer:
+def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
     """The same object for as long as the memory is, since graphs are recorded against it."""
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"the quantized weight is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
-    address, size = tensor.data_ptr(), weight_format.nbytes + _TRAILER.size
-    sized = tensor.shape in ((size,), (weight_format.nbytes,))
+    nbytes = weight_format.stack_view("", count).memory.size if count else weight_format.nbytes
+    address, size = tensor.data_ptr(), nbytes + _TRAILER.size
+    sized = tensor.shape in ((size,), (nbytes,))
     if not sized or not address or (tensor.dtype, tensor.stride(), address % 16) != (torch.uint8, (1,), 0):
         raise ArgumentError(
             f"weight is {tensor.dtype} {tuple(tensor.shape)}; a packed weight of this format is {size} "
@@ -139,13 +149,13 @@ def _buffer_of(tensor: Tensor, weight_format: Format) -> Buffer:
         )
     buffers = vars(tensor.untyped_storage()).setdefault("pycublaslt_buffers", {})
     device = get_device(tensor.get_device())
-    return buffers.setdefault((address, size), Buffer.borrowed(device, address, weight_format.nbytes))
+    return buffers.setdefault((address, size), Buffer.borrowed(device, address, nbytes))
 
 
-def check_no_graph_breaks(tensor: Tensor, weight_format: Format | None, ranges: Ranges | None) -> None:
+def check_no_graph_breaks(tensor: Tensor, weight_format: Format | None, ranges: Ranges | None, count: int = 0) -> None:
     """Before a module's weight, dense or quantized, gets values with these `ranges`, or with None is replaced."""
     if tensor.is_cuda and would_break(
-        _buffer_of(tensor, weight_format) if weight_format else tensor.untyped_storage(), ranges
+        _buffer_of(tensor, weight_format, count) if weight_format else tensor.untyped_storage(), ranges
     ):
         change = "is of another format" if ranges is None else "has scales outside the range of the graph's kernels"
         raise UnsupportedError(

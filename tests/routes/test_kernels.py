@@ -48,9 +48,9 @@ def test_every_kernel_compiles_for_every_architecture(name):
             assert "warning" not in log, (job, log)
             assert "serialized" not in log, (job, log)  # ptxas reports a broken wgmma pipeline as mere information
             machine_code.check_bytes(code := machine_code.disassemble(cubin))
-            if name in ("decode", "grouped_decode", "prefill"):
+            if name.endswith(("decode", "prefill")):
                 machine_code.check_copies(code)
-                assert name != "prefill" or not machine_code.overwritten_operands(code), job
+                assert "prefill" not in name or not machine_code.overwritten_operands(code), job
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
                 assert spilled_bytes(log) <= spill_limit(*job), (job, log)

@@ -44,7 +44,16 @@ GROUPED_EPILOGUE = {
     "out_t": FLOATS[::2],
     "real": ["float", "double"],
     "activation": (0, 3),
-    **dict.fromkeys(("paired", "bytewise"), (0, 1)),
+    **dict.fromkeys(("paired", "two_weights", "bytewise"), (0, 1)),
+    "residual_t": ("Absent",),
+}
+GROUPED = {
+    "code": [*CODES, "dense"],
+    "group": (None, 16, 128),
+    "zero_points": (False, True),
+    "activations": (DType.BF16, DType.FP16),
+    "offer": (0, 1, 3),
+    "gate": (None, "gelu_erf", "clamped"),
 }
 ROUTING = {"real": ["float", "double"], "bytewise": (0, 1)}
 
@@ -133,19 +142,14 @@ SETTINGS = {
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1), "panel": (32, 64)},
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
-    "grouped_decode": {
-        "code": [*CODES, "dense"],
-        "group": (None, 16, 128),
-        "zero_points": (False, True),
-        "activations": (DType.BF16, DType.FP16),
-        "rows": (8, 64, 4096),
-        "offer": (0, 1, 3),
-        "gate": (None, "gelu_erf", "clamped"),
-    },
+    "grouped_decode": GROUPED | {"rows": (8, 64, 4096)},
+    "grouped_prefill": GROUPED | {"rows": (8, 128, 512, 2048, 16384), "k_first": (False, True)},
+    "token_decode": GROUPED | {"rows": (1, 2, 8, 16), "sums_slots": (False, True)},
     "grouped_general": GROUPED_EPILOGUE
     | {"code": [*CODES, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
     | dict.fromkeys(("zero_points", "factors", "reordered", "sums_along_rows"), (0, 1)),
-    "gather_rows": {name: values[:1] for name, values in GROUPED_EPILOGUE.items()} | {"reordered": (0, 1)},
+    "gather_rows": {name: values[:1] for name, values in GROUPED_EPILOGUE.items()}
+    | dict.fromkeys(("reordered", "scaled"), (0, 1)),
     "sort_pairs": {"unused": (0,)},
     "combine_rows": ROUTING | {"rows_t": FLOATS[::2], "residual_t": ("Absent", "__half"), "out_t": FLOATS[1:]},
     "spread_rows": ROUTING | {"rows_t": ("Absent", FLOATS[2]), "dy_t": FLOATS[:2], "out_t": ("Absent", "float")},
@@ -174,13 +178,23 @@ def device_of(arch):
     return Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
 
 
-def grouped_decode_variant(arch, code, group, zero_points, activations, rows, offer, gate):
-    weight = weight_of(code, group, zero_points, 1536, DType.BF16, False)
-    b = View.dense("b", activations, (8, 1536, 4096)) if code == "dense" else weight.stack_view("b", 8)
-    views = {"a": View.dense("a", activations, (rows, 4096)), "b": b.T, "offsets": View.dense("o", DType.INT32, (8, 1))}
+def grouped_variant(name, arch, code, group, zero_points, activations, rows, offer, gate, k_first=0, sums_slots=0):
+    """The settings that a route offers on such a GPU."""
+    n, k, gate = 1536, 4096, None if k_first or sums_slots else gate
+    weight = weight_of(code, group, zero_points, n, DType.BF16, False)
+    b = View.dense("b", activations, (8, n, k)) if code == "dense" else weight.stack_view("b", 8)
+    views = {"a": View.dense("a", activations, (rows, n if k_first else k)), "b": b if k_first else b.T}
+    if name == "token_decode":
+        views["ids"] = View.dense("ids", DType.INT64, (rows, 1))
+    else:
+        views["offsets"] = View.dense("offsets", DType.INT32, (8, 1))
+    if sums_slots:
+        views |= {"shares": View.dense("s", DType.FP32, (1, rows)), "out": View.dense("out", activations, (1, n))}
+    if code == "dense" and gate:
+        views["up_b"] = b._replace(slot="up_b").T
     request, clamps = Request.parse(None, None, None, None), Clamps(7, 1.702) if gate == "clamped" else None
     request = request._replace(paired_gate_activation="silu" if clamps else gate, clamps=clamps)
-    problem, route = make_problem(views, device_of(arch), request)[0], ROUTES["grouped decode"]
+    problem, route = make_problem(views, device_of(arch), request)[0], ROUTES[name.replace("_", " ")]
     offers = list(route.offers(problem))
     return route.build(problem, offers[offer % len(offers)], 0).launches[-1].kernel
 
@@ -226,11 +240,11 @@ def arguments_of(name, settings):
 def variants(name, architectures):
     if name == "prefill":
         return [("sm_90a", prefill_variant(**row)) for row in covering(SETTINGS[name])]
-    rows = covering({"arch": architectures, **SETTINGS[name]})
+    rows = covering({"arch": ["sm_90a"] if name == "grouped_prefill" else architectures, **SETTINGS[name]})
     if name == "quantize_gate":
         return [(row.pop("arch"), quantize_gate.specialization(**row)) for row in rows]
-    if name == "grouped_decode":
-        return [(row["arch"], grouped_decode_variant(**row)) for row in rows]
+    if name in ("grouped_decode", "grouped_prefill", "token_decode"):
+        return [(row["arch"], grouped_variant(name, **row)) for row in rows]
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it

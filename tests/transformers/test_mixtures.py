@@ -221,9 +221,56 @@ def test_what_quantized_experts_cannot_do_raises(tmp_path):
     with pytest.raises(lt.UnsupportedError, match="not batch-invariant"):
         ltt.convert(small("Mixtral"), INT4, precision=lt.AMPConfig("default", batch_invariant=True))
     with pytest.warns(UserWarning, match="precision does not apply to experts"):
-        model = ltt.convert(small("Mixtral"), INT4, precision="fp8")
-    with pytest.raises(lt.UnsupportedError, match="only in our own format"):
-        ltt.save_model(model, tmp_path, format="compressed-tensors")
+        ltt.convert(small("Mixtral"), INT4, precision="fp8")
+    with pytest.raises(lt.UnsupportedError, match="only as whole stacks"):
+        ltt.save_model(ltt.convert(small("GptOss"), INT4), tmp_path, format="compressed-tensors")
+
+
+@pytest.mark.parametrize("policy", [INT4, lt.PerChannelFp8()], ids=str)
+def test_transformers_alone_reads_exported_experts(folder_of, tmp_path, policy):
+    pytest.importorskip("compressed_tensors")
+    folder = folder_of(DENSE, lambda tensors: {name: each.float() for name, each in tensors.items()})
+    model = by_plugin(folder, "cpu", policy, fuse=False)
+    ltt.save_model(model, tmp_path / "model", format="compressed-tensors")
+    options = ["--policy", "int4", "--group-size", "32"] if policy == INT4 else ["--policy", "fp8"]
+    options += ["--device", "cpu", "--skip", "gate", "--skip", "lm_head", "--format", "compressed-tensors"]
+    assert main(["quantize", str(folder), str(tmp_path / "command"), *options]) == 0
+    for exported in (tmp_path / "model", tmp_path / "command"):
+        assert "model.layers.0.block_sparse_moe.experts.3.w2" in lt.load_checkpoint(exported, "cpu")
+        assert torch.equal(logits(ltt.from_pretrained(exported, "cpu", dtype="float32")), logits(model))
+        theirs = Auto.from_pretrained(exported, dtype=torch.float32)  # it rounds each weight to its scale's type
+        assert_near(logits(theirs), logits(model), 2**-7 if policy == INT4 else 1e-4)
+
+
+def test_the_command_line_quantizes_experts_that_are_stored_stacked(tmp_path, capsys):
+    (model := small("GptOss")).save_pretrained(source := tmp_path / "dense")
+    options = ["--policy", "int4", "--group-size", "32", "--device", "cpu", "--skip", "router", "--skip", "lm_head"]
+    assert main(["quantize", str(source), str(tmp_path / "new"), *options]) == 0
+    found, tokens = ltt.from_pretrained(tmp_path / "new", "cpu"), torch.arange(20)[None]
+    expected = ltt.convert(model, INT4, skip="lm_head")
+    assert mixtures_in(found) and torch.equal(found(tokens).logits, expected(tokens).logits)
+    assert main(["quantize", str(source), str(tmp_path / "skipped"), *options, "--skip", "experts"]) == 0
+    assert not mixtures_in(ltt.from_pretrained(tmp_path / "skipped", "cpu"))
+    assert main(["quantize", str(source), str(tmp_path / "some"), *options, "--skip", "down_proj"]) != 0
+    assert "name all or none" in capsys.readouterr().err
+
+
+def test_averaged_codes_are_noticed():
+    model = ltt.convert(small("Mixtral"), INT4)
+    mixtures_in(model)[0].packed_down[:64] //= 2
+    with pytest.raises(lt.ArgumentError, match="no longer holds a weight"):
+        model(torch.arange(20)[None])
+
+
+def test_blocks_of_zeros_leave_a_stack_to_the_fastest_kernels(folder_of):
+    name = "model.layers.0.mlp.experts.down_proj"
+
+    def zeroed(tensors):
+        tensors[f"{name}_blocks"][1, 2, 0], tensors[f"{name}_scales"][1, 2, 0] = 0x80, 0
+        return tensors
+
+    stack = mixtures_in(by_plugin(folder_of(QUANTIZED[2], zeroed)))[0].stacks()["down.weight"]
+    assert stack._format.ranges.usual and not stack[1].dequantize()[2, :32].any()
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,21 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from ...quant.fields import Fields
 from ..shards import Stored
 from .reader import EXPONENTS, Layer, Quantized, Reader
 
 _GROUP = 32
+_MAGNITUDES = 0x77  # of the two codes in a byte
+_USUAL_EXPONENT = 120
 # For each projection, its tensors' stem, and its rows in them.
 _PROJECTIONS = {
     "gate_proj": ("gate_up_proj", slice(0, None, 2)),
     "up_proj": ("gate_up_proj", slice(1, None, 2)),
     "down_proj": ("down_proj", slice(None)),
 }
-
-
-def _of_expert(stored: Stored, index: int) -> Stored:
-    size = stored.nbytes // stored.shape[0]
-    return stored._replace(shape=stored.shape[1:], start=stored.start + index * size, nbytes=size)
 
 
 class Mxfp4(Reader):
@@ -36,9 +35,7 @@ class Mxfp4(Reader):
                     Layer(module, tensors).refuse(f"{stem} has blocks {blocks.shape} but scales {scales.shape}")
                 for index in range(blocks.shape[0]):
                     name = f"{module}.{index}.{projection}"
-                    layers[name] = Layer(
-                        name, {"blocks": _of_expert(blocks, index), "scales": _of_expert(scales, index)}
-                    )
+                    layers[name] = Layer(name, {"blocks": blocks.at(index), "scales": scales.at(index)})
         return layers
 
     def read(self, layer: Layer) -> Quantized:
@@ -47,5 +44,10 @@ class Mxfp4(Reader):
         _, rows = _PROJECTIONS[layer.name.rpartition(".")[2]]
         if rows.step and len(blocks) % 2:
             layer.refuse(f"its gate and up projection alternate, but it has {len(blocks)} rows")
-        words = blocks.reshape(len(blocks), -1)[rows].copy()
-        return Quantized("fp4_e2m1", (len(words), 2 * words.shape[1]), words, Fields(4), _GROUP, scales[rows].copy())
+        blocks, scales = blocks[rows].copy(), scales[rows].copy()
+        # A block of zeros may have the least scale, which would keep the fastest kernels from the whole weight.
+        exponents = scales.view(np.uint8)
+        least = np.nonzero(exponents == 0)
+        exponents[least] = np.where((blocks[least] & _MAGNITUDES).any(axis=1), 0, _USUAL_EXPONENT)
+        words = blocks.reshape(len(blocks), -1)
+        return Quantized("fp4_e2m1", (len(words), 2 * words.shape[1]), words, Fields(4), _GROUP, scales)

@@ -21,6 +21,9 @@ class GroupedGeneral(Route):
             return "it needs sorted rows"
         return "the arrays are on the host" if problem.device.is_host else None
 
+    def reservation(self, problem: Problem) -> str | None:
+        return "it does not use tensor cores"
+
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         self.refuse_settings(settings)
         if not core.out.size:

@@ -1,4 +1,4 @@
-"""The grouped route for many rows in each group, by the prefill kernel's method. grouped_prefill/work.cuh explains it."""
+"""The grouped route for many rows in each group, by the prefill kernel's method. See grouped_prefill/work.cuh."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

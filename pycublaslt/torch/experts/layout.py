@@ -44,9 +44,9 @@ class Layout(NamedTuple):
         inner = both.shape[1] // 2
         return (both[:, :inner], both[:, inner:]) if self.is_concatenated else (both[:, ::2], both[:, 1::2])
 
-    def by_projection(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    def by_projection(self, name: str, tensor: Any) -> dict[str, Any]:
         """Views of one of the module's parameters: weights [E, N, K], or biases [E, N]."""
-        upright = tensor.mT if self.is_transposed and name in self.weight_names else tensor
+        upright = tensor.swapaxes(1, 2) if self.is_transposed and name in self.weight_names else tensor
         if name.startswith("gate_up"):
             return dict(zip(("gate", "up"), self.halves(upright)))
         return {name.partition("_")[0]: upright}

@@ -37,9 +37,8 @@ def pack(stacks: Mapping[str, QuantizedWeight]) -> dict[str, Packed]:
     packed = {}
     for slot, stack in with_halves_paired({f"{name}.weight": each for name, each in stacks.items()}).items():
         with weight_bytes.in_torch_memory():
-            owner = stack._copied_to(stack._buffer.device)._buffer.owner
-        # The grouped kernels ask nothing of the scales' range, so layers of one shape then share their plans.
-        packed[slot] = Packed(owner, stack._format.with_ranges(NOTHING), tuple(stack._global_scales))
+            tensor = weight_bytes.as_tensor(stack._copied_to(stack._buffer.device))
+        packed[slot] = Packed(tensor, stack._format, tuple(stack._global_scales))
     return packed
 
 
@@ -86,7 +85,9 @@ class QuantizedExperts(nn.Module):
             self.register_buffer(_buffer_name(slot), each.tensor, persistent=False)
         self.requires_grad_(False)
         self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
-        self._describe({slot: each.format for slot, each in packed.items()} | dict.fromkeys(self._biases()))
+        # The ranges are among the bytes, so layers of one shape share a recipe.
+        formats = {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()}
+        self._describe(formats | dict.fromkeys(self._biases()))
 
     def _describe(self, formats: Mapping[str, Format | None]) -> None:
         count = self._shapes["down"][0]
@@ -110,9 +111,10 @@ class QuantizedExperts(nn.Module):
         """By slot, for as long as the module holds them."""
         formats = Recipe.of(self._recipe).formats
         return {
-            slot: operators.as_stack(self._buffers[_buffer_name(slot)], weight_format, scales)
+            slot: Stack(found._format, found._buffer, scales, "torch")
             for slot, scales in self._global_scales.items()
-            if (weight_format := formats[slot])
+            if (kept := formats[slot])
+            for found in [weight_bytes.as_weight(self._buffers[_buffer_name(slot)], kept, len(scales))]
         }
 
     def layer_names(self) -> list[str]:
@@ -191,11 +193,15 @@ class QuantizedExperts(nn.Module):
 
     def _load(self, packed: Mapping[str, Packed]) -> None:
         """In place, so that captured graphs see it."""
-        if {slot: each.format for slot, each in packed.items()} != {s: e._format for s, e in self.stacks().items()}:
+        formats = {slot: each for slot, each in Recipe.of(self._recipe).formats.items() if each}
+        if {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()} != formats:
             raise state.refusal("the stored experts have another format than the module's; convert with their policy")
+        for slot, (_, new, scales) in packed.items():
+            weight_bytes.check_no_graph_breaks(self._buffers[_buffer_name(slot)], new, new.ranges, len(scales))
         for slot, each in packed.items():
             with torch.inference_mode((target := self._buffers[_buffer_name(slot)]).is_inference()):
                 target.copy_(each.tensor)
+            weight_bytes.checked_weight(target, formats[slot], len(each.global_scales))
         self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedExperts":

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ...calls.operands import read
-from ...errors import ArgumentError, UnsupportedError
+from ...errors import UnsupportedError
 from ...formats import Format
 from ...layers.calls import backward_call, forward_call
 from ...layers.experts import Experts
@@ -18,12 +18,11 @@ from ...layers.operations.experts import ExpertsOperation
 from ...planning.matmul import TuneLike
 from ...planning.planner import parse_tune
 from ...problem.request import Request
-from ...quant.stacks import Stack
-from ...quant.transfers import Buffer
-from ...runtime.devices import parse_device
 from ...steps.gate import Clamps
+from ..direct import is_unobserved
 from ..operators import autocast
 from ..options import format_from_json, format_to_json
+from ..weight_bytes import as_weight
 
 
 class Recipe(NamedTuple):
@@ -49,20 +48,10 @@ class Recipe(NamedTuple):
         return Recipe(operation, count, {slot: each and format_from_json(each) for slot, each in described.items()})
 
 
-def as_stack(packed: Tensor, weight_format: Format, global_scales: Sequence[float | None]) -> Stack:
-    """For as long as the caller holds the tensor."""
-    size = weight_format.stack_view("", len(global_scales)).memory.size
-    if packed.dtype is not torch.uint8 or packed.numel() < size or packed.stride() != (1,) or packed.data_ptr() % 16:
-        raise ArgumentError(f"packed is {packed.dtype} {tuple(packed.shape)}; pass the module's own bytes")
-    buffer = Buffer.borrowed(parse_device(packed.device), packed.data_ptr(), size)
-    return Stack(weight_format, buffer, global_scales, "torch")
-
-
 def layer_of(parameters: Sequence[Tensor], text: str) -> Experts:
     operation, count, formats = Recipe.of(text)
-    unread = [None] * count  # the kernels find each global scale among the packed factors
     slots = zip(formats.items(), parameters, strict=True)
-    return Experts._of(operation, {s: as_stack(each, kept, unread) if kept else each for (s, kept), each in slots})
+    return Experts._of(operation, {s: as_weight(each, kept, count) if kept else each for (s, kept), each in slots})
 
 
 def _forward(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, train: bool) -> dict[str, Any]:
@@ -126,6 +115,9 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor], r
             "our experts give no gradient for their own parameters; freeze those with requires_grad_(False), use "
             "torch.no_grad(), or train with another experts_implementation"
         )
-    if not torch._C._is_any_autocast_enabled():
+    if torch._C._is_any_autocast_enabled():
+        return forward_op(autocast(x), ids, weights, [*map(autocast, parameters)], recipe).to(x.dtype)
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
+    if torch.compiler.is_compiling() or needs_grad or not is_unobserved(x, ids, weights, *parameters):
         return forward_op(x, ids, weights, parameters, recipe)
-    return forward_op(autocast(x), ids, weights, [*map(autocast, parameters)], recipe).to(x.dtype)
+    return _forward(layer_of(parameters, recipe), x, ids, weights, False)["out"]

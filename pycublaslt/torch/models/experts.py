@@ -1,7 +1,6 @@
 """Gives a model's stacked experts quantized weights: their own, rounded, or a checkpoint's."""
 
 import collections
-import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ...checkpoints.loading import Contents
+from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
 from ...policies import QuantPolicy
 from ...precision import Precision
@@ -19,8 +19,8 @@ from ...runtime.devices import Device
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..experts.module import Packed, QuantizedExperts, pack
 from ..options import Options
+from .transformers_rules import is_transformers_model, match_names
 
-_LAYER = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
@@ -76,7 +76,7 @@ def stored_experts(
 ) -> dict[str, StoredExperts]:
     """By their module's name, which `module_named` gives for the checkpoint's. Dense ones are only checked."""
     found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
-    for match in filter(None, map(_LAYER.fullmatch, contents.layers)):
+    for match in filter(None, map(EXPERT_LAYER.fullmatch, contents.layers)):
         found[match[1]][_OLDER_NAMES.get(match[3], match[3].removesuffix("_proj")), int(match[2])] = match[0]
     results = {}
     for prefix, layers in found.items():
@@ -102,3 +102,18 @@ def _check_complete(contents: Contents, prefix: str, layers: Collection[tuple[st
             f"{contents.folder}: it {verb} the {projection} projection of {prefix}.{index}, and the model has "
             f"{count} experts there; is this the checkpoint's own model and config?"
         )
+
+
+def published_layers(model: nn.Module, name: str, module: QuantizedExperts) -> dict[str, str]:
+    """For a module's layers, the names inside it from which transformers would stack them."""
+    wanted = [f"{name}.{each}" for each in module._layout.weight_names]
+    for spelling in ({}, {f"{new}_proj": old for old, new in _OLDER_NAMES.items()}):
+        parts = (layer.partition(".") for layer in module.layer_names())
+        names = {f"{index}.{part}": f"{index}.{spelling.get(part, part)}" for index, _, part in parts}
+        stored = [f"{name}.{each}.weight" for each in names.values()]
+        if not is_transformers_model(model) or len(match_names(model, stored, wanted)[1]) == len(wanted):
+            return names
+    raise UnsupportedError(
+        f"format: this model's readers take {name} only as whole stacks, which compressed-tensors cannot hold; "
+        "save it in our own format"
+    )

@@ -7,7 +7,7 @@ import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ...checkpoints.shards import TYPES
 from ...errors import ArgumentError, ArgumentTypeError, UnavailableError, UnsupportedError
 from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
+from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..options import Options
 from .filling import as_our_errors, fill_from
 from .transformers_rules import match_names
@@ -139,20 +140,41 @@ def _make_model(contents: Contents, folder: Path, kind: Any, dtype: Any, options
     return _without_weights(lambda: make(config, dtype=_chosen_dtype(dtype, config, contents), **building, **options))
 
 
+def _empty_model(contents: Contents) -> nn.Module:
+    with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
+        _write_configs(contents, folder := Path(name))
+        return _make_model(contents, folder, None, None, {})
+
+
 def module_names(contents: Contents) -> dict[str, str | None]:
     """For the layers of a published checkpoint, their modules' names, or None where that is no `nn.Linear`.
 
-    Layers that are split or joined on loading are left out.
+    An expert's layer keeps its name. Others that are split or joined on loading are left out.
     """
-    with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
-        _write_configs(contents, folder := Path(name))
-        model = _make_model(contents, folder, None, None, {})
-        stored = [f"{layer}.weight" for layer in contents.layers]
-        renamed, _ = match_names(model, stored, dict(model.named_parameters(remove_duplicate=False)))
+    model, stored = _empty_model(contents), [f"{layer}.weight" for layer in contents.layers]
+    renamed, conversions = match_names(model, stored, dict(model.named_parameters(remove_duplicate=False)))
     modules = {source.removesuffix(".weight"): name.removesuffix(".weight") for name, source in renamed.items()}
-    return {
+    stacked = [
+        source.removesuffix(".weight")
+        for name, conversion in conversions.items()
+        if has_stacked_experts(model.get_submodule(name.rpartition(".")[0]))
+        for source, _ in conversion.sources
+    ]
+    return dict(zip(stacked, stacked)) | {
         layer: name if isinstance(model.get_submodule(name), nn.Linear) else None for layer, name in modules.items()
     }
+
+
+def stack_layouts(contents: Contents, stored: Collection[str]) -> dict[str, Layout]:
+    """For those of these tensors that hold all of a module's experts as it does, where ours can take its place."""
+    model, layouts = _empty_model(contents), {}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, source in match_names(model, stored, parameters)[0].items():
+        module, _, part = name.rpartition(".")
+        layout, fits = layout_of(model.get_submodule(module)), contents.stored[source].shape == parameters[name].shape
+        if layout and fits and part in layout.weight_names and source.endswith(f".{part}"):
+            layouts[source] = layout
+    return layouts
 
 
 def _generation_config(folder: Path) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from ..linear import Linear
 from ..names import inside
 from ..parallel import ColumnParallelLinear, RowParallelLinear
 from . import tree
-from .transformers_rules import kept_names
+from .experts import published_layers
+from .transformers_rules import is_transformers_model, kept_names, published_names
 
 
 def _check_whole(name: str, module: nn.Module) -> None:
@@ -68,6 +70,16 @@ def _configs(model: nn.Module) -> tuple[dict[str, Any], dict[str, bytes]]:
     return config, files
 
 
+def _as_published(
+    model: nn.Module, layers: Mapping[str, linear.Linear], tensors: Mapping[str, Tensor]
+) -> tuple[Lazy[linear.Linear], dict[str, Tensor], dict[str, str]]:
+    """Under the names by which other engines know a mixture's parts, and last the model's name for each layer."""
+    names = published_names(model, [*tensors, *(f"{name}.weight" for name in layers)])
+    own = {names[f"{name}.weight"].removesuffix(".weight"): name for name in layers}
+    renamed = Lazy(own, lambda name: layers[own[name]], "there is no layer")
+    return renamed, {names[name]: each for name, each in tensors.items()}, own
+
+
 def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str = "pycublaslt") -> None:
     """Saves all that is in a model's `state_dict`, and its configs, as `lt.save_checkpoint` does.
 
@@ -96,9 +108,8 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
             layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
             own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
         if isinstance(module, QuantizedExperts):
-            if format == exporting.METHOD:
-                raise UnsupportedError(f"format: {name} holds stacked experts, which are saved only in our own format")
-            experts |= {inside(name, layer): (module, layer) for layer in module.layer_names()}
+            stored = published_layers(model, name, module) if format == exporting.METHOD else {}
+            experts |= {inside(name, stored.get(layer, layer)): (module, layer) for layer in module.layer_names()}
         tensors |= {inside(name, part): tensor for part, tensor in own.items()}
     if format == exporting.METHOD:
         declared = getattr(model, "all_tied_weights_keys", {})  # by a transformers model
@@ -108,5 +119,9 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
     def layer_named(name: str) -> linear.Linear:  # an expert's weight is copied out only when it is written
         return layers[name] if name in layers else linear.Linear(QuantizedExperts.weight_named(*experts[name]))
 
-    everything = Lazy(layers | experts, layer_named, "there is no layer")
-    save(path, everything, tensors | _extra_tensors(model), config, format=format, files=files, notes={"tied": tied})
+    everything: Mapping[str, linear.Linear] = Lazy(layers | experts, layer_named, "there is no layer")
+    tensors |= _extra_tensors(model)
+    notes: dict[str, Any] = {"tied": tied}
+    if format == exporting.METHOD and experts and is_transformers_model(model):
+        everything, tensors, notes["module_names"] = _as_published(model, everything, tensors)
+    save(path, everything, tensors, config, format=format, files=files, notes=notes)

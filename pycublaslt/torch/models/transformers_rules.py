@@ -79,6 +79,16 @@ def match_names(
     return renamed, conversions
 
 
+def published_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """For the names of its tensors, those under which `save_pretrained` would store them."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    table = get_model_conversion_mapping(model, add_legacy=False)
+    backwards = [entry.reverse_transform() for entry in table[::-1] if isinstance(entry, loading.WeightRenaming)]
+    return {name: loading.rename_source_key(name, backwards, [])[0] for name in names}
+
+
 def initialise(model: nn.Module, slots: Iterable[tuple[nn.Module, str]]) -> None:
     """Gives these parameters, which the model declares need not be stored, the values that it computes for them."""
     for tensor in (*model.parameters(), *model.buffers()):

@@ -1,0 +1,62 @@
+"""Gives a checkpoint a dense layer for each expert, where one tensor holds all those of a module."""
+
+import importlib.util
+import warnings
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ..checkpoints.formats.reader import WIDE
+from ..checkpoints.loading import Contents
+from ..checkpoints.shards import Stored
+from ..errors import CheckpointError
+from ..steps.host import Values
+
+
+class Slice(NamedTuple):
+    stack: Stored
+    layout: Any
+    expert: int
+    projection: str
+
+    def weight(self) -> Values:
+        one = self.stack.at(self.expert).array()[None]
+        return self.layout.by_projection(self.stack.name.rpartition(".")[2], one)[self.projection][0]
+
+
+def has_transformers() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+
+
+def _layouts(contents: Contents, names: Collection[str]) -> dict[str, Any]:
+    """Only the model's own code says which way the matrices lie, and where the gate is."""
+    if not names or not has_transformers():
+        return {}
+    from ..torch.models.pretrained import stack_layouts
+
+    try:
+        return stack_layouts(contents, names)
+    except CheckpointError:
+        return {}
+
+
+def slices_in(contents: Contents, can_split: bool) -> dict[str, Slice]:
+    """By the names of their layers. It warns of stacks that stay whole."""
+    stacks = {
+        name: each
+        for name, each in contents.others.items()
+        if len(each.shape) == 3 and each.dtype in WIDE and ("expert" in name or "moe" in name)
+    }
+    layouts, slices = _layouts(contents, stacks) if can_split else {}, dict[str, Slice]()
+    for name, layout in layouts.items():
+        module, _, part = name.rpartition(".")
+        if all(f"{module}.{each}" in layouts for each in layout.weight_names):
+            stack, projections = stacks.pop(name), ["down"] if part == "down_proj" else layout.projections[:-1]
+            for expert in range(stack.shape[0]):
+                slices |= {f"{module}.{expert}.{each}_proj": Slice(stack, layout, expert, each) for each in projections}
+    if stacks:
+        warnings.warn(
+            f"{len(stacks)} tensors of stacked experts, such as {min(stacks)}, stay dense. Quantizing them needs our "
+            "own format, torch and transformers, and experts of a kind that we have",
+            stacklevel=2,
+        )
+    return slices
