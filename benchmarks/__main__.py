@@ -18,7 +18,7 @@ from . import picture
 
 FOLDERS = {
     "device": ("dense", "dense_layers", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
-    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate"),
+    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "mixture"),
     "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
 }

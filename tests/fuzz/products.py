@@ -18,6 +18,7 @@ import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
 from pycublaslt.routes import own_kernels
 from pycublaslt.runtime.devices import using
+from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
 from tests.support.backends import GUARD_BYTE, Cuda, Host
 from tests.support.oracle import Expected
@@ -146,12 +147,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--problems", type=int, default=2000)
-    parser.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
+    kinds.add_argument("--experts", action="store_true", help="grouped products and mixtures of experts")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
-        run = functools.partial(run_seed, kind=LayerCase if options.layers else Case)
+        run = functools.partial(
+            run_seed, kind=LayerCase if options.layers else experts_case if options.experts else Case
+        )
         results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems), 4)
         for done, (executions, failures) in zip(itertools.count(1), results):
             counts, failed = counts + executions, failed + len(failures)

@@ -151,13 +151,17 @@ def stack(policy, shape, **options):
 
 
 def experts():
-    """With ids that name no expert. A column order needs a copy of the rows, and backward the general kernel."""
-    ids, weights = routing(37, 3, 8)
+    """With ids that name no expert. A column order needs a copy of the rows. The counts take each grouped kernel."""
     for policy, options in ((None, {}), (POLICIES[0], {"order_seed": 0}), (POLICIES[1], {})):
         stacks = (stack(policy, shape, **options) for shape in ((72, 648), (72, 648), (648, 72)))
         layer = lt.Experts(*stacks, down_bias=array(5, 648))
-        layer.backward(*layer.forward_train(array(37, 648), cupy.asarray(ids - 1), cupy.asarray(weights)))
-    lt.grouped_matmul(array(37, 72), array(3, 101, 72).swapaxes(1, 2), cupy.asarray([9, -4, 1 << 40]))
+        for tokens in (1, 3, 137):
+            ids, weights = routing(tokens, 3, 8)
+            layer(*(inputs := (array(tokens, 648), cupy.asarray(ids - 1), cupy.asarray(weights))))
+        layer.backward(*layer.forward_train(*inputs))
+    arrays = {"a": array(37, 72), "b": array(3, 101, 72).swapaxes(1, 2), "offsets": cupy.asarray([9, -4, 1 << 40])}
+    for choice in {each["route"]: each for each in lt.plan_matmul(**arrays).candidates()}.values():
+        lt.grouped_matmul(**arrays, tune=choice)
 
 
 def on_five_multiprocessors(work, *arguments, **options):
@@ -184,7 +188,7 @@ def edited(edits, work, *arguments):
 
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
-FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": experts}
+FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": lambda: on_five_multiprocessors(experts)}
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.

@@ -10,6 +10,7 @@ from pycublaslt.planning.candidates import build
 from pycublaslt.runtime.launch import zeroing_program
 from pycublaslt.runtime.programs import Program, Ready
 from pycublaslt.views import View
+from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
 from tests.fuzz.products import run_seed
 from tests.support.processes import python
@@ -28,6 +29,13 @@ def test_every_candidate_of_random_problems(backend, first):
 def test_every_candidate_of_random_gates_and_norms(backend, first):
     for seed in range(first, first + (50 if backend.device == "cpu" else 1)):
         counts, failures = run_seed(seed, backend, LayerCase)
+        assert counts and not failures, failures[0]
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_every_candidate_of_random_experts(backend, first):
+    for seed in range(first, first + (10 if backend.device == "cpu" else 2)):
+        counts, failures = run_seed(seed, backend, experts_case)
         assert counts and not failures, failures[0]
 
 

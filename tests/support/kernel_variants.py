@@ -185,7 +185,7 @@ def grouped_variant(name, arch, code, group, zero_points, activations, rows, off
     b = View.dense("b", activations, (8, n, k)) if code == "dense" else weight.stack_view("b", 8)
     views = {"a": View.dense("a", activations, (rows, n if k_first else k)), "b": b if k_first else b.T}
     if name == "token_decode":
-        views["ids"] = View.dense("ids", DType.INT64, (rows, 1))
+        views["ids"] = View.dense("ids", DType.INT32, (rows, 1))
     else:
         views["offsets"] = View.dense("offsets", DType.INT32, (8, 1))
     if sums_slots:

@@ -11,6 +11,7 @@ E4M3 = np.array(
     [(-1) ** s * (m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for s in (0, 1) for e in range(16) for m in range(8)]
 )
 TYPICAL_CODE = {"int4": 5, "int8": 80, "fp8_e4m3": 100, "fp4_e2m1": 3}
+CODE_NAMES = tuple(TYPICAL_CODE)
 
 
 def values_of(policy, codes, scales, zero_points=None, column_order=None, global_scale=None):

@@ -234,6 +234,7 @@ def test_transformers_alone_reads_exported_experts(folder_of, tmp_path, policy):
     ltt.save_model(model, tmp_path / "model", format="compressed-tensors")
     options = ["--policy", "int4", "--group-size", "32"] if policy == INT4 else ["--policy", "fp8"]
     options += ["--device", "cpu", "--skip", "gate", "--skip", "lm_head", "--format", "compressed-tensors"]
+    options += ["--scaling", "best"]  # as the plug-in
     assert main(["quantize", str(folder), str(tmp_path / "command"), *options]) == 0
     for exported in (tmp_path / "model", tmp_path / "command"):
         assert "model.layers.0.block_sparse_moe.experts.3.w2" in lt.load_checkpoint(exported, "cpu")
