@@ -10,7 +10,7 @@ from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.routes.grouped.launching import most_row_tiles
 from pycublaslt.views import View
 from tests.routes.test_described_gpus import BF16, GPUS
-from tests.support.experts import random_stack
+from tests.support.experts import formed_on, random_stack
 from tests.support.kernel_variants import weight_of
 from tests.support.oracle import NAMES, Expected, poisoned, random
 from tests.support.weights import FP8, INT4
@@ -28,11 +28,12 @@ def check_groups(found, a, values, ends, bias=None, **keywords):
 
 def check(backend, a, b, values, offsets, choices=lambda found: found[:1], ends=None, misalign=0, **keywords):
     arrays = {"a": backend.put(a, misalign), "b": b, **backend.put_all({"offsets": offsets, **keywords})}
-    found = choices(lt.plan_matmul(**arrays).candidates())
+    blank = poisoned((len(a), values.shape[2]), keywords.get("out_dtype") or NAMES[a.dtype])
+    found = choices(lt.plan_matmul(**arrays, out=backend.put(blank, misalign)).candidates())
     for choice in found:
-        out = backend.put(poisoned((len(a), values.shape[2]), keywords.get("out_dtype") or NAMES[a.dtype]), misalign)
-        lt.grouped_matmul(**arrays, out=out, tune=choice)
-        check_groups(backend.get(out), a, values, offsets if ends is None else ends, **keywords)
+        lt.grouped_matmul(**arrays, out=(out := backend.put(blank, misalign)), tune=choice)
+        formed = formed_on(choice["route"], b, NAMES[a.dtype])
+        check_groups(backend.get(out), a, values, offsets if ends is None else ends, formed=formed, **keywords)
         backend.assert_guards_intact(out)
     return {choice["route"] for choice in found}
 

@@ -5,7 +5,7 @@ import numpy as np
 import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate, compile_all
 from tests.support import oracle
-from tests.support.experts import Mixture, assert_close, random_stack
+from tests.support.experts import Mixture, assert_close, formed_on, random_stack
 from tests.support.problems import Draw
 from tests.support.weights import CODE_NAMES
 
@@ -37,10 +37,16 @@ class GroupedCase:
         self.epilogue = {"bias": draw.values(self.values.shape[::2], "fp32"), "activation": "silu"} if seed % 4 else {}
         self.arrays = {"a": backend.put(self.a, draw.pick(*[0] * 8, 2)), "b": b}
         self.arrays |= backend.put_all({"offsets": offsets.astype(draw.pick("i4", "i8")), **self.epilogue})
-        self.expected = [
-            oracle.Expected(self.a[start:end], self.values[group], **self._epilogue_of(group))
-            for group, (start, end) in enumerate(zip([0, *self.ends], self.ends))
-        ]
+        self.expectations = {}
+
+    def expected(self, route):
+        """For each group."""
+        if (formed := formed_on(route, self.arrays["b"], self.dtype)) not in self.expectations:
+            self.expectations[formed] = [
+                oracle.Expected(self.a[start:end], self.values[group], formed=formed, **self._epilogue_of(group))
+                for group, (start, end) in enumerate(zip([0, *self.ends], self.ends))
+            ]
+        return self.expectations[formed]
 
     def _epilogue_of(self, group):
         return self.epilogue and self.epilogue | {"bias": self.epilogue["bias"][group]}
@@ -53,7 +59,7 @@ class GroupedCase:
     def check(self, choice):
         out = self.backend.put(oracle.poisoned((len(self.a), self.values.shape[2]), self.dtype))
         *groups, rest = np.split(self.backend.get(lt.grouped_matmul(**self.arrays, out=out, tune=choice)), self.ends)
-        for expected, found in zip(self.expected, groups, strict=True):
+        for expected, found in zip(self.expected(choice["route"]), groups, strict=True):
             expected.check(found)
         assert not rest.astype(np.float64).any(), "rows past the last group are not zero"
         self.backend.assert_guards_intact(out)

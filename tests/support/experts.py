@@ -6,7 +6,7 @@ import numpy as np
 import pycublaslt as lt
 from tests.support import oracle
 from tests.support.oracle import random
-from tests.support.weights import random_codes, values_of
+from tests.support.weights import random_codes, rounding_of, values_of
 
 
 def random_stack(backend, policy, count, n, k, dtype="bf16", seed=0, order_seed=None, **options):
@@ -25,6 +25,14 @@ def routing(tokens, top_k, count, seed=0):
     generator = np.random.default_rng([seed, tokens])
     ids = np.argsort(generator.random((tokens, count)))[:, :top_k].astype(np.int32)
     return ids, generator.uniform(0.2, 1, ids.shape).astype(np.float32)
+
+
+def formed_on(route, b, dtype):
+    """The prefill kernel rounds each term once: a group's scaled codes, or `a` times the factor of a row."""
+    if not isinstance(b, lt.QuantizedWeight):
+        return None
+    rounds = route == "grouped prefill" and (b.policy.group_size or not b._view.transposed)
+    return rounding_of(b.policy, dtype, rounds, route in ("grouped prefill", "grouped decode"))
 
 
 def assert_close(actual, exact, dtype):

@@ -49,6 +49,11 @@ def random_weight(backend, policy, n, k, **options):
     return lt.QuantizedWeight.from_codes(policy, **backend.put_all(parts)), values_of(policy, **parts)
 
 
+def rounding_of(policy, dtype, rounds, on_tensor_cores):
+    """How a kernel forms its terms, by the oracle's name for it. `rounds` says that it rounds scaled codes."""
+    return f"weight to {dtype}" if rounds and dtype in ("bf16", "fp16") else None
+
+
 def expected_on(route, x, values, formed=None, **keywords):
     """The routes for many rows may round the weight."""
     narrow = {np.dtype(TYPES[name]): name for name in ("bf16", "fp16")}.get(x.dtype)

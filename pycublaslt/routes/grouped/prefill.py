@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK, STRIP, WeightView
+from ...precision import Precision
 from ...problem.problem import Problem
 from ...runtime.programs import Program
 from ...runtime.tensor_maps import TensorMap
@@ -116,8 +117,9 @@ class GroupedPrefill(TiledRoute[GroupedTiling]):
         if isinstance(problem.b, View):
             return _why_dense_is_left(problem, problem.b)
         weight_format = problem.weight.format
-        if _is_k_first(problem) and problem.a.dtype is DType.FP16 and "factors" in weight_format.sections:
-            return "the sum runs along rows that have factors, for which FP16 lacks the range"
+        may_scale_a = problem.a.dtype is DType.BF16 and problem.precision is Precision.DEFAULT
+        if _is_k_first(problem) and "factors" in weight_format.sections and not may_scale_a:
+            return "the sum runs along rows that have factors, and it would round a times those to 16 bits"
         if _is_k_first(problem) and weight_format.reordered and "bias" in problem.operands:
             return "the sum runs along the weights' N, and a bias would not follow their column order"
         return why_scales_do_not_fit(Arithmetic(weight_format, problem.a.dtype), problem.precision)
