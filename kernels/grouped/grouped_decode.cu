@@ -10,16 +10,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   __builtin_assume(warp < WARPS);
   const uint2 place = place_of_block(args);
-  // Even a quantized weight must wait, since the offsets say which one it is.
-  wait_for_previous_kernel();
-  release_next_kernel();
+  if (!FINAL_OFFSETS) wait_for_previous_kernel(), release_next_kernel();
   const Tile tile = find_tile<MAX_ROWS>(args, place.x);
   if (!tile.rows) return;
 
   const u32 first_slab = place.y * WARPS_N * SLABS, base = shared_address(0);
   const bool has_group = tile.group < args.groups;
   Sums sums = {};
-  if (has_group) multiply<false>(sums, args, tile.group, tile.row, tile.rows, first_slab, warp);
+  if (has_group) multiply<FINAL_OFFSETS>(sums, args, tile.group, tile.row, tile.rows, first_slab, warp);
+  else if (FINAL_OFFSETS) wait_for_previous_kernel();
   share_sums(sums, base, 0, warp * W_RING, threadIdx.x % 32);
   NO_UNROLL
   for (u32 quad = threadIdx.x; quad < BLOCK_QUADS; quad += THREADS) {

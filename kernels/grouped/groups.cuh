@@ -1,4 +1,6 @@
 // What the kernels of a grouped product share. Its rows are sorted by group, and each group has a weight of its own.
+//
+// FINAL_OFFSETS is 1 if the offsets and the weights may be read before the previous kernel has finished.
 #pragma once
 #include "common/indices.cuh"
 #include "common/runs.cuh"

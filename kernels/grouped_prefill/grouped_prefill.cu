@@ -5,18 +5,34 @@
 #include "grouped_prefill/produce.cuh"
 #include "grouped_prefill/results.cuh"
 #include "prefill/multiply.cuh"
-#include "ptx/pdl.cuh"
 
 constexpr u32 LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / WARPGROUPS / 8 * 8;
 constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 + 64 > LAUNCH_REGISTERS;
 
-// With the narrowest wgmma that covers the tile's rows.
+// With the narrowest wgmma that covers the tile's rows. Each stage is finished before the next begins: ptxas serialises
+// the wgmmas of a kernel with several widths if any is in flight from one turn of a loop to the next.
 template <u32 ROWS = ROW_STEP>
 DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, Ring& ring, u32 warpgroup) {
-  if (X_MODE == 2) multiply<TILE_M>(sums, row_factors, 0, stages, ring, warpgroup, rows);
-  else if (ROWS == TILE_M || rows <= ROWS) multiply<ROWS>(sums, row_factors, 0, stages, ring, warpgroup);
-  else if constexpr (ROWS < TILE_M) multiply_rows<ROWS + ROW_STEP>(rows, sums, row_factors, stages, ring, warpgroup);
+  if constexpr (ROWS < TILE_M)
+    if (rows > ROWS) return multiply_rows<ROWS + ROW_STEP>(rows, sums, row_factors, stages, ring, warpgroup);
+  NO_UNROLL
+  for (u32 stage = 0; stage < stages; ++stage, ring.advance()) {
+    barrier_wait(ring.full(), ring.parity);
+    fence_before_tma();  // wgmma reads as TMA does, and ordinary copies wrote x
+    Reader strip(ring, warpgroup, row_factors);
+    if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
+    __syncwarp();  // one lane releases the slot for all
+    UNROLL
+    for (u32 first = 0; first < STEPS; first += BATCH) {
+      u32 a[BATCH][4];
+      convert_batch(a, strip, first);
+      issue<ROWS>(sums, a, first, ring, stage > 0);
+      if (first > 0 && first + 2 * BATCH < STEPS) wgmma_wait_for_all_but_last();
+    }
+    wgmma_wait_for<ROWS / 2>(sums);
+    barrier_arrive_warp(ring.empty());
+  }
 }
 
 DEVICE void consume(const Arguments& args, u32 warpgroup) {
@@ -51,8 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (CODE_BITS >= 8) prefetch_map(maps.weight);
     if (TWO_WEIGHTS) prefetch_map(maps.up_weight);
   }
-  wait_for_previous_kernel();
-  release_next_kernel();
+  if (!FINAL_OFFSETS) wait_for_previous_kernel(), release_next_kernel();
   if (warp == 0) fill_table(args);
   __syncthreads();
   if (warpgroup == WARPGROUPS) {
@@ -60,6 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     produce(args, maps, warp % 4);
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(CONSUMER_REGISTERS));
+    if (FINAL_OFFSETS) wait_for_previous_kernel(), release_next_kernel();
     consume(args, warpgroup);
   }
 }

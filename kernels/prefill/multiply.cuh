@@ -7,12 +7,7 @@
 // A batch's steps are converted together, while the batch before them multiplies. Longer batches wait less often. They
 // pay for tiles of middling size: smaller ones take longer to start, and larger ones lack the registers.
 constexpr bool MIDDLING = WARPGROUPS * TILE_M >= 128 && WARPGROUPS * TILE_M <= 256;
-#ifndef X_BATCH
-#define X_BATCH 0
-#define X_FENCE 0
-#define X_MODE 0
-#endif
-constexpr u32 BATCH = X_BATCH && STEPS == 8 ? X_BATCH : MIDDLING && CODE_BITS == 4 && STEPS == 8 ? 4 : 2;
+constexpr u32 BATCH = MIDDLING && CODE_BITS == 4 && STEPS == 8 ? 4 : 2;
 constexpr u32 SLICES = STAGE_K / 16, STEP_SLICES = STEP_K / 16;
 // Nothing may write a batch's A registers until its previous use has been waited for; ptxas does not check that. So
 // codes that need no conversion are loaded batch by batch.
@@ -133,19 +128,24 @@ DEVICE void promote(Sums& total, Sums& partial, float2 scales) {
   pin<TILE_M / 2>(total);
 }
 
-template <u32 COUNT> struct Width {
-  static constexpr u32 ROWS = COUNT;
-};
-#if X_MODE == 2
-template <u32 ROWS, class Task> DEVICE void with_width(u32 rows, Task task) {
-  if (ROWS == TILE_M || rows <= ROWS) task(Width<ROWS>{});
-  else if constexpr (ROWS < TILE_M) with_width<ROWS + ROW_STEP>(rows, task);
+DEVICE void convert_batch(u32 (&a)[BATCH][4], Reader& strip, u32 first) {
+  if (CODES_ARE_OPERANDS) strip.load_codes(first * STEP_SLICES, BATCH * STEP_SLICES);
+  UNROLL
+  for (u32 i = 0; i < BATCH; ++i) strip.convert(first + i, a[i]);
 }
-#endif
-// The first ROWS rows of the tile.
-template <u32 ROWS>
-DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_stage, Ring& ring, u32 warpgroup,
-                     u32 rows = 0) {
+
+// Issues the batch that begins with step `first`, for the first ROWS rows of the tile.
+template <u32 ROWS> DEVICE void issue(Sums& sums, u32 (&a)[BATCH][4], u32 first, const Ring& ring, bool accumulates) {
+  wgmma_fence();
+  UNROLL
+  for (u32 step = first; step < first + BATCH; ++step) {
+    const u64 x = swizzled_rows_at(ring.x()) + (step / 4 * X_BOX_BYTES + step % 4 * 32) / 16;
+    wgmma<ROWS>(sums, a[step - first], x, step > 0 || accumulates);
+  }
+  wgmma_commit();
+}
+
+DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_stage, Ring& ring, u32 warpgroup) {
   Sums partial = {};
   Sums& sums = PROMOTE ? partial : total;
   if (PROMOTE) {
@@ -158,52 +158,27 @@ DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_
   for (u32 stage = first_stage; stage < last_stage; ++stage, ring.advance()) {
     const bool follows = stage > first_stage;
     barrier_wait(ring.full(), ring.parity);
-    if (X_FENCE) fence_before_tma();
     Reader strip(ring, warpgroup, row_factors);
     if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
     __syncwarp();  // one lane releases the previous slot for all
     UNROLL
     for (u32 first = 0; first < STEPS; first += BATCH) {
       u32 a[BATCH][4];
-      if (CODES_ARE_OPERANDS) strip.load_codes(first * STEP_SLICES, BATCH * STEP_SLICES);
-      UNROLL
-      for (u32 i = 0; i < BATCH; ++i) strip.convert(first + i, a[i]);
+      convert_batch(a, strip, first);
       if (PROMOTE && first == 0) {
         wgmma_fence();  // or ptxas moves the conversion past the wait, where the tensor cores idle
         promote(total, partial, scales);
         if (SCALES_SUMS) scales = scale_pair(shared_pointer(strip.scales_at));
       }
-      wgmma_fence();
-      const auto issue = [&](auto width) {
-        UNROLL
-        for (u32 step = first; step < first + BATCH; ++step) {
-          const u64 x = swizzled_rows_at(ring.x()) + (step / 4 * X_BOX_BYTES + step % 4 * 32) / 16;
-          wgmma<decltype(width)::ROWS>(sums, a[step - first], x, step > 0 || (follows && !PROMOTE));
-        }
-        wgmma_commit();
-      };
-#if X_MODE == 2
-      with_width<ROW_STEP>(rows, issue);
-#else
-      issue(Width<ROWS>{});
-#endif
-      if (X_MODE == 1) {
-        if (first + 2 * BATCH < STEPS && first) wgmma_wait_for_all_but_last();
-        continue;
-      }
+      issue<TILE_M>(sums, a, first, ring, follows && !PROMOTE);
       if (!PROMOTE || first > 0) wgmma_wait_for_all_but_last();
       // Only now has the previous stage's last batch finished reading x.
       if (first == 0 && follows) barrier_arrive_warp(previous_slot);
     }
     previous_slot = ring.empty();
-    if (X_MODE == 1) {
-      wgmma_wait_for<ROWS / 2>(total);
-      barrier_arrive_warp(previous_slot);
-    }
   }
-  if (X_MODE == 1) return;
   if (PROMOTE) promote(total, partial, scales);
-  else wgmma_wait_for<ROWS / 2>(total);
+  else wgmma_wait_for<TILE_M / 2>(total);
   __syncwarp();
   barrier_arrive_warp(previous_slot);
 }

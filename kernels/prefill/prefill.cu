@@ -34,7 +34,7 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       Sums sums;
 #endif
       const float2 row_factors = row_factors_of(args.pointers.factors, args.units, work.strip + warpgroup);
-      multiply<TILE_M>(sums, row_factors, work.first_stage, work.last_stage, ring, warpgroup);
+      multiply(sums, row_factors, work.first_stage, work.last_stage, ring, warpgroup);
       if constexpr (SPLIT > 1) reduce(sums, work.rank, warpgroup);
       barrier_wait(inputs_ready(), parity);
       activate_all(sums, args, work, warpgroup);

@@ -55,12 +55,13 @@ struct Ring {
   }
 
   // Requests what is packed of a stage of a quantized weight's strip: all but 8-bit codes, which come as a box.
+  template <bool ONCE = false>
   DEVICE void load_packed(u32 warpgroup, const u8* all_codes, const u8* all_scales, const u8* all_zeros, u32 chunks,
                           u32 strip, u32 stage) const {
     const u32 index = strip * chunks * (CHUNK / STAGE_K) + stage;
-    if (CODE_BITS == 4) load_bytes(codes(warpgroup), all_codes + u64(index) * CODE_BYTES, CODE_BYTES, full());
+    if (CODE_BITS == 4) load_bytes<ONCE>(codes(warpgroup), all_codes + u64(index) * CODE_BYTES, CODE_BYTES, full());
     const u64 record = !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
-    if (GROUP) load_bytes(scales(warpgroup), all_scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, full());
-    if (ZERO_POINTS) load_bytes(zeros(warpgroup), all_zeros + record * STRIP, ZERO_BYTES, full());
+    if (GROUP) load_bytes<ONCE>(scales(warpgroup), all_scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, full());
+    if (ZERO_POINTS) load_bytes<ONCE>(zeros(warpgroup), all_zeros + record * STRIP, ZERO_BYTES, full());
   }
 };

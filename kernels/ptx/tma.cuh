@@ -16,15 +16,14 @@ DEVICE bool elect() {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }
 
-#ifndef X_EVICT
-#define X_EVICT 0
-#endif
-DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
-  if (X_EVICT)
+// ONCE says that nothing will read the bytes again, so that L2 may evict them first.
+template <bool ONCE = false> DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
+  constexpr u64 EVICT_FIRST = 0x12F0000000000000;  // what createpolicy gives
+  if (ONCE)
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
         :
-        : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(0x12F0000000000000ull)
+        : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(EVICT_FIRST)
         : "memory");
   else
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -43,18 +42,11 @@ DEVICE void load_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barr
 
 // The same from one matrix of a stack.
 DEVICE void load_box(u32 to, const TensorMap& map, u32 matrix, u32 row, u32 column, u32 barrier) {
-  if (X_EVICT)
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        :
-        : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "l"(0x12F0000000000000ull)
-        : "memory");
-  else
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-        :
-        : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
-        : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+      :
+      : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier)
+      : "memory");
 }
 
 // What lies outside the matrix is dropped.

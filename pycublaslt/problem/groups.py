@@ -6,6 +6,9 @@
     up_b     the up projection's matrices, laid out as `b`, which has the gate's. Their columns pair up in the product
     ids      each row's group, in place of offsets; the rows are then one token's slots
     shares   [1, M], with ids. The result is one row: the sum of each row times its share, and of any residual
+
+With `final_offsets`, the kernel before is another grouped product with these offsets, and there are no sources. The
+offsets and the weights can then be read while that one still runs.
 """
 
 from collections.abc import Mapping

@@ -47,6 +47,7 @@ class _Fields(NamedTuple):
     batch_invariant: bool = False
     groups: int = 0  # if any, `b` has a matrix for each, a bias has a row for each, and nothing has batch axes
     clamps: Clamps | None = None  # of a grouped product's gate
+    final_offsets: bool = False  # groups.py explains it
 
 
 class _Operand:

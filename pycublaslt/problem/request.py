@@ -47,6 +47,7 @@ class Request(NamedTuple):
     paired_gate_activation: str | None = None
     batch_invariant: bool = False
     clamps: Clamps | None = None
+    final_offsets: bool = False
 
     @classmethod
     def parse(cls, activation: Any, out_dtype: DTypeLike, precision: Any, workspace_limit: Any) -> "Request":
@@ -137,7 +138,7 @@ def _grouped_problem(
     precision = grouped_precision(request, a, b, device)
     (groups, k, n), m, out_n = b.shape, arrays.get("sources", a).shape[0], out.shape[1]
     n *= 1 + ("up_b" in arrays)
-    fields = {"groups": groups, "clamps": request.clamps, **options}
+    fields = {"groups": groups, "clamps": request.clamps, "final_offsets": request.final_offsets, **options}
     return Problem(device, precision, 0, m, n, k, out_n, a, b, out, Operands(arrays), **fields), out
 
 

@@ -142,8 +142,10 @@ SETTINGS = {
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1), "panel": (32, 64)},
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
-    "grouped_decode": GROUPED | {"rows": (8, 64, 4096)},
-    "grouped_prefill": GROUPED | {"rows": (8, 128, 512, 2048, 16384), "k_first": (False, True)},
+    "grouped_decode": GROUPED | {"rows": (8, 64, 4096), "final_offsets": (False, True)},
+    "grouped_prefill": GROUPED
+    | {"rows": (8, 128, 512, 16384)}
+    | dict.fromkeys(("k_first", "final_offsets"), (False, True)),
     "token_decode": GROUPED | {"rows": (1, 2, 8, 16), "sums_slots": (False, True)},
     "grouped_general": GROUPED_EPILOGUE
     | {"code": [*CODES, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
@@ -178,7 +180,9 @@ def device_of(arch):
     return Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
 
 
-def grouped_variant(name, arch, code, group, zero_points, activations, rows, offer, gate, k_first=0, sums_slots=0):
+def grouped_variant(
+    name, arch, code, group, zero_points, activations, rows, offer, gate, k_first=0, sums_slots=0, **flags
+):
     """The settings that a route offers on such a GPU."""
     n, k, gate = 1536, 4096, None if k_first or sums_slots else gate
     weight = weight_of(code, group, zero_points, n, DType.BF16, False)
@@ -193,7 +197,7 @@ def grouped_variant(name, arch, code, group, zero_points, activations, rows, off
     if code == "dense" and gate:
         views["up_b"] = b._replace(slot="up_b").T
     request, clamps = Request.parse(None, None, None, None), Clamps(7, 1.702) if gate == "clamped" else None
-    request = request._replace(paired_gate_activation="silu" if clamps else gate, clamps=clamps)
+    request = request._replace(paired_gate_activation="silu" if clamps else gate, clamps=clamps, **flags)
     problem, route = make_problem(views, device_of(arch), request)[0], ROUTES[name.replace("_", " ")]
     offers = list(route.offers(problem))
     return route.build(problem, offers[offer % len(offers)], 0).launches[-1].kernel

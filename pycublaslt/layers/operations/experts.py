@@ -118,7 +118,7 @@ class ExpertsOperation(Operation):
         # A row may overflow FP16 where the weighted sum does not, and must not cost a wider sum its digits.
         rows = keep("rows", x.dtype if x.dtype is out.dtype is DType.BF16 else sum_type(x.dtype), (pairs, width))
         views = {"a": hidden, "b": down.T, "offsets": offsets, "bias": work.views.get("down_bias"), "out": rows}
-        work.add_product(self._product(work, views))
+        work.add_product(self._product(work, views, final_offsets=True))
         _combine(work, {"rows": rows, "places": places, **terms}, out)
 
     def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> list[Product]:

@@ -1,5 +1,6 @@
 """The grouped route on tensor cores, by the decode kernel's method."""
 
+import math
 from collections.abc import Iterator
 
 from ...dtypes import DType
@@ -16,6 +17,10 @@ from .launching import arrays_of, is_in_place, launch_of, most_row_tiles, why_no
 
 _TILE_ROWS = (8, 16, 32)
 _BUSY_SLABS = 16  # so many for each multiprocessor keep it busy without splitting K among a block's warps
+# The fastest slabs, warps_n, teams and depth on an H100, by the most chunks along K.
+_DEEP = (1, 2, 4, 2)
+_SHAPES_OF_4_BITS = {8: (2, 4, 1, 2), 16: (1, 4, 1, 3), 24: (2, 4, 1, 1), 64: (2, 2, 2, 2), math.inf: (2, 4, 2, 1)}
+_WIDER_SHAPES = {8: (2, 4, 1, 2), 16: (2, 2, 2, 2), math.inf: _DEEP}
 
 
 def _tiling(max_rows: int, slabs: int, warps_n: int, teams: int, depth: int) -> Tiling:
@@ -32,11 +37,11 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
     rows = max(_TILE_ROWS[0], 1 << (problem.m - 1).bit_length())
     max_rows = next((size for size in _TILE_ROWS if 2 * rows <= size * problem.groups), _TILE_ROWS[-1])
     slabs = max(min(rows, problem.groups), rows // max_rows) * ceil_div(problem.n, 16)
-    is_busy = slabs >= _BUSY_SLABS * problem.device.multiprocessors or problem.k <= 4 * CHUNK
-    wide, deep = (1 if format_of(problem).bits == 16 and max_rows < 32 else 2, 4, 1, 2), (1, 2, 4, 2)
-    shapes = [*((wide, deep) if is_busy else (deep, wide)), (2, 4, 2, 1), (2, 8, 1, 2), (1, 4, 2, 3), (1, 4, 1, 1)]
-    yield from (_tiling(max_rows, *shape) for shape in shapes)
-    yield from (_tiling(size, *shapes[0]) for size in _TILE_ROWS if size != max_rows)
+    shapes = _SHAPES_OF_4_BITS if format_of(problem).bits == 4 else _WIDER_SHAPES
+    is_idle = slabs < _BUSY_SLABS * problem.device.multiprocessors and problem.k > 4 * CHUNK
+    first = _DEEP if is_idle else next(shape for chunks, shape in shapes.items() if problem.k <= chunks * CHUNK)
+    yield from (_tiling(max_rows, *shape) for shape in (first, *shapes.values(), _DEEP, (1, 4, 1, 1)))
+    yield from (_tiling(size, *first) for size in _TILE_ROWS if size != max_rows)
 
 
 def why_not_streamed(problem: Problem) -> str | None:

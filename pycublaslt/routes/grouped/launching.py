@@ -71,6 +71,7 @@ def launch_of(
         real="double" if problem.sum_type is DType.FP64 else "float",
         paired=is_gated(problem),
         two_weights="up_b" in problem.operands,
+        final_offsets=problem.final_offsets,
         bytewise=is_bytewise(views.values()),
         **settings,
     )

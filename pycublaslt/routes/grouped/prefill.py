@@ -26,22 +26,34 @@ from .launching import (
 )
 
 _MOST_GROUPS = 2048  # shared memory has a table of them
-_TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 128: 16, 160: 16, 192: 16, 256: 32}  # with each one's step
-_LARGEST_TILES = {2: 256, 3: 192, 4: 128}  # by warpgroups, for their registers
-X = {
-    "piece_rows": 32,
-    "band": 8,
-    "kept_registers": 56,
-    "stage_k": 0,
-    "x_batch": 0,
-    "x_fence": 0,
-    "x_evict": 0,
-    "x_mode": 1,
-}
+_TILE_ROWS = {
+    8: 8,
+    16: 8,
+    32: 8,
+    48: 16,
+    64: 16,
+    80: 16,
+    96: 16,
+    112: 16,
+    128: 16,
+    144: 16,
+    160: 16,
+    192: 16,
+}  # with each one's step
+_LARGEST_TILES = {2: 192, 3: 160, 4: 112}  # by warpgroups, for their registers
+_PIECE_ROWS, _BAND = 32, 8
+X = {"stage_k": 0}
 
 
 def _is_k_first(problem: Problem) -> bool:
     return not problem.b.transposed if isinstance(problem.b, WeightView) else not is_in_place(problem.b.T)
+
+
+def _may_scale_a(problem: Problem) -> bool:
+    """That rounds each term, so a group's scale must not: only NVFP4's scaled codes are exact in BF16."""
+    weight = problem.weight.format
+    is_exact = not weight.group_size or (weight.policy.code, weight.scale_type) == ("fp4_e2m1", DType.FP8_E4M3)
+    return is_exact and problem.a.dtype is DType.BF16 and problem.precision is Precision.DEFAULT
 
 
 def _table_bytes(problem: Problem) -> int:
@@ -55,7 +67,7 @@ class GroupedTiling(NamedTuple):
 
     def ring(self, problem: Problem) -> Ring:
         """Its bytes include the table's."""
-        fixed = self.warpgroups * 2 * X["piece_rows"] * 128 + _table_bytes(problem)
+        fixed = self.warpgroups * 2 * _PIECE_ROWS * 128 + _table_bytes(problem)
         arithmetic, slot = Arithmetic(format_of(problem), problem.a.dtype), (self.warpgroups, self.tile_m)
         whole, half = (ring_within(arithmetic, *slot, stage_k, fixed) for stage_k in (CHUNK, CHUNK // 2))
         takes_chunks = arithmetic.bits < 16 and not _is_k_first(problem) and self.warpgroups * self.tile_m < 512
@@ -69,11 +81,23 @@ class GroupedTiling(NamedTuple):
         return is_known and self.ring(problem).stages >= 3
 
 
+def _rows_per_group(problem: Problem) -> float:
+    """With even routing, and the rows only to the next power of two."""
+    return (1 << (problem.m - 1).bit_length()) / problem.groups
+
+
 def _tilings(problem: Problem) -> Iterator[GroupedTiling]:
-    """The rule's choice first."""
-    rows = (1 << (problem.m - 1).bit_length()) / problem.groups
-    yield GroupedTiling(4, 32) if rows <= 16 else GroupedTiling(4, 96) if rows <= 64 else GroupedTiling(3, 160)
-    yield from (GroupedTiling(2, 256), GroupedTiling(2, 64))
+    """The rule's choice first. Its tile leaves room for the scatter of a group's rows."""
+    rows = _rows_per_group(problem)
+    if rows <= 16:
+        shapes = [(4, 8), (4, 32), (3, 32), (4, 96)] if rows <= 2 else [(4, 32), (3, 32), (4, 16), (4, 96)]
+    elif rows <= 64:
+        shapes = [(4, 96), (2, 96), (4, 48), (3, 160)]
+    elif problem.k <= 2 * CHUNK and format_of(problem).bits == 8:
+        shapes = [(2, 192), (3, 160), (4, 96)]
+    else:
+        shapes = [(3, 160), (4, 96), (2, 192)]
+    return (GroupedTiling(*shape) for shape in [*shapes, (2, 64)])
 
 
 def _maps(problem: Problem, stage_k: int) -> dict[str, TensorMap]:
@@ -117,15 +141,15 @@ class GroupedPrefill(TiledRoute[GroupedTiling]):
         if isinstance(problem.b, View):
             return _why_dense_is_left(problem, problem.b)
         weight_format = problem.weight.format
-        may_scale_a = problem.a.dtype is DType.BF16 and problem.precision is Precision.DEFAULT
-        if _is_k_first(problem) and "factors" in weight_format.sections and not may_scale_a:
+        if _is_k_first(problem) and "factors" in weight_format.sections and not _may_scale_a(problem):
             return "the sum runs along rows that have factors, and it would round a times those to 16 bits"
         if _is_k_first(problem) and weight_format.reordered and "bias" in problem.operands:
             return "the sum runs along the weights' N, and a bias would not follow their column order"
         return why_scales_do_not_fit(Arithmetic(weight_format, problem.a.dtype), problem.precision)
 
     def reservation(self, problem: Problem) -> str | None:
-        few = 1 << (problem.m - 1).bit_length() <= 4 * problem.groups
+        # The decode kernel is faster for those, unless K is too short to fill its ring.
+        few = _rows_per_group(problem) <= 4 and problem.k > 4 * CHUNK
         return "the groups have few rows" if few and not _is_k_first(problem) else None
 
     def offers(self, core: Problem) -> Iterator[Settings]:
@@ -138,9 +162,10 @@ class GroupedPrefill(TiledRoute[GroupedTiling]):
         maps, reordered = _maps(core, ring.stage_k), core.is_quantized and core.weight.format.reordered
         copy, core = with_rows_ready(core, scratch_start, reordered and not k_first, k_first and bool(own["factors"]))
         results = [view for view in (core.out, core.preactivation) if view and view.dtype.bits == 16]
-        own |= {**tiling._asdict(), **X, **ring._asdict(), "shared_bytes": ring.shared_bytes - _table_bytes(core)}
+        own |= {**tiling._asdict(), **ring._asdict(), "shared_bytes": ring.shared_bytes - _table_bytes(core)}
         own |= {"row_step": _TILE_ROWS[tiling.tile_m], "k_first": k_first, "scattered": reordered and k_first}
         own |= {"fp16": core.a.dtype is DType.FP16, "fp8": False, "promote": False}
+        own |= {"piece_rows": _PIECE_ROWS, "band": _BAND, "kept_registers": 64 if tiling.warpgroups == 4 else 56}
         own["staged"] = all(map(is_vectorized, results)) and not own["scattered"]
         tiles = most_row_tiles(core, tiling.tile_m), ceil_div(core.n, STRIP * tiling.warpgroups)
         # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.

@@ -36,8 +36,14 @@ def _summed_slots(problem: Problem) -> int:
 
 def _tilings(problem: Problem) -> Iterator[TokenTiling]:
     """The rule's choice first."""
-    teams = max(1, min(8 // _summed_slots(problem), ceil_div(problem.k, CHUNK)))
-    yield from (TokenTiling(1, teams, depth) for depth in (2, 1))
+    chunks, slots = ceil_div(problem.k, CHUNK), _summed_slots(problem)
+    if slots > 1:  # each team gets 8 chunks or more
+        teams = max(1, min(1 << (chunks // 8).bit_length() >> 1, _MOST_SLOTS // slots))
+    else:
+        teams = min(chunks, 2 if chunks <= 16 and format_of(problem).bits == 4 else 8)
+    depth = 1 if chunks <= 2 * teams else 3 if slots > 1 or format_of(problem).bits == 4 else 2
+    yield from (TokenTiling(1, teams, each) for each in (depth, 2, 1))
+    yield from (TokenTiling(2, teams, 2), TokenTiling(1, 2 * teams, 2), TokenTiling(1, ceil_div(teams, 2), 3))
 
 
 class TokenDecode(TiledRoute[TokenTiling]):
