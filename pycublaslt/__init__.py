@@ -30,7 +30,7 @@ from .layers.state import Grads, Saved
 from .planning.matmul import grouped_matmul, matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
-from .policies import NoWeightQuant, PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, QuantPolicy
+from .policies import NoWeightQuant, PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, PerGroupNf4, QuantPolicy
 from .precision import AMPConfig, Precision
 from .quant.quantizer import quantize
 from .quant.weight import QuantizedWeight
@@ -67,6 +67,7 @@ __all__ = [
     "PerChannelInt8",
     "PerGroupFp4",
     "PerGroupInt4",
+    "PerGroupNf4",
     "Plan",
     "Precision",
     "QuantPolicy",

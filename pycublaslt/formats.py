@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from .dtypes import DType
-from .policies import QuantPolicy
+from .policies import Code, QuantPolicy
 from .runtime.programs import SCRATCH_ALIGNMENT, BumpAllocator
 from .views import View, round_up
 
@@ -125,10 +125,17 @@ class DenseFormat(NamedTuple):
 AnyFormat: TypeAlias = Format | DenseFormat
 
 
+def code_settings(code: Code) -> dict[str, int | str]:
+    settings: dict[str, int | str] = {"code_header": code.header, "code_bits": code.bits}
+    if code.table:
+        settings["code_table"] = ",".join(f"{value.hex()}f" for value in code.table)
+        settings["ascending_codes"] = hex(sum(each << 4 * rank for rank, each in enumerate(code.ascending)))
+    return settings
+
+
 def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | str]:
     return {
-        "code_header": policy._code.header,
-        "code_bits": policy._code.bits,
+        **code_settings(policy._code),
         "group": policy.group_size or 0,
         "scale_t": scale_type.kernel_name,
         "zero_points": policy.zero_points,

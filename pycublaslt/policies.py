@@ -22,6 +22,12 @@ class Code(NamedTuple):
     float_type: Any = None  # whose bits any other code is
     least: float = 1  # the least magnitude that must survive a rounding of the weight to FP16
     takes_fp8: bool = True  # whether E4M3 holds each code exactly, so that FP8 activations can multiply it
+    table: tuple[float, ...] = ()  # the values of a code that is neither an integer nor a float
+
+    @property
+    def ascending(self) -> list[int]:
+        """A table's codes, in the order of their values."""
+        return sorted(range(len(self.table)), key=self.table.__getitem__)
 
     def are_valid(self, codes: NDArray[Any]) -> NDArray[np.bool_]:
         every = np.arange(256, dtype=np.uint8)
@@ -29,12 +35,22 @@ class Code(NamedTuple):
         return (finite & (np.arange(256) >> self.bits == 0))[codes]
 
 
+def _table_code(*values: float) -> Code:
+    return Code("codes_table", 4, 1, least=1 / 16, takes_fp8=False, table=tuple(np.array(values, np.float32).tolist()))
+
+
+_NF4_NEGATIVE = (-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036)
+_NF4_POSITIVE = (0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1)
+_BNB_FP4_SIZES = tuple(size / 12 for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+
 # Saved checkpoints hold their positions, so new ones go last.
 CODES = {
     "int4": Code("codes_integer", 4, 7, zero=8),
     "int8": Code("codes_integer", 8, 127, zero=128, takes_fp8=False),
     "fp8_e4m3": Code("codes_e4m3", 8, 448, float_type=ml_dtypes.float8_e4m3fn, least=16),
     "fp4_e2m1": Code("codes_e2m1", 4, 6, float_type=ml_dtypes.float4_e2m1fn, least=0.5),
+    "nf4": _table_code(*_NF4_NEGATIVE, 0, *_NF4_POSITIVE),
+    "bnb_fp4": _table_code(*_BNB_FP4_SIZES, *(0 - size for size in _BNB_FP4_SIZES)),
 }
 GROUP_SIZES = (16, 32, 64, 128)
 SCALE_TYPES = (DType.FP32, DType.FP16, DType.BF16, DType.FP8_E4M3)
@@ -57,10 +73,10 @@ def _group_size(value: object, allowed: tuple[int, ...]) -> int | None:
 class QuantPolicy:
     """How `quantize` stores a weight: a small code for each element, times a scale that a group of elements shares.
 
-    `PerGroupInt4`, `PerGroupFp4`, `PerChannelFp8` and `PerChannelInt8` are the usual cases.
+    `PerGroupInt4`, `PerGroupFp4`, `PerGroupNf4`, `PerChannelFp8` and `PerChannelInt8` are the usual cases.
 
     Args:
-        code: "int4", "int8", "fp8_e4m3" or "fp4_e2m1".
+        code: "int4", "int8", "fp8_e4m3", "fp4_e2m1", or one of bitsandbytes' tables: "nf4" or "bnb_fp4".
         group_size: The columns of a row that share a scale: 16, 32, 64 or a multiple of 128. None is the whole row.
         zero_points: For integer codes, each group also gets an offset, which suits values that are not centred on 0.
     """
@@ -139,3 +155,10 @@ class PerGroupFp4(QuantPolicy):
 
     def __init__(self, group_size: int | None = 32) -> None:
         super().__init__("fp4_e2m1", group_size)
+
+
+class PerGroupNf4(QuantPolicy):
+    """QLoRA's 4-bit NormalFloat: 16 quantiles of a normal distribution, with a scale for each `group_size` columns."""
+
+    def __init__(self, group_size: int | None = 64) -> None:
+        super().__init__("nf4", group_size)

@@ -42,6 +42,7 @@ POLICIES = {
     "int8": ("int8", None),
     "fp8": ("fp8_e4m3", None),
     "fp4": ("fp4_e2m1", 32),
+    "nf4": ("nf4", 64),
     "none": None,
 }
 _BURSTS = 7

@@ -142,7 +142,9 @@ class HostWeight(NamedTuple):
             return records.repeat(policy.group_size, axis=1)[:, : weight_format.k] if policy.group_size else records
 
         codes = self.codes(strips)[picked]
-        if policy._code.float_type:
+        if policy._code.table:
+            values = np.array(policy._code.table, np.float32)[codes]
+        elif policy._code.float_type:
             values = codes.view(policy._code.float_type).astype(np.float32)
         else:
             values = codes - (spread("zeros") if policy.zero_points else np.float32(policy._code.zero))

@@ -27,6 +27,8 @@ NO_SEARCH = Search(0, 0, 0)
 def search_for(policy: QuantPolicy) -> Search:
     if policy._code.bits > 4:
         return NO_SEARCH
+    if policy._code.table:
+        return Search(16, 57 / 64, 1 / 64)
     if policy._code.float_type:
         return Search(16, 3.5, 0.25)
     return Search(16, 14.25, 0.25) if policy.zero_points else Search(16, 7.125, 0.125)
@@ -52,9 +54,16 @@ def _rounded_scales(exact: Values, scale_type: DType) -> Values:
 
 def _nearest(code: Code, steps: Values, zeros: Values) -> Values:
     """The codes: floats of the code's own type, or whole numbers."""
+    if code.table:
+        values = np.array(sorted(code.table), np.float32)
+        return np.array(code.ascending, np.uint8)[np.searchsorted((values[:-1] + values[1:]) / 2, steps)]
     if code.float_type:
         return np.clip(steps, -code.largest, code.largest).astype(code.float_type)
     return np.clip(np.rint(steps) + zeros, 0, np.float32((1 << code.bits) - 1))
+
+
+def _values(code: Code, nearest: Values) -> Values:
+    return np.array(code.table, np.float32)[nearest] if code.table else nearest.astype(np.float32, copy=False)
 
 
 class _Groups:
@@ -87,7 +96,7 @@ class _Groups:
     def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
         """The sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
         steps = self.values / scales
-        errors = np.abs(steps - (_nearest(self.policy._code, steps, zeros).astype(np.float32, copy=False) - zeros))
+        errors = np.abs(steps - (_values(self.policy._code, _nearest(self.policy._code, steps, zeros)) - zeros))
         parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
         return (parts * parts * parts).sum(axis=2, keepdims=True)
 

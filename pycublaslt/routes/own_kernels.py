@@ -63,6 +63,16 @@ def _why_dense_is_left(problem: Problem) -> str | None:
     return None
 
 
+def why_table_is_left(problem: Problem) -> str | None:
+    if (
+        problem.is_quantized
+        and problem.weight.format.policy._code.table
+        and problem.precision in (Precision.FP32, Precision.TF32)
+    ):
+        return f"it rounds the codes' values to 16 bits, which {problem.precision.value} forbids"
+    return None
+
+
 def side_input(core: Problem) -> View | None:
     return core.residual or core.gate or core.saved
 
@@ -154,7 +164,7 @@ class OwnKernelRoute(TiledRoute[TilingT]):
         if activation_type(problem).bits > 16:
             return "the activations are wider than 16 bits"
         if problem.is_quantized:
-            return None if problem.sums_along_weights_k else "the sum runs along the weight's N"
+            return why_table_is_left(problem) if problem.sums_along_weights_k else "the sum runs along the weight's N"
         if activation_type(problem).bits < 16 or problem.scale_kind == "block":
             return "it multiplies a dense weight only in 16 bits"
         if problem.device.capability != (9, 0):

@@ -9,14 +9,14 @@ from tests.support.problems import Draw, relaid
 
 
 def _format(draw, seed):
-    """Each format costs dozens of compilations, so 100,000 seeds in a row share six. Two are dense."""
-    kind = Draw([seed // 100_000, number := int(draw.generator.integers(6)), 2])
-    if number >= 4:
+    """Each format costs dozens of compilations, so 100,000 seeds in a row share seven. Two are dense."""
+    kind = Draw([seed // 100_000, number := int(draw.generator.integers(7)), 2])
+    if number >= 5:
         dtype = draw.pick("bf16", "fp16", "fp32", "fp64")
         return None, dtype, dtype, draw.pick(None, None, None, "fp8" if dtype != "fp64" else None)
-    code, dtype = ("int4", "fp8_e4m3", "fp4_e2m1", "int8")[number], kind.pick("bf16", "bf16", "fp16")
+    code, dtype = ("int4", "fp8_e4m3", "fp4_e2m1", "int8", "nf4")[number], kind.pick("bf16", "bf16", "fp16")
     policy = lt.QuantPolicy(code, kind.pick(None, 16, 32, 64, 128, 128), "int" in code and kind.chance(0.5))
-    return policy, dtype, kind.pick(dtype, dtype, "fp32"), None if code == "int8" else kind.pick(None, None, "fp8")
+    return policy, dtype, kind.pick(dtype, dtype, "fp32"), None if number >= 3 else kind.pick(None, None, "fp8")
 
 
 class LayerCase:

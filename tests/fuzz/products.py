@@ -90,7 +90,7 @@ class Case:
             if "wide" in choice:
                 keywords["precision"] = "bf16" if a.itemsize > 2 else None
             self.expectations[key] = (
-                expected_on(choice["route"], a, b, **keywords) if self.quantized else Expected(a, b, **keywords)
+                expected_on(choice["route"], a, b, policy=self.weight.policy, **keywords) if self.quantized else Expected(a, b, **keywords)
             )
         return self.expectations[key]
 

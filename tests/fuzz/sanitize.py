@@ -43,6 +43,7 @@ POLICIES = [
     lt.PerGroupInt4(32, symmetric=False),
     lt.PerChannelFp8(),
     lt.PerGroupFp4(16),
+    lt.PerGroupNf4(),
     lt.QuantPolicy("int8", None, True),
 ]
 

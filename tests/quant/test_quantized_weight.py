@@ -20,6 +20,8 @@ PRESETS = [
     lt.PerGroupInt4(32, symmetric=False),
     lt.PerGroupInt4(None, symmetric=False),
     lt.PerGroupFp4(16),
+    lt.PerGroupNf4(),
+    lt.QuantPolicy("bnb_fp4", 32),
     lt.QuantPolicy("int8", 64, zero_points=True),
     lt.QuantPolicy("fp8_e4m3", 128),
 ]
@@ -56,8 +58,8 @@ def test_codes_come_back_and_dequantize_exactly(backend, policy):
         assert (weight.shape, weight.T.shape, weight.policy) == (shape, shape[::-1], policy)
         assert_same_parts(plain(backend, weight), parts)
         assert_same_parts(plain(backend, lt.QuantizedWeight.from_codes(*weight.unpack())), parts)
-        assert np.array_equal(backend.get(weight.dequantize()), values_of(policy, **parts))
-        assert np.array_equal(weight.T.to("cpu").dequantize(), values_of(policy, **parts).T)
+        assert np.array_equal(backend.get(weight.dequantize()), exact := values_of(policy, **parts).astype(np.float32))
+        assert np.array_equal(weight.T.to("cpu").dequantize(), exact.T)
 
 
 @every_policy
@@ -70,10 +72,12 @@ def test_quantizing_takes_the_nearest_code(backend, policy, dtype):
     assert scales.dtype == TYPES["fp32" if not policy.group_size else "fp16" if dtype == "fp16" else "bf16"]
     width = policy.group_size or 300
     above, below = (np.maximum.reduceat(np.maximum(sign * exact, 0), range(0, 300, width), axis=1) for sign in (1, -1))
-    steps = {"int4": (7, 15), "int8": (127, 255), "fp8_e4m3": (448,), "fp4_e2m1": (6,)}[policy.code][policy.zero_points]
+    steps = {"int4": (7, 15), "int8": (127, 255), "fp8_e4m3": (448,), "fp4_e2m1": (6,)}.get(policy.code, (1,))[
+        policy.zero_points
+    ]
     reach = above + below if policy.zero_points else np.maximum(above, below)
     np.testing.assert_allclose(scales.astype(np.float64), reach / steps, rtol=2**-8, atol=2**-24)
-    error, count = abs(values_of(**parts) - exact), 16 if "4" in policy.code[:4] else 256
+    error, count = abs(values_of(**parts) - exact), 256 if "8" in policy.code else 16
     for code in range(count):
         if policy.code != "fp8_e4m3" or code & 0x7F != 0x7F:
             other = values_of(**parts | {"codes": np.full(w.shape, code)})
@@ -93,7 +97,7 @@ def test_the_best_scaling_lowers_the_error_and_raises_it_in_no_group(backend, po
     errors = [abs(values_of(**parts) - exact) / np.clip(sizes / np.median(sizes), 1 / 8, 8) for parts in (best, usual)]
     costs = [np.add.reduceat(each**3, starts, axis=1) for each in errors]
     assert (costs[0] <= 1.1 * costs[1]).all() and not values_of(**best)[3].any()  # it counts errors in whole parts
-    if "4" in policy.code[:4]:
+    if "8" not in policy.code:
         assert np.median(costs[0][8:] / costs[1][8:]) < 0.95
     else:
         assert_same_parts(best, usual)
@@ -250,7 +254,7 @@ def test_narrowing_keeps_the_values(backend, policy):
     weight, values = random_weight(backend, policy, 70, 301, scale_type="fp16")
     for axis, start, length in ((0, 3, 66), (0, 69, 1), (1, 0, 100), (1, 128, 173), (1, 48, 200)):
         part = np.take(values, range(start, start + length), axis)
-        assert np.array_equal(backend.get(weight.narrow(axis, start, length).dequantize()), part)
+        assert np.array_equal(backend.get(weight.narrow(axis, start, length).dequantize()), part.astype(np.float32))
     for arguments in ((2, 0, 1), (0, 70, 1), (0, 0, 0), (1, 0, 302), *[(1, 8, 16)] * bool(policy.group_size)):
         with pytest.raises(lt.ArgumentError):
             weight.narrow(*arguments)

@@ -9,7 +9,7 @@ import pycublaslt as lt
 from pycublaslt.planning import cache
 from tests.support import oracle
 from tests.support.oracle import poisoned, random
-from tests.support.weights import FP8, INT4, check, expected_on, one_of_each, random_weight
+from tests.support.weights import FP8, INT4, TABLES, check, expected_on, one_of_each, random_weight
 
 # Each code, group size, scale type and activation type, with zero points or without.
 FORMATS = [
@@ -28,6 +28,9 @@ FORMATS = [
     (lt.QuantPolicy("int8", 16), "fp32", "bf16"),
     (lt.PerGroupFp4(16), "fp8_e4m3", "bf16"),
     (lt.PerGroupFp4(32), "bf16", "fp16"),
+    (lt.PerGroupNf4(), "fp32", "bf16"),
+    (lt.PerGroupNf4(None), "fp32", "fp16"),
+    (lt.QuantPolicy("bnb_fp4", 128), "fp32", "fp16"),
 ]
 
 
@@ -41,6 +44,17 @@ def test_every_format_on_every_route(backend, policy, scale_type, dtype, rows):
         routes = check(backend, weight, values, random((rows, k), dtype, mean=mean), one_of_each)
         on_gpu = {"decode", "portable", "cublaslt"} | ({"prefill"} if rows > 16 else set())
         assert set(routes) == (on_gpu if backend.device == "cuda" else {"reference"})
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("code", TABLES)
+def test_each_value_of_a_table_is_the_nearest_in_16_bits_unless_the_precision_forbids_it(backend, code, dtype):
+    codes = (np.arange(64)[:, None] + np.arange(64) * 3).astype(np.uint8) % 16
+    weight = lt.QuantizedWeight.from_codes(lt.QuantPolicy(code, 64), *map(backend.put, (codes, np.ones((64, 1), "f4"))))
+    x, exact = backend.put(np.eye(64, dtype=oracle.TYPES[dtype])), TABLES[code][codes].T
+    for choice in one_of_each(lt.plan_matmul(x, weight.T).candidates()):
+        assert np.array_equal(backend.get(lt.matmul(x, weight.T, tune=choice)), exact.astype(oracle.TYPES[dtype]))
+    assert np.array_equal(backend.get(lt.matmul(x[:8], weight.T, out_dtype="fp32", precision="fp32")), exact[:8])
 
 
 @pytest.mark.gpu

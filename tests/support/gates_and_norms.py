@@ -97,7 +97,7 @@ class Subject:
         for values, bias, choice in zip(self.values, self.biases, (choices[0], choices[-1])):
             precision = ("bf16" if x.itemsize > 2 else None) if "wide" in choice else self.precision
             keywords = {"bias": bias, "out_dtype": out_dtype, "precision": precision, **epilogue}
-            half = expected_on(choice["route"] if self.policy else None, x, values.T, **keywords)
+            half = expected_on(choice["route"] if self.policy else None, x, values.T, policy=self.policy, **keywords)
             if doubt is not None:
                 half.slack = half.slack + STEEPEST * doubt @ abs(values.T.astype(np.float64))
             halves.append(half)

@@ -5,9 +5,9 @@ import random
 import re
 
 from pycublaslt import DType, QuantPolicy, dtype
-from pycublaslt.formats import DenseFormat, Format, Ranges
+from pycublaslt.formats import DenseFormat, Format, Ranges, code_settings
 from pycublaslt.functions import loss_scaler
-from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES
+from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Code
 from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.quant import assembly, quantizer, steps
 from pycublaslt.routes import ROUTES
@@ -24,6 +24,7 @@ from pycublaslt.steps.activations import ACTIVATIONS
 from pycublaslt.steps.gate import Clamps
 from pycublaslt.views import View
 
+KINDS = [code for code in CODES if code != "bnb_fp4"]  # which differs from nf4 only in its constants
 FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
 ADDEND = ["Absent", "__nv_bfloat16", "double"]
@@ -32,7 +33,7 @@ SCALE = ["Absent", "float"]
 QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "vectorized": (0, 1), "bytewise": (0, 1)}
 
 WEIGHT = {
-    "code": list(CODES),
+    "code": KINDS,
     "group": (0, 16, 32, 64, 128),
     "scale_t": FLOATS,
     "zero_points": (0, 1),
@@ -48,7 +49,7 @@ GROUPED_EPILOGUE = {
     "residual_t": ("Absent",),
 }
 GROUPED = {
-    "code": [*CODES, "dense"],
+    "code": [*KINDS, "dense"],
     "group": (None, 16, 128),
     "zero_points": (False, True),
     "activations": (DType.BF16, DType.FP16),
@@ -75,13 +76,13 @@ ARGUMENTS = {
 
 SETTINGS = {
     "pack_codes": WEIGHT,
-    "unpack_codes": {"code": list(CODES), "group": (0,), "scale_t": ["float"]},
+    "unpack_codes": {"code": KINDS, "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
     | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "vectorized": (0, 1), "bytewise": (0,)},
     "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1), "trials": (0, 16)},
     "gather_columns": {"unused": (0,)},
     "decode": {
-        "code": [*CODES, "dense"],
+        "code": [*KINDS, "dense"],
         "group": (None, *GROUP_SIZES),
         "scale_type": SCALE_TYPES,
         "zero_points": (False, True),
@@ -93,7 +94,7 @@ SETTINGS = {
         "epilogue": ("residual", "paired", "gate"),
     },
     "prefill": {
-        "code": [*CODES, "dense", "dense, K first"],
+        "code": [*KINDS, "dense", "dense, K first"],
         "group": (None, *GROUP_SIZES),
         "scale_type": SCALE_TYPES,
         "zero_points": (False, True),
@@ -148,7 +149,7 @@ SETTINGS = {
     | dict.fromkeys(("k_first", "final_offsets"), (False, True)),
     "token_decode": GROUPED | {"rows": (1, 2, 8, 16), "sums_slots": (False, True)},
     "grouped_general": GROUPED_EPILOGUE
-    | {"code": [*CODES, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
+    | {"code": [*KINDS, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
     | dict.fromkeys(("zero_points", "factors", "reordered", "sums_along_rows"), (0, 1)),
     "gather_rows": {name: values[:1] for name, values in GROUPED_EPILOGUE.items()}
     | dict.fromkeys(("reordered", "scaled"), (0, 1)),
@@ -259,5 +260,5 @@ def variants(name, architectures):
         row["real"], row["out_t"] = "double" if is_wide else "float", row["source_t"] if quantized == "no" else BYTES[0]
         row["largest_code"], row["interleaved"] = 0 if quantized == "no" else 448, int(quantized == "interleaved")
     for row in (row for row in rows if "code" in row):
-        row["code_header"], row["code_bits"] = (CODES | {"dense": ("codes_dense", 16)})[row.pop("code")][:2]
+        row |= code_settings(CODES.get(row.pop("code"), Code("codes_dense", 16, 0)))
     return [(row.pop("arch"), Specialization.of(name, arguments_of(name, row), **row)) for row in rows]

@@ -32,6 +32,8 @@ LIMITS = {
     "int8": (2**-22, 0),
     "weight to bf16": (4.2e-3, 3e-3),
     "weight to fp16": (1.25e-3, 8e-4),
+    "table and weight to bf16": (7.4e-3, 4e-3),
+    "table and weight to fp16": (1.6e-3, 8e-4),
 }
 ACTIVATION_TERMS = {"fp64": 2**-50, "fp32": 2**-21}  # all others: 2**-16
 

@@ -140,10 +140,10 @@ def _int8(draw):
 
 
 def _quantized(draw, seed):
-    """Each format costs dozens of compilations, so 100,000 seeds in a row share twelve."""
-    kind = Draw([seed // 100_000, number := int(draw.generator.integers(12))])
+    """Each format costs dozens of compilations, so 100,000 seeds in a row share fourteen."""
+    kind = Draw([seed // 100_000, number := int(draw.generator.integers(14))])
     code, dtype = (
-        ("int4", "fp8_e4m3", "fp4_e2m1", "int8", "int4", "int4")[number % 6],
+        ("int4", "fp8_e4m3", "fp4_e2m1", "int8", "int4", "int4", "nf4")[number % 7],
         kind.pick("bf16", "bf16", "fp16"),
     )
     policy = lt.QuantPolicy(code, kind.pick(None, 16, 32, 64, 128, 128), "int" in code and kind.chance(0.5))
@@ -161,7 +161,7 @@ def _quantized(draw, seed):
     values, transposed = weights.values_of(policy, **parts), precision is None and n > 1 and draw.chance(0.1)
     dtype, b = draw.pick(*[dtype] * 9, "fp32"), values if transposed else values.T
     keywords = {"a": draw.values((*draw.pick((), (), (), (2,)), m, len(b)), dtype), "b": b}
-    keywords["precision"] = None if code == "int8" else precision
+    keywords["precision"] = None if code in ("int8", "nf4") else precision
     return draw.epilogue(keywords, draw.pick(dtype, dtype, dtype, "fp32")), (policy, parts, transposed)
 
 

@@ -10,7 +10,11 @@ E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -
 E4M3 = np.array(
     [(-1) ** s * (m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for s in (0, 1) for e in range(16) for m in range(8)]
 )
-TYPICAL_CODE = {"int4": 5, "int8": 80, "fp8_e4m3": 100, "fp4_e2m1": 3}
+NF4 = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0]
+NF4 += [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+BNB_FP4 = np.outer([1, -1], [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]).ravel()
+TABLES = {"nf4": np.float32(NF4), "bnb_fp4": np.float32(BNB_FP4)}
+TYPICAL_CODE = {"int4": 5, "int8": 80, "fp8_e4m3": 100, "fp4_e2m1": 3, "nf4": 0.5, "bnb_fp4": 0.5}
 CODE_NAMES = tuple(TYPICAL_CODE)
 
 
@@ -20,7 +24,7 @@ def values_of(policy, codes, scales, zero_points=None, column_order=None, global
         zero = zero_points[:, group] if policy.zero_points else {"int4": 8, "int8": 128}[policy.code]
         unscaled = codes.astype(np.float64) - zero
     else:
-        unscaled = (E2M1 if policy.code == "fp4_e2m1" else E4M3)[codes]
+        unscaled = {"fp4_e2m1": E2M1, "fp8_e4m3": E4M3, **TABLES}[policy.code][codes]
     values = np.empty(codes.shape)
     values[:, slice(None) if column_order is None else column_order] = unscaled * scales.astype(np.float64)[:, group]
     return values * (global_scale or 1)
@@ -28,7 +32,7 @@ def values_of(policy, codes, scales, zero_points=None, column_order=None, global
 
 def random_codes(policy, n, k, scale_type="bf16", scale=1.0, reordered=False, global_scale=None, seed=0):
     """`from_codes`' arguments: every code and zero point occurs, and scales have both signs."""
-    generator, count = np.random.default_rng([seed, n, k]), 16 if "4" in policy.code[:4] else 256
+    generator, count = np.random.default_rng([seed, n, k]), 256 if "8" in policy.code else 16
     codes = generator.integers(count, size=(n, k), dtype=np.uint8)
     if policy.code == "fp8_e4m3":
         codes[codes & 0x7F == 0x7F] = 0
@@ -51,14 +55,19 @@ def random_weight(backend, policy, n, k, **options):
 
 def rounding_of(policy, dtype, rounds, on_tensor_cores):
     """How a kernel forms its terms, by the oracle's name for it. `rounds` says that it rounds scaled codes."""
-    return f"weight to {dtype}" if rounds and dtype in ("bf16", "fp16") else None
+    roundings = bool(rounds) + (on_tensor_cores and policy.code in TABLES)
+    return (
+        (None, f"weight to {dtype}", f"table and weight to {dtype}")[roundings] if dtype in ("bf16", "fp16") else None
+    )
 
 
-def expected_on(route, x, values, formed=None, **keywords):
-    """The routes for many rows may round the weight."""
+def expected_on(route, x, values, formed=None, policy=None, **keywords):
+    """The routes for many rows may round the weight, and our kernels round a table."""
     narrow = {np.dtype(TYPES[name]): name for name in ("bf16", "fp16")}.get(x.dtype)
     if route in ("cublaslt", "prefill") and narrow and keywords.get("precision") is None:
         formed = f"weight to {narrow}"
+    if route in ("decode", "prefill") and policy and policy.code in TABLES:
+        formed = rounding_of(policy, narrow, route == "prefill" and policy.group_size, True) or formed
     return Expected(x, values, formed=formed, **keywords)
 
 
@@ -67,7 +76,7 @@ def check(backend, weight, values, x, choices=lambda found: found[:1], formed=No
     arrays = backend.put_all({"a": x, "b": weight.T, **keywords})
     routes = []
     for choice in choices(lt.plan_matmul(**arrays).candidates()):
-        expected = expected_on(choice["route"], x, values.T, formed, **keywords)
+        expected = expected_on(choice["route"], x, values.T, formed, weight.policy, **keywords)
         out = backend.put(poisoned(expected.value.shape, NAMES[expected.dtype]))
         expected.check(backend.get(lt.matmul(**arrays, out=out, tune=choice)))
         backend.assert_guards_intact(out)

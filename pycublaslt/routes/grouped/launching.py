@@ -15,7 +15,7 @@ from ...runtime.programs import BumpAllocator, Program
 from ...steps.gate import gating_settings
 from ...steps.step import RUN, arguments_with_matrices, base_pointers, is_bytewise, type_settings, values_of_matrices
 from ...views import View, round_up
-from ..own_kernels import epilogue_activation, is_gated
+from ..own_kernels import epilogue_activation, is_gated, why_table_is_left
 
 _EPILOGUE_ROLES = ("bias", "up_bias", "gate", "residual", "preactivation", "out")
 _SECTIONS = tuple(f"sections + {index}" for index in range(4))
@@ -98,7 +98,9 @@ def why_not_tensor_cores(problem: Problem) -> str | None:
         return "the activations are wider than 16 bits"
     if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
         return "the product is empty, or the weights are too large"
-    return None if problem.is_quantized or problem.b.dtype is problem.a.dtype else "the weights are not of a's type"
+    if problem.is_quantized:
+        return why_table_is_left(problem)
+    return None if problem.b.dtype is problem.a.dtype else "the weights are not of a's type"
 
 
 def with_rows_ready(
