@@ -19,7 +19,7 @@ test stress: $(VENV)/with-models
 bench: $(VENV)/with-peers
 endif
 
-.PHONY: demo test test-oldest lint bench sanitize fuzz stress
+.PHONY: demo test test-oldest test-newest lint bench sanitize fuzz stress
 .DEFAULT_GOAL := demo
 
 demo:
@@ -31,6 +31,10 @@ test:
 # The oldest libraries that pyproject.toml admits, without torch.
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+# The binding against the newest cuBLASLt and its header.
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python -m pytest tests/binding $(ARGS)
 
 lint:
 	$(RUN) -m ruff check .
@@ -80,4 +84,9 @@ $(VENV)/with-models: $(VENV)/with-torch
 .venv-oldest/ready: pyproject.toml .ci/oldest.txt
 	python3 -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --constraint .ci/oldest.txt --editable '.[cu12,test]'
+	touch $@
+
+.venv-newest/ready: pyproject.toml
+	python3 -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable '.[cu13]' pytest
 	touch $@

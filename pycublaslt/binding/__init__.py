@@ -2,8 +2,9 @@
 
 from . import logger
 from .algorithms import Algo, AlgoCaps, HeuristicResult
-from .descriptors import EmulationDesc, MatmulDesc, MatrixLayout, Preference, TransformDesc
+from .descriptors import EmulationDesc, GroupedMatrixLayout, MatmulDesc, MatrixLayout, Preference, TransformDesc
 from .enums import (
+    BatchInvariance,
     BatchMode,
     ClusterShape,
     ComputeType,
@@ -14,6 +15,7 @@ from .enums import (
     Epilogue,
     FillMode,
     InnerShape,
+    IntegerWidth,
     LibraryProperty,
     MatrixScale,
     NumericalImplFlags,
@@ -29,11 +31,12 @@ from .enums import (
 )
 from .handle import Handle
 from .library import cudart_version, status_name, status_string, version
-from .options import get_property, heuristics_cache_capacity, set_heuristics_cache_capacity
+from .options import disable_cpu_instructions, get_property, heuristics_cache_capacity, set_heuristics_cache_capacity
 
 __all__ = [
     "Algo",
     "AlgoCaps",
+    "BatchInvariance",
     "BatchMode",
     "ClusterShape",
     "ComputeType",
@@ -44,9 +47,11 @@ __all__ = [
     "EmulationStrategy",
     "Epilogue",
     "FillMode",
+    "GroupedMatrixLayout",
     "Handle",
     "HeuristicResult",
     "InnerShape",
+    "IntegerWidth",
     "LibraryProperty",
     "MatmulDesc",
     "MatrixLayout",
@@ -64,6 +69,7 @@ __all__ = [
     "Tile",
     "TransformDesc",
     "cudart_version",
+    "disable_cpu_instructions",
     "get_property",
     "heuristics_cache_capacity",
     "logger",

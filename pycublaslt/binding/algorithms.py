@@ -89,6 +89,7 @@ class AlgoCaps(Attributed):
     min_alignment_d_bytes = Attribute(19, c_uint32, int, read_only=True)
     pointer_array_batch_support = Attribute(21, c_int32, bool, since=120900, read_only=True)
     floating_point_emulation_support = Attribute(22, c_int32, bool, since=120900, read_only=True)
+    pointer_array_grouped_support = Attribute(23, c_int32, bool, since=130200, read_only=True)
 
     def __init__(self, algo: Algo) -> None:
         self._algo = algo

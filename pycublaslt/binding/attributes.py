@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 from .. import dtypes
 from ..calls.operands import pointer_of
-from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from .enums import ClusterShape, DataType, Stages, Tile
-from .library import call, version, version_text
+from ..errors import ArgumentError, ArgumentTypeError
+from .enums import MEMBERS_SINCE, ClusterShape, DataType, Stages, Tile
+from .library import call, require_version
 
 Value = TypeVar("Value")
 
@@ -29,7 +29,8 @@ class Attributed:
 
     @classmethod
     def attributes(cls) -> dict[str, "Attribute[Any]"]:
-        return {name: value for name, value in vars(cls).items() if isinstance(value, Attribute)}
+        members = (item for owner in reversed(cls.__mro__) for item in vars(owner).items())
+        return {name: value for name, value in members if isinstance(value, Attribute)}
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_") and not hasattr(type(self), name):
@@ -91,10 +92,7 @@ class Attribute(Generic[Value]):
 
     def _require_version(self) -> None:
         # Older libraries use some of these numbers privately, so a call that succeeds proves nothing.
-        if self.since and version() < self.since:
-            raise UnsupportedError(
-                f"{self.name} needs cuBLASLt {version_text(self.since)}, but {version_text(version())} is loaded"
-            )
+        require_version(self.name, self.since)
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
@@ -131,6 +129,7 @@ class Attribute(Generic[Value]):
         is_shape_id = type(value) is int and self.kind in (Tile, Stages, ClusterShape)
         if isinstance(self.kind, enum.EnumType) and not is_shape_id:
             value = member(self.name, value, self.kind)
+            require_version(f"{self.name}: {value.name}", MEMBERS_SINCE.get(self.kind, {}).get(value, 0))
         return integer(self.name, value, self.ctype)
 
 

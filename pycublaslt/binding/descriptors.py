@@ -4,6 +4,7 @@ import ctypes
 from ctypes import c_float, c_int8, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any, Self
 
+from ..calls.operands import pointer_of
 from ..errors import ArgumentError
 from ..runtime import cuda
 from . import enums
@@ -15,9 +16,11 @@ from .library import call, function
 class Resource:
     """Owns a C object, which is freed by `close`, on leaving a `with` block, or with this object."""
 
+    _variant = ""  # what stands before the prefix in the name of the function that creates it
+
     def _create(self, prefix: str, *arguments: int) -> None:
         address = ctypes.c_void_p()
-        call(f"{prefix}Create", ctypes.byref(address), *arguments)
+        call(f"{self._variant}{prefix}Create", ctypes.byref(address), *arguments)
         self._address = address.value or 0
         self._finalizer = cuda.release_with(self, function(f"{prefix}Destroy"), self._address)
 
@@ -86,6 +89,9 @@ class MatmulDesc(Descriptor):
     d_out_scale_pointer = Pointer(36)
     d_out_scale_mode = Attribute(37, c_int32, MatrixScale)
     emulation_descriptor = Pointer(38, since=130100)
+    alpha_batch_stride = Attribute(39, c_int64, int, since=130200)
+    beta_batch_stride = Attribute(40, c_int64, int, since=130200)
+    batch_invariance_flags = Attribute(41, c_int32, enums.BatchInvariance, since=130800)
 
     def __init__(self, compute_type: ComputeType, scale_type: Any, **attributes: Any) -> None:
         compute = member("compute_type", compute_type, ComputeType)
@@ -122,6 +128,33 @@ class MatrixLayout(Descriptor):
             raise ArgumentError(f"{name}: ld is {self.ld}, but in {self.order.name} order it must be at least {line}")
 
 
+class GroupedMatrixLayout(MatrixLayout):
+    """A layout whose sizes differ from group to group, from cuBLASLt 13.2.
+
+    The three arrays are on the device, and hold 32-bit integers unless their width is set. In `matmul`, its matrix is
+    a device array of the groups' addresses.
+    """
+
+    _variant = "Grouped"
+
+    rows_array = Pointer(9)
+    cols_array = Pointer(10)
+    ld_array = Pointer(11)
+    rows_cols_array_integer_width = Attribute(12, c_int32, enums.IntegerWidth)
+    ld_array_integer_width = Attribute(13, c_int32, enums.IntegerWidth)
+
+    def __init__(
+        self, type: Any, group_count: int, rows_array: Any, cols_array: Any, ld_array: Any, **attributes: Any
+    ) -> None:
+        arrays = {"rows_array": rows_array, "cols_array": cols_array, "ld_array": ld_array}
+        element, count = member("type", type, DataType), integer("group_count", group_count, c_int32)
+        Descriptor.__init__(self, element, count, *map(pointer_of, arrays, arrays.values()), **attributes)
+        self._kept |= arrays
+
+    def check(self, name: str) -> None:
+        """Its sizes are on the device."""
+
+
 class Preference(Descriptor):
     """`cublasLtMatmulPreference_t`."""
 
@@ -136,6 +169,11 @@ class Preference(Descriptor):
     min_alignment_d_bytes = Attribute(8, c_uint32, int)
     max_waves_count = Attribute(9, c_float, float)
     impl_mask = Attribute(12, c_uint64, enums.NumericalImplFlags)
+    # The header gives these three 32 bits, but the library takes 64.
+    grouped_average_reduction_dim = Attribute(13, c_uint64, int, since=130200)
+    grouped_desc_d_average_rows = Attribute(14, c_uint64, int, since=130200)
+    grouped_desc_d_average_cols = Attribute(15, c_uint64, int, since=130200)
+    a_equals_b = Attribute(16, c_int32, bool, since=131100)
 
     def __init__(self, **attributes: Any) -> None:
         super().__init__(**attributes)

@@ -53,6 +53,7 @@ class DataType(IntEnum):
     R_6F_E2M3 = 31
     R_6F_E3M2 = 32
     R_4F_E2M1 = 33
+    R_8F_UE5M3 = 34
 
 
 class ComputeType(IntEnum):
@@ -96,6 +97,22 @@ class Order(IntEnum):
 class BatchMode(IntEnum):
     STRIDED = 0
     POINTER_ARRAY = 1
+    GROUPED = 2
+
+
+class IntegerWidth(IntEnum):
+    WIDTH_32 = 0
+    WIDTH_64 = 1
+
+
+class BatchInvariance(IntEnum):
+    DISABLED = 0
+    ALIGN_2B = 1
+    ALIGN_4B = 2
+    ALIGN_8B = 3
+    ALIGN_16B = 4
+    AUTO = 8
+    UNSET = 0x8000
 
 
 class PointerMode(IntEnum):
@@ -140,6 +157,10 @@ class MatrixScale(IntEnum):
     OUTER_VEC_32F = 3
     VEC128_32F = 4
     BLK128x128_32F = 5
+    PER_BATCH_SCALAR_32F = 6
+    VEC16_UE5M3 = 8
+    VEC128_MN_K4_UE8M0 = 12
+    VEC32_MN_K4_UE8M0 = 13
 
 
 class ReductionScheme(IntFlag):
@@ -209,6 +230,18 @@ class LibraryProperty(IntEnum):
     MAJOR_VERSION = 0
     MINOR_VERSION = 1
     PATCH_LEVEL = 2
+
+
+# The first version that has each of the latest members. An older one may give its number another meaning.
+MEMBERS_SINCE: dict[Any, dict[int, int]] = {
+    BatchMode: {BatchMode.GROUPED: 130200},
+    MatrixScale: {
+        MatrixScale.PER_BATCH_SCALAR_32F: 130200,
+        MatrixScale.VEC128_MN_K4_UE8M0: 130700,
+        MatrixScale.VEC32_MN_K4_UE8M0: 130700,
+        MatrixScale.VEC16_UE5M3: 131100,
+    },
+}
 
 
 def _numbered(name: str, zero: str, prefix: str, shapes: list[str]) -> Any:

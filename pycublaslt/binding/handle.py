@@ -82,6 +82,11 @@ def _stream(stream: streams.StreamLike) -> int:
     return 0 if stream is None else streams.handle_of(stream)
 
 
+def _for_stream(name: str, stream: streams.StreamLike) -> tuple[str, list[int]]:
+    """A query's function, and its further arguments."""
+    return (name, []) if stream is None else (f"{name}ForStream", [streams.handle_of(stream)])
+
+
 class Handle(Resource):
     """`cublasLtHandle_t`, for the current device. As in C, no `stream` means the default stream."""
 
@@ -98,13 +103,18 @@ class Handle(Resource):
         d_layout: MatrixLayout,
         preference: Preference | None = None,
         count: int = 8,
+        stream: streams.StreamLike = None,
     ) -> list[HeuristicResult]:
-        """At most `count` algorithms, the fastest by estimate first; none if the problem is not supported."""
+        """At most `count` algorithms, the fastest by estimate first; none if the problem is not supported.
+
+        With a `stream`, they keep to the limits of its context.
+        """
         if integer("count", count, ctypes.c_int) < 1:
             raise ArgumentError(f"count: got {count}; ask for at least one algorithm")
         preference = Preference() if preference is None else preference
         results, found = (RawResult * count)(), ctypes.c_int()
-        status = function("MatmulAlgoGetHeuristic")(
+        name, further = _for_stream("MatmulAlgoGetHeuristic", stream)
+        status = function(name)(
             self.address,
             _address("desc", desc, MatmulDesc),
             *_layouts(a_layout, b_layout, c_layout, d_layout),
@@ -112,11 +122,12 @@ class Handle(Resource):
             count,
             results,
             ctypes.byref(found),
+            *further,
         )
         if status == Status.NOT_SUPPORTED:
             return []
         if status:
-            raise failure("MatmulAlgoGetHeuristic", status)
+            raise failure(name, status)
         return [
             HeuristicResult(Algo.from_bytes(bytes(result.algo)), result.workspace_size, result.waves_count)
             for result in results[: found.value]
@@ -156,16 +167,18 @@ class Handle(Resource):
         c_layout: MatrixLayout,
         d_layout: MatrixLayout,
         algo: Algo,
+        stream: streams.StreamLike = None,
     ) -> HeuristicResult:
         """What the algorithm needs for this problem. Raises `CublasLtError` if it cannot run it."""
-        result = RawResult()
+        result, (name, further) = RawResult(), _for_stream("MatmulAlgoCheck", stream)
         call(
-            "MatmulAlgoCheck",
+            name,
             self.address,
             _address("desc", desc, MatmulDesc),
             *_layouts(a_layout, b_layout, c_layout, d_layout),
             _address("algo", algo, Algo),
             ctypes.byref(result),
+            *further,
         )
         return HeuristicResult(algo, result.workspace_size, result.waves_count)
 

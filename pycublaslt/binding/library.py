@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from ..errors import CublasLtError, OutOfMemoryError, UnavailableError, UnsupportedError
@@ -33,16 +33,21 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "GetStatusString": (c_int,),
     "HeuristicsCacheGetCapacity": (c_void_p,),
     "HeuristicsCacheSetCapacity": (c_size_t,),
+    "DisableCpuInstructionsSetMask": (c_uint,),
+    "GroupedMatrixLayoutCreate": (c_void_p, c_int, c_int, *[c_void_p] * 3),
     "Matmul": (*[c_void_p] * 14, c_size_t, c_void_p),
     "MatrixTransform": (c_void_p,) * 11,
     "MatmulAlgoGetHeuristic": (*[c_void_p] * 7, c_int, c_void_p, c_void_p),
+    "MatmulAlgoGetHeuristicForStream": (*[c_void_p] * 7, c_int, *[c_void_p] * 3),
     "MatmulAlgoGetIds": (c_void_p, *[c_int] * 7, c_void_p, c_void_p),
     "MatmulAlgoInit": (c_void_p, *[c_int] * 7, c_void_p),
     "MatmulAlgoCheck": (c_void_p,) * 8,
+    "MatmulAlgoCheckForStream": (c_void_p,) * 9,
     "MatmulAlgoCapGetAttribute": _GET,
     "MatmulAlgoConfigGetAttribute": _GET,
     "MatmulAlgoConfigSetAttribute": _SET,
     "LoggerSetCallback": (c_void_p,),
+    "LoggerSetFile": (c_void_p,),
     "LoggerOpenFile": (c_char_p,),
     "LoggerSetLevel": (c_int,),
     "LoggerSetMask": (c_int,),
@@ -57,6 +62,13 @@ _RESULTS: dict[str, Any] = {  # all others return a status
     "GetCudartVersion": c_size_t,
     "GetStatusName": c_char_p,
     "GetStatusString": c_char_p,
+    "DisableCpuInstructionsSetMask": c_uint,
+}
+# The first version that has each function that the oldest lacks.
+FUNCTIONS_SINCE = {name: 130100 for name in SIGNATURES if name.startswith("EmulationDesc")} | {
+    "GroupedMatrixLayoutCreate": 130200,
+    "MatmulAlgoCheckForStream": 130501,
+    "MatmulAlgoGetHeuristicForStream": 130501,
 }
 
 
@@ -82,12 +94,20 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def require_version(feature: str, since: int) -> None:
+    if since and version() < since:
+        raise UnsupportedError(
+            f"{feature} needs cuBLASLt {version_text(since)}, but {version_text(version())} is loaded; upgrade it"
+        )
+
+
 @functools.cache
 def function(name: str) -> Any:
+    require_version(f"cublasLt{name}", FUNCTIONS_SINCE.get(name, 0))
     try:
         found = library()[f"cublasLt{name}"]
     except AttributeError:
-        raise UnsupportedError(f"cuBLASLt {version_text(version())} has no cublasLt{name}; upgrade it") from None
+        raise UnsupportedError(f"cuBLASLt {version_text(version())} does not export cublasLt{name}") from None
     found.argtypes, found.restype = SIGNATURES[name], _RESULTS.get(name, c_int)
     return found
 

@@ -3,14 +3,16 @@
 import ctypes
 import os
 from collections.abc import Callable
+from typing import IO, Any
 
 from ..errors import ArgumentError, ArgumentTypeError
 from .attributes import integer
 from .library import call
 
-__all__ = ["force_disable", "open_file", "set_callback", "set_level", "set_mask"]
+__all__ = ["force_disable", "open_file", "set_callback", "set_file", "set_level", "set_mask"]
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+_UNBUFFERED = 2  # _IONBF
 _callbacks: list[object] = []  # never freed: another thread may still be inside a replaced one
 
 
@@ -31,6 +33,22 @@ def set_callback(callback: Callable[[int, str, str], object] | None) -> None:
 def open_file(path: str | os.PathLike[str]) -> None:
     """Sends the log to a file, in place of standard output."""
     call("LoggerOpenFile", os.fsencode(path))
+
+
+def set_file(file: IO[Any]) -> None:
+    """Sends the log to a file that is open for writing, such as `sys.stderr`. The caller may close it afterwards."""
+    try:
+        descriptor = os.dup(file.fileno())
+    except (AttributeError, OSError, ValueError):
+        raise ArgumentTypeError(f"file: got {file!r}; pass an open file of the operating system") from None
+    libc = ctypes.CDLL(None)
+    libc.fdopen.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p(libc.fdopen(descriptor, b"w"))  # never closed: another thread may be logging
+    if not stream:
+        os.close(descriptor)
+        raise ArgumentError(f"file: {file!r} is not open for writing")
+    libc.setvbuf(stream, None, _UNBUFFERED, ctypes.c_size_t(0))
+    call("LoggerSetFile", stream)
 
 
 def set_level(level: int) -> None:

@@ -24,7 +24,13 @@ def test_heuristics_algorithms_and_matmul(gpu):
         assert config["id"] in handle.algo_ids(*types)
         assert handle.algo_init(*types, config.pop("id"), **config) == best.algo
         assert handle.algo_check(desc, *layouts, best.algo).workspace_size == best.workspace_size
-        caps = {name: getattr(best.algo.caps, name) for name in cublaslt.AlgoCaps.attributes()}
+        present = [name for name, row in cublaslt.AlgoCaps.attributes().items() if row.since <= cublaslt.version()]
+        caps = {name: getattr(best.algo.caps, name) for name in present}
+        if cublaslt.version() < 130501:
+            with pytest.raises(lt.UnsupportedError, match=r"ForStream needs cuBLASLt 13\.5\.1"):
+                handle.heuristics(desc, *layouts, stream=stream)
+        else:
+            assert handle.algo_check(desc, *layouts, handle.heuristics(desc, *layouts, stream=stream)[0].algo, stream)
         assert best.algo.tile_id in caps["tile_ids"]
         assert caps["numerical_impl_flags"] & cublaslt.NumericalImplFlags.ACCUMULATOR_32F
         for algo in (cublaslt.Algo.from_bytes(bytes(best.algo)), None):

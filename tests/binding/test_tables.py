@@ -13,10 +13,11 @@ import pytest
 import pycublaslt as lt
 from pycublaslt import binding
 from pycublaslt.binding.algorithms import RawResult
-from pycublaslt.binding.library import SIGNATURES, function
+from pycublaslt.binding.enums import MEMBERS_SINCE
+from pycublaslt.binding.library import FUNCTIONS_SINCE, SIGNATURES, function, library
 
 pathfinder = pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
-TABLES_VERSION = 130199  # later headers may have more
+TABLES_VERSION = 131199  # later headers may have more
 
 
 @functools.cache
@@ -60,6 +61,8 @@ def assert_same_table(ours, theirs, newer=()):
         (binding.FillMode, "CUBLAS_FILL_MODE_", ""),
         (binding.Order, "CUBLASLT_ORDER_", ""),
         (binding.BatchMode, "CUBLASLT_BATCH_MODE_", ""),
+        (binding.IntegerWidth, "CUBLASLT_INTEGER_WIDTH_", "WIDTH_"),
+        (binding.BatchInvariance, "CUBLASLT_BATCH_INVARIANCE_", ""),
         (binding.PointerModeMask, "CUBLASLT_POINTER_MODE_MASK_", ""),
         (binding.Epilogue, "CUBLASLT_EPILOGUE_", ""),
         (binding.MatrixScale, "CUBLASLT_MATMUL_MATRIX_SCALE_", ""),
@@ -76,9 +79,11 @@ def test_enums_match_the_header(table, prefix, ours_start):
     ours = {name.removeprefix(ours_start): int(value) for name, value in table.__members__.items()}
     from_13 = ("64F_EMULATED_FIXEDPOINT", "768xAUTO", "256x512", "256x1024", "512x512", "512x1024")
     from_12_9 = ("32F_EMULATED_16BFX9", "POINTER_ARRAY", "STRIDED", "OUTER_VEC_32F", "VEC128_32F", "BLK128x128_32F")
-    from_13_11 = tuple(name for name in ours if table is binding.Tile and name.endswith("x1"))
-    later = {120900: from_12_9, 130100: from_13, 131100: from_13_11}
-    newer = [name for version, names in later.items() if binding.version() < version for name in names]
+    from_13_6 = tuple(name for name in ours if table is binding.Tile and name.endswith("x1"))
+    later = [(120900, from_12_9), (130100, from_13), (130600, from_13_6)]
+    later += [({binding.IntegerWidth: 130200, binding.BatchInvariance: 130800}.get(table, 0), ours)]
+    later += [(version, [member.name]) for member, version in MEMBERS_SINCE.get(table, {}).items()]
+    newer = [name for version, names in later if binding.version() < version for name in names]
     assert_same_table(ours, with_prefix(prefix), newer)
 
 
@@ -86,16 +91,17 @@ def test_enums_that_share_a_prefix_match_the_header():
     modes = {name: value for name, value in with_prefix("CUBLASLT_POINTER_MODE_").items() if "MASK" not in name}
     assert_same_table(binding.PointerMode.__members__, modes)
     types = {name: value for name, value in with_prefix("CUDA_").items() if name[:2] in ("R_", "C_")}
-    assert_same_table(binding.DataType.__members__, types)
+    assert_same_table(binding.DataType.__members__, types, ["R_8F_UE5M3"] * (binding.version() < 131100))
     assert all(header_constants()[name] == value for name, value in binding.LibraryProperty.__members__.items())
     assert {binding.DataType(dtype.cuda_data_type).name for dtype in lt.DType} == {
-        *("R_64F", "R_32F", "R_16F", "R_16BF", "R_8F_E4M3", "R_8F_E5M2", "R_32I", "R_8I", "R_8U")
+        *("R_64F", "R_32F", "R_16F", "R_16BF", "R_8F_E4M3", "R_8F_E5M2", "R_32I", "R_8I", "R_8U", "C_32F", "C_64F")
     }
 
 
 DESCRIPTORS = {
     "CUBLASLT_MATMUL_DESC_": lambda: binding.MatmulDesc(binding.ComputeType.COMPUTE_32F, "fp32"),
     "CUBLASLT_MATRIX_LAYOUT_": lambda: binding.MatrixLayout("bf16", 4, 5),
+    "CUBLASLT_GROUPED_MATRIX_LAYOUT_": lambda: binding.GroupedMatrixLayout("bf16", 3, 256, 512, 768),
     "CUBLASLT_MATMUL_PREF_": binding.Preference,
     "CUBLASLT_MATRIX_TRANSFORM_DESC_": lambda: binding.TransformDesc("fp32"),
     "CUBLASLT_EMULATION_DESC_": binding.EmulationDesc,
@@ -106,12 +112,14 @@ DESCRIPTORS = {
 
 @pytest.mark.parametrize("prefix", DESCRIPTORS)
 def test_attributes_match_the_header_and_the_library(prefix):
-    if "EMULATION" in prefix and binding.version() < 130100:
-        with pytest.raises(lt.UnsupportedError, match="upgrade"):
-            binding.EmulationDesc()
-        return
+    for word, since, text in (("EMULATION", 130100, "13.1.0"), ("GROUPED", 130200, "13.2.0")):
+        if word in prefix and binding.version() < since:
+            with pytest.raises(lt.UnsupportedError, match=f"Create needs cuBLASLt {text}"):
+                DESCRIPTORS[prefix]()
+            return
     subject = DESCRIPTORS[prefix]()
-    table = {name: row for name, row in subject.attributes().items() if row.since <= binding.version()}
+    rows = {name: row for name, row in subject.attributes().items() if name in vars(type(subject))}
+    table = {name: row for name, row in rows.items() if row.since <= binding.version()}
     theirs = {name: number for name, number in with_prefix(prefix).items() if "ATOMIC_SYNC" not in name}  # withdrawn
     assert_same_table({name.upper(): row.number for name, row in table.items()}, theirs)
     for name, row in table.items():
@@ -119,10 +127,10 @@ def test_attributes_match_the_header_and_the_library(prefix):
             continue  # only an algorithm from a GPU has capabilities
         assert len(subject.get_raw(row.number)) == ctypes.sizeof(row.ctype), name
         if not row.read_only and name != "emulation_descriptor":
-            value = list(row.kind)[-1] if isinstance(row.kind, enum.EnumType) else row.kind(1)
+            value = list(row.kind)[1] if isinstance(row.kind, enum.EnumType) else row.kind(1)
             setattr(subject, name, value)
             assert getattr(subject, name) == value, name
-    for name in subject.attributes().keys() - table.keys():
+    for name in rows.keys() - table.keys():
         with pytest.raises(lt.UnsupportedError, match=name):
             getattr(subject, name)
 
@@ -137,10 +145,16 @@ def test_functions_take_the_arguments_that_the_header_declares():
         return 8 if "*" in parameter or "[" in parameter or is_handle else widths.get(kind, 4)
 
     for name, ours in SIGNATURES.items():
-        if not (name.startswith("Emulation") and binding.version() < 130100):
+        if binding.version() < FUNCTIONS_SINCE.get(name, 0):
+            assert name not in declared
+            with pytest.raises(lt.UnsupportedError, match=f"{name} needs cuBLASLt 13"):
+                function(name)
+        else:
             parameters = [text for text in declared[name].split(",") if text.strip() not in ("", "void")]
             assert [ctypes.sizeof(kind) for kind in ours] == [width(text) for text in parameters], name
-            assert function(name).argtypes == ours
+            assert name == "DisableCpuInstructionsSetMask" or function(name).argtypes == ours
+    if binding.version() <= TABLES_VERSION:  # the others fill memory of the caller's, in place of Create
+        assert {name for name in declared if not name.endswith("Init_internal")} <= SIGNATURES.keys()
     assert (ctypes.sizeof(RawResult), RawResult.state.offset, RawResult.waves_count.offset) == (96, 72, 76)
 
 
@@ -152,6 +166,50 @@ def test_version_and_options():
     binding.set_heuristics_cache_capacity(128)
     assert binding.heuristics_cache_capacity() == 128
     binding.set_heuristics_cache_capacity(before)
+    if hasattr(library(), "cublasLtDisableCpuInstructionsSetMask"):
+        assert binding.disable_cpu_instructions(binding.disable_cpu_instructions(1)) == 1
+    else:
+        with pytest.raises(lt.UnsupportedError, match="does not export"):
+            binding.disable_cpu_instructions(1)
+
+
+def test_a_member_that_the_library_lacks_names_its_version():
+    desc = DESCRIPTORS["CUBLASLT_MATMUL_DESC_"]()
+    for mode, since in MEMBERS_SINCE[binding.MatrixScale].items():
+        if binding.version() < since:
+            with pytest.raises(lt.UnsupportedError, match=f"{mode.name} needs cuBLASLt 13"):
+                desc.a_scale_mode = mode
+        else:
+            desc.a_scale_mode = mode
+            assert desc.a_scale_mode is mode
+
+
+def test_a_grouped_layout_points_to_its_sizes():
+    if binding.version() < 130200:
+        pytest.skip("needs cuBLASLt 13.2")
+    sizes, wide = [np.full(3, size, np.int64) for size in (8, 16, 32)], binding.IntegerWidth.WIDTH_64
+    layout = binding.GroupedMatrixLayout("fp16", 3, *sizes, ld_array_integer_width=wide)
+    assert [layout.rows_array, layout.cols_array, layout.ld_array] == [each.ctypes.data for each in sizes]
+    assert (layout.batch_count, layout.batch_mode, layout.ld_array_integer_width) == (
+        3,
+        binding.BatchMode.GROUPED,
+        wide,
+    )
+
+
+def test_the_logger_takes_an_open_file(tmp_path):
+    with open(tmp_path / "log", "w") as file:
+        binding.logger.set_file(file)
+    binding.logger.set_level(5)
+    try:
+        binding.Preference(max_workspace_bytes=1)
+    finally:
+        binding.logger.set_level(0)
+    assert "cublasLtMatmulPreferenceSetAttribute" in (tmp_path / "log").read_text()
+    with open(tmp_path / "log") as readable:
+        for wrong in (readable, file, "log"):
+            with pytest.raises(lt.Error, match="file"):
+                binding.logger.set_file(wrong)
 
 
 def test_pointers_are_arrays_or_integers_and_arrays_are_kept():
