@@ -26,23 +26,9 @@ from .launching import (
 )
 
 _MOST_GROUPS = 2048  # shared memory has a table of them
-_TILE_ROWS = {
-    8: 8,
-    16: 8,
-    32: 8,
-    48: 16,
-    64: 16,
-    80: 16,
-    96: 16,
-    112: 16,
-    128: 16,
-    144: 16,
-    160: 16,
-    192: 16,
-}  # with each one's step
-_LARGEST_TILES = {2: 192, 3: 160, 4: 112}  # by warpgroups, for their registers
+_TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 160: 16, 192: 16}  # with each one's step
+_LARGEST_TILES = {2: 192, 3: 160, 4: 96}  # by warpgroups, for their registers
 _PIECE_ROWS, _BAND = 32, 8
-X = {"stage_k": 0}
 
 
 def _is_k_first(problem: Problem) -> bool:
@@ -71,8 +57,6 @@ class GroupedTiling(NamedTuple):
         arithmetic, slot = Arithmetic(format_of(problem), problem.a.dtype), (self.warpgroups, self.tile_m)
         whole, half = (ring_within(arithmetic, *slot, stage_k, fixed) for stage_k in (CHUNK, CHUNK // 2))
         takes_chunks = arithmetic.bits < 16 and not _is_k_first(problem) and self.warpgroups * self.tile_m < 512
-        if X["stage_k"]:
-            return whole if X["stage_k"] == 128 else half
         return whole if takes_chunks and whole.stages >= 4 else half
 
     def fits(self, problem: Problem) -> bool:
