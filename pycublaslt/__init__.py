@@ -2,7 +2,7 @@
 
 from . import former_paths  # noqa: F401
 from .calls.bound import BoundCall
-from .calls.operands import Spec
+from .calls.operands import Spec, conjugated
 from .checkpoints.loading import Checkpoint, load_checkpoint
 from .checkpoints.saving import save_checkpoint
 from .dtypes import DType, cuda_data_type, dtype
@@ -80,6 +80,7 @@ __all__ = [
     "cache_dir",
     "cast",
     "clear_memory_cache",
+    "conjugated",
     "cuda_data_type",
     "dtype",
     "gpu_available",

@@ -12,7 +12,10 @@ DTypeLike: TypeAlias = Any
 
 
 class DType(enum.Enum):
-    """An element type. `eps` is the spacing at 1 and `tiny` the least normal value; both are 0 for integers."""
+    """An element type. `eps` is the spacing at 1 and `tiny` the least normal value; both are 0 for integers.
+
+    A complex type has the limits of its parts, and does not count as a float.
+    """
 
     # NumPy type, cudaDataType_t, name in kernels
     FP64 = (np.float64, 1, "double")
@@ -24,6 +27,8 @@ class DType(enum.Enum):
     INT32 = (np.int32, 10, "int")
     INT8 = (np.int8, 3, "i8")
     UINT8 = (np.uint8, 8, "u8")
+    COMPLEX64 = (np.complex64, 4, "float2")
+    COMPLEX128 = (np.complex128, 5, "double2")
 
     def __init__(self, scalar: type, cuda_data_type: int, kernel_name: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(scalar)
@@ -31,12 +36,14 @@ class DType(enum.Enum):
         self.kernel_name = kernel_name
         self.itemsize = self.numpy.itemsize
         self.bits = 8 * self.itemsize
-        self.is_float = self.numpy.kind not in "iu"
+        self.is_integer, self.is_complex = self.numpy.kind in "iu", self.numpy.kind == "c"
+        self.is_float = not (self.is_integer or self.is_complex)
         self.is_fp8 = self.is_float and self.bits == 8
-        limits: Any = ml_dtypes.finfo(self.numpy) if self.is_float else np.iinfo(self.numpy)
+        part = np.finfo(self.numpy).dtype if self.is_complex else self.numpy
+        limits: Any = np.iinfo(part) if self.is_integer else ml_dtypes.finfo(part)
         self.max = float(limits.max)
-        self.eps = float(limits.eps) if self.is_float else 0.0
-        self.tiny = float(limits.smallest_normal) if self.is_float else 0.0
+        self.eps = 0.0 if self.is_integer else float(limits.eps)
+        self.tiny = 0.0 if self.is_integer else float(limits.smallest_normal)
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and types are hashed on every call
 
@@ -54,7 +61,7 @@ INDEX_ROLES, INT64 = ("ids", "offsets"), np.dtype(np.int64)
 
 _BY_NAME = {name: member for member in DType for name in (str(member), member.numpy.name)}
 _BY_NUMPY: dict[object, DType] = {key: member for member in DType for key in (member.numpy, member.numpy.type)}
-_BY_NUMPY[float] = DType.FP64
+_BY_NUMPY |= {float: DType.FP64, complex: DType.COMPLEX128}
 
 
 def dtype(value: DTypeLike, argument: str = "dtype") -> DType:

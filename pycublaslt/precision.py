@@ -54,11 +54,13 @@ COMPUTE_TYPES = {
     DType.FP64: ComputeType.COMPUTE_64F,
     DType.FP32: ComputeType.COMPUTE_32F,
     DType.INT32: ComputeType.COMPUTE_32I,
+    DType.COMPLEX64: ComputeType.COMPUTE_32F,
+    DType.COMPLEX128: ComputeType.COMPUTE_64F,
 }
 
 
 def sum_type(operand: DType) -> DType:
-    return operand if operand is DType.FP64 else DType.FP32 if operand.is_float else DType.INT32
+    return operand if operand in COMPUTE_TYPES else DType.FP32 if operand.is_float else DType.INT32
 
 
 def capability_of(device: Device) -> Capability:
@@ -111,14 +113,14 @@ class AMPConfig:
         resolved = resolve(self.precision, element, element, _parse_capability(capability))
         if self.precision in (Precision.FP32, Precision.TF32) and sum_type(element) is DType.FP32:
             return DType.FP32
-        return CONVERTED.get(resolved, element)
+        return element if element.is_complex else CONVERTED.get(resolved, element)
 
     def cublas_compute_type(self, dtype: DTypeLike, capability: CapabilityLike = None) -> ComputeType:
         """The compute type that asks cuBLAS for this precision on such operands."""
         element = dtypes.dtype(dtype)
         resolved = resolve(self.precision, element, element, _parse_capability(capability))
         plain = COMPUTE_TYPES[sum_type(element)]
-        return _FAST_COMPUTE_TYPES.get(resolved, plain) if element is DType.FP32 else plain
+        return _FAST_COMPUTE_TYPES.get(resolved, plain) if element in (DType.FP32, DType.COMPLEX64) else plain
 
     def use_tensor_cores(self, capability: CapabilityLike = None) -> bool:
         """Whether float32 operands would be multiplied on tensor cores."""
@@ -161,8 +163,10 @@ def resolve(precision: Precision, a: DType, b: DType, capability: Capability) ->
         return Precision.BF16 if capability >= (8, 0) else Precision.FP16 if capability >= (7, 0) else Precision.DEFAULT
     if precision not in CONVERTED:
         return Precision.DEFAULT
+    if precision is Precision.TF32 and a is DType.COMPLEX64:
+        return precision
     if sum_type(a) is not DType.FP32:
-        kept = "stay double" if a is DType.FP64 else "are multiplied exactly"
+        kept = "are multiplied exactly" if a.is_integer else "stay double" if a is DType.FP64 else "keep their type"
         raise ArgumentError(
             f"precision: {precision.value} would narrow {a} operands, which {kept}; cast them, or leave precision out"
         )

@@ -42,6 +42,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     base_alignment: int = FULL_ALIGNMENT
     offset: int = 0
+    conjugated: bool = False  # its values are the complex conjugates of what the memory holds
 
     @classmethod
     def dense(cls, slot: str, dtype: DType, shape: tuple[int, ...]) -> "View":
@@ -120,7 +121,7 @@ class View(NamedTuple):
         )
 
     def at(self, pointer: int) -> NDArray[Any]:
-        """The NumPy array that this is when its slot has the given address. Making it reads no memory."""
+        """The NumPy array that this is when its slot has the given address, but never conjugated. No memory is read."""
         if not self.size:
             return np.empty(self.shape, self.dtype.numpy)
         interface = {
@@ -128,6 +129,6 @@ class View(NamedTuple):
             "data": (pointer + self.offset, False),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"<u{self.dtype.itemsize}",
+            "typestr": f"|V{self.dtype.itemsize}",
         }
         return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(self.dtype.numpy)

@@ -232,8 +232,8 @@ def _check_operands(operands: Mapping[str, Operand], written: Collection[str], s
     for role in written:
         if not operands[role].writable:
             raise ArgumentError(
-                f"{role} is read-only, a lazily negated view, or a DLPack export that is a copy or unversioned; "
-                "pass an array that can be written"
+                f"{role} is read-only, a conjugate, a lazily negated view, or a DLPack export that is a copy or "
+                "unversioned; pass an array that can be written"
             )
         check_distinct_elements(operands[role].array)
     if SCRATCH in operands:

@@ -62,6 +62,8 @@ _TYPES = {  # by DLPack's code and bits
     (0, 32): DType.INT32,
     (0, 8): DType.INT8,
     (1, 8): DType.UINT8,
+    (5, 64): DType.COMPLEX64,
+    (5, 128): DType.COMPLEX128,
 }
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -58,6 +58,35 @@ class Spec:
         return Spec(self.shape[::-1], self.dtype, self.strides[::-1], self.device)
 
 
+@dataclass(frozen=True)
+class _Conjugate:
+    """Holds an array, or in an array's facts its element type."""
+
+    of: Any
+
+
+def conjugated(array: Array) -> Array:
+    """The complex conjugate of an array or a `Spec`, as an operand of `matmul` or a plan. Nothing is copied.
+
+    torch's own `conj()` and `mH` do as much.
+
+    Example:
+        gram = lt.matmul(lt.conjugated(x.T), x)
+    """
+    if READERS[type(array)] is _read_torch:
+        return array.conj()
+    return array.of if isinstance(array, _Conjugate) else _Conjugate(array)
+
+
+def _read_conjugate(role: str, conjugate: _Conjugate) -> _OneReading:
+    if conjugate.of is None:
+        raise ArgumentTypeError(f"{role}: got the conjugate of None; pass an array")
+    held, pointers, ((_, kind, shape, strides, element, ordinal, low_bits, _),) = read([role], [conjugate.of])
+    if kind != "quantized" and dtypes.dtype(element, role).is_complex:
+        element = _Conjugate(element)
+    return held[role], pointers[role], (role, kind, shape, strides, element, ordinal, low_bits, False)
+
+
 def _read_numpy(role: str, array: Array) -> _OneReading:
     pointer, writable = array.ctypes.data, array.flags.writeable
     return array, pointer, (role, "numpy", array.shape, array.strides, array.dtype, -1, pointer & 15, writable)
@@ -78,7 +107,8 @@ def _read_torch(role: str, tensor: Array) -> _OneReading:
         pointer = tensor.data_ptr()
         if not pointer and tensor.numel():
             raise RuntimeError("it has no memory of its own")
-        facts = (role, "torch", tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), pointer & 15, plain)
+        element = _Conjugate(tensor.dtype) if tensor.is_conj() else tensor.dtype
+        facts = (role, "torch", tensor.shape, tensor.stride(), element, tensor.get_device(), pointer & 15, plain)
     except RuntimeError as error:
         raise ArgumentTypeError(
             f"{role} is not a plain strided tensor ({error}); make it dense first or, if torch is tracing or "
@@ -132,7 +162,7 @@ class _Readers(dict[type, Callable[[str, Array], _OneReading] | None]):
         return _read_foreign
 
 
-READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy})
+READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy, _Conjugate: _read_conjugate})
 
 
 @torch_state.hidden_from_compiler
@@ -190,12 +220,13 @@ def describe(signature: Signature) -> dict[str, Operand]:
             view = _index_view(role, kind, shape, strides, element, alignment_of(low_bits))
             operands[role] = Operand(view, kind, ordinal, writable)
             continue
-        dtype = dtypes.dtype(element, role)
+        is_conjugate = isinstance(element, _Conjugate)
+        dtype = dtypes.dtype(element.of if is_conjugate else element, role)
         if kind == "torch":
             torch_state.refuse_tracing()  # before any planning, since torch.jit.trace gives sizes as tensors
             strides = [stride * dtype.itemsize for stride in strides]
-        view = View(role, dtype, tuple(shape), tuple(strides), alignment_of(low_bits))
-        operands[role] = Operand(view, kind, ordinal, writable)
+        view = View(role, dtype, tuple(shape), tuple(strides), alignment_of(low_bits), conjugated=is_conjugate)
+        operands[role] = Operand(view, kind, ordinal, writable and not is_conjugate)
     return operands
 
 
@@ -224,10 +255,14 @@ def pointer_of(name: str, value: Array | int | None) -> int:
         if not 0 <= int(value) < 1 << 64:
             raise ArgumentError(f"{name}: {value} is not an address")
         return int(value)
-    held, pointers, ((_, kind, *_),) = read([name], [value])
-    if kind in ("spec", "quantized") or (kind == "torch" and held[name] is not value):
+    held, pointers, ((_, kind, _, _, element, *_),) = read([name], [value])
+    if (
+        kind in ("spec", "quantized")
+        or isinstance(element, _Conjugate)
+        or (kind == "torch" and held[name] is not value)
+    ):
         raise ArgumentTypeError(
-            f"{name}: a Spec, a quantized weight or a lazily negated tensor has no address; pass a plain array"
+            f"{name}: a Spec, a quantized weight, a conjugate or a negated view has no address; pass a plain array"
         )
     if kind == "torch":
         torch_state.refuse_tracing([value])

@@ -76,6 +76,8 @@ def cast(
     def prepare(operands: dict[str, Operand], device: Device) -> Call:
         source = operands["x"].array
         target = operands["out"].array if out is not None else View.dense("out", element, source.shape)
+        if source.dtype.is_complex or element.is_complex:
+            raise ArgumentTypeError(f"x, dtype: got {source.dtype} and {element}; cast takes only real types")
         if (target.shape, target.dtype) != (source.shape, element):
             raise ArgumentError(
                 f"out is {target.dtype} of shape {target.shape}; pass {element} of shape {source.shape}"

@@ -21,7 +21,7 @@ from .prologue import Preparation, is_small_and_shared, lines_of, usable
 
 
 class Bridge(NamedTuple):
-    pad: bool  # copy whatever is not fully aligned, which the fast kernels refuse
+    pad: bool  # copy whatever is conjugated or not fully aligned, which the fast kernels refuse
     fused: tuple[str, ...]  # the stages next to the product, which the core takes; small kernels take the rest
 
 
@@ -123,7 +123,7 @@ class _Lowering(Preparation):
         return Lowered(prepare, core, finish_steps(problem, self.rest, product, self), self.scratch.size)
 
     def _usable(self, view: View, dtype: DType) -> bool:
-        return usable(view, (self.m, self.out_n), dtype, self.pad_result)
+        return not view.conjugated and usable(view, (self.m, self.out_n), dtype, self.pad_result)
 
     def _factors(self) -> tuple[View, AnyView]:
         (a_type, b_type), b = self.problem.factor_types, self.b
@@ -159,7 +159,8 @@ class _Lowering(Preparation):
 
     def _factor(self, view: View, dtype: DType, is_b: bool = False) -> View:
         shape = (self.n if is_b else self.m, self.k)
-        if usable(view, shape, dtype, self.pad, self.needs.k_last and not (is_b and self.needs.turns_weight)):
+        rows_only = self.needs.k_last and not (is_b and self.needs.turns_weight)
+        if usable(view, shape, dtype, self.pad, rows_only) and not (self.pad and view.conjugated):
             return view
         return self.copy(view, shape, dtype, self.by_rows[is_b])
 

@@ -27,8 +27,8 @@ def plan_matmul(
     b: Array,
     *,
     c: Array | None = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     bias: Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,
@@ -50,7 +50,7 @@ def plan_matmul(
     Args:
         a, b: The factors, shaped as for `numpy.matmul`. `b` may be a `QuantizedWeight`'s transpose.
         c, residual: Added before and after the activation. They broadcast to the result, and `out` may be either.
-        alpha, beta: Finite numbers. `beta` defaults to 1 with `c`.
+        alpha, beta: Finite numbers, complex only if the factors are. `beta` defaults to 1 with `c`.
         bias: One value for each column.
         activation: "relu", "gelu" (the tanh form), "gelu_erf" or "silu".
         a_scale, b_scale: Float32: one value, or one for each row of `a` or column of `b`, or for each FP8 block.
@@ -78,8 +78,8 @@ def matmul(
     b: Array,
     *,
     c: Array | None = None,
-    alpha: float | None = None,
-    beta: float | None = None,
+    alpha: complex | None = None,
+    beta: complex | None = None,
     bias: Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,

@@ -51,8 +51,8 @@ class Plan:
         device: Device,
         request: Request,
         tune: Tune,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
     ) -> None:
         self._problem, out = make_problem(views, device, request)
         self._views, self._request, self._tune = {**views, "out": out}, request, tune
@@ -101,8 +101,8 @@ class Plan:
         b: Array,
         *,
         c: Array | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
         bias: Array | None = None,
         residual: Array | None = None,
         a_scale: Array | None = None,
@@ -148,8 +148,8 @@ class Plan:
         b: Array,
         *,
         c: Array | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
         bias: Array | None = None,
         residual: Array | None = None,
         a_scale: Array | None = None,
@@ -166,7 +166,7 @@ class Plan:
         call = self._calls.get(reading[2]) or self._admit(reading[2])
         return BoundCall(call, reading, out, stream, *self._coefficients(alpha, beta))
 
-    def _coefficients(self, alpha: float | None, beta: float | None) -> tuple[float, float]:
+    def _coefficients(self, alpha: complex | None, beta: complex | None) -> tuple[float, float]:
         return (
             self._alpha if alpha is None else coefficient("alpha", alpha, self._problem),
             self._beta if beta is None else coefficient("beta", beta, self._problem),

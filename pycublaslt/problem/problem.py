@@ -138,13 +138,15 @@ class Problem(_Fields):
         """Those that apply to the product."""
         asked_by = [*self.operands, *self.options]
         # Quantizing makes scales, and alpha cannot be applied to integer sums.
-        if self.precision is Precision.FP8 or (not self.a.dtype.is_float and self.out.dtype.is_float):
+        if self.precision is Precision.FP8 or (self.a.dtype.is_integer and self.out.dtype.is_float):
             asked_by.append("a_scale")
         return _stage_names(tuple(asked_by), False)
 
     @property
     def factor_types(self) -> tuple[DType, DType]:
         """The types of a and b when they are multiplied."""
+        if self.a.dtype.is_complex:
+            return self.a.dtype, self.a.dtype
         converted = DType.FP32 if self.precision is Precision.FP32 else CONVERTED.get(self.precision)
         a = converted or self.a.dtype
         b = converted or (a if self.is_quantized else self.b.dtype)

@@ -66,16 +66,19 @@ class Request(NamedTuple):
         return AMPConfig(self.precision, self.fast_accumulation, batch_invariant=self.batch_invariant)
 
 
-def coefficient(name: str, value: Any, problem: Problem) -> float:
-    """Checks alpha or beta."""
+def coefficient(name: str, value: Any, problem: Problem) -> Any:
+    """Checks alpha or beta. It is a float, or for a complex product it may be complex."""
     if type(value) is not float:
+        if problem.a.dtype.is_complex and isinstance(value, complex | np.complexfloating):
+            return complex(coefficient(name, value.real, problem), coefficient(name, value.imag, problem))
         scalar = isinstance(value, numbers.Real) or (isinstance(value, np.generic) and value.dtype == DType.BF16.numpy)
         if not scalar:
+            remedy = "a real number, or use a_scale for a factor in an array"
             raise ArgumentTypeError(
-                f"{name}: got {type(value).__name__}; pass a real number, or use a_scale for a factor in an array"
+                f"{name}: got {type(value).__name__}; pass {'a number' if problem.a.dtype.is_complex else remedy}"
             )
         value = math.inf if isinstance(value, int) and abs(value) > DType.FP64.max else float(value)
-    real = DType.FP64 if problem.a.dtype is DType.FP64 else DType.FP32
+    real = DType.FP64 if problem.a.dtype.max == DType.FP64.max else DType.FP32
     if not abs(value) <= real.max:
         raise ArgumentError(f"{name}: got {value}; it must be finite in {real}")
     if problem.out.dtype is DType.INT32 and value not in ((1,) if name == "alpha" else (0, 1)):
@@ -178,8 +181,10 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
             raise ArgumentTypeError(f"a is {a}; a quantized weight takes {' or '.join(map(str, WIDE_FLOATS))}")
     elif a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
         raise ArgumentTypeError(f"a is {a} but b is {b}; their types must match, so cast one of them")
+    if a.is_complex or b.is_complex:
+        return _check_complex(views, request)
     if not a.is_float and a is not DType.INT8:
-        raise ArgumentTypeError(f"a and b are {a}; they must be of a float type, or int8")
+        raise ArgumentTypeError(f"a and b are {a}; they must be of a float or complex type, or int8")
     out_dtype = request.out_dtype or (DType.BF16 if a.is_fp8 else DType.INT32 if a is DType.INT8 else a)
     if "out" in views and (given := views["out"].dtype) is not out_dtype:
         raise ArgumentTypeError(
@@ -198,6 +203,20 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
         if role not in ("a", "b", "out") and ROLES[role].kind in allowed:
             check_type(role, view.dtype, allowed[ROLES[role].kind])
     return out_dtype
+
+
+def _check_complex(views: Mapping[str, AnyView], request: Request) -> DType:
+    dtype = views["a"].dtype if views["a"].dtype.is_complex else views["b"].dtype
+    extras = sorted(views.keys() - {"a", "b", "c", "bias", "residual", "out"})
+    for name in extras + [option for option in OPTIONS if getattr(request, option)]:
+        raise ArgumentError(f"{name} cannot apply to a complex product, which takes only c, bias and residual")
+    for name, found in {
+        "out_dtype": request.out_dtype or dtype,
+        **{role: v.dtype for role, v in views.items()},
+    }.items():
+        if found is not dtype:
+            raise ArgumentTypeError(f"{name} is {found}, but all of a {dtype} product must have that type; cast it")
+    return dtype
 
 
 def _check_arithmetic(problem: Problem) -> None:

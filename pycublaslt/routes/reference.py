@@ -17,15 +17,19 @@ from ..steps.host import Values
 from .base import Route, Settings
 
 
+def _in_tf32(x: Values) -> Values:
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.rint(fraction * 2048), exponent - 11)
+
+
 def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision) -> Values:
     """A factor with K last, as the multiplication sees it. Broadcast batch axes are not expanded."""
     x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
     if precision is Precision.FP8:
         x, scale = host.quantize(x, dtype, (1, max(1, x.shape[-1])))
-    wide = x.astype(dtype.numpy, copy=False).astype(np.float64, copy=False)
+    wide = host.widened(x.astype(dtype.numpy, copy=False))
     if precision is Precision.TF32:
-        fraction, exponent = np.frexp(wide)
-        wide = np.ldexp(np.rint(fraction * 2048), exponent - 11)
+        wide = _in_tf32(wide.real) + 1j * _in_tf32(wide.imag) if dtype.is_complex else _in_tf32(wide)
     if scale is None:
         return wide
     for axis in (-2, -1):
@@ -48,7 +52,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     a, b = others.pop("a"), others.pop("b")
     # A block's scale varies along K, so the scales go into the factors.
     a_scale, b_scale = others.pop("a_scale", None), others.pop("b_scale", None)
-    terms = Terms(others, np.float64, beta=beta, **problem.options)
+    terms = Terms(others, np.complex128 if a_type.is_complex else np.float64, beta=beta, **problem.options)
     with np.errstate(all="ignore"):
         for name in problem.stages_before:
             a = host.saturated(

@@ -14,7 +14,7 @@ from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import SCRATCH, Program
 from ..views import View, ceil_div
-from . import epilogue, host
+from . import epilogue, finish_complex, host
 from .activations import ACTIVATIONS
 from .step import RUN, base_pointers, is_bytewise, is_vectorizable, lane_bits_for, member, runs_down, type_settings
 
@@ -106,6 +106,8 @@ class Finish(NamedTuple):
         views = self._views_to_move()
         if not views["out"].size:
             return Program()
+        if views["out"].dtype.is_complex:
+            return finish_complex.program(views, device)
         if device.is_host:
             return host.program(views, _WRITTEN, self._compute)
         if runs_down(views["out"]) or views["out"].shape[-1] == 1:

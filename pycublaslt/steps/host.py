@@ -18,9 +18,14 @@ def saturated(values: Values, dtype: DType) -> Values:
     """FP8 and integers stop at their limits, and integers take NaN as 0."""
     if dtype.is_fp8:
         return np.clip(values, -dtype.max, dtype.max)
-    if dtype.is_float:
+    if not dtype.is_integer:
         return values
     return np.clip(np.rint(np.nan_to_num(values)), np.iinfo(dtype.numpy).min, dtype.max)
+
+
+def widened(values: Values) -> Values:
+    """As float64 or complex128."""
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
 
 
 def integers(words: Values) -> Values:
@@ -58,7 +63,9 @@ def program(
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         arrays = {role: view.at(pointers[view.slot]) for role, view in views.items()}
         with np.errstate(all="ignore"):
-            results = compute(dict(arrays), alpha, beta)
+            results = compute(
+                {role: x.conj() if views[role].conjugated else x for role, x in arrays.items()}, alpha, beta
+            )
             for role in written:
                 if role in arrays:
                     exact = np.asarray(results[role]).dtype == arrays[role].dtype

@@ -22,7 +22,7 @@ from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
 from tests.support.backends import GUARD_BYTE, Cuda, Host
 from tests.support.oracle import Expected
-from tests.support.problems import any_problem
+from tests.support.problems import any_problem, put_conjugated
 from tests.support.weights import expected_on
 
 SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
@@ -53,6 +53,10 @@ class Case:
             policy, parts, transposed = self.quantized
             self.weight = lt.QuantizedWeight.from_codes(policy, **parts).to(backend.device)
             self.inputs["b"] = self.weight if transposed else self.weight.T
+        if keywords["a"].dtype.kind == "c":
+            for name in sorted(self.inputs.keys() & self.misalignments.keys()):
+                if self.generator.random() < 0.4:
+                    self.inputs[name] = put_conjugated(backend, keywords[name], self.misalignments[name])
         self.expectations = {}
 
     def put(self, name):
@@ -90,7 +94,9 @@ class Case:
             if "wide" in choice:
                 keywords["precision"] = "bf16" if a.itemsize > 2 else None
             self.expectations[key] = (
-                expected_on(choice["route"], a, b, policy=self.weight.policy, **keywords) if self.quantized else Expected(a, b, **keywords)
+                expected_on(choice["route"], a, b, policy=self.weight.policy, **keywords)
+                if self.quantized
+                else Expected(a, b, **keywords)
             )
         return self.expectations[key]
 
@@ -112,7 +118,8 @@ class Case:
             del backend.images[id(array)]
 
     def check_inputs(self):
-        self.backend.assert_unchanged(*(array for array in self.inputs.values() if id(array) in self.backend.images))
+        arrays = [getattr(array, "of", array) for array in self.inputs.values()]
+        self.backend.assert_unchanged(*(array for array in arrays if id(array) in self.backend.images))
         if self.quantized:
             assert np.array_equal(self.weight.to("cpu").unpack().codes, self.quantized[1]["codes"]), (
                 "the weight was written"

@@ -62,6 +62,11 @@ def dense():
         up = lt.Linear(array(n, k), array(n), activation="gelu", precision=precision)
         mlp = lt.MLP(up, lt.Linear(array(k, n), array(k), precision=precision))
         grads = mlp.backward(array(m, k), mlp.forward_train(array(m, k), residual=array(m, k))[1])
+    for dtype in ("complex64", "complex128"):
+        a, b, c, bias = (cupy.asarray(random(shape, dtype)) for shape in ((2, 67, 19), (19, 35), (67, 1), (35,)))
+        arrays = {"a": lt.conjugated(a), "b": b, "c": lt.conjugated(c), "beta": 2j, "bias": bias}
+        for choice in {each["pad"]: each for each in lt.plan_matmul(**arrays).candidates()}.values():
+            lt.matmul(**arrays, tune=choice)
     scaler = lt.LossScaler()
     scaler.update(scaler.unscale(grads))
     for block in ((1, 128), (128, 128)):

@@ -17,6 +17,8 @@ import pycublaslt as lt
         ("int32", np.int32, 10, 32, 2**31 - 1, 0),
         ("int8", np.int8, 3, 8, 127, 0),
         ("uint8", np.uint8, 8, 8, 255, 0),
+        ("complex64", np.complex64, 4, 64, (2 - 2**-23) * 2**127, 2**-23),
+        ("complex128", np.complex128, 5, 128, 1.7976931348623157e308, 2**-52),
     ],
 )
 def test_traits(name, scalar, code, bits, largest, eps):
@@ -24,7 +26,7 @@ def test_traits(name, scalar, code, bits, largest, eps):
     for spelling in (name, name.upper(), scalar, np.dtype(scalar), np.dtype(scalar).name, found):
         assert lt.dtype(spelling) is found
     assert (lt.cuda_data_type(name), found.bits, found.max, found.eps) == (code, bits, largest, eps)
-    assert (found.numpy, found.is_float) == (scalar, "int" not in name)
+    assert (found.numpy, found.is_float, found.is_complex) == (scalar, "f" in name, "complex" in name)
 
 
 def test_torch_types(torch):
@@ -32,7 +34,7 @@ def test_torch_types(torch):
         assert lt.dtype(getattr(torch, found.numpy.name)) is found
 
 
-@pytest.mark.parametrize("value", [None, "fp4", np.complex64, np.int64, bool, np.dtype(">f4"), 3, [], np.floating])
+@pytest.mark.parametrize("value", [None, "fp4", np.clongdouble, np.int64, bool, np.dtype(">f4"), 3, [], np.floating])
 def test_other_types_raise(value):
     with pytest.raises(lt.ArgumentTypeError, match="bf16"):
         lt.dtype(value)

@@ -133,7 +133,7 @@ def test_torchs_samples_of_linear_and_their_gradients(backend, dtype, has_bias):
 
 SQUARE = np.ones((2, 2))
 DIFFERENCES = {
-    **{f"{name} operands": lambda name=name: lt.matmul(*[SQUARE.astype(name)] * 2) for name in "?hilBHILgFDO"},
+    **{f"{name} operands": lambda name=name: lt.matmul(*[SQUARE.astype(name)] * 2) for name in "?hilBHILgGO"},
     "no promotion": lambda: lt.matmul(SQUARE, SQUARE.astype("f4")),
     "no lists": lambda: lt.matmul([[1.0]], [[1.0]]),
     "out is a keyword": lambda: lt.matmul(SQUARE, SQUARE, SQUARE.copy()),

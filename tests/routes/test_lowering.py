@@ -12,27 +12,39 @@ from pycublaslt.runtime.devices import HOST
 from pycublaslt.steps.step import program_of
 from tests.support import oracle
 from tests.support.backends import Host
-from tests.support.problems import random_problem
+from tests.support.problems import complex_problem, put_conjugated, random_problem
+
+
+def values(view, pointers):
+    array = view.at(pointers[view.slot])
+    wide = array.astype(np.complex128 if view.dtype.is_complex else np.float64)
+    return wide.conj() if view.conjugated else wide
 
 
 def apply(views, pointers, product, activation, beta):
-    arrays = {role: view.at(pointers[view.slot]) for role, view in views.items()}
-    terms = {role: arrays[role].astype(np.float64) if role in arrays else 0 for role in ("c", "bias", "residual")}
-    arrays["out"][...] = oracle.activate(activation, product + beta * terms["c"] + terms["bias"]) + terms["residual"]
+    assert not any(views[role].conjugated for role in views.keys() & {"c", "residual"})  # which cuBLASLt cannot read
+    terms = {role: values(views[role], pointers) if role in views else 0 for role in ("c", "bias", "residual")}
+    result = oracle.activate(activation, product + beta * terms["c"] + terms["bias"]) + terms["residual"]
+    views["out"].at(pointers[views["out"].slot])[...] = result
 
 
 def run_steps(steps, pointers, beta):
     program_of(steps, HOST).load(HOST)(pointers, 0, 1.0, beta)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_every_bridge_keeps_the_result(seed):
-    keywords, misalignments = random_problem(seed)
+    keywords, misalignments = (random_problem if seed < 150 else complex_problem)(seed)
     host, expected = Host(), oracle.Expected(**{name: value for name, value in keywords.items() if name != "out"})
     arrays = {name: host.put(keywords[name], shift) for name, shift in misalignments.items()}
+    for index, name in enumerate(sorted(arrays.keys() - {"out"}) if seed >= 150 else ()):
+        if seed >> index & 1:
+            arrays[name] = put_conjugated(host, keywords[name], misalignments[name])
     _, pointers, signature = read(arrays, arrays.values())
-    request = Request.parse(keywords["activation"], keywords["out_dtype"], keywords.get("precision"), None)
+    request = Request.parse(keywords.get("activation"), keywords["out_dtype"], keywords.get("precision"), None)
     problem, _ = make_problem({role: item.view for role, item in describe(signature).items()}, HOST, request)
+    if not problem.flops:
+        return
     needs = ROUTES["cublaslt"].needs(problem)
     if seed % 3 == 0:
         needs = needs._replace(largest_batch=2, largest_rows=64, largest_columns=64)
@@ -52,7 +64,7 @@ def test_every_bridge_keeps_the_result(seed):
             for view in (core.a, core.b.T, core.out) if bridge.pad else ():
                 assert (pointers[view.slot] + view.offset) % 16 == lines_of(view).pitch * view.dtype.itemsize % 16 == 0
             run_steps(prepare, pointers, 0)
-            a, b = (view.at(pointers[view.slot]).astype(np.float64) for view in (core.a, core.b))
+            a, b = (values(view, pointers) for view in (core.a, core.b))
             apply(core.views, pointers, keywords["alpha"] * a @ b, core.activation, keywords.get("beta", 0))
             run_steps(finish, pointers, keywords.get("beta", 0))
             host.assert_guards_intact(scratch)

@@ -10,6 +10,11 @@ GUARD = 512
 GUARD_BYTE = 0xFF  # NaN in every float type, so a stray read shows as well
 
 
+def _plain(array):
+    """A type of the same size that every library knows."""
+    return array.dtype if array.dtype.kind == "c" else f"u{array.itemsize}"
+
+
 class Backend:
     def __init__(self):
         self.images = {}  # by id: the array, its buffer, the buffer's first content, and the array's offset
@@ -40,7 +45,7 @@ class Backend:
         _, buffer, image, offset = self.images[id(array)]
         after, before = self.get(buffer), image.copy()
         for content in (after, before):
-            np.ndarray(array.shape, f"u{array.itemsize}", content, offset, array.strides)[...] = 0
+            np.ndarray(array.shape, _plain(array), content, offset, array.strides)[...] = 0
         assert np.array_equal(after, before), "a byte outside the array was written"
 
 
@@ -81,9 +86,9 @@ class Cuda(Backend):
 
     def view(self, buffer, like, offset):
         if not like.size:
-            return self.cupy.ndarray(like.shape, f"u{like.itemsize}").view(like.dtype)
+            return self.cupy.ndarray(like.shape, _plain(like)).view(like.dtype)
         memory = self.cupy.cuda.MemoryPointer(buffer.data.mem, buffer.data.ptr - buffer.data.mem.ptr + offset)
-        return self.cupy.ndarray(like.shape, f"u{like.itemsize}", memory, like.strides).view(like.dtype)
+        return self.cupy.ndarray(like.shape, _plain(like), memory, like.strides).view(like.dtype)
 
     def get(self, array):
         assert isinstance(array, self.cupy.ndarray)

@@ -19,7 +19,7 @@ from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
-from pycublaslt.steps import finish, gate, gradient, norm, quantize, quantize_gate, routing
+from pycublaslt.steps import finish, finish_complex, gate, gradient, norm, quantize, quantize_gate, routing
 from pycublaslt.steps.activations import ACTIVATIONS
 from pycublaslt.steps.gate import Clamps
 from pycublaslt.views import View
@@ -118,6 +118,7 @@ SETTINGS = {
         "runs": (1, 2),
         "bytewise": (0, 1),
     },
+    "finish_complex": {"element_t": ("float2", "double2"), "axes": (2, 4), "bytewise": (0, 1)},
     "gradient": {
         "source_t": ["double", *FLOATS],
         **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
@@ -239,7 +240,8 @@ def prefill_variant(code, group, scale_type, zero_points, global_scale, products
 
 
 def arguments_of(name, settings):
-    return finish.arguments(settings["axes"]) if name == "finish" else ARGUMENTS[name]
+    by_axes = {"finish": finish, "finish_complex": finish_complex}
+    return by_axes[name].arguments(settings["axes"]) if name in by_axes else ARGUMENTS[name]
 
 
 def variants(name, architectures):

@@ -14,6 +14,8 @@ TYPES = {
     "fp8_e5m2": ml_dtypes.float8_e5m2,
     "int8": np.int8,
     "int32": np.int32,
+    "complex64": np.complex64,
+    "complex128": np.complex128,
 }
 NAMES = {np.dtype(scalar): name for name, scalar in TYPES.items()}
 ACTIVATIONS = [None, "relu", "gelu", "gelu_erf", "silu"]
@@ -40,7 +42,10 @@ ACTIVATION_TERMS = {"fp64": 2**-50, "fp32": 2**-21}  # all others: 2**-16
 
 def random(shape, dtype="fp32", seed=0, mean=0.0, scale=1.0):
     generator = np.random.default_rng([seed, *shape])
-    return np.asarray(generator.standard_normal(shape) * scale + mean).astype(TYPES[dtype])
+    values = generator.standard_normal(shape)
+    if dtype.startswith("complex"):
+        values = values + 1j * generator.standard_normal(shape)
+    return np.asarray(values * scale + mean).astype(TYPES[dtype])
 
 
 def poisoned(shape, dtype="fp32"):
@@ -49,6 +54,8 @@ def poisoned(shape, dtype="fp32"):
 
 def products(dtype, precision=None):
     name, precision = NAMES[np.dtype(dtype)], getattr(getattr(precision, "precision", None), "value", precision)
+    if name.startswith("complex"):
+        return "fp64" if name == "complex128" else "to tf32" if precision == "tf32" else "fp32"
     if name == "int8" or name.startswith("fp8"):
         return name[:4].strip("_")
     if precision == "auto":
@@ -91,7 +98,7 @@ class Expected:
     def __init__(
         self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, formed=None, **arrays
     ):
-        wide = np.longdouble if a.dtype == np.float64 else np.float64
+        wide = {"d": np.longdouble, "F": np.complex128, "D": np.clongdouble}.get(a.dtype.char, np.float64)
 
         def widened(name, absent):
             return wide(absent) if arrays.get(name) is None else arrays[name].astype(wide)
@@ -112,11 +119,13 @@ class Expected:
 
     def check(self, actual):
         assert (actual.shape, actual.dtype) == (self.value.shape, self.dtype)
-        info = ml_dtypes.finfo(self.dtype)
+        info = ml_dtypes.finfo(actual.real.dtype)
         # A float64 result of narrower operands is only as good as its float32 sums.
         eps = max(float(info.eps), 0 if self.products == "fp64" else 2**-23)
-        limit = float(info.max) if info.bits == 8 else np.inf  # FP8 saturates
-        error = abs(actual.astype(self.value.dtype) - np.clip(self.value, -limit, limit))
+        value = (
+            np.clip(self.value, -float(info.max), float(info.max)) if info.bits == 8 else self.value
+        )  # FP8 saturates
+        error = abs(actual.astype(self.value.dtype) - value)
         sizes = (abs(self.unscaled) + self.terms) / abs(self.divisor)
         bound = 2 * eps * sizes + self.slack / abs(self.divisor) + float(info.smallest_normal)
         wrong = ~(error <= bound)

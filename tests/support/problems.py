@@ -39,6 +39,9 @@ class Draw:
         """None is so near zero that a narrowing precision would leave its normal range."""
         if dtype in ("int8", "int32"):
             return self.generator.integers(-128, 128, shape).astype(oracle.TYPES[dtype])
+        if dtype.startswith("complex"):
+            real, imaginary = (self.values(shape, "fp64", scale) for _ in range(2))
+            return np.asarray(real + 1j * imaginary).astype(dtype)
         normal = self.generator.standard_normal(shape)
         return np.asarray((normal + np.copysign(2**-6, normal)) * scale).astype(oracle.TYPES[dtype])
 
@@ -139,6 +142,32 @@ def _int8(draw):
     return draw.epilogue(keywords, draw.pick("bf16", "fp32"))
 
 
+def complex_problem(seed):
+    """As `random_problem`."""
+    draw = Draw([seed, 2])
+    dtype, sizes = draw.pick("complex64", "complex128"), [size * draw.chance(0.98) for size in _sizes(draw)]
+    keywords = draw.factors([*sizes[:2], min(sizes[2], 384)], dtype, dtype)
+    shape = (keywords["a"] @ keywords["b"]).shape
+    keywords |= {"out": oracle.poisoned(shape, dtype), "out_dtype": dtype, "alpha": draw.pick(1.0, -2.0, 0.5 - 2j)}
+    keywords["precision"] = draw.pick(None, None, "tf32") if dtype == "complex64" else None
+    if draw.chance(0.4):
+        keywords |= {"c": draw.values(draw.pick(shape, shape[-1:]), dtype), "beta": draw.pick(1.0, 3j, 1 - 0.25j)}
+    keywords |= {
+        name: draw.values(size, dtype)
+        for name, size in (("bias", shape[-1:]), ("residual", shape))
+        if draw.chance(0.25)
+    }
+    return draw.laid_out(keywords, 0.6)
+
+
+def put_conjugated(backend, array, misalign=0):
+    """The array's values, as the conjugate of what lies in memory."""
+    np.conjugate(array, out=array)
+    placed = backend.put(array, misalign)
+    np.conjugate(array, out=array)
+    return lt.conjugated(placed)
+
+
 def _quantized(draw, seed):
     """Each format costs dozens of compilations, so 100,000 seeds in a row share fourteen."""
     kind = Draw([seed // 100_000, number := int(draw.generator.integers(14))])
@@ -167,6 +196,8 @@ def _quantized(draw, seed):
 
 def any_problem(seed):
     """As `random_problem`, over all that `matmul` takes. For a quantized "b", the third result tells how to make it."""
+    if seed % 16 == 5:
+        return *complex_problem(seed), None
     draw = Draw([seed, 1])
     family = draw.pick(random_problem, random_problem, _unusual, _unusual, _fp8, _int8, _quantized, _quantized)
     if family is random_problem:

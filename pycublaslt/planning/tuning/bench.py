@@ -31,10 +31,12 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
     low, high = view.extent
     generator = np.random.default_rng(list(role.encode()))
     length = min(_PATTERN_LENGTH, ceil_div(high - low, view.dtype.itemsize) + 1)
-    values = generator.standard_normal(length)
+    values: NDArray[Any] = generator.standard_normal(length)
+    if view.dtype.is_complex:
+        values = values * np.exp(2j * np.pi * generator.random(length))
     if ROLES[role].kind is Kind.SCALE:
         values = 1 + np.tanh(values) / 2
-    elif not view.dtype.is_float:
+    elif view.dtype.is_integer:
         values = np.rint(2 * values)
     elif role in ("a", "b", "up_b"):
         values /= max(problem.k, 1) ** 0.25
@@ -115,7 +117,8 @@ class Bench:
         if not view.size:
             return np.empty(view.shape, view.dtype.numpy)
         offset = self.pointers[role] - address + view.offset
-        return np.ndarray(view.shape, view.dtype.numpy, self.fetch(address, size), offset, view.strides)
+        array = np.ndarray(view.shape, view.dtype.numpy, self.fetch(address, size), offset, view.strides)
+        return array.conj() if view.conjugated else array
 
     def run_on_poison(self, program: Program) -> None:
         for role in WRITTEN:

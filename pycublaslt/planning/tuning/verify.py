@@ -17,7 +17,7 @@ from ...quant.packing import HostWeight
 from ...routes.grouped.reference import evaluate_groups, matrix_of
 from ...routes.reference import evaluate
 from ...runtime.programs import Program
-from ...steps.host import saturated
+from ...steps.host import saturated, widened
 from .bench import POISON, Bench
 
 _SAMPLES = 48  # rows and columns; two matrices of a batch
@@ -33,7 +33,7 @@ def _tolerance(problem: Problem) -> float:
     """For an element, as a share of its own size plus a typical one."""
     if problem.out.dtype is DType.INT32:
         return 0
-    products = 32 * (DType.FP64 if problem.sum_type is DType.FP64 else DType.FP32).eps * math.sqrt(problem.k + 64)
+    products = 32 * (problem.sum_type.eps or DType.FP32.eps) * math.sqrt(problem.k + 64)
     if problem.precision is Precision.TF32 or problem.factor_types[0].is_fp8:
         products = 2**-8
     if problem.fast_accumulation:
@@ -46,6 +46,10 @@ def _tolerance(problem: Problem) -> float:
     elif problem.is_quantized:
         products += 2 * problem.factor_types[1].eps + 2**-10
     return 2 * problem.out.dtype.eps + products
+
+
+def _holds_poison(array: NDArray[Any]) -> bool:
+    return array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize)
 
 
 class Verifier:
@@ -80,17 +84,17 @@ class Verifier:
     def fault(self, program: Program, problem: Problem) -> str | None:
         """`problem` is the bench's, with the program's own arithmetic."""
         exact = self._exact(problem)
-        typical = 1 + np.sqrt(np.mean(exact["product"] ** 2))
+        typical = 1 + np.sqrt(np.mean(np.abs(exact["product"]) ** 2))
         if problem.gate_activation or problem.paired_gate_activation:  # one factor's error is multiplied by the other
             typical **= 2
         self._bench.run_on_poison(program)
         for role in (role for role in WRITTEN if role in problem.views and ROLES[role].form is Form.MATRIX):
             array, dtype = self._bench.array(role), problem.views[role].dtype
-            if dtype.is_float and array.view(f"u{array.itemsize}").max() == int.from_bytes([POISON] * array.itemsize):
+            if not dtype.is_integer and _holds_poison(array.real):
                 return "it left elements unwritten"
             expected = saturated(exact[role], dtype)
             bound = _tolerance(problem) * (np.abs(expected) + typical)
-            wrong = ~(np.abs(self._part(role, array).astype(np.float64) - expected) <= bound)
+            wrong = ~(np.abs(widened(self._part(role, array)) - expected) <= bound)
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} checked elements were wrong"
         return None

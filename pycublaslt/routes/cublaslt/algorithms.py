@@ -65,8 +65,12 @@ def unavoidable_fault(factor: DType, platform: Platform) -> str | None:
 
 
 def forbidden_flags(core: Problem) -> int:
-    true_float32 = core.a.dtype is DType.FP32 and core.precision is not Precision.TF32
-    return int(NumericalImplFlags.ACCUMULATOR_16F) | (int(NumericalImplFlags.TENSOR_OP_MASK) if true_float32 else 0)
+    flags = int(NumericalImplFlags.ACCUMULATOR_16F)
+    if core.a.dtype in (DType.FP32, DType.COMPLEX64) and core.precision is not Precision.TF32:
+        flags |= NumericalImplFlags.TENSOR_OP_MASK.value
+    if core.a.dtype.is_complex:  # three real products in place of four lose a small part beside a large one
+        flags |= NumericalImplFlags.GAUSSIAN.value
+    return flags
 
 
 class _Traits(NamedTuple):

@@ -20,9 +20,27 @@ from ...runtime.programs import SCRATCH, Run
 from ...views import FULL_ALIGNMENT, View, alignment_of
 
 _STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
-_SCALARS: dict[DType, Any] = {DType.FP64: ctypes.c_double, DType.FP32: ctypes.c_float, DType.INT32: ctypes.c_int32}
 _POINTER = struct.Struct("@P")
 _EPILOGUES = {None: 0, "relu": Epilogue.RELU, "gelu": Epilogue.GELU}
+
+
+def _complex_scalar(part: Any) -> Any:
+    """A C type that is set through `value`, as ctypes' own are."""
+
+    def assign(self: Any, value: complex) -> None:
+        self.real, self.imag = value.real, value.imag
+
+    members = {"_fields_": [("real", part), ("imag", part)], "value": property(fset=assign)}
+    return type("Complex", (ctypes.Structure,), members)
+
+
+_SCALARS: dict[DType, Any] = {
+    DType.FP64: ctypes.c_double,
+    DType.FP32: ctypes.c_float,
+    DType.INT32: ctypes.c_int32,
+    DType.COMPLEX64: _complex_scalar(ctypes.c_float),
+    DType.COMPLEX128: _complex_scalar(ctypes.c_double),
+}
 
 
 @functools.cache
@@ -35,6 +53,8 @@ def epilogue_for(core: Problem) -> Epilogue | None:
     """None if cuBLASLt cannot fuse the core's stages."""
     if core.sum_type is DType.INT32:
         return None if core.stages else Epilogue.DEFAULT
+    if core.sum_type.is_complex and core.bias:
+        return None
     if core.activation not in _EPILOGUES or (core.residual and (core.c or core.activation)):
         return None
     exact_products = core.a.dtype.bits > 16 and core.precision is not Precision.TF32
@@ -75,8 +95,12 @@ class Matrix(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)  # a weight's serves every row count
-def _layout(dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int) -> MatrixLayout:
+def _layout(
+    dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int, by_rows: bool
+) -> MatrixLayout:
     layout = MatrixLayout(binding.DataType(dtype.cuda_data_type), rows, columns, pitch)
+    if by_rows:
+        layout.order = binding.Order.ROW
     if count > 1:
         layout.batch_count, layout.strided_batch_offset = count, batch_pitch
     return layout
@@ -104,11 +128,14 @@ def _column_major(view: View, k_first: bool = False) -> Matrix:
     assert lines is not None
     count, rows, columns = view.shape
     plain = lines.are_rows != k_first
-    sizes = (columns, rows) if plain else (rows, columns)
-    layout = _layout(view.dtype, *sizes, lines.pitch, count, view.steps[0] // view.dtype.itemsize)
+    # The library conjugates only what it transposes, so it is told of a plain matrix as its row-major transpose.
+    operation = Operation.C if view.conjugated else Operation.N if plain else Operation.T
+    sizes = (columns, rows) if operation is Operation.N else (rows, columns)
+    batch_pitch = view.steps[0] // view.dtype.itemsize
+    layout = _layout(view.dtype, *sizes, lines.pitch, count, batch_pitch, plain and view.conjugated)
     pitch_bytes = lines.pitch * view.dtype.itemsize
     alignment = alignment_of(view.alignment, view.steps[0])
-    return Matrix(view, layout, Operation.N if plain else Operation.T, pitch_bytes, alignment)
+    return Matrix(view, layout, operation, pitch_bytes, alignment)
 
 
 class Gemm:
@@ -155,7 +182,7 @@ class Gemm:
         )
         scalar = _SCALARS[self.core.sum_type]
         alpha_value, beta_value = scalar(1), scalar(bool(self.core.residual))
-        takes_alpha, takes_beta = self.core.sum_type.is_float, bool(self.core.c)
+        takes_alpha, takes_beta = not self.core.sum_type.is_integer, bool(self.core.c)
         has_c = bool(self.core.c or self.core.residual)  # without one, C is the null pointer
         fixed = ctypes.c_void_p.from_param
         a_layout, b_layout, c_layout, d_layout = (fixed(layout.address) for layout in self.layouts)

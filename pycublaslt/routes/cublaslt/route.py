@@ -58,7 +58,7 @@ def _shares_an_input(problem: Problem) -> bool:
 class CublasLt(Route):
     name = "cublaslt"
     accepts = (
-        "GPU arrays of any float type or INT8, or a quantized weight, dequantized in slices; "
+        "GPU arrays of any float or complex type or INT8, or a quantized weight, dequantized in slices; "
         "fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
     )
 
@@ -124,6 +124,8 @@ class CublasLt(Route):
         factor, blocks = problem.factor_types[0], problem.scale_kind == "block"
         if factor is DType.INT8:
             return Needs(result_types=(DType.INT32,), fuses=_FUSED_STAGES, k_last=True)
+        if factor.is_complex:
+            return Needs((factor,), _FUSED_STAGES, largest_rows=LARGEST_SIZE // 4, largest_columns=LARGEST_SIZE // 4)
         if not factor.is_fp8:
             tensor_cores = factor.bits == 16 or problem.precision is Precision.TF32
             return Needs(result_types=(problem.sum_type, factor), fuses=_FUSED_STAGES, gains_from_padding=tensor_cores)
