@@ -17,7 +17,10 @@ from pycublaslt import binding
 from . import picture
 
 FOLDERS = {
-    "device": ("dense", "dense_layers", "layers", "fp8", "kernels", "quantized", "formats", "prefill", "rows"),
+    "device": (
+        *("dense", "complex", "dense_layers", "layers", "fp8", "kernels"),
+        *("quantized", "formats", "nf4", "prefill", "rows"),
+    ),
     "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "mixture"),
     "resources": ("host", "eager", "warming", "memory", "loading"),
     "accuracy": ("embeddings",),
@@ -35,6 +38,7 @@ def versions():
         "cuda-bindings",
         "nvmath-python",
         "humming-kernels",
+        "bitsandbytes",
         "transformers",
     )
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}

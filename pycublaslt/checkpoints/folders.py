@@ -8,12 +8,15 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, UnavailableError
 from . import companions
-from .formats import own
+from .formats import modelopt, own
+from .formats.auto_round import AutoRound
 from .formats.awq import Awq
+from .formats.bitsandbytes import BitsAndBytes
 from .formats.compressed_tensors import CompressedTensors
-from .formats.fp8 import Fp8
+from .formats.fp8 import FbgemmFp8, Fp8
 from .formats.gptq import Gptq
 from .formats.mxfp4 import Mxfp4
+from .formats.quark import Quark
 from .formats.reader import Reader
 from .settings import Settings, read_json
 
@@ -23,10 +26,15 @@ READERS: dict[str, type[Reader]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "mxfp4": Mxfp4,
+    "fbgemm_fp8": FbgemmFp8,
+    "bitsandbytes": BitsAndBytes,
+    "auto-round": AutoRound,
+    "quark": Quark,
+    **dict.fromkeys(("modelopt", "modelopt_fp8", "modelopt_fp4"), modelopt.ModelOpt),
     own.METHOD: own.Own,
 }
 SETTINGS_KEYS = ("quantization_config", "compression_config")
-SIDE_FILES = ("quantize_config.json", "quant_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -91,6 +99,10 @@ def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def _reader_class(settings: Settings) -> type[Reader] | None:
     if settings.has("quant_method", "method"):
         return READERS[settings.one_of(tuple(READERS), "quant_method", "method")]
+    if modelopt.own_part(settings).has("quant_algo"):
+        return modelopt.ModelOpt
+    if settings.has("load_in_4bit", "load_in_8bit"):
+        return BitsAndBytes
     if settings.has("config_groups"):
         return CompressedTensors
     if settings.has("desc_act", "sym", "checkpoint_format"):

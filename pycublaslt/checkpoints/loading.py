@@ -19,6 +19,7 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.devices import Device, parse_device
 from ..steps.host import Values
 from . import folders, shards
+from .formats.bitsandbytes import BESIDE_WEIGHT
 from .formats.own import Own
 from .formats.reader import WIDE, Layer, is_table
 from .orientation import stored_k_first
@@ -27,7 +28,7 @@ from .shards import Stored
 Value = TypeVar("Value")
 
 _DENSE_TYPES = (*WIDE, "F8_E4M3", "F8_E5M2", "I8")  # the narrow ones count as dense only in our own format
-_CODES = ("qweight", "weight_packed")  # tensors that only a quantized layer has
+_CODES = ("qweight", "weight_packed", *BESIDE_WEIGHT)  # tensors that only a quantized layer has
 _BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", "weight_scale", "weight_scale_inv")
 
 
@@ -61,6 +62,14 @@ def _natural(name: str) -> list[str]:
     return [piece.zfill(20) if piece.isdigit() else piece for piece in name.split(".")]
 
 
+def _module_and_part(name: str) -> tuple[str, str]:
+    module, _, part = name.rpartition(".weight.")
+    if f"weight.{part}" in BESIDE_WEIGHT and module:
+        return module, f"weight.{part}"
+    module, _, part = name.rpartition(".")
+    return module, part
+
+
 def around_number(argument: str, pattern: object) -> list[str]:
     """The two ends of the names of a stack's layers."""
     if not isinstance(pattern, str) or pattern.count("{}") != 1:
@@ -92,11 +101,13 @@ class Contents:
 
         modules: dict[str, dict[str, Stored]] = {name: {} for name in self.activations}
         for name, stored in list(self.stored.items()):
-            module, _, part = name.rpartition(".")
+            module, part = _module_and_part(name)
             if isinstance(reader, Own) and module in self.activations and reader.is_guard(part, stored):
                 del self.stored[name]
             else:
                 modules.setdefault(module, {})[part] = stored
+        if reader:
+            reader.modules = modules.keys()
         layers = reader.layers_in_stacks(modules) if reader else {}
         layers |= {name: layer for name, tensors in modules.items() if (layer := self._layer(name, tensors))}
         self.layers = {name: layers[name] for name in sorted(layers, key=_natural)}
@@ -135,7 +146,7 @@ class Contents:
             return None
         parts = ("weight",) if dense else reader.parts if reader else ()
         layer = Layer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
-        if not dense and not layer.tensors.keys() & {"weight", *_CODES}:
+        if not dense and (not layer.tensors.keys() & {"weight", *_CODES} or (tensors.keys() & _CODES) - set(parts)):
             cause = "is for another format, or its codes are missing" if reader else "has no quantization_config"
             Layer(name, tensors).refuse(f"it is quantized, but {self.config.path.name} {cause}")
         if dense and "weight_scale_inv" in tensors:
@@ -225,7 +236,7 @@ def load_checkpoint(
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> Checkpoint:
-    """Opens a GPTQ, AWQ, compressed-tensors, FP8, MXFP4, dense or saved checkpoint, as `Linear`s by name.
+    """Opens a quantized or dense checkpoint, published or our own, as `Linear`s by name.
 
     Args:
         source: A folder of safetensors files, or a model's name on the Hugging Face hub.

@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 _LARGEST_FILE = 64 << 20
 _DEEPEST_NESTING = 64
 _MOST_REPEATS, _MOST_SECONDS = 10_000, 1  # for a pattern of layers' names
-_KINDS = {int: "an integer", bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_KINDS = {int: "an integer", float: "a fraction", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
 def _nests_too_deep(document: Any) -> bool:
@@ -49,14 +49,15 @@ def read_json(path: Path) -> dict[str, Any]:
 class Settings:
     """One object of such a file. Keys and words are compared in lower case, and null counts as absent."""
 
-    def __init__(self, path: Path, data: dict[str, Any]) -> None:
-        self.path, self.data = path, data
+    def __init__(self, path: Path, data: dict[str, Any], place: str = "") -> None:
+        """`place` starts each message, where the path does not say enough."""
+        self.path, self.data, self._place = path, data, place
         self._values: dict[str, list[Any]] = {}
         for key, value in data.items():
             self._values.setdefault(key.lower(), []).extend([] if value is None else [value])
 
     def refuse(self, cause: str) -> NoReturn:
-        raise CheckpointError(f"{self.path}: {cause}")
+        raise CheckpointError(f"{self.path}: {self._place}{cause}")
 
     def has(self, *names: str) -> bool:
         return any(self._values.get(name) for name in names)
@@ -118,9 +119,9 @@ class Settings:
                 self.refuse(f"{key!r} is {repr(value)[:80]}; it must be an object")
         return {key: Settings(self.path, value or {}) for key, value in self.data.items()}
 
-    def matcher(self, pattern: str) -> Callable[[str], bool]:
-        """Whether a name starts with a regular expression. Unlike `re`, this library can be stopped."""
-        import regex
+    def matcher(self, pattern: str, anywhere: bool = False) -> Callable[[str], bool]:
+        """Whether a name starts with a regular expression, or has it `anywhere`."""
+        import regex  # unlike `re`, it can be stopped
 
         def refuse(cause: str) -> NoReturn:
             self.refuse(f"the pattern {pattern[:80]!r} {cause}")
@@ -134,7 +135,7 @@ class Settings:
 
         def matches(name: str) -> bool:
             try:
-                return bool(compiled.match(name, timeout=_MOST_SECONDS))
+                return bool((compiled.search if anywhere else compiled.match)(name, timeout=_MOST_SECONDS))
             except (TimeoutError, MemoryError):
                 refuse(f"takes too long to match {name[:80]!r}")
 

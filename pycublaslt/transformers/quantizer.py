@@ -23,7 +23,15 @@ from . import attention
 from .config import PycublasltConfig
 from .loaders import Quantizing, Reading
 
-_ONLY_QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".codes", "_proj_blocks")
+_ONLY_QUANTIZED = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".codes",
+    "_proj_blocks",
+    ".absmax",
+)
 _WARM_ROWS = 8192  # more rows run on the same kernels
 
 

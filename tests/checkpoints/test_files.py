@@ -11,7 +11,22 @@ import pytest
 
 import pycublaslt as lt
 from tests.support.oracle import random
-from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, copy_of, edit, fp8, gptq, named, packed_integers, write
+from tests.support.published import (
+    SAMPLE_NAMES,
+    SAMPLES,
+    auto_round,
+    awq,
+    bitsandbytes,
+    copy_of,
+    edit,
+    fp8,
+    gptq,
+    modelopt,
+    named,
+    packed_integers,
+    quark,
+    write,
+)
 
 
 def everything(folder):
@@ -20,17 +35,20 @@ def everything(folder):
     return {name: (w.dequantize() if hasattr(w, "policy") else w).tobytes() for name, w in weights.items()}
 
 
+BY_LAYER = ("extra_config", "layer_quant_config")  # their keys are layers' names, which stay as they are
+
+
 def shouted(value, key=""):
     if isinstance(value, dict):
-        return {name.upper(): shouted(item, name) for name, item in value.items()}
+        return {name if key in BY_LAYER else name.upper(): shouted(item, name) for name, item in value.items()}
     return value.upper() if isinstance(value, str) else value
 
 
-def with_noise(value, depth=0):
-    if not isinstance(value, dict) or "group_0" in value or not value:
+def with_noise(value, key=""):
+    if not isinstance(value, dict) or "group_0" in value or not value or key in BY_LAYER:
         return value
     absent = dict.fromkeys(["dynamic", "pack_dtype", "backend", "block_structure", "fmt", "text_config"])
-    return absent | {name: with_noise(item) for name, item in value.items()} | {"added_in_2031": [1, {"x": None}]}
+    return absent | {name: with_noise(item, name) for name, item in value.items()} | {"added_in_2031": [1, {"x": None}]}
 
 
 def under(*keys):
@@ -130,7 +148,7 @@ def refuses(folder, pattern):
 @pytest.mark.parametrize(
     ("make", "change", "pattern"),
     [
-        (gptq, {"quant_method": "bitsandbytes"}, "config.json: quant_method is 'bitsandbytes'"),
+        (gptq, {"quant_method": "hqq"}, "config.json: quant_method is 'hqq'"),
         (gptq, {"bits": 3}, "config.json: bits is 3"),
         (gptq, {"bits": "4"}, "config.json: bits is '4'; it must be an integer"),
         (gptq, {"wbits": 8}, "has different values"),
@@ -158,6 +176,23 @@ def refuses(folder, pattern):
         (packed_integers, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (packed_integers, {"transform_config": {"config_groups": {}}}, "transform_config"),
         (packed_integers, {"config_groups": {}}, "no group of config.json targets it"),
+        (gptq, {"quant_method": "bitsandbytes"}, "is for another format"),
+        (bitsandbytes, {"load_in_8bit": True}, "load_in_8bit"),
+        (bitsandbytes, {"quant_method": "fp8"}, "is for another format"),
+        (lambda n, k: bitsandbytes(n, 40), {}, "blocks of 64 cut rows of 40"),
+        (modelopt, {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'w4a8_awq'"),
+        (modelopt, {"quant_algo": "MIXED_PRECISION"}, "quant_algo is 'mixed_precision'"),
+        (modelopt, {"quant_algo": "FP8"}, "weight_scale_2 belongs to another quant_algo"),
+        (modelopt, {"group_size": 32}, "group_size is 32"),
+        (auto_round, {"packing_format": "auto_round:llm_compressor"}, "packing_format is 'auto_round:llm_compressor'"),
+        (auto_round, {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        (auto_round, {"extra_config": {"a": {"bits": 3}}}, "bits is 3"),
+        (auto_round, {"extra_config": {".*": {"data_type": "fp8"}}}, "data_type is 'fp8'"),
+        (auto_round, {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (quark, {"global_quant_config": {"weight": {"dtype": "uint4"}}}, "dtype is 'uint4'"),
+        (quark, {"layer_quant_config": {"*": {"weight": {"dtype": "fp8_e5m2"}}}}, "dtype is 'fp8_e5m2'"),
+        (quark, {"algo_config": [{"name": "quarot"}]}, "name is 'quarot'"),
+        (quark, {"export": {"weight_format": "fake_quantized"}}, "weight_format is 'fake_quantized'"),
     ],
 )
 def test_settings_that_are_unsupported_or_disagree_with_the_tensors(make, change, pattern, tmp_path):

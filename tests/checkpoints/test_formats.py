@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import pycublaslt as lt
@@ -12,7 +13,7 @@ from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, fp4, fp8, gptq, 
 
 
 def check_layer(backend, layer, values, bias=None):
-    # A global scale is stored as a divisor, so it takes three roundings; all others are exact.
+    # A global scale takes up to three roundings, where it is stored as a divisor; all others are exact.
     tolerance = 2**-22 if layer.weight.unpack().global_scale else 0
     np.testing.assert_allclose(backend.get(layer.weight.dequantize()), values.astype("f4"), rtol=tolerance, atol=0)
     x = random((3, values.shape[1]), str(layer.dtype))
@@ -26,10 +27,11 @@ def test_a_producers_own_file(backend, name):
         lt.load_checkpoint(SAMPLES / name, backend.device),
         load_file(SAMPLES / name / "expected.safetensors"),
     )
-    assert {f"{layer}.weight" for layer in layers if layer != "lm_head"} == expected.keys()
+    assert {f"{key}.weight" for key, layer in layers.items() if hasattr(layer.weight, "policy")} == expected.keys()
+    stored = safe_open(SAMPLES / name / "model.safetensors", "numpy").keys()
     for key, values in expected.items():
         layer = layers[key.removesuffix(".weight")]
-        assert (layer.bias is not None) == ("q_proj" in key or name == "gptq_int4_g128_sym")
+        assert (layer.bias is not None) == (key.replace(".weight", ".bias") in stored)
         check_layer(backend, layer, values, None if layer.bias is None else backend.get(layer.bias))
 
 
@@ -61,6 +63,12 @@ FORMS = {
     "compressed fp8, a scalar scale": lambda: fp8(70, 200, None, name="weight_scale", as_compressed=True),
     "nvfp4": lambda: fp4(70, 208, 16),
     "mxfp4": lambda: fp4(70, 160, 32),
+    "mxfp8": lambda: published.mxfp8(70, 160),
+    "fbgemm": lambda: published.fbgemm(70, 200),
+    "modelopt, weights alone": lambda: published.modelopt(70, 208, "W4A16_NVFP4"),
+    "nf4, double, blocks that cross rows": lambda: published.bitsandbytes(131, 208, double=True),
+    "fp4, blocks of 512": lambda: published.bitsandbytes(70, 1280, "fp4", 512),
+    "nf4, several rows in a block": lambda: published.bitsandbytes(70, 32, block=128),
 }
 
 
@@ -98,6 +106,55 @@ def test_compressed_groups_rank_a_name_over_a_pattern_over_a_class(tmp_path):
     found = values_in(write(tmp_path, tensors, published.compressed("mixed-precision") | {"config_groups": groups}))
     for name, layer in layers.items():
         np.testing.assert_allclose(found[name], layer[2], rtol=2**-22)
+
+
+@pytest.mark.parametrize("name", ["modelopt_fp8", "modelopt_nvfp4"])
+@pytest.mark.parametrize("key", ["quantization_config", "quant_method"])
+def test_modelopt_needs_only_one_of_its_configs(name, key, tmp_path):
+    published.edit(
+        published.copy_of(name, tmp_path) / "config.json",
+        lambda c: c.pop(key, None) or c["quantization_config"].pop(key),
+    )
+    if key == "quant_method":
+        (tmp_path / "hf_quant_config.json").unlink()
+    found, expected = (
+        lt.load_checkpoint(each, "cpu")["model.layers.0.mlp.up_proj"] for each in (tmp_path, SAMPLES / name)
+    )
+    assert np.array_equal(found.weight.dequantize(), expected.weight.dequantize())
+
+
+def test_in_auto_round_the_name_of_a_module_is_no_pattern(tmp_path):
+    layers = {"m.gate": 32, "m.gate_proj": 64, "m.up_proj": 128}
+    layers = {name: published.auto_round(16, 256, group) for name, group in layers.items()}
+    extra = {"m.gate": {"group_size": 32}, "up_": {"group_size": 128}, "up_p": {"bits": 8}}
+    tensors = {key: array for name, layer in layers.items() for key, array in named(name, layer[0]).items()}
+    found = values_in(write(tmp_path, tensors, layers["m.gate_proj"][1] | {"extra_config": extra}))
+    assert all(np.array_equal(found[name], layer[2]) for name, layer in layers.items())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"weight.quant_map": np.linspace(-1, 1, 16, dtype="f4")}, "not the table of nf4"),
+        ({"weight.quant_state.bitsandbytes__nf4": np.uint8([255, 1])}, "does not hold a JSON object"),
+        ({"weight.quant_state.bitsandbytes__fp4": np.uint8([1])}, "ambiguous"),
+        ({"weight": np.zeros((100, 1), "u1")}, "has 200 codes"),
+        ({"weight.absmax": np.ones(16, "u1")}, "absmax has the type U8"),
+        ({"weight.absmax": np.full(16, np.nan, "f4")}, "finite"),
+    ],
+)
+def test_bitsandbytes_tensors_that_disagree_are_refused(change, cause, tmp_path):
+    parts, settings, _ = published.bitsandbytes(16, 64)
+    with pytest.raises(lt.CheckpointError, match=cause):
+        values_in(write(tmp_path, named("a", parts | change), settings))
+
+
+def test_codes_typed_as_floats_are_not_dense_without_their_config(tmp_path):
+    published.edit(
+        published.copy_of("bnb_nf4_double", tmp_path) / "config.json", lambda c: c.pop("quantization_config")
+    )
+    with pytest.raises(lt.CheckpointError, match="has no quantization_config"):
+        lt.load_checkpoint(tmp_path, "cpu")
 
 
 def test_the_index_of_groups_counts_and_not_the_flag(tmp_path):

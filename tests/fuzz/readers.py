@@ -44,6 +44,14 @@ WORDS += [
     "gptq_v2",
     "awq",
     "fp8",
+    "bitsandbytes",
+    "modelopt",
+    "nvfp4",
+    "auto-round",
+    "auto_round:auto_awq",
+    "quark",
+    "per_channel",
+    "fbgemm_fp8",
     "compressed-tensors",
     "pycublaslt",
     "group",
@@ -109,7 +117,10 @@ def change_a_tensor(content, generator):
     header, data = json.loads(content[8:start]), bytearray(content[start:])
     name = generator.choice(sorted(header.keys() - {"__metadata__"}))
     entry, (low, high), action = header[name], header[name]["data_offsets"], generator.randrange(4)
-    if action == 0:
+    if "quant_state" in name:  # JSON in a tensor, which must keep its length
+        mutate(state := json.loads(data[low:high]), generator)
+        data[low:high] = json.dumps(state, separators=(",", ":")).encode().ljust(high - low)[: high - low]
+    elif action == 0:
         parts = sorted(
             {other.rpartition(".")[2] for other in header} | {"bias", "weight", "g_idx", "weight_g_idx", "scale"}
         )

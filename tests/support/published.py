@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.support.processes import ROOT
-from tests.support.weights import E2M1, E4M3
+from tests.support.weights import E2M1, E4M3, TABLES
 
 SAMPLES = ROOT / "tests/data/published"
 SAMPLE_NAMES = sorted(path.name for path in SAMPLES.iterdir() if path.is_dir())
@@ -140,6 +140,60 @@ def fp4(n, k, group):
         factors, layout, strategy = 2.0 ** (parts["weight_scale"] - 127.0), "mxfp4-pack-quantized", "group"
     settings = compressed(layout, num_bits=4, type="float", strategy=strategy, group_size=group)
     return parts, settings, E2M1[codes] * factors.repeat(group, axis=1)
+
+
+def mxfp8(n, k):
+    parts, _, values = fp8(n, k, (1, 32), np.uint8, "weight_scale")
+    return parts, compressed("mxfp8-quantized", num_bits=8, type="float", strategy="group", group_size=32), values
+
+
+def fbgemm(n, k):
+    parts, _, values = fp8(n, k, (1, k), name="weight_scale")
+    return parts, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, values
+
+
+def quark(n, k):
+    parts, _, values = fp8(n, k, None, name="weight_scale")
+    scheme = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}
+    return parts, {"quant_method": "quark", "global_quant_config": scheme}, values
+
+
+def modelopt(n, k, algorithm="NVFP4", seed=0):
+    if algorithm == "FP8":
+        parts, _, values = fp8(n, k, None, name="weight_scale")
+        parts["weight_scale"], values = parts["weight_scale"] * np.float32(2 ** -(seed % 3)), values / 2 ** (seed % 3)
+    else:
+        (theirs, _, values), factor = fp4(n, k, 16), np.float32(1e-4 + seed * 1e-6)
+        parts = {"weight": theirs["weight_packed"], "weight_scale": theirs["weight_scale"], "weight_scale_2": factor}
+        values = values * 9001.5 * float(factor)
+    parts |= {} if algorithm.startswith("W4A16") else {"input_scale": np.float32(0.5)}
+    return parts, {"quant_method": "modelopt", "quant_algo": algorithm}, values
+
+
+def auto_round(n, k, group=32, seed=0):
+    parts, _, values = gptq(n, k, group=group, version="gptq_v2", seed=seed)
+    settings = {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4, "group_size": group}
+    return {name: parts[name] for name in ("qweight", "qzeros", "scales")}, settings | {"sym": False}, values
+
+
+def bitsandbytes(n, k, kind="nf4", block=64, double=False, seed=0):
+    generator, table = np.random.default_rng([seed, n, k]), TABLES["nf4" if kind == "nf4" else "bnb_fp4"]
+    codes, blocks = generator.integers(16, size=n * k, dtype=np.uint8), -(-n * k // block)
+    parts = {"weight": (codes[::2] << 4 | codes[1::2])[:, None], "weight.quant_map": table}
+    state = {"quant_type": kind, "blocksize": block, "dtype": "bfloat16", "shape": [n, k]}
+    scales = parts["weight.absmax"] = generator.uniform(0.05, 0.2, blocks).astype("f4")
+    if double:
+        levels, factors = (
+            np.linspace(-1, 1, 256, dtype="f4"),
+            generator.uniform(0.02, 0.05, -(-blocks // 256)).astype("f4"),
+        )
+        indices = generator.integers(256, size=blocks, dtype=np.uint8)
+        parts |= {"weight.absmax": indices, "weight.nested_quant_map": levels, "weight.nested_absmax": factors}
+        state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.1}
+        scales = levels[indices] * factors.repeat(256)[:blocks] + np.float32(0.1)
+    parts[f"weight.quant_state.bitsandbytes__{kind}"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+    values = table.astype("f8")[codes] * scales.repeat(block)[: n * k]
+    return parts, {"quant_method": "bitsandbytes", "load_in_4bit": True}, values.reshape(n, k)
 
 
 def skip_unless_on_the_hub(name):

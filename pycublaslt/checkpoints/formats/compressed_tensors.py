@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor writes it: packed and plain integers, FP8, NVFP4 and MXFP4."""
+"""compressed-tensors, as llm-compressor writes it: packed and plain integers, FP8, MXFP8, NVFP4 and MXFP4."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,10 +13,11 @@ from ..shards import Stored
 from .reader import EXPONENTS, FLOATS, WIDE, Layer, Quantized, Reader, as_floats, groups_of, is_table
 
 _FORMATS = (
-    *(f"{name}-quantized" for name in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack")),
+    *(f"{name}-quantized" for name in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
     "mixed-precision",
     "dense",
 )
+_NARROW_SCALES = {"fp4_e2m1": ("F8_E4M3", *EXPONENTS), "fp8_e4m3": EXPONENTS}
 _ANY_ZEROS = ("F8_E4M3", "I8", "U8", *FLOATS)
 
 
@@ -127,7 +128,7 @@ class CompressedTensors(Reader):
         scheme = self._scheme(layer)
         code, shape, words, fields = _stored_codes(layer, scheme)
         block, zeros, group_index, global_scale = _block(scheme, *shape), None, None, None
-        scales = layer.by_block("weight_scale", FLOATS + ("F8_E4M3", *EXPONENTS) * (code == "fp4_e2m1"), shape, block)
+        scales = layer.by_block("weight_scale", FLOATS + _NARROW_SCALES.get(code, ()), shape, block)
         if "weight_zero_point" in layer.tensors or not scheme.get(bool, "symmetric", default=True):
             if code.startswith("int"):
                 zeros = _zero_points(layer, fields.bits, shape, block)

@@ -60,6 +60,8 @@ def _scheme(policy: QuantPolicy) -> dict[str, Any]:
 def written(weight: QuantizedWeight) -> Written:
     """Raises `UnsupportedError` with the reason if the format cannot hold exactly these values."""
     policy, (codes, parameters) = weight.policy, weight._on_host()
+    if policy._code.table:
+        raise UnsupportedError(f"it has no {policy.code} codes")
     if parameters.column_order is not None:
         raise UnsupportedError("it no longer has act-order, which this weight needs")
     if policy.group_size and weight.shape[1] % policy.group_size:
@@ -74,8 +76,6 @@ def written(weight: QuantizedWeight) -> Written:
     scales = parameters.scales.astype(_BF16) if parameters.scales.dtype == _E4M3 else parameters.scales
     if policy.code == "fp8_e4m3":
         return Written({"weight": codes.view(_E4M3), "weight_scale": scales}, "naive-quantized", _scheme(policy))
-    if not policy.code.startswith("int"):
-        raise UnsupportedError(f"it has no {policy.code} codes")
     bits = policy._code.bits
     tensors = {"weight_packed": _words(codes, bits), "weight_scale": scales, "weight_shape": np.array(codes.shape)}
     if parameters.zero_points is not None:

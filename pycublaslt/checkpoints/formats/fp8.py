@@ -1,4 +1,6 @@
-"""FP8 with a scale for each block, row or weight, as transformers, DeepSeek and GPTQModel write it."""
+"""FP8 with a scale for each block, row or weight, as transformers, DeepSeek, GPTQModel and FBGEMM write it."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,6 +24,16 @@ def _divides(settings: Settings) -> bool:
     return settings.has(_SEMANTICS) and bool(settings.one_of(("inverse",), _SEMANTICS))
 
 
+def scaled_codes(
+    layer: Layer, block_of: Callable[[int, int], tuple[int, int]], part: str = "weight_scale"
+) -> Quantized:
+    """E4M3 codes times the tensor `part`. `block_of` takes N and K, and gives the rows and columns of one scale."""
+    codes = layer.array("weight", ("F8_E4M3",), (None, None))
+    shape, block = (len(codes), codes.shape[1]), block_of(*codes.shape)
+    scales = layer.by_block(part, FLOATS + EXPONENTS, shape, block)
+    return Quantized("fp8_e4m3", shape, codes, ONE_A_BYTE, block[1], scales)
+
+
 class Fp8(Reader):
     parts = ("weight", *_SCALES)
 
@@ -36,13 +48,18 @@ class Fp8(Reader):
 
     def read(self, layer: Layer) -> Quantized:
         settings = self.settings.overridden(self.overrides.of(layer.name))
-        codes = layer.array("weight", ("F8_E4M3",), (None, None))
-        (n, k), (part, *others) = codes.shape, [name for name in _SCALES if name in layer.tensors] or _SCALES[:1]
+        part, *others = [name for name in _SCALES if name in layer.tensors] or _SCALES[:1]
         if others:
             layer.refuse(f"it has both {part} and {others[0]}, so its scale is ambiguous")
-        block = _block(settings, n, k)
-        scales = layer.by_block(part, FLOATS + EXPONENTS, (n, k), block)
-        if _divides(settings):
-            with np.errstate(all="ignore"):  # a result that is not finite is refused later
-                scales = 1 / as_floats(scales).astype(np.float32)
-        return Quantized("fp8_e4m3", (n, k), codes, ONE_A_BYTE, block[1], scales)
+        found = scaled_codes(layer, lambda n, k: _block(settings, n, k), part)
+        if not _divides(settings):
+            return found
+        with np.errstate(all="ignore"):  # a result that is not finite is refused later
+            return found._replace(scales=1 / as_floats(found.scales).astype(np.float32))
+
+
+class FbgemmFp8(Reader):
+    parts = ("weight", "weight_scale")
+
+    def read(self, layer: Layer) -> Quantized:
+        return scaled_codes(layer, lambda n, k: (1, k))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -131,6 +131,7 @@ class Reader:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.modules: Collection[str] = ()  # the names of all that have tensors in the checkpoint
         self.classes: dict[str, list[str]] = {}  # where a model is at hand: the names of each layer's class and bases
 
     def rounds_on_load(self, tensors: Mapping[str, Stored]) -> bool:

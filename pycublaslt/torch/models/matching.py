@@ -62,7 +62,18 @@ class Matching:
         if not self.conversions:  # whose results are known only once they have run
             self.check_complete(self.sources)
         used = {*self.sources.values(), *(name for each in self.conversions.values() for name, _ in each.sources)}
+        self._check_no_codes(used)
         self._check_unused(sorted(stored - used))
+
+    def _check_no_codes(self, used: set[str]) -> None:
+        """Outside a layer, FP8 would be read as values, without its scales."""
+        others, is_published = self.contents.others, not isinstance(self.contents.reader, Own | None)
+        for name in sorted(used & others.keys()):
+            if is_published and others[name].dtype.startswith("F8"):
+                raise CheckpointError(
+                    f"{self.contents.folder}: {name} is quantized but is no layer's weight; stacked experts are not "
+                    "supported in this format"
+                )
 
     def refuse(self, cause: str) -> NoReturn:
         raise CheckpointError(f"{self.contents.folder}: {cause}; is this the checkpoint's own model and config?")

@@ -1,0 +1,80 @@
+"""bitsandbytes' 4-bit layers: NF4 and FP4, with or without double quantization.
+
+Codes and scales run through the flattened matrix, so a block may cross from one row into the next.
+"""
+
+import json
+import math
+
+import numpy as np
+
+from ...policies import CODES, GROUP_SIZES
+from ...quant.fields import Fields
+from ...steps.host import Values
+from ...views import ceil_div
+from ..settings import Settings
+from .reader import FLOATS, Layer, Quantized, Reader
+
+_CODES = {"nf4": "nf4", "fp4": "bnb_fp4"}
+_STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in _CODES}
+_HIGH_HALF_FIRST = Fields(4, order=(1, 0))
+# The tensors whose names continue the weight's own.
+BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")), *_STATES)
+
+
+def _state(layer: Layer) -> tuple[str, Settings]:
+    """The kind of code, and the layer's own settings, which are JSON in a tensor of bytes."""
+    part, *others = [name for name in _STATES if name in layer.tensors] or [next(iter(_STATES))]
+    if others:
+        layer.refuse(f"it has both {part} and {others[0]}, so its codes are ambiguous")
+    content = layer.array(part, ("U8",), (None,)).tobytes()
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        layer.refuse("does not hold a JSON object", part)
+    return _STATES[part], Settings(layer.tensors[part].path, document, f"{layer.name}.{part}: ")
+
+
+def _positive(state: Settings, name: str) -> int:
+    if not 0 < (value := state.get(int, name)) < 1 << 32:
+        state.refuse(f"{name} is {value}, which is no size")
+    return value
+
+
+def _block_scales(layer: Layer, state: Settings, blocks: int) -> Values:
+    if not state.has("nested_blocksize") and "weight.nested_absmax" not in layer.tensors:
+        return layer.array("weight.absmax", FLOATS, (blocks,))
+    size = _positive(state, "nested_blocksize")
+    table = layer.array("weight.nested_quant_map", FLOATS, (256,)).astype(np.float32)
+    factors = layer.array("weight.nested_absmax", FLOATS, (ceil_div(blocks, size),)).astype(np.float32)
+    codes = layer.array("weight.absmax", ("U8",), (blocks,))
+    with np.errstate(all="ignore"):  # a result that is not finite is refused later
+        return table[codes] * factors[np.arange(blocks) // size] + np.float32(state.get(float, "nested_offset"))
+
+
+class BitsAndBytes(Reader):
+    parts = ("weight", *BESIDE_WEIGHT)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if any(settings.get(bool, name, default=False) for name in ("load_in_8bit", "_load_in_8bit")):
+            settings.refuse("load_in_8bit is set, and LLM.int8() layers are not supported; use a 4-bit checkpoint")
+
+    def read(self, layer: Layer) -> Quantized:
+        kind, state = _state(layer)
+        state.one_of((kind,), "quant_type")
+        table = layer.array("weight.quant_map", FLOATS, (16,))
+        if not np.array_equal(table, np.array(CODES[_CODES[kind]].table).astype(table.dtype)):
+            layer.refuse(f"is not the table of {kind}, and no other is supported", "weight.quant_map")
+        (n, k), block = state.block("shape"), _positive(state, "blocksize")
+        if (group := math.gcd(block, k)) % GROUP_SIZES[0]:
+            layer.refuse(f"its blocks of {block} cut rows of {k} into pieces that are no multiple of {GROUP_SIZES[0]}")
+        # `bnb_4bit_quant_storage` gives the same bytes a float's type.
+        words = layer.array("weight", ("U8", "I8", *FLOATS), (None, 1), (1, None), (None,)).reshape(-1).view(np.uint8)
+        if 2 * len(words) != n * k:
+            layer.refuse(f"has {2 * len(words)} codes, but its quant_state gives the shape {n, k}", "weight")
+        scales = _block_scales(layer, state, ceil_div(n * k, block))
+        scales = scales if group == block else scales[np.arange(0, n * k, group) // block]
+        return Quantized(_CODES[kind], (n, k), words.reshape(n, -1), _HIGH_HALF_FIRST, group, scales.reshape(n, -1))
