@@ -12,7 +12,7 @@ from tests.support.weights import CODE_NAMES
 
 def _format(draw, seed):
     """Each format costs dozens of compilations, so 100,000 seeds in a row share one for each code, and a dense one."""
-    kind = Draw([seed // 100_000, number := int(draw.generator.integers(len(CODE_NAMES) + 1)), 3])
+    kind = Draw(seed // 100_000, number := int(draw.generator.integers(len(CODE_NAMES) + 1)), 3)
     dtype, code = kind.pick("bf16", "bf16", "fp16"), (*CODE_NAMES, None)[number]
     if code is None:
         return None, dtype, {}
@@ -22,7 +22,7 @@ def _format(draw, seed):
 
 class GroupedCase:
     def __init__(self, backend, seed):
-        self.backend, draw = backend, Draw([seed, 3])
+        self.backend, draw = backend, Draw(seed, 3)
         policy, self.dtype, options = _format(draw, seed)
         count, n, k = draw.pick(1, 2, 7, 33), draw.pick(8, 40, 101, 264, 520), draw.pick(7, 64, 200, 328, 1032)
         stack, values = random_stack(backend, policy, count, n, k, self.dtype, seed, **options)
@@ -72,7 +72,7 @@ class MixtureCase:
     """By the default rule. Its choices are only the two passes."""
 
     def __init__(self, backend, seed):
-        draw = Draw([seed, 4])
+        draw = Draw(seed, 4)
         policy, dtype, options = _format(draw, seed)
         count, width, inner = draw.pick(1, 3, 8, 20), draw.pick(64, 200, 648), draw.pick(35, 72, 256)
         activation, gated = draw.pick(("silu", True), ("silu", True), (lt.ClampedSwiglu(50), True), ("gelu", False))

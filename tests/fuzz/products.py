@@ -7,9 +7,11 @@ import argparse
 import collections
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 
 import numpy as np
@@ -154,22 +156,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after so long")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
     kinds.add_argument("--experts", action="store_true", help="grouped products and mixtures of experts")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
+    deadline = time.monotonic() + options.seconds
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
         run = functools.partial(
             run_seed, kind=LayerCase if options.layers else experts_case if options.experts else Case
         )
-        results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems), 4)
+        results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems))
         for done, (executions, failures) in zip(itertools.count(1), results):
             counts, failed = counts + executions, failed + len(failures)
             print(*failures[:3], sep="", end="")
-            if done % 250 == 0 or done == options.problems:
+            is_last = done == options.problems or time.monotonic() > deadline
+            if done % 250 == 0 or is_last:
                 print(f"{done} problems, {counts.total()} executions {dict(counts)}, {failed} failures", flush=True)
+            if is_last:
+                break
     return bool(failed)
 
 

@@ -15,7 +15,7 @@ from tests.fuzz.layers import LayerCase
 from tests.fuzz.products import run_seed
 from tests.support.processes import python
 
-SEED = 120  # a product of two matrices, with an alpha
+SEED = 587  # a product of two matrices, with an alpha
 
 
 @pytest.mark.parametrize("first", range(0, 400, 20))

@@ -1,10 +1,13 @@
 """Seeded random problems over shape, layout, type, precision, epilogue and policy."""
 
+import functools
+
 import numpy as np
 
 import pycublaslt as lt
 from tests.support import oracle, weights
 
+KINDS = 128
 SMALL = (1, 3, 8, 16, 24, 33, 64, 72, 130)
 
 
@@ -24,10 +27,18 @@ def relaid(array, generator):
 
 
 class Draw:
-    """One problem's choices."""
+    """One problem's choices.
 
-    def __init__(self, seed):
-        self.generator = np.random.default_rng(seed)
+    Types and epilogues decide which kernels are compiled, so they are drawn by `kind`, which repeats after KINDS seeds,
+    and changes every 100,000. Sizes, layouts and values never repeat.
+    """
+
+    def __init__(self, seed, *family):
+        self.generator, self._key = np.random.default_rng([seed, *family]), (seed % KINDS, seed // 100_000, *family, 9)
+
+    @functools.cached_property
+    def kind(self):
+        return Draw(*self._key)
 
     def pick(self, *options):
         return options[self.generator.integers(len(options))]
@@ -65,13 +76,13 @@ class Draw:
             "out_dtype": out_dtype,
             "alpha": self.pick(1.0, 1.0, -0.75),
         }
-        keywords["activation"] = self.pick(None, None, *oracle.ACTIVATIONS)
-        if self.chance(0.5) and keywords["b"].ndim > 1:
-            keywords["bias"] = self.values((n,), self.pick(wide, wide, "fp32"))
-        if self.chance(0.25):
+        keywords["activation"] = self.kind.pick(None, None, *oracle.ACTIVATIONS)
+        if self.kind.chance(0.5) and keywords["b"].ndim > 1:
+            keywords["bias"] = self.values((n,), self.kind.pick(wide, wide, "fp32"))
+        if self.kind.chance(0.25):
             c_shape = self.pick(shape, shape, shape[-1:], (*shape[-2:-1], 1)[: len(shape)])
             keywords |= {"c": self.values(c_shape, wide), "beta": self.pick(1.0, -2.0)}
-        if self.chance(0.3):
+        if self.kind.chance(0.3):
             keywords["residual"] = self.values(shape, wide)
         return keywords
 
@@ -88,9 +99,9 @@ class Draw:
 def random_problem(seed):
     """Small matrices of wide floats: the keywords of a call, and each array's misalignment."""
     draw = Draw(seed)
-    dtype, sizes = draw.pick("bf16", "bf16", "fp16", "fp32", "fp64"), [draw.pick(*SMALL) for _ in range(3)]
-    keywords = draw.epilogue(draw.factors(sizes, dtype, dtype), draw.pick(dtype, dtype, dtype, "fp32", "bf16"))
-    return draw.laid_out(keywords | ({"precision": draw.pick(None, "tf32", "bf16")} if dtype == "fp32" else {}))
+    dtype, sizes = draw.kind.pick("bf16", "bf16", "fp16", "fp32", "fp64"), [draw.pick(*SMALL) for _ in range(3)]
+    keywords = draw.epilogue(draw.factors(sizes, dtype, dtype), draw.kind.pick(dtype, dtype, dtype, "fp32", "bf16"))
+    return draw.laid_out(keywords | ({"precision": draw.kind.pick(None, "tf32", "bf16")} if dtype == "fp32" else {}))
 
 
 def _sizes(draw):
@@ -100,7 +111,7 @@ def _sizes(draw):
 def _unusual(draw):
     """Vectors, empty axes, long sums, every precision and scales."""
     dtype, sizes = (
-        draw.pick("bf16", "bf16", "fp16", "fp32", "fp32"),
+        draw.kind.pick("bf16", "bf16", "fp16", "fp32", "fp32"),
         [size * draw.chance(0.98) for size in _sizes(draw)],
     )
     keywords = draw.factors(sizes, dtype, dtype, ((), (), (), (), (2,), (2, 1, 2)))
@@ -108,22 +119,22 @@ def _unusual(draw):
         keywords[name] = (
             draw.values(sizes[2:], dtype, max(sizes[2], 1) ** -0.25) if draw.chance(0.08) else keywords[name]
         )
-    keywords["precision"] = draw.pick(None, None, None, "fp32", "tf32", "fp16", "bf16", "fp8", "auto")
+    keywords["precision"] = draw.kind.pick(None, None, None, "fp32", "tf32", "fp16", "bf16", "fp8", "auto")
     if keywords["precision"] != "fp8" and keywords["a"].ndim == keywords["b"].ndim == 2 and draw.chance(0.15):
         keywords |= {"a_scale": draw.scales(draw.pick((1,), (sizes[0], 1))), "b_scale": draw.scales((1, sizes[1]))}
     keywords["workspace_limit"] = draw.pick(None, None, None, 0, 1 << 16)
-    return draw.epilogue(keywords, draw.pick(dtype, dtype, dtype, "fp32"))
+    return draw.epilogue(keywords, draw.kind.pick(dtype, dtype, dtype, "fp32"))
 
 
 def _fp8(draw):
     m, n, k = sizes = _sizes(draw)
-    types = draw.pick(*[("fp8_e4m3",) * 2] * 3, ("fp8_e5m2", "fp8_e4m3"), ("fp8_e4m3", "fp8_e5m2"))
+    types = draw.kind.pick(*[("fp8_e4m3",) * 2] * 3, ("fp8_e5m2", "fp8_e4m3"), ("fp8_e4m3", "fp8_e5m2"))
     keywords, depth, across = draw.factors(sizes, *types, ((), (), (), (), (2,))), -(-k // 128), -(-n // 128)
     shapes = draw.pick(
         ((1,), (1,)), ((1,), (1,)), ((m, 1), (1, n)), ((1,), (1, n)), ((m, depth), (depth, draw.pick(n, across)))
     )
     keywords |= {"a_scale": draw.scales(shapes[0]), "b_scale": draw.scales(shapes[1], k**-0.5)}
-    if (out_dtype := draw.pick("bf16", "bf16", "fp16", "fp32", "fp8_e4m3")) == "fp8_e4m3":
+    if (out_dtype := draw.kind.pick("bf16", "bf16", "fp16", "fp32", "fp8_e4m3")) == "fp8_e4m3":
         keywords |= {"out_scale": draw.scales((1,), 0.01), "amax_out": np.float32([1e9])}
     return draw.epilogue(keywords, out_dtype)
 
@@ -139,12 +150,12 @@ def _int8(draw):
         "a_scale": draw.scales(draw.pick((1,), (m, 1)), 2**-6),
         "b_scale": draw.scales((1, n), 2**-6 * k**-0.5),
     }
-    return draw.epilogue(keywords, draw.pick("bf16", "fp32"))
+    return draw.epilogue(keywords, draw.kind.pick("bf16", "fp32"))
 
 
 def complex_problem(seed):
     """As `random_problem`."""
-    draw = Draw([seed, 2])
+    draw = Draw(seed, 5)
     dtype, sizes = draw.pick("complex64", "complex128"), [size * draw.chance(0.98) for size in _sizes(draw)]
     keywords = draw.factors([*sizes[:2], min(sizes[2], 384)], dtype, dtype)
     shape = (keywords["a"] @ keywords["b"]).shape
@@ -170,7 +181,7 @@ def put_conjugated(backend, array, misalign=0):
 
 def _quantized(draw, seed):
     """Each format costs dozens of compilations, so 100,000 seeds in a row share fourteen."""
-    kind = Draw([seed // 100_000, number := int(draw.generator.integers(14))])
+    kind = Draw(seed // 100_000, number := int(draw.kind.generator.integers(14)))
     code, dtype = (
         ("int4", "fp8_e4m3", "fp4_e2m1", "int8", "int4", "int4", "nf4")[number % 7],
         kind.pick("bf16", "bf16", "fp16"),
@@ -188,18 +199,18 @@ def _quantized(draw, seed):
     )
     parts = weights.random_codes(policy, n, k, scale_type, 1.0, draw.chance(0.2), global_scale, seed)
     values, transposed = weights.values_of(policy, **parts), precision is None and n > 1 and draw.chance(0.1)
-    dtype, b = draw.pick(*[dtype] * 9, "fp32"), values if transposed else values.T
+    dtype, b = draw.kind.pick(*[dtype] * 9, "fp32"), values if transposed else values.T
     keywords = {"a": draw.values((*draw.pick((), (), (), (2,)), m, len(b)), dtype), "b": b}
     keywords["precision"] = None if code in ("int8", "nf4") else precision
-    return draw.epilogue(keywords, draw.pick(dtype, dtype, dtype, "fp32")), (policy, parts, transposed)
+    return draw.epilogue(keywords, draw.kind.pick(dtype, dtype, dtype, "fp32")), (policy, parts, transposed)
 
 
 def any_problem(seed):
     """As `random_problem`, over all that `matmul` takes. For a quantized "b", the third result tells how to make it."""
     if seed % 16 == 5:
         return *complex_problem(seed), None
-    draw = Draw([seed, 1])
-    family = draw.pick(random_problem, random_problem, _unusual, _unusual, _fp8, _int8, _quantized, _quantized)
+    draw = Draw(seed, 1)
+    family = draw.kind.pick(random_problem, random_problem, _unusual, _unusual, _fp8, _int8, _quantized, _quantized)
     if family is random_problem:
         return *random_problem(seed), None
     keywords, weight = _quantized(draw, seed) if family is _quantized else (family(draw), None)
