@@ -10,6 +10,7 @@ from ..report import Report
 # Batch, M, N, K, and how torch's lazy views conjugate b.
 CASES = [
     (1, 16, 4096, 4096, "mH"),
+    (1, 16, 4096, 4096, "conj"),
     (1, 256, 256, 8192, ""),
     (1, 1024, 1024, 1024, ""),
     (1, 1024, 1024, 1024, "conj"),
@@ -27,7 +28,8 @@ def measure(dtype, batch, m, n, k, view):
     factors = [VIEWS[view](copy) for copy in cold_copies(b)]
     expected = torch.view_as_real(a.cdouble() @ factors[0].cdouble())
     calls = {"torch": lambda b: torch.matmul(a, b, out=out)}
-    for tune in ("heuristic", "measure"):
+    tunes = ("heuristic", "measure", *["exhaustive"] * (m <= 16))  # on large products a search takes long
+    for tune in tunes:
         plan = lt.plan_matmul(a, factors[0], tune=tune)
         calls[tune] = lambda b, plan=plan: plan.execute(a, b, out=out)
     for call in calls.values():
@@ -35,7 +37,7 @@ def measure(dtype, batch, m, n, k, view):
         check(torch.view_as_real(call(factors[0])), expected, 1e-5)
     times = device_times({name: (call, factors) for name, call in calls.items()}, m)
     labels = {"": str(lt.dtype(dtype)), "Batch, M, N, K": (batch, m, n, k), "b": view}
-    return labels | times | {"speed-up": times["torch"] / times["measure"]}
+    return labels | times | {"speed-up": times["torch"] / times[tunes[-1]]}
 
 
 def run():

@@ -3,6 +3,8 @@
 import importlib.util
 from statistics import geometric_mean
 
+import torch
+
 import pycublaslt as lt
 
 from ..measure import COLD_BYTES, LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
@@ -16,7 +18,10 @@ def bitsandbytes_layer(dense):
     """A function of x that gives the contestant."""
     import bitsandbytes as bnb
 
-    codes, state = bnb.functional.quantize_4bit(dense, quant_type="nf4", compress_statistics=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.default_stream()):  # its quantizer knows no other
+        codes, state = bnb.functional.quantize_4bit(dense, quant_type="nf4", compress_statistics=True)
+    torch.cuda.synchronize()
     copies = [codes.clone() for _ in range(1 + int(COLD_BYTES // codes.nbytes))]
 
     def for_input(x):

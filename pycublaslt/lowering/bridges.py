@@ -34,13 +34,28 @@ class Lowered(NamedTuple):
     scratch_bytes: int
 
 
-def _can_be_transposed(problem: Problem) -> bool:
+def _can_be_transposed(problem: Problem, bridge: Bridge) -> bool:
     """Whether nothing in it tells rows from columns."""
+    if problem.a.dtype.is_complex:  # its finish kernel reads a bias as any other matrix
+        return "bias" not in bridge.fused
     return (
         not problem.is_quantized
         and all(ROLES[role].form in (Form.MATRIX, Form.SINGLE) for role in problem.operands)
         and not any(STAGE_NAMED[name].step for name in problem.stages_before + problem.stages)
     )
+
+
+def _conjugate_needs_copy(factor: AnyView) -> bool:
+    """cuBLASLt conjugates only a factor that it also transposes, which is one that lies by columns."""
+    return isinstance(factor, View) and factor.conjugated and not ((lines := lines_of(factor.T)) and lines.are_rows)
+
+
+def _gains_by_transposing(problem: Problem, bridge: Bridge) -> bool:
+    """Reading a conjugate in place comes before writing the result in place."""
+    copies, copies_then = (
+        sum(map(_conjugate_needs_copy, factors)) for factors in ((problem.a, problem.b), (problem.a.T, problem.b.T))
+    )
+    return runs_down(problem.out) if bridge.pad or copies == copies_then else copies_then < copies
 
 
 def _transposed(problem: Problem) -> Problem:
@@ -160,7 +175,8 @@ class _Lowering(Preparation):
     def _factor(self, view: View, dtype: DType, is_b: bool = False) -> View:
         shape = (self.n if is_b else self.m, self.k)
         rows_only = self.needs.k_last and not (is_b and self.needs.turns_weight)
-        if usable(view, shape, dtype, self.pad, rows_only) and not (self.pad and view.conjugated):
+        resolves = view.conjugated and (self.pad or _conjugate_needs_copy(view.T if is_b else view))
+        if usable(view, shape, dtype, self.pad, rows_only) and not resolves:
             return view
         return self.copy(view, shape, dtype, self.by_rows[is_b])
 
@@ -257,7 +273,7 @@ def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | No
     if problem.scale_kind == "block" and not bridge.fused:
         return None
     problem = problem._replace(precision=needs.precision or problem.precision)
-    if runs_down(problem.out) and not needs.is_own_kernel and _can_be_transposed(problem):
+    if not needs.is_own_kernel and _gains_by_transposing(problem, bridge) and _can_be_transposed(problem, bridge):
         problem = _transposed(problem)
     return _Lowering(problem, needs, bridge).lowered()
 

@@ -10,6 +10,7 @@ import pycublaslt as lt
 from tests.support import published
 from tests.support.oracle import Expected, random
 from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, fp4, fp8, gptq, named, packed_integers, write
+from tests.support.weights import expected_on
 
 
 def check_layer(backend, layer, values, bias=None):
@@ -17,8 +18,9 @@ def check_layer(backend, layer, values, bias=None):
     tolerance = 2**-22 if layer.weight.unpack().global_scale else 0
     np.testing.assert_allclose(backend.get(layer.weight.dequantize()), values.astype("f4"), rtol=tolerance, atol=0)
     x = random((3, values.shape[1]), str(layer.dtype))
-    assert layer.plan(3).route == ("decode" if backend.device == "cuda" else "reference")
-    Expected(x, values.T, bias=bias).check(backend.get(layer(backend.put(x))))
+    route = layer.plan(3).route
+    assert route == ("decode" if backend.device == "cuda" else "reference")
+    expected_on(route, x, values.T, policy=layer.weight.policy, bias=bias).check(backend.get(layer(backend.put(x))))
 
 
 @pytest.mark.parametrize("name", SAMPLE_NAMES)

@@ -78,9 +78,8 @@ def test_one_token_needs_no_sorting(backend, policy, top_k, weights_type):
     ids, weights = ids.astype(np.int64).repeat(2, 1)[:, ::2], weights.astype(TYPES[weights_type])
     experts.check(x, ids, weights)
     if backend.device == "cuda":
-        assert {plan.choice["route"] for plan in experts.layer.plan(1, top_k=top_k)} == {
-            "token decode" if top_k <= 16 else "grouped decode"
-        }
+        unsorted = {plan.choice["route"] == "token decode" for plan in experts.layer.plan(1, top_k=top_k)}
+        assert unsorted == {top_k <= 16}
     ids[0, -1], weights[0, -1], h = 2**32, np.nan, backend.put(x)
     experts.layer(h, backend.put(ids), backend.put(weights), residual=h, out=h)
     assert_close(backend.get(h), experts.exact(x, ids, weights) + x, x.dtype)

@@ -61,6 +61,7 @@ def test_every_bridge_keeps_the_result(seed):
             pointers["scratch"] = scratch.ctypes.data
             assert core.batch[0] <= needs.largest_batch and core.out.dtype in needs.result_types
             assert lines_of(core.a) and lines_of(core.b) and lines_of(core.out).are_rows
+            assert all(lines_of(view.T).are_rows for view in (core.a, core.b) if view.conjugated)
             for view in (core.a, core.b.T, core.out) if bridge.pad else ():
                 assert (pointers[view.slot] + view.offset) % 16 == lines_of(view).pitch * view.dtype.itemsize % 16 == 0
             run_steps(prepare, pointers, 0)

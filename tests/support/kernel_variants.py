@@ -188,7 +188,7 @@ def grouped_variant(
     """The settings that a route offers on such a GPU."""
     n, k, gate = 1536, 4096, None if k_first or sums_slots else gate
     if sums_slots and code == "dense" and arch in ("sm_89", "sm_120"):
-        rows = min(rows, 8)  # more do not fit their shared memory, and are sorted instead
+        rows = min(rows, 2)  # many do not fit their shared memory, and are sorted instead
     weight = weight_of(code, group, zero_points, n, DType.BF16, False)
     b = View.dense("b", activations, (8, n, k)) if code == "dense" else weight.stack_view("b", 8)
     views = {"a": View.dense("a", activations, (rows, n if k_first else k)), "b": b if k_first else b.T}

@@ -95,12 +95,8 @@ class Matrix(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)  # a weight's serves every row count
-def _layout(
-    dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int, by_rows: bool
-) -> MatrixLayout:
+def _layout(dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int) -> MatrixLayout:
     layout = MatrixLayout(binding.DataType(dtype.cuda_data_type), rows, columns, pitch)
-    if by_rows:
-        layout.order = binding.Order.ROW
     if count > 1:
         layout.batch_count, layout.strided_batch_offset = count, batch_pitch
     return layout
@@ -124,15 +120,15 @@ def _descriptor(
 
 def _column_major(view: View, k_first: bool = False) -> Matrix:
     """The transpose of a row-major view, which is the same memory read as column-major."""
-    lines = lines_of(view.T if k_first else view)
+    by_columns = k_first or view.conjugated  # preferred where an axis of length 1 leaves a choice
+    lines = lines_of(view.T if by_columns else view)
     assert lines is not None
     count, rows, columns = view.shape
-    plain = lines.are_rows != k_first
-    # The library conjugates only what it transposes, so it is told of a plain matrix as its row-major transpose.
-    operation = Operation.C if view.conjugated else Operation.N if plain else Operation.T
-    sizes = (columns, rows) if operation is Operation.N else (rows, columns)
-    batch_pitch = view.steps[0] // view.dtype.itemsize
-    layout = _layout(view.dtype, *sizes, lines.pitch, count, batch_pitch, plain and view.conjugated)
+    plain = lines.are_rows != by_columns
+    assert not (plain and view.conjugated)
+    operation = Operation.N if plain else Operation.C if view.conjugated else Operation.T
+    sizes = (columns, rows) if plain else (rows, columns)
+    layout = _layout(view.dtype, *sizes, lines.pitch, count, view.steps[0] // view.dtype.itemsize)
     pitch_bytes = lines.pitch * view.dtype.itemsize
     alignment = alignment_of(view.alignment, view.steps[0])
     return Matrix(view, layout, operation, pitch_bytes, alignment)
