@@ -80,8 +80,7 @@ def main():
             print(f"\n{report}", flush=True)
             results[suite] = dataclasses.asdict(report)
             options.json.write_text(json.dumps(results, indent=1))
-    if results.keys() >= picture.SUITES:
-        picture.draw(results, options.json.with_name("speed-up.png"))
+    picture.draw(results, options.json.parent)
 
 
 if __name__ == "__main__":

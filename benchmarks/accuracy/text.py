@@ -14,4 +14,5 @@ POLICIES = {
     "INT4, groups of 64": lt.PerGroupInt4(64),
     "INT4, groups of 128": lt.PerGroupInt4(128),
     "FP4, groups of 32": lt.PerGroupFp4(32),
+    "NF4, groups of 64": lt.PerGroupNf4(64),
 }

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..dtypes import DType
 from ..formats import STRIP, Format
 from ..policies import QuantPolicy
-from ..steps.host import Values
+from ..steps.host import Values, extended
 from ..views import View, round_up
 from .ranges import largest_value, powers_to_fit_fp8
 
@@ -44,17 +44,9 @@ class Parameters(NamedTuple):
         return self.regrouped(given, range(0, k, stored)) if given and stored and given != stored else self
 
 
-def _padded(array: Values, shape: tuple[int, ...]) -> Values:
-    if array.shape == shape:
-        return array
-    padded = np.zeros(shape, array.dtype)
-    padded[tuple(map(slice, array.shape))] = array
-    return padded
-
-
 def pack_codes(weight_format: Format, codes: Bytes) -> Bytes:
     """All the rows, or some that start at a whole strip."""
-    padded = _padded(codes, (round_up(len(codes), STRIP), weight_format.padded_shape[1]))
+    padded = extended(codes, (round_up(len(codes), STRIP), weight_format.padded_shape[1]))
     if weight_format.policy._code.bits == 8:
         return padded.reshape(-1, 2, 8).mT.ravel()
     nibbles = padded.reshape(len(padded) // STRIP, 4, 2, 8, -1, 4, 2, 4, 2).transpose(_NIBBLE_ORDER)
@@ -63,7 +55,7 @@ def pack_codes(weight_format: Format, codes: Bytes) -> Bytes:
 
 def _pack_records(weight_format: Format, values: Values) -> Values:
     rows, columns = weight_format.padded_shape
-    bits = _padded(values.view(f"u{values.itemsize}"), (rows, weight_format.policy.groups(columns)))
+    bits = extended(values.view(f"u{values.itemsize}"), (rows, weight_format.policy.groups(columns)))
     return bits.reshape(rows // STRIP, 4, 2, 8, -1).transpose(_RECORD_ORDER).ravel()
 
 
@@ -85,14 +77,14 @@ def pack_parameters(weight_format: Format, parameters: Parameters) -> dict[str, 
         of_rows = (
             np.ones(weight_format.n, np.float32) if weight_format.policy.group_size else scales[:, 0].astype(np.float32)
         )
-        sections["factors"] = _padded(of_rows * np.float32(1 if global_scale is None else global_scale), (rows,))
+        sections["factors"] = extended(of_rows * np.float32(1 if global_scale is None else global_scale), (rows,))
     if "units" in weight_format.sections:
         with np.errstate(over="ignore"):  # only for scales so unusual that no kernel reads these
             units = (powers_to_fit_fp8(weight_format.policy, scales) * (global_scale or 1)).astype(np.float32)
-        sections["units"] = _padded(units, (rows,))
+        sections["units"] = extended(units, (rows,))
     if order is not None:
-        sections["order"] = _padded(order, (columns,))
-        sections["stored_at"] = _padded(np.argsort(order).astype(np.int32), (columns,))
+        sections["order"] = extended(order, (columns,))
+        sections["stored_at"] = extended(np.argsort(order).astype(np.int32), (columns,))
     return sections
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from ..dtypes import DType
 from ..policies import SIZE_LIMIT
 from ..steps.finish import Finish
-from ..steps.gate import PAIRED_RUN
+from ..steps.gate import PAIRED_RUN, in_turns
 from ..steps.host import Values
 from ..views import View
 from . import assembly
@@ -15,9 +15,8 @@ from .transfers import OWN, Buffer
 from .weight import QuantizedWeight
 
 
-def _in_turns(first: Values, second: Values) -> Values:
-    runs = [rows.reshape(-1, PAIRED_RUN, rows.shape[1]) for rows in (first, second)]
-    return np.concatenate(runs, axis=1).reshape(-1, first.shape[1])
+def _rows_in_turns(first: Values, second: Values) -> Values:
+    return np.ascontiguousarray(in_turns(first.T, second.T).T)
 
 
 def paired(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight | None:
@@ -28,9 +27,9 @@ def paired(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight | None
     if halves[0]._shared_traits() != halves[1]._shared_traits():
         return None
     first, second = (unpack_parameters(half._format, half._buffer.read, half._global_scale) for half in halves)
-    parameters = first._replace(scales=_in_turns(first.scales, second.scales))
+    parameters = first._replace(scales=_rows_in_turns(first.scales, second.scales))
     if first.zero_points is not None and second.zero_points is not None:
-        parameters = parameters._replace(zero_points=_in_turns(first.zero_points, second.zero_points))
+        parameters = parameters._replace(zero_points=_rows_in_turns(first.zero_points, second.zero_points))
     codes = View.dense(OWN, DType.UINT8, (2 * n, k))
     holder = Buffer(halves[0]._buffer.device, codes.size, "plain codes")
     for index, half in enumerate(halves):

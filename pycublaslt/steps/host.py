@@ -34,7 +34,9 @@ def integers(words: Values) -> Values:
 
 
 def extended(values: Values, shape: tuple[int, ...]) -> Values:
-    """With zeros."""
+    """With zeros. It is the same array if it has that shape already."""
+    if values.shape == shape:
+        return values
     result = np.zeros(shape, values.dtype)
     result[tuple(map(slice, values.shape))] = values
     return result

@@ -22,7 +22,7 @@ import numpy as np
 import pycublaslt as lt
 from pycublaslt import cli
 from pycublaslt.planning import cache
-from tests.support.published import SAMPLE_NAMES, SAMPLES
+from tests.support.published import SAMPLE_NAMES, SAMPLES, fbgemm, named, write
 
 SECONDS, SPARE_BYTES = 5, 1 << 30
 FOLDERS = [*(SAMPLES / name for name in SAMPLE_NAMES), *[SAMPLES.parent / "saved-v1"] * 3]
@@ -155,7 +155,11 @@ def damage(path, generator):
 
 
 def read_a_checkpoint(folder, generator):
-    shutil.copytree(generator.choice(FOLDERS), folder, ignore=shutil.ignore_patterns("expected*"))
+    if source := generator.choice([*FOLDERS, None]):
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("expected*"))
+    else:  # the one format without a sample
+        parts, settings, _ = fbgemm(16, 64)
+        write(folder, named("a", parts), settings)
     for path in generator.sample(sorted(folder.iterdir()), generator.choice([1, 1, 2])):
         damage(path, generator)
     layers = lt.load_checkpoint(folder, "cpu")

@@ -342,3 +342,11 @@ def test_a_checkpoint_gives_gpt_oss_experts_as_layers_and_stacks(folder_of):
     stack = checkpoint.stack("model.layers.1.mlp.experts.{}.gate_proj")
     assert (stack.shape, stack.policy) == ((4, 96, 192), lt.PerGroupFp4(32))
     assert not any("blocks" in name for name in checkpoint.tensors)
+
+
+def test_experts_that_become_dense_again_stay_as_frozen_as_they_were():
+    model = small("GptOss")
+    model.model.layers[0].mlp.experts.down_proj.requires_grad_(False)
+    before = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+    mixtures_in(ltt.convert(model, INT4, skip=ALL_BUT_EXPERTS))[0].make_dense()
+    assert {name: parameter.requires_grad for name, parameter in model.named_parameters()} == before

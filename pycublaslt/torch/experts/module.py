@@ -64,6 +64,7 @@ class QuantizedExperts(nn.Module):
     _dense_class: type[nn.Module]
     _dense_shapes: dict[str, torch.Size]  # of the weights that it had, by name
     _dense_dtype: torch.dtype
+    _trained: set[str]  # the parameters that required a gradient
     _parameters: dict[str, Any]
 
     @classmethod
@@ -76,6 +77,7 @@ class QuantizedExperts(nn.Module):
         module._dense_class, module.__class__ = type(module), cls
         module._dense_shapes = {name: getattr(module, name).shape for name in layout.weight_names}
         module._dense_dtype = module.down_proj.dtype
+        module._trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
 
     def hold(self, packed: Mapping[str, Packed]) -> None:
         """In place of its dense weights."""
@@ -137,7 +139,9 @@ class QuantizedExperts(nn.Module):
         for slot in self._global_scales:
             delattr(self, _buffer_name(slot))
         self._parameters = {name: nn.Parameter(each) for name, each in weights.items()} | self._parameters
-        self.requires_grad_().__class__ = self._dense_class
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name in self._trained)
+        self.__class__ = self._dense_class
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self._dense_dtype = fn(torch.empty(0, dtype=self._dense_dtype, device="cpu")).dtype
