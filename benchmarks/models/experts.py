@@ -45,6 +45,8 @@ def measure(blocks, each_call):
     """`blocks` has a list of them for each column, of which the fastest counts."""
     calls = {(column, index): block for column, each in blocks.items() for index, block in enumerate(each)}
     expected = blocks["torch"][0](*each_call[0])
+    blocks[PEERS["W4"]][0](*each_call[0])  # loads Humming's launcher, once, before the threads
+    torch.cuda.synchronize()  # they have another stream
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Humming compiles at its first call
         results = dict(zip(calls, pool.map(lambda block: block(*each_call[0]), calls.values())))
     torch.cuda.synchronize()
