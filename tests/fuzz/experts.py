@@ -1,11 +1,14 @@
 """Random grouped products and mixtures of experts, for `products.py` to run. Both have the methods of its `Case`."""
 
+import functools
+
+import ml_dtypes
 import numpy as np
 
 import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate, compile_all
 from tests.support import oracle
-from tests.support.experts import Mixture, assert_close, formed_on, random_stack
+from tests.support.experts import Mixture, formed_on, random_stack
 from tests.support.problems import Draw
 from tests.support.weights import CODE_NAMES
 
@@ -68,6 +71,40 @@ class GroupedCase:
         self.backend.assert_unchanged(*(each for each in self.arrays.values() if id(each) in self.backend.images))
 
 
+def _squared_errors_of_expert(mixture, e, x, dy):
+    """In its rows, and in their share of the input's gradient. Weights and arrays between kernels may be rounded."""
+    values, z, step = {name: each[e] for name, each in mixture.values.items()}, mixture.preactivations(e, x), 1e-6
+    (hidden, slopes), down = mixture.hidden(z), values["down"]
+    in_z = {name: x**2 @ values[name].T ** 2 + z[name] ** 2 for name in z}
+    in_hidden = hidden**2 + sum(slopes[name] ** 2 * in_z[name] for name in z)
+    in_rows = (in_hidden + hidden**2) @ down.T**2 + (hidden @ down.T + values["down_bias"]) ** 2
+    dh, moved = dy @ down, {name: mixture.hidden(z | {name: z[name] + step})[1] for name in z}
+    in_dh, in_dx = 2 * dy**2 @ down**2 + dh**2, 0
+    for name, slope in slopes.items():
+        in_slope = sum(((moved[other][name] - slope) / step) ** 2 * in_z[other] for other in z)
+        in_dz = (in_dh + 2 * dh**2) * slope**2 + dh**2 * in_slope
+        in_dx += in_dz @ values[name] ** 2 + (dh * slope @ values[name]) ** 2
+    return np.stack([in_rows, in_dx])
+
+
+def squared_errors(mixture, x, ids, weights, dy):
+    """For each element of the result and of the input's gradient, the sum of squares of all that rounding scales."""
+    x, dy, total = x.astype(np.float64), dy.astype(np.float64), np.zeros((2, *x.shape))
+    for e in range(mixture.count):
+        shares = (weights * (ids == e)).sum(axis=1, keepdims=True)  # an id that comes twice repeats its errors
+        own = shares[:, 0] != 0
+        total[:, own] += shares[own] ** 2 * _squared_errors_of_expert(mixture, e, x[own], dy[own])
+    return total
+
+
+def assert_only_rounded(squares, actual, exact, dtype):
+    """A rounding's standard deviation is at most 0.29 eps, and 0.21 on average, so this allows seven of them."""
+    wrong = ~(
+        abs(actual.astype(np.float64) - exact) <= 1.5 * float(ml_dtypes.finfo(dtype).eps) * np.sqrt(squares + exact**2)
+    )
+    assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong: {actual[wrong][:3]}, not {exact[wrong][:3]}"
+
+
 class MixtureCase:
     """By the default rule. Its choices are only the two passes."""
 
@@ -90,11 +127,12 @@ class MixtureCase:
 
     def check(self, choice):
         mixture, backend = self.mixture, self.mixture.backend
-        if choice["route"] == "experts":
-            return mixture.check(*self.inputs)
         dy = oracle.random(self.inputs[0].shape, mixture.dtype, 9)
+        in_y, in_dx = squared_errors(mixture, *self.inputs, dy)
+        if choice["route"] == "experts":
+            return mixture.check(*self.inputs, compare=functools.partial(assert_only_rounded, in_y))
         grads = mixture.layer.backward(backend.put(dy), mixture.layer.forward_train(*map(backend.put, self.inputs))[1])
-        assert_close(backend.get(grads.input), mixture.exact(*self.inputs, dy)[0], dy.dtype)
+        assert_only_rounded(in_dx, backend.get(grads.input), mixture.exact(*self.inputs, dy)[0], dy.dtype)
 
     def check_inputs(self):
         backend = self.mixture.backend

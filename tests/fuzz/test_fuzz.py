@@ -13,6 +13,7 @@ from pycublaslt.views import View
 from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
 from tests.fuzz.products import run_seed
+from tests.support.backends import Host
 from tests.support.processes import python
 
 SEED = 587  # a product of two matrices, with an alpha
@@ -37,6 +38,16 @@ def test_every_candidate_of_random_experts(backend, first):
     for seed in range(first, first + (10 if backend.device == "cpu" else 2)):
         counts, failures = run_seed(seed, backend, experts_case)
         assert counts and not failures, failures[0]
+
+
+def test_a_mixture_may_err_by_its_roundings_and_no_more():
+    case = experts_case(Host(), 430)  # one term is nearly all of an element
+    for choice in case.choices():
+        case.check(choice)
+    case.mixture.values["down"][15] *= 1.05
+    for choice in case.choices():
+        with pytest.raises(AssertionError, match="are wrong"):
+            case.check(choice)
 
 
 def zeroing_an_element_of_a(problem, choice):

@@ -61,12 +61,12 @@ class Mixture:
             self.values[f"{name}_bias"] = bias.astype(np.float64)
         self.layer = lt.Experts(**self.arrays, activation=activation, tune=tune)
 
-    def _hidden(self, e, x):
+    def preactivations(self, e, x):
+        halves = self.values.keys() & {"gate", "up"}
+        return {name: x @ self.values[name][e].T + self.values[f"{name}_bias"][e] for name in halves}
+
+    def hidden(self, z):
         """With its derivatives by each half's pre-activation."""
-        z = {
-            name: x @ self.values[name][e].T + self.values[f"{name}_bias"][e]
-            for name in self.values.keys() & {"gate", "up"}
-        }
         if "gate" not in z:
             return oracle.activate(self.activation, z["up"]), {"up": oracle.slope(self.activation, z["up"])}
         if isinstance(self.activation, lt.ClampedSwiglu):
@@ -85,7 +85,7 @@ class Mixture:
         for e, slot in np.ndindex(self.count, ids.shape[-1]):
             own = ids[..., slot] == e
             if own.any():
-                (hidden, slopes), w = self._hidden(e, x[own]), weights[..., slot][own, None]
+                (hidden, slopes), w = self.hidden(self.preactivations(e, x[own])), weights[..., slot][own, None]
                 result = hidden @ self.values["down"][e].T + self.values["down_bias"][e]
                 y[own] += w * result
                 if dy is not None:
@@ -94,11 +94,11 @@ class Mixture:
                     dx[own] += sum((dh * slope) @ self.values[name][e] for name, slope in slopes.items())
         return y if dy is None else (dx, dw)
 
-    def check(self, x, ids, weights, layer=None):
+    def check(self, x, ids, weights, layer=None, compare=assert_close):
         backend = self.backend
         *inputs, out = map(backend.put, (x, ids, weights, oracle.poisoned(x.shape, self.dtype)))
         assert (layer or self.layer)(*inputs, out=out) is out
-        assert_close(found := backend.get(out), self.exact(x, ids, weights), x.dtype)
+        compare(found := backend.get(out), self.exact(x, ids, weights), x.dtype)
         backend.assert_guards_intact(out)
         backend.assert_unchanged(*inputs)
         return found
