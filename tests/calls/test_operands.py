@@ -34,6 +34,22 @@ def test_a_plan_for_aligned_arrays_takes_a_slice(backend, role, misalign):
         backend.assert_guards_intact(placed["out"])
 
 
+@pytest.mark.parametrize("misalign", [0, 4, 8])
+@pytest.mark.parametrize("role", ["a", "b", "residual", "out"])
+def test_rows_that_are_less_aligned_than_the_first(backend, role, misalign):
+    shapes = {"a": (72, 24), "b": (24, 64), "bias": (64,), "residual": (72, 64)}
+    arrays = {name: random(shape, "bf16", seed) for seed, (name, shape) in enumerate(shapes.items())}
+    expected = Expected(**arrays)
+    arrays["out"] = poisoned((72, 64), "bf16")
+    for gap in (1, 2, 4):
+        laid = arrays | {role: np.pad(arrays[role], [(0, 0), (0, gap)])[:, :-gap]}
+        placed = {name: backend.put(laid[name], misalign * (name in ("residual", "out"))) for name in laid}
+        for choice in lt.plan_matmul(**placed).candidates():
+            out = backend.put(laid["out"], misalign)
+            expected.check(backend.get(lt.matmul(**placed | {"out": out}, tune=choice)))
+            backend.assert_guards_intact(out)
+
+
 VIEWS = {
     "every second row": lambda x: np.repeat(x, 2, axis=0)[::2],
     "every second column": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],

@@ -29,6 +29,7 @@ from tests.support.weights import expected_on
 
 SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
 SEARCHED_SHARE, SEARCHED_CHOICES = 0.1, 24
+MOST_FAILURES = 100  # after a fault on the GPU, all that its process tries fails too
 
 
 class Case:
@@ -172,7 +173,7 @@ def main():
         for done, (executions, failures) in zip(itertools.count(1), results):
             counts, failed = counts + executions, failed + len(failures)
             print(*failures[:3], sep="", end="")
-            is_last = done == options.problems or time.monotonic() > deadline
+            is_last = done == options.problems or time.monotonic() > deadline or failed > MOST_FAILURES
             if done % 250 == 0 or is_last:
                 print(f"{done} problems, {counts.total()} executions {dict(counts)}, {failed} failures", flush=True)
             if is_last:

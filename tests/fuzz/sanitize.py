@@ -33,6 +33,7 @@ NO_NAMED_BARRIER = (
 EVERY_LANE_ARRIVES = (
     "prefill/prefill.cu",
     ("ptx/barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
+    ("prefill/ring.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
     ("prefill/tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
     ("prefill/tiling.cuh", "EPILOGUE_THREADS / 32);", "EPILOGUE_THREADS);"),
     ("prefill/copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),

@@ -130,7 +130,8 @@ def _column_major(view: View, k_first: bool = False) -> Matrix:
     sizes = (columns, rows) if plain else (rows, columns)
     layout = _layout(view.dtype, *sizes, lines.pitch, count, view.steps[0] // view.dtype.itemsize)
     pitch_bytes = lines.pitch * view.dtype.itemsize
-    alignment = alignment_of(view.alignment, view.steps[0])
+    # Of every line. The library offers algorithms that fault on D's pitch, where C's is better aligned.
+    alignment = alignment_of(view.alignment, view.steps[0], pitch_bytes if sizes[1] > 1 else 0)
     return Matrix(view, layout, operation, pitch_bytes, alignment)
 
 
