@@ -7,7 +7,7 @@ import torch
 
 import pycublaslt as lt
 
-from ..measure import COLD_BYTES, LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
+from ..measure import LAYER_SHAPES, check, cold_copies, cold_quantized, device_times, normal
 from ..report import Report
 from .formats import contestant
 
@@ -22,7 +22,7 @@ def bitsandbytes_layer(dense):
     with torch.cuda.stream(torch.cuda.default_stream()):  # its quantizer knows no other
         codes, state = bnb.functional.quantize_4bit(dense, quant_type="nf4", compress_statistics=True)
     torch.cuda.synchronize()
-    copies = [codes.clone() for _ in range(1 + int(COLD_BYTES // codes.nbytes))]
+    copies = cold_copies(codes)
 
     def for_input(x):
         def call(codes):
