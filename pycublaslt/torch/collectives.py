@@ -16,6 +16,7 @@ from .direct import is_unobserved
 # "sum" adds the ranks' tensors, and "share" marks one that they all have and use in their own ways.
 # "join" puts their features side by side, and "split" takes this rank's. Each is its partner's gradient.
 _PARTNERS = {"sum": "share", "share": "sum", "join": "split", "split": "join"}
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch warns at the old name
 
 
 def _exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: str) -> Tensor:
@@ -26,7 +27,7 @@ def _exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name:
     if kind == "join":
         padded = F.pad(x, (0, max(sizes) - x.shape[-1])).contiguous()
         parts = padded.new_empty((len(sizes), *padded.shape))
-        dist.all_gather_into_tensor(parts.view(-1), padded.view(-1), group=group)
+        _all_gather(parts.view(-1), padded.view(-1), group=group)
         return torch.cat([part[..., :size] for part, size in zip(parts, sizes)], dim=-1)
     if kind == "sum":
         dist.all_reduce(x, group=group)

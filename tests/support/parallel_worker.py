@@ -1,4 +1,4 @@
-"""One rank of test_torch_parallel.py: parallel_worker.py BACKEND RANK RANKS FILE DEVICE."""
+"""One rank of tests/torch/test_parallel.py: parallel_worker.py BACKEND RANK RANKS FILE DEVICE."""
 
 import datetime
 import sys
@@ -6,6 +6,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+
+# Imported later, by torch.compile, it would keep the group in its default arguments. gloo's threads would then
+# outlive destroy_process_group, and can abort the process as it exits.
+import torch.distributed.nn
 
 import pycublaslt as lt
 import pycublaslt.torch as ltt
