@@ -29,7 +29,8 @@ Value = TypeVar("Value")
 
 _DENSE_TYPES = (*WIDE, "F8_E4M3", "F8_E5M2", "I8")  # the narrow ones count as dense only in our own format
 _CODES = ("qweight", "weight_packed", *BESIDE_WEIGHT)  # tensors that only a quantized layer has
-_BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", "weight_scale", "weight_scale_inv")
+_SCALES = ("weight_scale", "weight_scale_inv")
+_BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", *_SCALES)
 
 
 class MissingNameError(CheckpointError, KeyError):
@@ -68,6 +69,12 @@ def _module_and_part(name: str) -> tuple[str, str]:
         return module, f"weight.{part}"
     module, _, part = name.rpartition(".")
     return module, part
+
+
+def is_quantized_tensor(name: str) -> bool:
+    """By its name alone, in any format that we read. "codes" is our own, and the blocks are MXFP4's."""
+    module, part = _module_and_part(name)
+    return bool(module) and (part in (*_CODES, *_SCALES, "codes") or part.endswith("_proj_blocks"))
 
 
 def around_number(argument: str, pattern: object) -> list[str]:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..checkpoints import folders
-from ..checkpoints.loading import Contents
+from ..checkpoints.loading import Contents, is_quantized_tensor
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..torch import Linear, fuse, warm_up
 from ..torch.experts.module import QuantizedExperts
@@ -23,15 +23,6 @@ from . import attention
 from .config import PycublasltConfig
 from .loaders import Quantizing, Reading
 
-_ONLY_QUANTIZED = (
-    ".qweight",
-    ".weight_packed",
-    ".weight_scale",
-    ".weight_scale_inv",
-    ".codes",
-    "_proj_blocks",
-    ".absmax",
-)
 _WARM_ROWS = 8192  # more rows run on the same kernels
 
 
@@ -53,7 +44,7 @@ def _refuse_stray_codes(files: Sequence[str]) -> None:
     for file in (file for file in files if file.endswith(".safetensors")):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
-                if name.endswith(_ONLY_QUANTIZED):
+                if is_quantized_tensor(name):
                     raise CheckpointError(
                         f"{file}: {name} is quantized, but config.json has no quantization_config; restore that or, "
                         "for a converted model's state_dict, convert the model and use load_state_dict"

@@ -7,6 +7,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import pycublaslt as lt
+from pycublaslt.checkpoints.loading import Contents, is_quantized_tensor
 from tests.support import published
 from tests.support.oracle import Expected, random
 from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, fp4, fp8, gptq, named, packed_integers, write
@@ -149,6 +150,21 @@ def test_bitsandbytes_tensors_that_disagree_are_refused(change, cause, tmp_path)
     parts, settings, _ = published.bitsandbytes(16, 64)
     with pytest.raises(lt.CheckpointError, match=cause):
         values_in(write(tmp_path, named("a", parts | change), settings))
+
+
+def test_two_fp8_scales_are_ambiguous(tmp_path):
+    parts, settings, _ = fp8(16, 128, None)
+    with pytest.raises(lt.CheckpointError, match="both weight_scale_inv and weight_scale,"):
+        values_in(write(tmp_path, named("a", parts | {"weight_scale": parts["weight_scale_inv"]}), settings))
+
+
+@pytest.mark.parametrize("name", SAMPLE_NAMES)
+def test_a_producers_file_is_known_as_quantized_by_its_names_alone(name):
+    assert any(map(is_quantized_tensor, Contents(SAMPLES / name).stored))
+
+
+def test_a_dense_models_names_are_not_known_as_quantized():
+    assert not any(map(is_quantized_tensor, ["a.weight", "a.bias", "norm.scale", "experts.down_proj", "codes"]))
 
 
 def test_codes_typed_as_floats_are_not_dense_without_their_config(tmp_path):

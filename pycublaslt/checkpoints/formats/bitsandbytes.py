@@ -24,9 +24,7 @@ BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_
 
 def _state(layer: Layer) -> tuple[str, Settings]:
     """The kind of code, and the layer's own settings, which are JSON in a tensor of bytes."""
-    part, *others = [name for name in _STATES if name in layer.tensors] or [next(iter(_STATES))]
-    if others:
-        layer.refuse(f"it has both {part} and {others[0]}, so its codes are ambiguous")
+    part = layer.only(*_STATES)
     content = layer.array(part, ("U8",), (None,)).tobytes()
     try:
         document = json.loads(content)

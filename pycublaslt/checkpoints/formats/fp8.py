@@ -48,10 +48,7 @@ class Fp8(Reader):
 
     def read(self, layer: Layer) -> Quantized:
         settings = self.settings.overridden(self.overrides.of(layer.name))
-        part, *others = [name for name in _SCALES if name in layer.tensors] or _SCALES[:1]
-        if others:
-            layer.refuse(f"it has both {part} and {others[0]}, so its scale is ambiguous")
-        found = scaled_codes(layer, lambda n, k: _block(settings, n, k), part)
+        found = scaled_codes(layer, lambda n, k: _block(settings, n, k), layer.only(*_SCALES))
         if not _divides(settings):
             return found
         with np.errstate(all="ignore"):  # a result that is not finite is refused later

@@ -42,6 +42,13 @@ class Layer(NamedTuple):
         stored = self.tensors.get(part) or next(iter(self.tensors.values()))
         raise CheckpointError(f"{stored.path}: {self.name}{'.' + part if part else ':'} {cause}")
 
+    def only(self, *parts: str) -> str:
+        """Which of these alternatives it has. With none it is the first, which `array` will report missing."""
+        part, *others = [name for name in parts if name in self.tensors] or parts[:1]
+        if others:
+            self.refuse(f"it has both {part} and {others[0]}, which is ambiguous")
+        return part
+
     def array(self, part: str, types: tuple[str, ...], *shapes: tuple[int | None, ...]) -> Values:
         """None in a shape stands for any size but 0."""
         if part not in self.tensors:
