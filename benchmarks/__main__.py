@@ -2,54 +2,16 @@
 
 import argparse
 import dataclasses
-import importlib
-import importlib.metadata
 import json
-import os
-import platform
 import sys
-import tempfile
+import time
+import traceback
 from pathlib import Path
 
 import pycublaslt as lt
-from pycublaslt import binding
 
 from . import picture
-
-FOLDERS = {
-    "device": (
-        *("dense", "complex", "dense_layers", "layers", "fp8", "kernels"),
-        *("quantized", "formats", "nf4", "prefill", "rows"),
-    ),
-    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "mixture"),
-    "resources": ("host", "eager", "warming", "memory", "loading"),
-    "accuracy": ("embeddings",),
-}
-SUITES = {suite: f"benchmarks.{folder}.{suite}" for folder, suites in FOLDERS.items() for suite in suites}
-
-
-def versions():
-    import torch
-
-    wanted = (
-        "torch",
-        "cupy-cuda12x",
-        "cupy-cuda13x",
-        "cuda-bindings",
-        "nvmath-python",
-        "humming-kernels",
-        "bitsandbytes",
-        "transformers",
-    )
-    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
-    return {
-        "GPU": torch.cuda.get_device_name(),
-        "Python": platform.python_version(),
-        "pycublaslt": lt.__version__,
-        "cuBLASLt": binding.version(),
-        "CUDA": torch.version.cuda,
-        **{name: installed[name] for name in wanted if name in installed},
-    }
+from .suites import SUITES, in_a_new_process, run_suite, versions
 
 
 def main():
@@ -59,28 +21,25 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")
-    if not lt.gpu_available():
+    if not in_a_new_process(lt.gpu_available):
         sys.exit("The benchmarks need an NVIDIA GPU, and none was found.")
-    import cupy
-    import torch
-
-    torch.manual_seed(0)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    cupy.cuda.Stream.from_external(torch.cuda.current_stream()).use()
-    results = {"versions": versions()}
+    results, failed = {"versions": in_a_new_process(versions)}, []
     print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    kernels = lt.cache_dir().absolute() / "kernels"
-    kernels.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernels").symlink_to(kernels)
-        os.environ["PYCUBLASLT_CACHE_DIR"] = folder  # everything is tuned afresh, but not compiled afresh
-        for suite in options.suites or SUITES:
-            report = importlib.import_module(SUITES[suite]).run()
-            print(f"\n{report}", flush=True)
-            results[suite] = dataclasses.asdict(report)
-            options.json.write_text(json.dumps(results, indent=1))
+    for suite in options.suites or SUITES:
+        start = time.perf_counter()
+        try:
+            report = in_a_new_process(run_suite, suite)
+        except Exception:
+            traceback.print_exc()
+            failed.append(suite)
+            continue
+        print(f"\n{report}\n\n{suite} took {time.perf_counter() - start:.0f} s", flush=True)
+        results[suite] = dataclasses.asdict(report)
+        options.json.write_text(json.dumps(results, indent=1))
     picture.draw(results, options.json.parent)
+    if failed:
+        sys.exit(f"These suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
