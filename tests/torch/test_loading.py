@@ -29,14 +29,14 @@ HUB = {
     "google-t5/t5-small": (T5, FROM_TEXT | TO_TEXT),
     "openai-community/gpt2": ("GPT2LMHeadModel", FROM_TEXT),
     "google/vit-base-patch16-224": ("ViTForImageClassification", {"pixel_values": normal(1, 3, 224, 224).float()}),
-    "google-bert/bert-base-uncased": ("BertForMaskedLM", FROM_TEXT),
+    "google-bert/bert-base-cased": ("BertForMaskedLM", FROM_TEXT),
 }
 
 
 @pytest.mark.filterwarnings("ignore:the model does not use")
 @pytest.mark.parametrize("name", HUB)
 def test_a_model_from_the_hub_gives_transformers_outputs(name):
-    published.skip_unless_on_the_hub(name)
+    published.skip_unless_on_the_hub(name, listed=True)
     family, inputs = HUB[name]
     ours, stock = ltt.from_pretrained(name, "cpu"), getattr(transformers, family).from_pretrained(name)
     assert type(ours) is type(stock)
