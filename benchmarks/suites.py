@@ -53,7 +53,8 @@ def run_suite(suite):
     """Everything is tuned afresh, but compiled kernels are kept."""
     with tempfile.TemporaryDirectory() as folder:
         if suite in TIMES_ITS_COMPILING:
-            os.environ |= {"CUDA_CACHE_DISABLE": "1", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+            # Empty, not disabled: cuDNN's attention plans for each new length, and may compile when it does.
+            os.environ |= {"CUDA_CACHE_PATH": f"{folder}/cuda", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
         else:
             kernels = lt.cache_dir().absolute() / "kernels"
             kernels.mkdir(parents=True, exist_ok=True)
