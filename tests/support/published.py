@@ -196,13 +196,13 @@ def bitsandbytes(n, k, kind="nf4", block=64, double=False, seed=0):
     return parts, {"quant_method": "bitsandbytes", "load_in_4bit": True}, values.reshape(n, k)
 
 
-def skip_unless_on_the_hub(name, listed=False):
-    """Our own download needs the files `listed`, which a mirror that serves each of them may still refuse."""
+def skip_unless_on_the_hub(name, listed_at=None):
+    """Our own download lists the files at a revision, which a mirror that serves each of them may still refuse."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files, model_info
 
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=5)
-        if listed:
-            list_repo_files(name, revision=model_info(name, revision="main").sha)
+        if listed_at:
+            list_repo_files(name, revision=model_info(name, revision=listed_at).sha)
     except Exception as error:
         pytest.skip(f"needs {name} from the Hugging Face hub ({type(error).__name__})")

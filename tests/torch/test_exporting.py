@@ -101,9 +101,10 @@ def test_the_command_line_also_where_transformers_renames_layers(tmp_path, famil
 
 
 def test_a_model_from_the_hub(tmp_path):
-    published.skip_unless_on_the_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    name, revision = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    published.skip_unless_on_the_hub(name, listed_at=revision)
     flags = "--policy=int4", "--group-size=64", "--zero-points", "--device=cpu", f"--format={FORMAT}"
-    assert cli.main(["quantize", name, str(tmp_path), *flags]) == 0
+    assert cli.main(["quantize", name, str(tmp_path), f"--revision={revision}", *flags]) == 0
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)("The capital of France is", return_tensors="pt")
     ours, theirs = (
         ltt.from_pretrained(tmp_path, "cpu", dtype=torch.float32),

@@ -36,7 +36,7 @@ HUB = {
 @pytest.mark.filterwarnings("ignore:the model does not use")
 @pytest.mark.parametrize("name", HUB)
 def test_a_model_from_the_hub_gives_transformers_outputs(name):
-    published.skip_unless_on_the_hub(name, listed=True)
+    published.skip_unless_on_the_hub(name, listed_at="main")
     family, inputs = HUB[name]
     ours, stock = ltt.from_pretrained(name, "cpu"), getattr(transformers, family).from_pretrained(name)
     assert type(ours) is type(stock)
