@@ -47,6 +47,15 @@ struct Operands {
   }
 };
 
+// Register i of a step's A operand.
+DEVICE u32 weight_pair(u32 word, u32 i, u32 minus_zero, u32 step, u32 lane) {
+#ifdef CODE_TABLE
+  // Permutes and shuffles run on different units, so taking turns is faster than either alone.
+  if (step % 2) return Code::shuffled_pair(word, i, lane);
+#endif
+  return Code::pair(word, i, minus_zero);
+}
+
 // Adds one chunk. Scaling each group's float32 sum is cheaper than scaling the weights, and rounds nothing.
 DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32 x_slot) {
   u32 words[SLABS][4], b[M_TILES][4];
@@ -73,11 +82,10 @@ DEVICE void multiply_chunk(Sums& sums, const Operands& operands, u32 w_slot, u32
         operands.load_codes(words[s], s, w_slot, step);
         u32 a[4];
         UNROLL
-        for (u32 i = 0; i < 4; ++i)
-          a[i] = Code::pair(words[s][DENSE            ? i
-                                     : CODE_BITS == 4 ? step % 4
-                                                      : step % 2 * 2 + i % 2],
-                            i, minus_zero[s][i % 2]);
+        for (u32 i = 0; i < 4; ++i) {
+          const u32 word = words[s][DENSE ? i : CODE_BITS == 4 ? step % 4 : step % 2 * 2 + i % 2];
+          a[i] = weight_pair(word, i, minus_zero[s][i % 2], step, operands.lane);
+        }
         UNROLL
         for (u32 t = 0; t < M_TILES; ++t) mma(GROUP ? unscaled[s][t] : sums[s][t], a, b[t] + step % 2 * 2);
       }

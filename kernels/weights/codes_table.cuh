@@ -58,5 +58,11 @@ struct Code : CodeDefaults {
     const u32 upper = permute(word << 4, word, i / 2 ? 0xfbd9 : 0xeac8);
     return permute(look_up<0>(selector, upper), look_up<1>(selector, upper), i % 2 ? 0x7351 : 0x6240);
   }
+
+  // The same for a whole warp, whose lanes hold the table twice, since a shuffle reads five bits of its index.
+  static DEVICE u32 shuffled_pair(u32 word, u32 i, u32 lane) {
+    const u32 held = pair(lane % 16, 0, 0) & 0xffff;
+    return __shfl_sync(~0u, held, word >> 4 * i) + __shfl_sync(~0u, held, word >> 4 * (i + 4)) * 65536;
+  }
 #endif
 };
