@@ -62,6 +62,7 @@ struct Code : CodeDefaults {
   // The same for a whole warp, whose lanes hold the table twice, since a shuffle reads five bits of its index.
   static DEVICE u32 shuffled_pair(u32 word, u32 i, u32 lane) {
     const u32 held = pair(lane % 16, 0, 0) & 0xffff;
+    // One multiply-add joins the halves. A shift and an or would add to the ALU's work, which is the limit.
     return __shfl_sync(~0u, held, word >> 4 * i) + __shfl_sync(~0u, held, word >> 4 * (i + 4)) * 65536;
   }
 #endif
