@@ -50,7 +50,7 @@ def draw_speed_ups(results, figure):
         axes.set_xticks(counts, map(str, counts))
         axes.minorticks_off()
         axes.label_outer()
-        axes.legend(frameon=False, loc="upper right")
+        axes.legend(frameon=False, loc="upper right", fontsize="small")
     figure.suptitle(f"{results['versions']['GPU']}, geometric means over five layer shapes", fontsize=9)
 
 
