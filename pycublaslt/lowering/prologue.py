@@ -44,10 +44,16 @@ def usable(view: View, shape: tuple[int, int], dtype: DType, aligned: bool, rows
     return not aligned or alignment_of(view.alignment, flat.steps[0], lines.pitch * dtype.itemsize) == FULL_ALIGNMENT
 
 
+def batch_overlaps(view: View) -> bool:
+    """Whether neighbouring matrices of a batch start less than one matrix apart, as they do under broadcasting."""
+    low, high = view._replace(shape=view.shape[-2:], strides=view.strides[-2:]).extent
+    return any(size > 1 and abs(stride) < high - low for size, stride in zip(view.shape[:-2], view.strides))
+
+
 def is_small_and_shared(view: View, least_bytes: int) -> bool:
     """For a view with one batch axis."""
-    count, rows, columns = view.shape
-    return count > 1 and not view.strides[0] and rows * columns * view.dtype.itemsize < least_bytes
+    _, rows, columns = view.shape
+    return rows * columns * view.dtype.itemsize < least_bytes and batch_overlaps(view)
 
 
 def _shared(view: View) -> View:

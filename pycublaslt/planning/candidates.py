@@ -30,7 +30,8 @@ class Candidate(NamedTuple):
 
     def arithmetic(self, problem: Problem) -> Problem:
         """The problem as this candidate computes it."""
-        return problem.kept_wide() if self.wide and problem.has_fp8_activations else problem
+        variant = problem.kept_wide() if self.wide and problem.has_fp8_activations else problem
+        return ROUTES[self.route].arithmetic(variant)
 
     @classmethod
     def from_json(cls, data: Any) -> "Candidate":
@@ -88,7 +89,7 @@ class Option(NamedTuple):
 def options(problem: Problem) -> list[Option]:
     arithmetics = [(problem, False), (problem.kept_wide(), True)] if problem.has_fp8_activations else [(problem, False)]
     routes = [route for route in ROUTES.values() if route.is_grouped == bool(problem.groups)]
-    return [Option(route, *arithmetic) for arithmetic in arithmetics for route in routes]
+    return [Option(route, route.arithmetic(variant), wide) for variant, wide in arithmetics for route in routes]
 
 
 def accepting(problem: Problem) -> list[Option]:

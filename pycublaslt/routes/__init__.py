@@ -1,6 +1,7 @@
 """The cores, the steps that bridge a problem to one, and their table."""
 
 from .base import Route
+from .cublaslt.int8_as_fp16 import Int8AsFp16
 from .cublaslt.route import CublasLt
 from .decode.route import Decode
 from .empty import Empty
@@ -13,7 +14,7 @@ from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default rule prefers them.
-_PLAIN = Prefill(), Decode(), CublasLt(), Empty(), Reference()
+_PLAIN = Prefill(), Decode(), CublasLt(), Int8AsFp16(), Empty(), Reference()
 _GROUPED = TokenDecode(), GroupedPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
 ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 

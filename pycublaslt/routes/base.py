@@ -24,6 +24,10 @@ class Route:
     can_be_invariant = False  # it can sum each row in one order, whatever the others
     compiles = False  # each of its settings is a kernel of its own, and its rule picks one for a whole class of rows
 
+    def arithmetic(self, problem: Problem) -> Problem:
+        """Returns the problem in the precision in which this route computes it, which is never a narrower one."""
+        return problem
+
     def declines(self, problem: Problem) -> str | None:
         """Why no bridge could bring this problem to the core, if so."""
         raise NotImplementedError

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ... import binding
 from ...binding import Algo, ClusterShape, NumericalImplFlags, ReductionScheme
-from ...binding.library import version_text
 from ...dtypes import DType
 from ...errors import ArgumentError, ArgumentTypeError, CublasLtError, UnsupportedError
 from ...precision import Precision
@@ -46,21 +45,6 @@ def platform_fault(config: Settings, platform: Platform) -> str | None:
         return known_faults.TENSOR_MEMORY.effect
     if known_faults.WIDE_CLUSTERS.concerns(platform) and CLUSTER_SIZES.get(config["cluster_shape_id"], 4) >= 4:
         return known_faults.WIDE_CLUSTERS.effect
-    return None
-
-
-def unavoidable_fault(factor: DType, platform: Platform) -> str | None:
-    """A warning for a fault that is tied to no algorithm, so that only another library avoids it."""
-    by_type = (
-        (known_faults.INT8, factor is DType.INT8),
-        (known_faults.FP8_ON_GEFORCE, factor.is_fp8),
-        (known_faults.HALVES_ON_SPARK, factor.bits == 16),
-    )
-    for fault in (fault for fault, applies in by_type if applies and fault.concerns(platform)):
-        return (
-            f"with cuBLASLt {version_text(platform.version)} on {platform.device.model}, {fault.effect} (NVIDIA's "
-            f"fault {fault.number}); install pycublaslt[cu13] with nvidia-cublas>={version_text(fault.fixed_in)}"
-        )
     return None
 
 

@@ -30,11 +30,15 @@ class Fault(NamedTuple):
     capabilities: tuple[tuple[int, ...], ...] = ((),)  # each a major version, or a major and a minor
     model: str = ""  # a part of the GPU's name
     only_shared: bool = False
+    patched_in: tuple[int, ...] = ()  # earlier releases with the fix, each for its own minor version
 
     def concerns(self, platform: Platform) -> bool:
         device = platform.device
         return (
             self.since <= platform.version < self.fixed_in
+            and not any(
+                patch <= platform.version and patch // 100 == platform.version // 100 for patch in self.patched_in
+            )
             and any(device.capability[: len(each)] == each for each in self.capabilities)
             and self.model in device.model
             and (platform.is_shared or not self.only_shared)
@@ -42,11 +46,17 @@ class Fault(NamedTuple):
 
 
 TENSOR_MEMORY = Fault(
-    "5807900", "it can be wrong beside a kernel that uses Tensor Memory", 120800, 130300, ((10,), (11,))
+    "5807900",
+    "it can be wrong beside a kernel that uses Tensor Memory",
+    120800,
+    130300,
+    ((10,), (11,)),
+    patched_in=(120805, 120902, 130101, 130202),
 )
 WIDE_CLUSTERS = Fault("6862950", "it is wrong in clusters of 4 or more under MPS", 120603, _NEVER, ((9,),), "", True)
-CAPTURE = Fault("6288786", "its heuristic spoils the capture of a blocking stream", 130501, 130700)
-SHARED_INPUT = Fault("6040940", "it reads beyond a small input that a batch shares", 130100, _NEVER, ((12, 0), (12, 1)))
+CAPTURE = Fault("6288786", "its heuristic spoils the capture of a blocking stream", 130501, 130601)
+SHARED_INPUT = Fault("6040940", "it reads beyond a small input that a batch shares", 130100, 130601, ((12, 0), (12, 1)))
 INT8 = Fault("CUB-8874", "INT8 products can be wrong", fixed_in=130002)
 FP8_ON_GEFORCE = Fault("5846563", "FP8 products can make illegal accesses", fixed_in=130300, model="GeForce")
 HALVES_ON_SPARK = Fault("5846563", "16-bit products can make illegal accesses", fixed_in=130300, model="GB10")
+LONG_VECTOR = Fault("CUB-10445", "a long matrix-vector product with beta can be wrong", 130600, 130601, ((12,),))

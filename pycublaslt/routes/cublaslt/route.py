@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterator
 
 from ... import binding
@@ -12,6 +11,7 @@ from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK, WeightView
 from ...lowering.needs import LARGEST_SIZE, Needs
+from ...lowering.prologue import batch_overlaps
 from ...precision import LEAST_CAPABILITY, Precision
 from ...problem.problem import Problem
 from ...runtime import streams
@@ -29,7 +29,6 @@ from .algorithms import (
     stand_ins,
     suggestions,
     traits_of,
-    unavoidable_fault,
     workspace_bytes,
 )
 from .gemm import GemmLaunch, gemm_for
@@ -40,6 +39,7 @@ _SHARED_INPUT_BYTES, _MOST_EXPANDED = 1 << 20, 64  # the fault spares larger inp
 # With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
 _DEQUANTIZED_BYTES, _DEQUANTIZED_WORKSPACE = 56 << 20, 7 << 20
 _DEQUANTIZED_ROWS = 1 << 14  # beside so many, dequantizing again costs little
+_LONGEST_SAFE_VECTOR = 3_145_600  # the last multiple of 128 that the fault LONG_VECTOR spares
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
 _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in Tile if tile}
@@ -50,9 +50,14 @@ def _has_fine_scales(problem: Problem) -> bool:
 
 
 def _shares_an_input(problem: Problem) -> bool:
-    """Whether one matrix serves all the products of a batch."""
+    """Whether the products of a batch read the same matrix, or matrices that overlap."""
     inputs = [view for view in (problem.a, problem.b, problem.c, problem.residual) if view]
-    return math.prod(problem.batch) > 1 and any(isinstance(v, WeightView) or not any(v.steps[:-2]) for v in inputs)
+    return math.prod(problem.batch) > 1 and any(isinstance(v, WeightView) or batch_overlaps(v) for v in inputs)
+
+
+def _has_faulty_fp8(problem: Problem) -> bool:
+    has_fp8 = problem.factor_types[0].is_fp8 and problem.device.capability >= LEAST_CAPABILITY[Precision.FP8]
+    return has_fp8 and known_faults.FP8_ON_GEFORCE.concerns(Platform.of(problem.device))
 
 
 class CublasLt(Route):
@@ -61,6 +66,16 @@ class CublasLt(Route):
         "GPU arrays of any float or complex type or INT8, or a quantized weight, dequantized in slices; "
         "fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
     )
+
+    def arithmetic(self, problem: Problem) -> Problem:
+        """Widens the operands of a dtype whose kernels make illegal accesses on this GPU with this version."""
+        if problem.device.is_host or problem.has_fp8_activations:
+            return problem
+        if _has_faulty_fp8(problem):
+            return problem.kept_wide()
+        if problem.factor_types[0].bits == 16 and known_faults.HALVES_ON_SPARK.concerns(Platform.of(problem.device)):
+            return problem._replace(precision=Precision.TF32)
+        return problem
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
@@ -74,6 +89,10 @@ class CublasLt(Route):
             return "BF16 needs compute capability 8.0; use FP16 or FP32"
         if factor.is_fp8 and capability < LEAST_CAPABILITY[Precision.FP8]:
             return 'FP8 products need compute capability 8.9; pass precision="bf16" to widen the operands'
+        if factor is DType.INT8 and known_faults.INT8.concerns(Platform.of(problem.device)):
+            return f"in this version, {known_faults.INT8.effect}"
+        if _has_faulty_fp8(problem):
+            return f"in this version, {known_faults.FP8_ON_GEFORCE.effect}"
         if problem.scale_kind == "block" and not _has_fine_scales(problem):
             return "block scales need compute capability 9.0 and cuBLASLt 12.9; use row scales"
         if problem.scale_kind == "block" and problem.n > LARGEST_SIZE:
@@ -85,10 +104,17 @@ class CublasLt(Route):
         return None
 
     def needs(self, problem: Problem) -> Needs:
-        needs = self._needs_anywhere(problem)
-        if _shares_an_input(problem) and known_faults.SHARED_INPUT.concerns(Platform.of(problem.device)):
+        needs, platform = self._needs_anywhere(problem), Platform.of(problem.device)
+        if _shares_an_input(problem) and known_faults.SHARED_INPUT.concerns(platform):
             largest_batch = min(needs.largest_batch, _MOST_EXPANDED)
-            return needs._replace(least_shared_bytes=_SHARED_INPUT_BYTES, largest_batch=largest_batch)
+            needs = needs._replace(least_shared_bytes=_SHARED_INPUT_BYTES, largest_batch=largest_batch)
+        if known_faults.LONG_VECTOR.concerns(platform):
+            needs = needs._replace(
+                largest_rows=min(needs.largest_rows, _LONGEST_SAFE_VECTOR),
+                largest_columns=min(needs.largest_columns, _LONGEST_SAFE_VECTOR),
+            )
+            if problem.k > _LONGEST_SAFE_VECTOR:  # K is never sliced, so the finish kernel adds what beta would
+                needs = needs._replace(fuses=tuple(name for name in needs.fuses if name not in ("c", "residual")))
         return needs
 
     def _needs_anywhere(self, problem: Problem) -> Needs:
@@ -188,8 +214,6 @@ class CublasLt(Route):
             raise UnsupportedError(f"cuBLASLt cannot fuse {', '.join(core.stages)} here")
         algo = algo_for(gemm, settings)
         size = workspace_bytes(gemm, algo)
-        if warning := unavoidable_fault(core.a.dtype, Platform.of(core.device)):
-            warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
 
     def explain(self, settings: Settings) -> str:
