@@ -4,7 +4,6 @@ from . import former_paths  # noqa: F401
 from .calls.bound import BoundCall
 from .calls.operands import Spec, conjugated
 from .checkpoints.loading import Checkpoint, load_checkpoint
-from .checkpoints.saving import save_checkpoint
 from .dtypes import DType, cuda_data_type, dtype
 from .errors import (
     ArgumentError,
@@ -38,6 +37,7 @@ from .routes import registered_routes
 from .runtime.cuda import gpu_available
 from .runtime.scratch import release_scratch, scratch_usage
 from .runtime.store import cache_dir
+from .saving import save_checkpoint
 
 __version__ = "0.1.0"
 

@@ -4,7 +4,9 @@ import json
 import pickle
 
 import numpy as np
+import pytest
 
+import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate
 from tests.support import released
 
@@ -33,3 +35,40 @@ def test_pickled_objects_equal_new_ones():
         x = released.ramp(3, layer.in_features)
         assert (layer.name, layer._operation, again._operation) == (expected.name, *[expected._operation] * 2)
         assert np.array_equal(layer(x), expected(x)) and np.array_equal(again(x), expected(x))
+
+
+def test_models_from_6495535_give_their_results(backend, torch):
+    transformers = pytest.importorskip("transformers")
+    import pycublaslt.torch as ltt
+    import pycublaslt.transformers  # noqa: F401
+    from tests.support import released_models as stored
+    from tests.support.tensors import assert_close
+
+    expected, states = (torch.load(stored.FOLDER / name) for name in ("expected.pt", "state-dicts.pt"))
+    load, tokens = transformers.AutoModelForCausalLM.from_pretrained, stored.TOKENS.to(backend.device)
+    models = [("moe", load(folder, device_map=backend.device)) for folder in stored.FOLDER.glob("moe-*")]
+    models += [("moe", ltt.from_pretrained(folder, backend.device)) for folder in stored.FOLDER.glob("moe-*")]
+    for name, model in (
+        ("moe", ltt.convert(stored.moe(), lt.PerGroupInt4(32), skip="lm_head")),
+        ("gpt2", ltt.convert(stored.gpt2())),
+    ):
+        model.to(backend.device).load_state_dict(states[name])
+        models.append((name, model))
+    assert len(models) == 6
+    for name, model in models:
+        assert_close(model(tokens).logits, expected[name], 1e-4)
+    layers = torch.load(stored.FOLDER / "conv1d-layers.pt", backend.device, weights_only=False)
+    assert [tuple(layer.weight.shape) for layer in layers] == [(32, 32), (32, 32), (48, 32), (16, 48)]
+    for each in (layers, pickle.loads(pickle.dumps(layers))):
+        assert_close(each(stored.ROWS.to(backend.device)), expected["layers"], 1e-4)
+
+
+def test_a_program_exported_with_6495535_gives_its_result(torch):
+    pytest.importorskip("transformers")
+    if torch.__version__ < (2, 13):
+        pytest.skip("torch 2.13 exported it, and an older torch need not open it")
+    from tests.support import released_models as stored
+    from tests.support.tensors import assert_close
+
+    found = torch.export.load(stored.FOLDER / "exported.pt2").module()(stored.ROWS)
+    assert_close(found, torch.load(stored.FOLDER / "expected.pt")["layers"], 1e-4)

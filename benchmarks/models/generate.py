@@ -52,6 +52,16 @@ def speed(model, new_tokens, **options):
     return statistics.median(map(rate, runs[1:])), runs[0][-1]
 
 
+def recording_ms(model):
+    """The time that a call spends on recording its graph: that of a short answer, less its prompt and its steps."""
+
+    def seconds(new_tokens):
+        return statistics.median(arrivals(model, 16, new_tokens, custom_generate=graph_decode)[-1] for _ in range(9))
+
+    prompt, short, longer = seconds(1), seconds(5), seconds(45)
+    return 1e3 * (short - prompt - (longer - short) / 10)
+
+
 def used_bytes():
     free, total = torch.cuda.mem_get_info()
     return total - free
@@ -109,6 +119,13 @@ def run():
         report.rows.append({"": f"Plain generate at {title}: tokens a second", **found})
         report.target(f"plain generate at {title} over BF16", found["ours"] / found["BF16"], at_least=1.3)
     captured = {name: speed(model, 200, custom_generate=graph_decode) for name, model in models.items()}
+    report.rows.append(
+        {
+            "": "graph_decode: ms of recording in each call",
+            **{name: recording_ms(model) for name, model in models.items()},
+        }
+    )
+    report.target("graph_decode: ms of recording in each call", report.rows[-1]["ours"], at_most=20)
     release_graph(models.pop("BF16"))
     compiled = {
         "ours": speed(models["ours"], 200, custom_generate=graph_decode, compile_config=transformers.CompileConfig())

@@ -97,7 +97,8 @@ class Call:
             own = self.current_stream()
             target = own if stream is None else streams.handle_of(stream)
             in_order = target == own and self.one_framework
-            capturing = (self._minds_capture or self.arena_bytes > 0 or not in_order) and self.is_capturing(target)
+            minds_capture = self._minds_capture or self.arena_bytes > 0 or not in_order or eager is not None
+            capturing = minds_capture and self.is_capturing(target)
             if capturing:
                 eager = None
                 self._enter_graph(held, pointers, target)

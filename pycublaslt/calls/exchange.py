@@ -126,7 +126,8 @@ def from_dlpack(role: str, array: Any) -> Foreign:
 
 
 def from_cuda_array_interface(role: str, array: Any) -> Foreign:
-    interface = array.__cuda_array_interface__
+    """A view of one of Numba's managed arrays has only NumPy's interface, whose address serves on the GPU too."""
+    interface = getattr(array, "__cuda_array_interface__", None) or array.__array_interface__
     if interface.get("mask") is not None:
         raise ArgumentError(f"{role} has a mask, which a matrix product would ignore; fill the masked elements first")
     typestr = interface["typestr"]

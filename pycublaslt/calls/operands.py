@@ -123,9 +123,9 @@ def _read_spec(role: str, spec: Spec) -> _OneReading:
 
 def _read_foreign(role: str, array: Array) -> _OneReading:
     with cuda.translated():
-        if hasattr(array, "__dlpack__"):
+        if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
             found = exchange.from_dlpack(role, array)
-        elif hasattr(array, "__cuda_array_interface__"):
+        elif hasattr(array, "__cuda_array_interface__") or isinstance(array, np.ndarray):
             found = exchange.from_cuda_array_interface(role, array)
         else:
             raise ArgumentTypeError(
@@ -145,6 +145,12 @@ def _refuse_proxy(role: str, proxy: Array) -> _OneReading:
     raise UnsupportedError(f"torch.fx would not see this call; {torch_state.USE_THE_MODULE}")
 
 
+def _refuse_jax_tracer(role: str, tracer: Array) -> _OneReading:
+    raise UnsupportedError(
+        f"{role} is a JAX tracer, which has no memory to read; call pycublaslt outside jax.jit, jax.grad and jax.vmap"
+    )
+
+
 class _Readers(dict[type, Callable[[str, Array], _OneReading] | None]):
     _KNOWN = (
         ("numpy.ma", "MaskedArray", _refuse_mask),
@@ -152,9 +158,12 @@ class _Readers(dict[type, Callable[[str, Array], _OneReading] | None]):
         ("cupy", "ndarray", None),  # the commonest, which `read` handles without a call
         ("torch", "Tensor", _read_torch),
         ("torch.fx", "Proxy", _refuse_proxy),
+        ("jax.core", "Tracer", _refuse_jax_tracer),
     )
 
     def __missing__(self, kind: type) -> Callable[[str, Array], _OneReading] | None:
+        if issubclass(kind, np.ndarray) and hasattr(kind, "__cuda_array_interface__"):
+            return _read_foreign  # Numba's managed and mapped arrays are NumPy arrays in memory that a GPU reads
         # A framework that was never imported cannot have made the array.
         for module, name, reader in self._KNOWN:
             if issubclass(kind, getattr(sys.modules.get(module), name, ())):

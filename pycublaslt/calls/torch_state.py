@@ -84,6 +84,14 @@ def mark_written(array: object) -> None:
         torch.autograd.graph.increment_version(array)
 
 
+def version_of(array: object) -> int | None:
+    """Returns torch's count of the writes to an array, or None for an inference tensor or another library's array."""
+    try:
+        return getattr(array, "_version", None)
+    except RuntimeError:
+        return None
+
+
 def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
     """`refuse_tracing` and `mark_written` for the warm path. `written` are the roles of the tensors that change."""
     torch = sys.modules["torch"]

@@ -49,7 +49,7 @@ class Draft:
         self.folder, self.prefix = folder, f"pycublaslt-{uuid.uuid4().hex[:12]}"
         self.shards: list[str] = []
         self.shard_of: dict[str, str] = {}  # by the name of each tensor in a closed one
-        self.total_bytes = 0
+        self.total_bytes, self.is_committed = 0, False
         self._arrays: dict[str, Values] = {}
         self._bytes = 0
         self._companions: dict[str, Path] = {}
@@ -100,6 +100,7 @@ class Draft:
         for name in self._companions:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         Path(file.name).replace(self.folder / "config.json")
+        self.is_committed = True
         for name, path in self._companions.items():
             path.replace(self.folder / name)
 

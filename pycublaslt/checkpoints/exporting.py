@@ -3,9 +3,9 @@
 import json
 import re
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from ..calls.operands import Array
 from ..errors import CheckpointError, UnsupportedError
@@ -13,15 +13,40 @@ from ..layers.linear import Linear
 from ..progress import progress
 from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
-from ..steps.host import Values
 from . import companions, folders
 from .draft import Draft, exclusively, layer_arrays
-from .formats.compressed_tensors_writer import written
+from .formats.compressed_tensors_writer import Written, with_one_global_scale, written
 from .orientation import is_conv1d
 from .selection import EXPERT_LAYER
+from .settings import Settings
 
 METHOD = "compressed-tensors"
 _INDEX = "model.safetensors.index.json"
+# The layers of one module that vLLM runs as one, with the first one's scheme and a single global scale.
+_RUN_AS_ONE = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+class Loading(NamedTuple):
+    """How transformers loads an export."""
+
+    module_names: Mapping[str, str] = {}  # by the layers' stored names. It looks a layer's scheme up by its module's
+    must_dequantize: bool = False  # the model reads its layers' weights before their first call decompresses them
+
+
+# Takes the model's config, whether each layer is quantized, and the other tensors' names. It raises if the export
+# would not load as the same model.
+Inspector: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, bool], Collection[str]], Loading]
+
+
+def settings_of(config: Mapping[str, Any]) -> Settings:
+    return Settings(Path("config.json"), dict(config))
 
 
 def refusal(name: str, cause: object) -> UnsupportedError:
@@ -36,65 +61,97 @@ def _is_expert(name: str) -> bool:
     return bool((match := EXPERT_LAYER.fullmatch(name)) and match[1].endswith("experts"))
 
 
+def _siblings(names: Iterable[str]) -> list[list[str]]:
+    """Returns the layers in groups that vLLM runs as one layer."""
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        parent, _, own = name.rpartition(".")
+        groups.setdefault((parent, next((each for each in _RUN_AS_ONE if own in each), own)), []).append(name)
+    return list(groups.values())
+
+
+def _group_of(weight: Written | None) -> dict[str, Any] | None:
+    return None if weight is None else {"format": weight.format, "weights": weight.scheme}
+
+
+def _written(name: str, layer: Linear) -> Written | None:
+    if not isinstance(layer.weight, QuantizedWeight):
+        return None
+    try:
+        return written(layer.weight.T if layer._stored_k_first else layer.weight)
+    except UnsupportedError as error:
+        raise refusal(name, error) from None
+
+
+def _made_alike(names: list[str], weights: list[Written | None]) -> list[Written | None]:
+    """Returns the weights of layers that vLLM runs as one, with a common global scale. A dense one is None."""
+    for name, weight in zip(names, weights):
+        if _group_of(weight) != _group_of(weights[0]):
+            raise refusal(name, f"vLLM runs it as one layer with {names[0]}, so give both one policy, or skip both")
+    quantized = [weight for weight in weights if weight and "weight_global_scale" in weight.tensors]
+    if len(quantized) < 2:
+        return weights
+    if (rescaled := with_one_global_scale(quantized)) is None:
+        cause = f"vLLM gives it one global scale with {', '.join(names[1:])}, and their E4M3 scales cannot be rescaled"
+        raise refusal(names[0], f"{cause} to that exactly")
+    return [*rescaled]
+
+
 class _Export:
-    """Takes the layers one at a time, and gathers those with equal settings into the config's groups."""
+    """Takes the layers a few at a time, and gathers those with equal settings into the config's groups."""
 
-    def __init__(self, draft: Draft, config: Mapping[str, Any], module_names: Mapping[str, str | None]) -> None:
-        self._draft, self._config, self._module_names = draft, config, module_names
-        self._groups: dict[str, dict[str, Any]] = {}
-        self._dense: list[str] = []
-        self._experts: dict[str, Any] | None = None  # their group
+    def __init__(self, draft: Draft, config: Mapping[str, Any]) -> None:
+        self._draft, self._config = draft, config
+        self.groups: dict[str, dict[str, Any] | None] = {}  # each layer's settings, or None for a dense one
 
-    def _names(self, name: str) -> list[str]:
-        """transformers looks a layer up by its module's name, which can differ from that of its tensors."""
-        return list(dict.fromkeys([name, self._module_names.get(name) or name]))
+    def add(self, layers: Mapping[str, Linear]) -> None:
+        """Adds layers that vLLM runs as one."""
+        weights = []
+        for name, layer in layers.items():
+            self._draft.add(layer_arrays(name, layer, lambda _: {}))  # the bias, and a dense weight
+            self._check(name, layer)
+            weights.append(_written(name, layer))
+        for name, weight in zip(layers, _made_alike(list(layers), weights)):
+            self.groups[name] = _group_of(weight)
+            if weight:
+                self._draft.add({f"{name}.{part}".lstrip("."): each for part, each in weight.tensors.items()})
 
-    def _weight_tensors(self, name: str, weight: QuantizedWeight) -> dict[str, Values]:
-        try:
-            stored = written(weight)
-        except UnsupportedError as error:
-            raise refusal(name, error) from None
-        group = {"format": stored.format, "weights": stored.scheme}
-        if _is_expert(name):
-            self._add_expert(name, group)
-        else:
-            self._groups.setdefault(json.dumps(group), group | {"targets": []})["targets"] += self._names(name)
-        return stored.tensors
-
-    def _add_expert(self, name: str, group: dict[str, Any]) -> None:
-        """transformers reads all experts by one group: the first that has a pattern with "experts" in it."""
-        if self._experts is None:
-            self._experts = self._groups["experts"] = group | {"targets": []}
-            if not group["weights"]["symmetric"] or group["weights"]["strategy"] == "tensor_group":
-                warnings.warn("transformers cannot read experts with zero points, or in NVFP4", stacklevel=2)
-        if self._experts | group != self._experts:
-            raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
-        if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in self._experts["targets"]:
-            self._experts["targets"].append(target)
-
-    def add(self, name: str, layer: Linear) -> None:
-        self._draft.add(layer_arrays(name, layer, lambda weight: self._weight_tensors(name, weight)))
+    def _check(self, name: str, layer: Linear) -> None:
         if layer.activation:
             raise refusal(name, f"it cannot say that a layer ends in {layer.activation}")
         if is_conv1d(name, self._config):
             raise conv1d_refusal(name)
-        if not layer._is_quantized:
-            self._dense += self._names(name)
-        elif self._module_names.get(name, name) is None:
-            raise refusal(name, "its module is no linear layer, so it must stay dense; skip it")
-        elif name.rpartition(".")[2] == "lm_head" and self._config.get("tie_word_embeddings"):
+        if layer._is_quantized and name.rpartition(".")[2] == "lm_head" and self._config.get("tie_word_embeddings"):
             raise refusal(name, "the config ties it to the embeddings, so it must stay dense; skip it")
 
-    def settings(self) -> dict[str, Any]:
-        if not self._groups:
-            raise UnsupportedError(f"no layer is quantized, so there is nothing to save as {METHOD}")
-        formats = {group["format"] for group in self._groups.values()}
+    def settings(self, loading: Loading) -> dict[str, Any]:
+        """transformers reads all experts by one group: the first that has a pattern with "experts" in it."""
+        groups: dict[str, dict[str, Any]] = {}
+        dense: list[str] = []
+        for name, group in self.groups.items():
+            names = list(dict.fromkeys([name, loading.module_names.get(name, name)]))
+            if group is None:
+                dense += names
+            elif not _is_expert(name):
+                groups.setdefault(json.dumps(group), group | {"targets": []})["targets"] += names
+            else:
+                if group["weights"]["strategy"] == "tensor_group":
+                    raise refusal(name, "transformers drops the global scale of experts in NVFP4; use INT4 or MXFP4")
+                experts = groups.setdefault("experts", group | {"targets": []})
+                if experts | group != experts:
+                    raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
+                if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in experts["targets"]:
+                    experts["targets"].append(target)
+        if "experts" in groups and not groups["experts"]["weights"]["symmetric"]:
+            warnings.warn("transformers cannot read experts with zero points, and will raise; vLLM can", stacklevel=5)
+        formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": METHOD,
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-            "config_groups": {f"group_{index}": group for index, group in enumerate(self._groups.values())},
-            "ignore": self._dense,
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups.values())},
+            "ignore": dense,
+            **({"dequantize": True} if loading.must_dequantize else {}),
         }
 
 
@@ -112,10 +169,11 @@ def export(
     config: Mapping[str, Any],
     files: Mapping[str, companions.Content],
     notes: Mapping[str, Any],
+    inspect: Inspector,
 ) -> None:
     """Into a new or empty folder, which a failure leaves so. config.json comes after the weights and their index.
 
-    `notes` are those of `Contents`, and may add "module_names", by the names of the layers.
+    `notes` are those of `Contents`.
     """
     if not config.get("tie_word_embeddings"):
         check_ties(notes.get("tied", {}))
@@ -124,10 +182,13 @@ def export(
             raise CheckpointError(f"{folder}: it is not empty, and a {METHOD} save replaces nothing; choose another")
         draft = Draft(folder)
         try:
-            exported = _Export(draft, config, notes.get("module_names", {}))
-            for name, layer in progress(layers.items(), "saving", "layers"):
-                exported.add(name, layer)
-            settings = exported.settings()
+            exported = _Export(draft, config)
+            for names in progress(_siblings(layers), "saving", "layers"):
+                exported.add({name: layers[name] for name in names})
+            if not any(exported.groups.values()):
+                raise UnsupportedError(f"no layer is quantized, so there is nothing to save as {METHOD}")
+            quantized = {name: group is not None for name, group in exported.groups.items()}
+            settings = exported.settings(inspect(config, quantized, tensors.keys()))
             for name, array in tensors.items():
                 draft.add({name: to_host(name, array)})
             draft.close_shard()
@@ -143,9 +204,3 @@ def export(
                 for path in [*folder.glob(f"{draft.prefix}-*"), *folder.glob(_INDEX)]:
                     path.unlink()
             raise
-    if notes.get("published_names") and (unknown := layers.keys() - notes.get("module_names", {}).keys()):
-        warnings.warn(
-            f"it was not checked that transformers knows {min(unknown)} and {len(unknown) - 1} other layers by these "
-            "names. If it reports missing weights, those are random; use pycublaslt.torch.save_model instead",
-            stacklevel=4,
-        )

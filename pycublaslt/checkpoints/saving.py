@@ -1,4 +1,4 @@
-"""`save_checkpoint`. Shards get new names, and replacing config.json, which lists them, is the moment of change."""
+"""Saves a checkpoint. Shards get new names, and replacing config.json, which lists them, is the moment of change."""
 
 import json
 import os
@@ -11,14 +11,12 @@ from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
 from ..progress import progress
 from ..quant import plain
-from ..quant.stacks import Stack
 from ..quant.transfers import to_host
-from ..quant.weight import QuantizedWeight
 from . import companions, exporting, folders
 from .draft import Draft, exclusively, layer_arrays
 from .formats import own
 from .formats.compressed_tensors import CompressedTensors
-from .loading import Contents, around_number
+from .loading import Contents
 from .shards import OUR_FILE, machine_limits
 
 _LAYER_PARTS = {own.METHOD: ("weight", "bias", *plain.NAMES), exporting.METHOD: ("bias", *CompressedTensors.parts)}
@@ -57,12 +55,13 @@ class _Existing:
             )
 
 
-def _remove_unlisted(folder: Path) -> None:
-    """Goes by the config that is in place, so it is right however the save ended."""
-    config = folders.read_config(folder, folders.list_files(folder))
+def _remove_unlisted(draft: Draft) -> None:
+    """Removes the files that the config in place does not list. If that is not the draft's, only the draft's own go."""
+    config = folders.read_config(draft.folder, folders.list_files(draft.folder))
     listed = config.section(folders.SETTINGS_KEYS[0]).get(list, "shards", default=[])
-    for path in folder.iterdir():
-        if OUR_FILE.fullmatch(path.name) and path.name not in listed:
+    for path in draft.folder.iterdir():
+        is_removable = draft.is_committed or path.name.startswith(draft.prefix)
+        if is_removable and OUR_FILE.fullmatch(path.name) and path.name not in listed:
             path.unlink()
 
 
@@ -121,7 +120,7 @@ def _save_own(
                 path.unlink()
             os.fsync(descriptor)
         finally:
-            _remove_unlisted(folder)
+            _remove_unlisted(draft)
 
 
 def save(
@@ -134,6 +133,7 @@ def save(
     files: Mapping[str, companions.Content] | None = None,
     files_are_all: bool = False,
     notes: Mapping[str, Any] | None = None,
+    inspect: exporting.Inspector,
 ) -> None:
     """`files` go beside the weights, and with `files_are_all` no other model's may stay. `notes` join the settings."""
     _check_arguments(layers, {} if tensors is None else tensors, {} if config is None else config, format)
@@ -141,50 +141,10 @@ def save(
     try:
         with machine_limits(folder, "saving to"):
             if format == exporting.METHOD:
-                exporting.export(folder, layers, tensors or {}, model, files or {}, notes or {})
+                exporting.export(folder, layers, tensors or {}, model, files or {}, notes or {}, inspect)
             else:
                 _save_own(
                     folder, layers, tensors, None if config is None else model, files or {}, files_are_all, notes or {}
                 )
     except OSError as error:
         raise CheckpointError(f"{folder}: it cannot be written ({error})") from None
-
-
-def _with_stacks_apart(layers: Any) -> Any:
-    """Only for a dict, since another mapping may load each layer as it is asked for."""
-    if not isinstance(layers, dict):
-        return layers
-    apart = {name: layer for name, layer in layers.items() if not isinstance(layer, Stack)}
-    for pattern in (name for name in layers if name not in apart):
-        before, after = around_number("layers", pattern)
-        for index, weight in enumerate(layers[pattern]):
-            if apart.setdefault(name := f"{before}{index}{after}", layer := Linear(weight)) is not layer:
-                raise ArgumentError(f"layers: it names {name} twice; rename one")
-    return apart
-
-
-def save_checkpoint(
-    layers: Mapping[str, Linear | QuantizedWeight],
-    folder: str | os.PathLike[str],
-    *,
-    tensors: Mapping[str, Array] | None = None,
-    config: Mapping[str, Any] | None = None,
-    format: str = own.METHOD,
-) -> None:
-    """Writes the layers, the other tensors and the model's config. The last two default to a loaded checkpoint's own.
-
-    The folder must be new, empty, or a checkpoint of ours, which stays whole until the new one is. To replace one
-    that has other tensors or a config, say what is to become of them.
-
-    In a dict, a stack of quantized weights under a name such as "experts.{}.up" becomes a layer for each number.
-
-    `format="compressed-tensors"` writes what transformers and other engines read, into a new or empty folder.
-    """
-    save(
-        folders.as_path("folder", folder),
-        _with_stacks_apart(layers),
-        getattr(layers, "tensors", None) if tensors is None else tensors,
-        getattr(layers, "config", None) if config is None else config,
-        format=format,
-        notes=getattr(layers, "_notes", None),
-    )

@@ -33,3 +33,13 @@ def skipped(names: Collection[str], skip: str | Iterable[str] | None) -> set[str
             raise ArgumentError(f"skip: {pattern!r} matches no linear layer; the last of them are {examples}")
         found |= matching
     return found
+
+
+def routers(names: Collection[str]) -> set[str]:
+    """Returns the names within a MoE's router, which is called "router", or "gate" beside the "experts".
+
+    A router stays dense, since rounding it would send many tokens to other experts, and would save almost nothing.
+    """
+    blocks = {f".{name}.".partition(".experts.")[0] for name in names if ".experts." in f".{name}."}
+    in_gates = {name for name in names if ".gate." in f".{name}." and f".{name}.".partition(".gate.")[0] in blocks}
+    return in_gates | {name for name in names if ".router." in f".{name}."}

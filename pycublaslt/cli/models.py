@@ -1,6 +1,7 @@
 """`pycublaslt tune`, `bench` and `quantize`, which all walk a model's layers, one in memory at a time."""
 
 import argparse
+import contextlib
 import statistics
 from collections.abc import Hashable, Iterator, Mapping
 from types import MappingProxyType
@@ -15,7 +16,7 @@ from ..checkpoints import companions, exporting, folders
 from ..checkpoints.formats.reader import Layer
 from ..checkpoints.loading import Contents, Lazy
 from ..checkpoints.saving import save
-from ..checkpoints.selection import skipped
+from ..checkpoints.selection import routers, skipped
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layers.linear import Linear
@@ -34,7 +35,8 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.cuda import gpu_available
 from ..runtime.devices import Device, parse_device, using
 from ..runtime.store import cache_dir, check_writable
-from .stacked_experts import Slice, has_transformers, slices_in
+from ..saving import ask_transformers, has_transformers
+from .stacked_experts import Slice, slices_in
 
 # Each name's code, and its usual group size.
 POLICIES = {
@@ -59,6 +61,17 @@ def _policy(options: argparse.Namespace) -> QuantPolicy | None:
     return QuantPolicy(code, size, options.zero_points)
 
 
+def _always_dense(contents: Contents) -> set[str]:
+    """Returns the layers that `convert` would leave dense. Without transformers, only routers can be told."""
+    dense = routers([*contents.layers, *contents.others]) & contents.layers.keys()
+    if has_transformers() and contents.config.has("model_type"):
+        from ..torch.models.stock_loading import dense_layers
+
+        with contextlib.suppress(CheckpointError):  # transformers does not know the model
+            dense |= dense_layers(contents)
+    return dense
+
+
 def _layers_of(
     contents: Contents,
     options: argparse.Namespace,
@@ -70,6 +83,7 @@ def _layers_of(
 ) -> Lazy[Linear]:
     policy, left = _policy(options), skipped([*contents.layers, *slices], options.skip)
     split = _not_skipped(slices, left)
+    left |= _always_dense(contents) if policy else set()
     quantizer.check_scaling(scaling, policy)
     if not contents.layers:
         raise ArgumentError(f"{contents.folder} has no linear layers")
@@ -184,18 +198,6 @@ def bench(options: argparse.Namespace) -> dict[str, Any]:
     return {"times": results, "device": parse_device(options.device).model}
 
 
-def _module_names(contents: Contents) -> dict[str, str | None]:
-    """Empty where transformers is missing or does not know the model. The save then warns."""
-    if not has_transformers():
-        return {}
-    from ..torch.models.pretrained import module_names
-
-    try:
-        return module_names(contents)
-    except CheckpointError:
-        return {}
-
-
 def quantize(options: argparse.Namespace) -> dict[str, Any]:
     device = parse_device(options.device or ("cuda" if gpu_available() else "cpu"))
     contents = Contents(folders.locate(options.source, options.revision, whole=True))
@@ -211,9 +213,17 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
     split = {each.stack.name for name, each in slices.items() if name in layers}
     kept = {name: stored for name, stored in contents.others.items() if name not in split}
     tensors = Lazy(kept, lambda name: kept[name].array(), "")
-    if options.format == exporting.METHOD and contents.has_published_names:
-        notes["module_names"] = _module_names(contents)
-    save(target, layers, tensors, config, format=options.format, files=files, files_are_all=True, notes=notes)
+    save(
+        target,
+        layers,
+        tensors,
+        config,
+        format=options.format,
+        files=files,
+        files_are_all=True,
+        notes=notes,
+        inspect=ask_transformers,
+    )
     saved = Contents(target)
     dense = sum(map(saved.is_dense, saved.layers))
     sizes = [sum(stored.nbytes for stored in each.stored.values()) for each in (contents, saved)]

@@ -1,6 +1,5 @@
 """Gives a checkpoint a dense layer for each expert, where one tensor holds all those of a module."""
 
-import importlib.util
 import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from ..checkpoints.formats.reader import WIDE
 from ..checkpoints.loading import Contents
 from ..checkpoints.shards import Stored
 from ..errors import CheckpointError
+from ..saving import has_transformers
 from ..steps.host import Values
 
 
@@ -23,15 +23,11 @@ class Slice(NamedTuple):
         return self.layout.by_projection(self.stack.name.rpartition(".")[2], one)[self.projection][0]
 
 
-def has_transformers() -> bool:
-    return all(map(importlib.util.find_spec, ("torch", "transformers")))
-
-
 def _layouts(contents: Contents, names: Collection[str]) -> dict[str, Any]:
     """Only the model's own code says which way the matrices lie, and where the gate is."""
     if not names or not has_transformers():
         return {}
-    from ..torch.models.pretrained import stack_layouts
+    from ..torch.models.stock_loading import stack_layouts
 
     try:
         return stack_layouts(contents, names)

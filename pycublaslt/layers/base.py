@@ -7,6 +7,7 @@ from .. import dtypes
 from ..arguments import count
 from ..calls.bound import BoundCall
 from ..calls.operands import Array, Operand, common_device, describe, read
+from ..calls.torch_state import version_of
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.matmul import TuneLike
@@ -56,6 +57,14 @@ class BaseLayer:
     def _slots(self, prefix: str = "") -> dict[str, Array]:
         """Its parameters."""
         return {prefix + slot: array for slot, array in zip(self._roles[len(self._call_roles) :], self._parameters)}
+
+    def _saved(self, arrays: Mapping[str, Array]) -> Saved:
+        """Returns what `backward` needs, with the versions by which it notices a write to a torch tensor."""
+        saved = Saved(self, arrays)
+        for slot, array in (*arrays.items(), *self._slots().items()):
+            if (version := version_of(array)) is not None:
+                saved._versions[slot] = version
+        return saved
 
     def _operands(self) -> dict[str, Operand]:
         return describe(read(self._roles[len(self._call_roles) :], self._parameters)[2])
@@ -110,6 +119,12 @@ class BaseLayer:
             raise ArgumentTypeError("dy: got None; pass an array")
         given = self._buffers(accumulate_into or Grads(), wanted) | ({} if out is None else {"out": out})
         arrays = {"dy": dy, **saved.arrays, **self._slots(), **given}
+        for slot, version in saved._versions.items():
+            if version_of(arrays[slot]) != version:
+                raise ArgumentError(
+                    f"{slot} was written after forward_train, so the gradients would be wrong; call backward before "
+                    "changing it, or give forward_train a copy"
+                )
         held, pointers, signature = read(arrays, arrays.values())
         backward_call(self._operation, signature, wanted, given).run(held, pointers, stream, 1.0, 1.0)
         return self._grads(held | given)
@@ -217,7 +232,7 @@ class Layer(BaseLayer):
         call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)
         kept = {"x": x} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
-        return held["out"] if out is None else out, Saved(self, kept)
+        return held["out"] if out is None else out, self._saved(kept)
 
     def build(
         self,

@@ -193,7 +193,7 @@ class Experts(BaseLayer):
         call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)
         kept = {"x": x, "weights": weights} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
-        return held["out"] if out is None else out, Saved(self, kept)
+        return held["out"] if out is None else out, self._saved(kept)
 
     def _gradient_names(self) -> tuple[str, ...]:
         return "input", "weights"

@@ -1,7 +1,7 @@
 """What passes between a forward pass, a backward pass and the optimiser."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..calls.operands import Array
 
@@ -25,3 +25,4 @@ class Saved:
 
     layer: object
     arrays: Mapping[str, Array]
+    _versions: dict[str, int] = field(default_factory=dict, init=False, repr=False)  # of those, and of the parameters

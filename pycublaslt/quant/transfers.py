@@ -178,7 +178,9 @@ def _is_from(module: str, name: str, array: Array) -> bool:
 def _torch_to_host(name: str, tensor: Array) -> Values:
     try:
         tensor = tensor.detach().cpu().resolve_neg().resolve_conj()
-        octets = tensor.reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
+        # A single element counts as contiguous whatever its stride, but its bytes can be viewed only with 1.
+        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+        octets = flat.view(sys.modules["torch"].uint8).numpy()
         return octets.view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
     except (RuntimeError, TypeError, ValueError) as error:
         if (ours := cuda.translate(error)) is not error:

@@ -1,5 +1,6 @@
-"""CUDA graphs of our own, for bound calls and for timing."""
+"""CUDA graphs of our own, for bound calls, timing and decoding."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -24,10 +25,11 @@ def _destroy(device: Device, handle: int) -> None:
 class Graph:
     """What `work` launches on the stream that it is given. `handle` can be launched on any stream."""
 
-    def __init__(self, device: Device, work: Callable[[int], None]) -> None:
+    def __init__(self, device: Device, work: Callable[[int], None], stream: int | None = None) -> None:
+        """`stream` is an idle one of the caller's own to capture on. By default captures take turns on a shared one."""
         runtime = cuda.runtime()
-        with using(device), _capture_lock:
-            stream = _capture_stream(device)
+        with using(device), _capture_lock if stream is None else contextlib.nullcontext():
+            stream = _capture_stream(device) if stream is None else stream
             try:
                 runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
                 work(stream)

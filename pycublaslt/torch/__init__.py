@@ -16,6 +16,7 @@ if torch.__version__ < (2, 11):
 
 from .fusion.fusing import fuse
 from .linear import Linear
+from .models import peft_guards
 from .models.adapters import merge_lora
 from .models.conversion import convert
 from .models.filling import fill
@@ -24,6 +25,8 @@ from .models.saving import save_model
 from .models.summary import summary
 from .models.warming import warm_up
 from .parallel import ColumnParallelLinear, RowParallelLinear
+
+peft_guards.register()
 
 __all__ = [
     "ColumnParallelLinear",

@@ -17,6 +17,7 @@ from ..layers.calls import backward_call, forward_call
 from ..layers.linear import Linear
 from ..layers.operations.linear import LinearOperation
 from ..planning.planner import parse_tune, recent_calls
+from ..precision import LEAST_CAPABILITY, AMPConfig, Precision
 from ..problem.request import Request
 from . import weight_bytes
 from .options import Options
@@ -32,6 +33,22 @@ def operation_for(options: str) -> tuple[LinearOperation, Format | None]:
     settings = Options.from_text(options)
     request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
     return LinearOperation.of(request, parse_tune(settings.tune), False), settings.weight_format
+
+
+@functools.lru_cache(4096)
+def _with_tf32(options: str, device: torch.device) -> str:
+    settings = Options.from_text(options)
+    is_free = settings.precision == AMPConfig(Precision.DEFAULT) and isinstance(settings.tune, str)
+    if not is_free or torch.cuda.get_device_capability(device) < LEAST_CAPABILITY[Precision.TF32]:
+        return options
+    return settings._replace(precision=AMPConfig(Precision.TF32)).to_text()
+
+
+def options_for(options: str, dtype: torch.dtype, beside: Tensor) -> str:
+    """Returns the options with TF32 where they name no precision, and torch would use it for this dtype and device."""
+    if dtype is torch.float32 and beside.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return _with_tf32(options, beside.device)
+    return options
 
 
 def operand(weight: Tensor, weight_format: Format | None) -> Any:
@@ -82,6 +99,8 @@ def remember(
 def find_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
 ) -> Found | None:
+    if x.dtype is torch.float32:
+        options = options_for(options, x.dtype, x)
     key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
     return find(key, (x, weight) if bias is None else (x, weight, bias))
 
@@ -97,6 +116,7 @@ def forward(
 ) -> dict[str, Tensor]:
     """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
     if found is None:
+        options = options_for(options, x.dtype, x)
         operation, weight_format = operation_for(options)
         held, pointers, signature = reading = read(("x", "weight", "bias"), (x, operand(weight, weight_format), bias))
         call = forward_call(operation, signature, out_dtype, keep and bool(operation.request.activation), True)
@@ -113,6 +133,7 @@ def _backward_key(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bo
 
 
 def find_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found | None:
+    options = options_for(options, saved[0].dtype, dy)
     return find(_backward_key(dy, saved, options, needs), [each for each in (dy, *saved) if each is not None])
 
 
@@ -120,7 +141,7 @@ def backward(
     dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...], found: Found | None = None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, the weight and the bias, or None where `needs` says so."""
-    call, held, pointers = found or _prepare_backward(dy, saved, options, needs)
+    call, held, pointers = found or _prepare_backward(dy, saved, options_for(options, saved[0].dtype, dy), needs)
     call.run(held, pointers, None, 1.0, 1.0)
     return held.get("out"), held.get("weight_grad"), held.get("bias_grad")
 

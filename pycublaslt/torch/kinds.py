@@ -7,26 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import ArgumentError, ArgumentTypeError
 from .experts.layout import layout_of
 from .experts.module import QuantizedExperts
 from .linear import Linear
+from .structure.interpreter import Interpreter, Place
 
-# What a subclass may define, and the operators that its forward may use, and still be replaced by ours.
+# What a subclass may define, and the operations that its forward may use, and still be replaced by ours.
 _REPLACEABLE = {"__init__", "forward", "reset_parameters", "extra_repr", "__repr__"}
-_LINEAR_OPERATORS = {"mm", "addmm", "bmm", "add", "add_", "t", "transpose", "permute", "view", "_unsafe_view", "expand"}
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(func.overloadpacket.__name__)
-        return func(*args, **kwargs or {})
+_LINEAR_OPERATIONS = {"linear", "matmul", "add", "t", "T"}
 
 
 def _adds_members(module: nn.Module) -> bool:
@@ -45,24 +35,18 @@ def twin_of(module: nn.Module, **changes: Any) -> nn.Module:
 
 
 def _computes_linear(module: nn.Module) -> bool:
-    """Runs a subclass's forward on small stand-ins. The operators rule out what one input could miss, like a clamp."""
+    """Whether a subclass's forward pass is a linear layer's, and depends on no setting that converting would drop."""
     generator = torch.Generator().manual_seed(0)
     x, weight, bias = (
         torch.randn(shape, dtype=torch.float64, device="cpu", generator=generator) for shape in ((2, 3, 5), (7, 5), 7)
     )
     bias = None if module.bias is None else bias
-    twin = twin_of(module, _parameters={"weight": weight, "bias": bias}, in_features=5, out_features=7)
-    for twin.training in (False, True):
-        try:
-            with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _Operators() as operators:
-                y = type(module).forward(twin, x)
-        except Exception:  # it expects something else of its weight or input
-            return False
-        if operators.seen - _LINEAR_OPERATORS or not isinstance(y, torch.Tensor) or y.shape != (2, 3, 7):
-            return False
-        if not torch.allclose(y, F.linear(x, weight, bias), rtol=1e-12, atol=1e-12):
-            return False
-    return True
+    interpreter = Interpreter({"": module}, _LINEAR_OPERATIONS, {"weight": weight, "bias": bias})
+    y = interpreter.result_of(type(module).forward, Place(""), x)
+    if interpreter.reads_training or any(name != "bias" for _, name, _ in interpreter.reads.of_modules):
+        return False
+    is_alike = isinstance(y, torch.Tensor) and y.shape == (2, 3, 7)
+    return is_alike and torch.allclose(y, F.linear(x, weight, bias), rtol=1e-12, atol=1e-12)
 
 
 def _conv1d() -> Any:
@@ -70,8 +54,13 @@ def _conv1d() -> Any:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether a dense weight of it is [K, N]."""
-    return module.transposed if isinstance(module, Linear) else type(module) is _conv1d()
+    """Whether it is a Conv1D of transformers, whose weight is [K, N]."""
+    return type(module) is _conv1d()
+
+
+def is_stored_transposed(module: nn.Module) -> bool:
+    """Whether its `state_dict` has a dense weight as [K, N], as that of a Conv1D has even once it is converted."""
+    return module._was_conv1d if isinstance(module, Linear) else is_transposed(module)
 
 
 def is_linear(module: nn.Module) -> bool:

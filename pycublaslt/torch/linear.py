@@ -2,7 +2,6 @@
 
 import copy
 import copyreg
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.formats.own import GUARD_SHAPE
+from .. import dtypes
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ..formats import Format
@@ -22,10 +21,19 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
 from . import direct, joined, operators, state, weight_bytes
 from .options import Options, as_json, format_in
+from .packed_buffer import Holding, hold, move, unguarded
 from .weight import view_of
 
 # While pickling, by the id of a buffer `packed` and a part: the empty tensor that stands for it, so that ties survive.
 _stand_ins: weakref.WeakValueDictionary[tuple[int, joined.Part | None], Tensor] = weakref.WeakValueDictionary()
+_upright: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # unpickled weights, by their ids
+
+
+def transpose_in_place(weight: Tensor) -> None:
+    """Makes a parameter its own transpose, on the same memory, so that whatever refers to it still does."""
+    gradient, weight.grad = weight.grad, None
+    weight.data = weight.data.t()
+    weight.grad = None if gradient is None else gradient.t()
 
 
 def as_parameter(name: str, tensor: Any) -> nn.Parameter:
@@ -45,7 +53,7 @@ class Linear(nn.Linear):
     _parameters: dict[str, Any]
     options: str  # what the operators take
     _bare_options: str  # the same for a quantized weight alone, outside the module
-    transposed = False  # a dense weight is [K, N], as in transformers' Conv1D
+    _was_conv1d = False  # its state_dict has a dense weight as [K, N], as that of transformers' Conv1D does
     _part: joined.Part | None = None  # with one, `packed` and the options' format are those of a joint weight
     _weight_dtype: torch.dtype | None = None  # what a quantized weight's `dtype` says
     _answers_in_weight_dtype = False  # for a quantized layer that its model keeps in float32 among 16-bit ones
@@ -104,16 +112,17 @@ class Linear(nn.Linear):
 
     def _operand(self) -> Tensor:
         if "packed" in self._buffers:
-            return self._buffers["packed"]
-        weight = self._parameter("weight")
-        return weight.t() if self.transposed else weight
+            return unguarded(self._buffers["packed"])
+        return self._parameter("weight")
 
     def build(
         self, max_rows: int | None = None, dtype: DTypeLike = None, *, rows: Iterable[int] | None = None, **options: Any
     ) -> Self:
         """Plans, compiles and optionally tunes ahead of the calls, as `lt.Linear.build` does."""
         with torch.no_grad():
-            layer = direct.layer_for(self._operand(), None if self._part else self.bias, self.options)
+            element = self.weight.dtype if dtype is None else getattr(torch, dtypes.dtype(dtype).numpy.name)
+            text = direct.options_for(self.options, element, self._operand())
+            layer = direct.layer_for(self._operand(), None if self._part else self.bias, text)
             self._tune_as(layer.build(max_rows, dtype, rows=rows, **options))
         return self
 
@@ -122,13 +131,8 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         if self.is_quantized:
-            warnings.warn("a quantized layer is not reset; assign it a dense weight first", stacklevel=2)
-        elif self.transposed:
-            bound = max(self.in_features, 1) ** -0.5
-            for parameter in self.parameters(recurse=False):
-                nn.init.uniform_(parameter, -bound, bound)
-        else:
-            super().reset_parameters()
+            raise UnsupportedError("a quantized layer cannot be reset; assign it a dense weight first")
+        super().reset_parameters()
 
     def extra_repr(self) -> str:
         details = [f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"]
@@ -138,7 +142,7 @@ class Linear(nn.Linear):
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "packed" in self._buffers:
             shape = self.out_features, self.in_features
-            return view_of(self._buffers["packed"], self._bare_options, shape, self._weight_dtype, self._part)
+            return view_of(self._operand(), self._bare_options, shape, self._weight_dtype, self._part)
         # torch's tools follow the keys of a `state_dict` as attributes.
         if name in plain.NAMES and "packed" in self._buffers and name in (entries := state.state_of(self)):
             return entries[name]
@@ -176,31 +180,21 @@ class Linear(nn.Linear):
 
     def _hold(self, tensor: Tensor, weight_format: Format, part: joined.Part | None = None) -> None:
         # Now, since no call can check it during a graph's capture.
-        weight_bytes.checked_weight(tensor, weight_format)
+        weight_bytes.checked_weight(unguarded(tensor), weight_format)
         dense = self._parameters.pop("weight", None)
         if dense is not None and dense.is_floating_point():
             self._weight_dtype = dense.dtype
         elif self._weight_dtype is None:
             scales_type = getattr(torch, weight_format.view("weight").dtype.numpy.name)
             self._weight_dtype = scales_type if self.bias is None else self.bias.dtype
-        self.register_buffer("packed", tensor, persistent=False)
+        hold(self, "packed", tensor, Holding(weight_format, 0, bool(part)))
         self._part = part
         self.options = Options.from_text(self.options)._replace(weight_format=weight_format).to_text()
         self._bare_options = Options.checked()._replace(weight_format=weight_format).to_text()
 
-    def _is_n_first(self, values: Tensor) -> bool:
-        """For a layer that was a Conv1D: whether dense values are laid out as its quantized weight is."""
-        if self.in_features != self.out_features or values.shape != self.weight.shape:
-            return values.shape == self.weight.shape
-        old, new = self.weight.dequantize(), values.detach().to(self.packed.device, torch.float32)
-        straight, across = (float(torch.cosine_similarity(old.flatten(), each.flatten(), 0)) for each in (new, new.t()))
-        if max(straight, across) < 0.5:
-            warnings.warn("this square layer was a Conv1D, so its new weight is taken as [in, out]", stacklevel=4)
-        return straight >= 0.5 and straight > across
-
     def _make_dense(self, parameter: nn.Parameter) -> None:
-        if self.transposed and self._is_n_first(parameter):
-            parameter = nn.Parameter(parameter.detach().t(), parameter.requires_grad)
+        if parameter.shape != (shape := (self.out_features, self.in_features)):
+            raise ArgumentError(f"weight has shape {tuple(parameter.shape)}; it must have {shape}")
         del self.packed
         self._answers_in_weight_dtype, self._part = False, None
         self.options = Options.from_text(self.options)._replace(weight_format=None).to_text()
@@ -210,14 +204,13 @@ class Linear(nn.Linear):
         """Serves `to`, `cuda`, `half`, `share_memory` and the like, which must not touch the packed bytes' values."""
         if not self.is_quantized:
             return super()._apply(fn, recurse)
-        held = self.packed
-        sample = fn(torch.empty(1, dtype=self._weight_dtype, device=held.device))
+        held, operand = self.packed, self._operand()
+        sample = fn(torch.empty(1, dtype=self._weight_dtype, device=operand.device))
         check_device_name(sample.device)
-        if sample.device != held.device:
-            with torch.inference_mode(False):
-                held.data = held.to(sample.device)  # in place, so that tied modules stay tied
+        if sample.device != operand.device:
+            move(held, sample.device)
         elif sample.is_cpu and sample.is_shared():
-            held.share_memory_()
+            operand.share_memory_()
         self._buffers["packed"] = None
         try:
             super()._apply(fn, recurse)
@@ -228,13 +221,20 @@ class Linear(nn.Linear):
         return self
 
     def _check_ahead(self) -> None:
-        if self.is_quantized and self.packed.is_cuda:
-            weight_bytes.as_weight(self.packed, format_in(self.options))
+        """Guards a buffer that was copied, and checks its bytes now, since no call can during a graph's capture."""
+        if self.is_quantized:
+            holding = Holding(format_in(self.options), 0, bool(self._part))
+            hold(self, "packed", self._operand(), holding)
+            if self._operand().is_cuda:
+                weight_bytes.as_weight(self._operand(), holding.format)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if self.is_quantized:
             destination.update({prefix + name: tensor for name, tensor in state.state_of(self).items()})
+            destination[prefix + "weight"] = state.guard(self._weight_dtype)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._was_conv1d and "weight" in self._parameters:
+            destination[prefix + "weight"] = destination[prefix + "weight"].t()
 
     def _load_from_state_dict(
         self,
@@ -246,9 +246,9 @@ class Linear(nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if state.is_guard(state_dict.get(prefix + "weight")) and prefix + "codes" in state_dict:
+            del state_dict[prefix + "weight"]
         if tensors := {name: state_dict.pop(prefix + name) for name in plain.NAMES if prefix + name in state_dict}:
-            if getattr(state_dict.get(prefix + "weight"), "shape", None) == GUARD_SHAPE:
-                del state_dict[prefix + "weight"]
             device = self._operand().device
             if device.type == "meta":  # plain codes are always on the CPU, so only a bias tells where the layer was
                 device = state_dict.get(prefix + "bias", next(iter(tensors.values()))).device
@@ -260,6 +260,8 @@ class Linear(nn.Linear):
             raise state.refusal(f"{prefix}weight is dense, but the module is quantized; load it before converting")
         elif self.is_quantized:
             missing_keys += [prefix + name for name in plain.REQUIRED]
+        elif self._was_conv1d and getattr(state_dict.get(prefix + "weight"), "ndim", 0) == 2:
+            state_dict[prefix + "weight"] = state_dict[prefix + "weight"].t()
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -292,25 +294,41 @@ class Linear(nn.Linear):
         fields = super().__getstate__()
         part = fields.pop("_part", None)
         if self.is_quantized:  # an empty tensor carries the device, so that `map_location` applies
-            stand_in = _stand_ins.setdefault((id(self.packed), part), self.packed.new_empty(0))
+            stand_in = _stand_ins.setdefault((id(self._operand()), part), self._operand().new_empty(0))
             fields["weight"], fields["_buffers"] = state.plain_tensors(self.weight), copy.copy(self._buffers)
             fields["_buffers"]["packed"], fields["checksum"] = stand_in, state.checksum(fields["weight"])
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         super().__setstate__(fields)
+        if self.__dict__.pop("transposed", False):
+            self._upright_after_unpickling()
         if not self.is_quantized or "weight" not in fields:
             return self._check_ahead()
         tensors, checksum = self.__dict__.pop("weight"), self.__dict__.pop("checksum", None)
         state.check_unpickled(tensors, checksum)
-        weight = state.from_plain_tensors(tensors, self.packed.device)
+        held = self._operand()
+        weight = state.from_plain_tensors(tensors, held.device)
         self._check_shape(weight)
-        if self.packed.is_inference():
-            self.packed = weight_bytes.as_tensor(weight)
-        elif not self.packed.numel():  # otherwise a tied module has filled it
-            self.packed.data = weight_bytes.as_tensor(weight)
-        self._hold(self.packed, weight._format)
+        if held.is_inference():
+            held = weight_bytes.as_tensor(weight)
+        elif not held.numel():  # otherwise a tied module has filled it
+            held.data = weight_bytes.as_tensor(weight)
+        self._hold(held, weight._format)
+
+    def _upright_after_unpickling(self) -> None:
+        """Opens a pickle of release 0.1, in which a layer that was a Conv1D has its dense weight as [K, N]."""
+        self._was_conv1d, weight = True, self._parameters.get("weight")
+        if weight is not None and _upright.get(id(weight)) is not weight:  # or a tied module has turned it
+            transpose_in_place(_upright.setdefault(id(weight), weight))
 
 
-# Between processes torch shares tensors' memory, so there the packed bytes go as they are.
-ForkingPickler.register(Linear, lambda module: (copyreg.__newobj__, (Linear,), nn.Module.__getstate__(module)))  # type: ignore[attr-defined]
+def _reduced_for_a_process(module: Linear) -> tuple[Any, ...]:
+    """Between processes torch shares the memory of plain tensors, so there the packed bytes go as they are."""
+    fields = nn.Module.__getstate__(module)
+    if module.is_quantized:
+        fields["_buffers"] = {**module._buffers, "packed": module._operand()}
+    return copyreg.__newobj__, (Linear,), fields  # type: ignore[attr-defined]
+
+
+ForkingPickler.register(Linear, _reduced_for_a_process)

@@ -11,6 +11,7 @@ from ..errors import UnsupportedError
 from . import direct, weight_bytes
 from .direct import PLAIN_CLASSES
 from .options import Options, format_in
+from .saved import save_for_backward, saved_tensors
 
 
 @torch.library.custom_op("pycublaslt::linear", mutates_args=())
@@ -67,14 +68,9 @@ def _backward_fake(
     return [like.new_empty(like.shape) for like, needed in zip((x, weight, bias), needs) if needed and like is not None]
 
 
-def _savable(tensor: Tensor | None) -> Tensor | None:
-    """torch's own layer saves only what its gradients read, so it can take tensors that were made in inference mode."""
-    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
-
-
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.options, keep, _ = inputs
-    ctx.save_for_backward(_savable(x), _savable(weight), _savable(bias), output[1] if keep else None)
+    save_for_backward(ctx, x, weight, bias, output[1] if keep else None)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -86,7 +82,7 @@ def _gradients_by_operator(ctx: Any, dy: Tensor | None, saved: Sequence[Tensor |
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    return *_gradients_by_operator(ctx, dy, ctx.saved_tensors), None, None, None
+    return *_gradients_by_operator(ctx, dy, saved_tensors(ctx)), None, None, None
 
 
 forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
@@ -111,13 +107,13 @@ class EagerLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, details: tuple[Any, ...]) -> Tensor:
         ctx.options, out_dtype, found = details
         results = direct.forward(x, weight, bias, ctx.options, True, out_dtype, found)
-        ctx.save_for_backward(_savable(x), _savable(weight), _savable(bias), results.get("preactivation"))
+        save_for_backward(ctx, x, weight, bias, results.get("preactivation"))
         ctx.set_materialize_grads(False)
         return results["out"]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        saved, needs = saved_tensors(ctx), ctx.needs_input_grad[:3]
         # A second derivative must reach the operator, which says that it has none.
         if dy is not None and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             found = direct.find_backward(dy, saved, ctx.options, needs)

@@ -80,3 +80,8 @@ def format_in(text: str) -> Format:
     if (weight_format := Options.from_text(text).weight_format) is None:
         raise ArgumentError("options: these are a dense module's; pass a quantized module's `options`")
     return weight_format
+
+
+def has_activation(text: str) -> bool:
+    """Whether these options name an activation. Unlike parsing them, torch's compiler can trace this."""
+    return not text.startswith("[null")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..checkpoints.formats.own import GUARD_SHAPE
 from ..errors import CheckpointError, Error, OutOfMemoryError, UnsupportedError
 from ..quant import plain
 from ..quant.transfers import to_host
@@ -26,6 +27,19 @@ class StateError(CheckpointError, RuntimeError):
 
 def refusal(text: str, cause: Error | None = None) -> Error:
     return cause if isinstance(cause, OutOfMemoryError) else StateError(text)
+
+
+def guard(dtype: torch.dtype | None) -> Tensor:
+    """Returns the entry that a `state_dict` has under the name of a dense weight that is quantized.
+
+    No weight has its shape, so a loader that does not know the codes raises, and cannot leave the weight random.
+    """
+    with _disable_current_modes(), torch.inference_mode(False):
+        return Watched.of(torch.full(GUARD_SHAPE, torch.inf, dtype=dtype, device="cpu"), lambda _: None)
+
+
+def is_guard(entry: object) -> bool:
+    return getattr(entry, "shape", None) == GUARD_SHAPE
 
 
 def plain_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -64,7 +78,7 @@ def _write_through(reference: "weakref.ref[Any]", name: str, entry: Tensor, copi
             "average the dense models before converting them, or change a clone"
         )
     tensors = plain_tensors(module.weight) | {name: entry}
-    module._load(from_plain_tensors(tensors, module.packed.device))
+    module._load(from_plain_tensors(tensors, module._operand().device))
 
 
 def state_of(module: Any) -> dict[str, Tensor]:

@@ -49,7 +49,7 @@ class Watched(Tensor):
             for each in written:
                 same_kind = {other.is_floating_point() for other in tensors} == {each.is_floating_point()}
                 each._on_write(copied and (same_kind or func.__name__ == "_foreach_copy_"))
-            return tree_map(lambda item: _watched_if_view(item, watched), result) if _holds_tensors(result) else result
+            return tree_map(lambda item: _watched_if_view(item, watched), result) if holds_tensors(result) else result
 
 
 def _run(func: Any, args: Any, kwargs: Any, watched: list[Watched]) -> tuple[Any, list[Watched]]:
@@ -65,7 +65,7 @@ def _run(func: Any, args: Any, kwargs: Any, watched: list[Watched]) -> tuple[Any
     return result, [each for each, old in zip(watched, before) if not torch.equal(each, old)]
 
 
-def _holds_tensors(result: Any) -> bool:
+def holds_tensors(result: Any) -> bool:
     first = result[0] if type(result) in (list, tuple) and result else result
     return isinstance(first, Tensor)
 

@@ -34,7 +34,8 @@ _READING = {
 def _refuse_write(*_: object) -> NoReturn:
     raise UnsupportedError(
         "a quantized weight cannot be changed in place; assign another, as in "
-        "module.weight = lt.quantize(values, module.weight.policy), or use load_state_dict"
+        "module.weight = lt.quantize(values, module.weight.policy), or use load_state_dict. To merge an adapter into "
+        "it, use pycublaslt.torch.merge_lora"
     )
 
 
@@ -110,6 +111,7 @@ class ModuleWeight(QuantizedWeight):
     _format = property(lambda self: self._now()._format)
     _buffer = property(lambda self: self._now()._buffer)
     _view = property(lambda self: self._now()._view)
+    _version = property(lambda self: self._tensor._version)
     _global_scale = property(lambda self: self._settled()._global_scale)
 
     @property

@@ -128,11 +128,25 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
             "copied from another format. Leave it out of arithmetic on buffers, and restore it with load_state_dict"
         )
     trailer = Buffer.borrowed(buffer.device, buffer.address + buffer.size, _TRAILER.size).read()
-    global_scale, *ranges, _ = _TRAILER.unpack(trailer.tobytes())
+    global_scale, *ranges, seal = _TRAILER.unpack(trailer.tobytes())
+    if not tensor.is_inference():
+        tensor.untyped_storage().pycublaslt_seal = (tensor.data_ptr(), tensor._version), seal
     weight = with_ranges(Ranges(*ranges), global_scale or None)
     if tensor.is_cuda:
         tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format, count), weight
     return weight
+
+
+def seal_of(tensor: Tensor) -> int | None:
+    """Returns a weight's seal, which tells its bytes from any others, or None if a capture forbids reading it."""
+    storage, key = tensor.untyped_storage(), (tensor.data_ptr(), tensor._version)
+    known = getattr(storage, "pycublaslt_seal", None)
+    if not known or known[0] != key:
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        with _disable_current_modes():
+            known = storage.pycublaslt_seal = key, int.from_bytes(tensor[-8:].cpu().numpy(), "little")
+    return known[1]
 
 
 def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:

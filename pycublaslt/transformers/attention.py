@@ -1,4 +1,4 @@
-"""Picks torch's best kernel for the attention of one new token, in a captured step or a fused block.
+"""Picks torch's best kernel for the attention of one new token, in a recorded step or beside our layers.
 
 Its wrapper around transformers' "sdpa" passes every other call on unchanged.
 """
@@ -13,7 +13,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend
 from transformers import AttentionInterface
 
-from ..torch.fusion.steps import StandIn
+from ..torch.linear import Linear
 
 _CHANGING_THE_SCORES = ("position_bias", "softcap", "s_aux")
 
@@ -57,9 +57,8 @@ def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | 
 
 def warm_up(model: Any) -> None:
     """Loads those kernels, with and without a split of the cache, which takes as long as several tokens."""
-    config = model.config.get_text_config(decoder=True)
-    if model.can_generate() and (heads := getattr(config, "num_attention_heads", None)) and isinstance(heads, int):
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    widths = [vars(module).get("head_dim") for module in model.modules()] if model.can_generate() else []
+    for width in {width for width in widths if isinstance(width, int)}:
         for length in (1, 2048):
             keys = torch.zeros(1, 1, length, width, dtype=model.dtype, device=model.device)
             _on_growing_cache(keys[:, :, :1], keys, keys, None)
@@ -77,7 +76,7 @@ def register() -> None:
         )
         result = None
         if is_usual and attention_mask is None:
-            if isinstance(module, StandIn) and query.shape[2] == 1:
+            if query.shape[2] == 1 and Linear in map(type, module._modules.values()):
                 result = _on_growing_cache(query, key, value, options.get("scaling"))
         elif is_usual and hasattr(key, "additive_masks") and attention_mask.shape[1] == query.shape[2] == 1:
             result = _in_step(query, key, value, attention_mask, options.get("scaling"))

@@ -1,8 +1,8 @@
 """`graph_decode`: `generate`'s loop for greedy decoding and sampling, over a captured step."""
 
 import contextlib
-import weakref
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,29 +11,31 @@ from transformers.cache_utils import Cache
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from ..errors import UnsupportedError
-from ..torch.hooks import has_hooks
+from ..runtime import scratch
+from ..torch.hooks import has_global_hooks, has_hooks
 from ..torch.kinds import check_model
 from ..views import round_up
-from .static_cache import StepCache, check_readable, layout_of
-from .step import Step, fingerprint
+from . import recording
+from .static_cache import StepCache, check_readable
+from .step import Step
 
 _GRANULE = 256  # positions. A cache is a multiple of it
 _LEAST_GROWTH = 1024  # attention reads the whole cache, so a long answer starts with a part of what it may need
 
-# Each model's last one. A call takes it out meanwhile, so that another thread's makes its own.
-_steps: weakref.WeakKeyDictionary[nn.Module, Step] = weakref.WeakKeyDictionary()
-
 
 def release_graph(model: nn.Module) -> None:
-    """Frees the graph and the cache that `graph_decode` keeps for a model's next call."""
+    """Gives torch's allocator back the memory that `graph_decode` keeps for the temporary tensors of a model's step."""
     check_model(model)
     for module in model.modules():
-        _steps.pop(module, None)
+        recording.pools.pop(module, None)
 
 
-def _why_unserved(model: Any, config: Any, assistant_model: Any, synced_gpus: bool) -> str | None:
+def _why_unserved(modules: Sequence[Any], config: Any, assistant_model: Any, synced_gpus: bool) -> str | None:
+    model = modules[0]
     mode = config.get_generation_mode(assistant_model)
     attention_name = model.config.get_text_config(decoder=True)._attn_implementation
+    # While a PEFT model generates, the model inside it has the wrapper's method.
+    adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     causes = {
         mode.value.replace("_", " "): mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE),
         "a model with an encoder": model.config.is_encoder_decoder,
@@ -41,7 +43,8 @@ def _why_unserved(model: Any, config: Any, assistant_model: Any, synced_gpus: bo
         "output_attentions or output_hidden_states": config.output_attentions or config.output_hidden_states,
         "a model in training mode": model.training,
         "autocast": torch._C._is_any_autocast_enabled(),
-        "a model with hooks, or on several devices": any(map(has_hooks, model.modules())),
+        "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
+        "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
         "a model that transformers does not declare fit for a static cache": not model._can_compile_fullgraph,
         'attention other than "sdpa" or "eager"': attention_name not in ("sdpa", "eager"),
     }
@@ -51,70 +54,70 @@ def _why_unserved(model: Any, config: Any, assistant_model: Any, synced_gpus: bo
 class _Stepper:
     """Gives the logits after each token. The prompt goes through the model as in `generate`, and into its cache."""
 
-    def __init__(self, model: Any, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> None:
-        self._model, self._kwargs = model, model_kwargs
+    def __init__(
+        self, modules: Sequence[Any], input_ids: Tensor, config: Any, model_kwargs: dict[str, Any], may_change: bool
+    ) -> None:
+        self._model, self._modules, self._kwargs, self._may_change = modules[0], modules, model_kwargs, may_change
         self.cache_name = next((name for name, value in model_kwargs.items() if isinstance(value, Cache)), "")
-        check_readable(model_kwargs.get(self.cache_name))
-        self.callers_cache = model_kwargs[self.cache_name]
-        self._keeps_cache = config.return_dict_in_generate or getattr(self.callers_cache, "_is_user_defined", False)
+        check_readable(cache := model_kwargs.get(self.cache_name))
+        self._keeps_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         self._compile_config = None if config.disable_compile else config.compile_config
-        self._step: Step | None = None
-        self._outputs = model._prefill(input_ids, config, model_kwargs)
-        self._prompt_length = self._length = int(self.callers_cache.get_seq_length())
-        self._most = self._length + config.max_length - input_ids.shape[1]
+        text_config = self._model.config.get_text_config(decoder=True)
+        self._positions = getattr(text_config, "max_position_embeddings", None) or math.inf
+        self._rope_switch = getattr(text_config, "original_max_position_embeddings", None)
+        scratch.drop_dead_captures()  # freeing the last graph's workspace waits for the GPU, which is idle now
+        self._outputs = self._model._prefill(input_ids, config, model_kwargs)
+        self._start_from(self._outputs.get(self.cache_name, cache))
+        self._unseen = self._length - input_ids.shape[1]  # positions of the cache that are not among the tokens
+        self._most = self._unseen + config.max_length
         if model_kwargs.get("attention_mask") is None:  # so that the step's mask is always made outside the graph
             model_kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), self._length)
+
+    def _start_from(self, cache: Cache) -> None:
+        self.callers_cache = cache
+        self._prompt_length = self._length = int(cache.get_seq_length())
+        self._step: Step | None = None
 
     def logits(self) -> Tensor:
         return self._outputs.logits[:, -1]
 
-    @property
-    def has_begun(self) -> bool:
-        return self._step is not None
+    def can_run_ahead(self, input_ids: Tensor) -> bool:
+        """Whether the next step is harmless if `generate` would have stopped before it."""
+        return self._length < min(self._most - 1, self._positions) and input_ids.shape[1] - 1 != self._rope_switch
 
     def advance(self, input_ids: Tensor) -> None:
-        model, is_first = self._model, self._step is None or self._length == self._step.cache.capacity
-        if is_first:
+        model = self._model
+        if self._step is None or self._length == self._step.cache.capacity:
             self._step = self._step_with_room()
-        assert self._step
-        self._step.cache.past.fill_(self._length)
-        self._step.cache.start_step()
+        cache = self._step.cache
+        cache.past.fill_(self._length)
+        cache.start_step()
         self._kwargs = model._update_model_kwargs_for_generation(self._outputs, self._kwargs)
-        self._kwargs[self.cache_name] = self._step.cache
+        self._kwargs[self.cache_name] = cache
         inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._kwargs)
-        if not self._step.serves(inputs):
-            if not is_first:
-                raise UnsupportedError(
-                    "graph_decode: this model's inputs change their shape; leave out custom_generate"
-                )
-            self._step.forget_graph()
-        self._outputs = self._step.run(model, inputs)
-        self._length += 1
+        if inputs.get(self.cache_name) is cache:
+            self._outputs = self._step.run(inputs)
+            self._length += 1
+        else:  # Phi-3 starts a new cache where its rotary embedding changes
+            self._outputs = model(**inputs, return_dict=True)
+            self._start_from(self._outputs[self.cache_name])
 
     def _step_with_room(self) -> Step:
         source = self._step.cache if self._step else self.callers_cache
         wanted = max(self._length + 1, min(self._most, self._length + max(_LEAST_GROWTH, self._length // 2)))
-        step, layout = _steps.pop(self._model, None), layout_of(source)
-        fits = step and wanted <= step.cache.capacity <= 2 * wanted + _LEAST_GROWTH and layout_of(step.cache) == layout
-        if not (step and fits and step.fingerprint == fingerprint(self._model, self._compile_config)):
-            step = None  # its memory goes first
-            step = Step(StepCache(source, round_up(wanted, _GRANULE)), self._compile_config)
-        step.cache.copy_from(source, self._length)
+        # Attention plans anew for each capacity, so there are only four for each doubling.
+        capacity = round_up(wanted, max(_GRANULE, 1 << wanted.bit_length() >> 3))
+        cache = StepCache(source, capacity, self._length)
         if not self._keeps_cache:
             for layer in self.callers_cache.layers:
                 layer.keys = layer.values = None
-        return step
+        return Step(self._modules, cache, self._compile_config, self._may_change)
 
-    def finish(self, new_tokens: int) -> None:
+    def finish(self, sequences: Tensor) -> None:
         """The caller's cache then has all tokens but the last, as after `generate`."""
-        if self._step:
-            if self._keeps_cache and new_tokens > 1:
-                self._step.cache.append_to(
-                    self.callers_cache, self._prompt_length, self._prompt_length + new_tokens - 1
-                )
-            if self._step.cache.past.is_cuda:  # the next call may be on another stream
-                torch.cuda.current_stream(self._step.cache.past.device).synchronize()
-            _steps[self._model] = self._step
+        end = min(self._length, self._unseen + sequences.shape[1] - 1)
+        if self._step and self._keeps_cache and end > self._prompt_length:
+            self._step.cache.append_to(self.callers_cache, self._prompt_length, end)
 
 
 def _fetching(tokens: Tensor, unfinished: Tensor) -> Callable[[], tuple[Tensor, bool]]:
@@ -130,6 +133,11 @@ def _fetching(tokens: Tensor, unfinished: Tensor) -> Callable[[], tuple[Tensor, 
     return wait
 
 
+def _leaves_the_model_alone(callback: Any) -> bool:
+    """Whether a logits processor or a stopping criterion is one of transformers' own."""
+    return type(callback).__module__.startswith("transformers.")
+
+
 def graph_decode(
     model: Any,
     input_ids: Tensor,
@@ -142,8 +150,8 @@ def graph_decode(
 ) -> Any:
     """Pass it to `generate` as `custom_generate`. Each new token then takes one launch of a CUDA graph.
 
-    The model keeps the graph and its cache for the next call, until `release_graph`. With `generate`'s
-    `compile_config`, the step is compiled before it is captured.
+    Each call records the model anew, so it follows any change to the model. With `generate`'s `compile_config`, the
+    step is compiled before it is recorded.
 
     Example:
         tokens = model.generate(**inputs, max_new_tokens=200, custom_generate=graph_decode)
@@ -154,11 +162,15 @@ def graph_decode(
     with contextlib.ExitStack() as afterwards:
         if streamer is not None:
             afterwards.callback(streamer.end)  # also after an error, or its reader would wait for ever
-        if cause := _why_unserved(model, config, assistant, synced_gpus):
+        modules = list(model.modules())
+        if cause := _why_unserved(modules, config, assistant, synced_gpus):
             raise UnsupportedError(f"graph_decode does not serve {cause}; leave out custom_generate")
-        stepper = _Stepper(model, input_ids, config, model_kwargs)
+        if model.device.type == "cuda":  # this thread's next graph uses the same memory, maybe on another stream
+            afterwards.callback(torch.cuda.current_stream(model.device).synchronize)
+        may_change = not all(map(_leaves_the_model_alone, (*logits_processor, *stopping_criteria)))
+        stepper = _Stepper(modules, input_ids, config, model_kwargs, may_change)
         sequences, kept = _decode(stepper, input_ids, logits_processor, stopping_criteria, config, streamer)
-        stepper.finish(sequences.shape[1] - input_ids.shape[1])
+        stepper.finish(sequences)
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, **kept, **{stepper.cache_name: stepper.callers_cache})
@@ -182,8 +194,8 @@ def _decode(
         sequences = torch.cat([sequences, tokens[:, None]], -1)
         unfinished = unfinished & ~criteria(sequences, kept.get("scores"))
         fetched = _fetching(tokens, unfinished)
-        # The GPU starts on the next token before the host learns of this one. The first is not kept waiting.
-        runs_ahead = stepper.has_begun and sequences.shape[1] < config.max_length
+        # The next step is launched before the CPU learns of this token. The first is recorded while the prompt runs.
+        runs_ahead = stepper.can_run_ahead(sequences)
         if runs_ahead:
             stepper.advance(sequences)
         on_host, has_ended = fetched()

@@ -4,17 +4,18 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..torch.experts.layout import Layout, layout_of
+from ..torch.experts.layout import Layout, current_layout, gate_has_changed, layout_of
 from ..torch.experts.operators import Recipe, experts
 
 
 @torch.compiler.disable
 def _new_recipe(module: nn.Module) -> str:
-    """The module keeps it, since recognising the gate runs that."""
+    """Returns the recipe for the module's gate as it now is. The module keeps it until that gate changes."""
     if (layout := layout_of(module)) is None:
         raise UnsupportedError(
             f"{type(module).__name__} has a gate or parts that our experts lack; use another experts_implementation"
         )
+    layout = current_layout(module, type(module), layout, layout.width_in(module))
     slots = dict.fromkeys(_operands(module))
     module._our_recipe = Recipe.text(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
     return module._our_recipe
@@ -26,5 +27,5 @@ def _operands(module: nn.Module) -> dict[str, Tensor]:
 
 
 def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    recipe = getattr(module, "_our_recipe", None) or _new_recipe(module)
+    recipe = _new_recipe(module) if gate_has_changed(module) else module._our_recipe
     return experts(hidden_states, top_k_index, top_k_weights, [*_operands(module).values()], recipe)

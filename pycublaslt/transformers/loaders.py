@@ -25,6 +25,7 @@ from ..runtime.devices import parse_device
 from ..torch import weight_bytes
 from ..torch.experts.module import Packed, QuantizedExperts
 from ..torch.kinds import is_transposed
+from ..torch.linear import transpose_in_place
 from ..torch.models import experts
 from ..torch.models.conversion import Selection, check_quantizable, make_ours, suit_to_model
 from ..torch.models.filling import Filling, as_our_errors
@@ -49,6 +50,8 @@ class Quantizing(ConversionOps):
         self._model, selection = model, Selection(model, config.skip, self._policy is not None)
         heads = set(HfQuantizer.get_modules_to_not_convert(model))
         self._layers = {f"{name}.weight": module for module, name in selection.chosen.items() if name not in heads}
+        self._routers = selection.routers
+        self._transposed = set(filter(is_transposed, self._layers.values()))  # their weights arrive as [K, N]
         self._packed: dict[str, tuple[Tensor, Format]] = {}
         self._error: Error | None = None
         selection.report("PycublasltConfig")
@@ -57,6 +60,10 @@ class Quantizing(ConversionOps):
                 module._why_dense = "the head, or a tied weight"
             else:
                 make_ours(module, config._options())
+        for module in self._routers:
+            module._why_dense = "a router"
+        for module in self._transposed:
+            module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
         self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
         self._stacks: dict[str, dict[str, Packed]] = {}
         for module, (name, layout) in selection.experts.items():
@@ -65,7 +72,8 @@ class Quantizing(ConversionOps):
             self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:
-        return self._policy is not None and (name in self._layers or name in self._experts)
+        is_layer = name in self._layers and self._layers[name] not in self._routers
+        return self._policy is not None and (is_layer or name in self._experts)
 
     def element_bytes(self, name: str) -> float | None:
         if not (self._policy and self.takes(name)):
@@ -100,7 +108,7 @@ class Quantizing(ConversionOps):
                 self._stacks[name] = experts.quantized(module._layout, part, weight, self._policy, "best")
             return
         with cuda.translated(), weight_bytes.in_torch_memory():
-            quantized = quantize(weight.t() if is_transposed(module) else weight, self._policy, scaling="best")
+            quantized = quantize(weight.t() if module in self._transposed else weight, self._policy, scaling="best")
             self._packed[name] = weight_bytes.as_tensor(quantized), quantized._format
 
     def finish(self) -> None:
@@ -111,6 +119,10 @@ class Quantizing(ConversionOps):
         for module in dict.fromkeys(self._experts.values()):
             parts = (self._stacks[name] for name, owner in self._experts.items() if owner is module)
             module.hold({slot: each for packed in parts for slot, each in packed.items()})
+        for weight in {id(module.weight): module.weight for module in self._transposed}.values():
+            transpose_in_place(weight)
+        for module in self._transposed:
+            module._was_conv1d = True
         dense = dict.fromkeys(filter(self.takes, self._layers), "not in the checkpoint as a tensor of its own")
         for name, held in self._packed.items():
             self._layers[name]._hold(*held)

@@ -1,8 +1,9 @@
 """The quantizer that transformers calls at each stage of `from_pretrained`."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,25 @@ from ..checkpoints.loading import Contents, is_quantized_tensor
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..torch import Linear, fuse, warm_up
 from ..torch.experts.module import QuantizedExperts
-from ..torch.kinds import is_quantized, linear_layers
-from ..torch.models.adapters import assign_dense
-from ..torch.models.conversion import make_ours
+from ..torch.kinds import linear_layers
+from ..torch.models.conversion import dequantize, make_all_ours
 from ..torch.models.transformers_saving import Saver
 from . import attention
 from .config import PycublasltConfig
 from .loaders import Quantizing, Reading
 
 _WARM_ROWS = 8192  # more rows run on the same kernels
+
+
+@contextlib.contextmanager
+def _optional(action: str) -> Iterator[None]:
+    """Turns the failure of an optimisation into a warning, since the model is right without it."""
+    try:
+        yield
+    except Warning:  # which the caller's filter has made an error
+        raise
+    except Exception as error:
+        warnings.warn(f"the model is loaded, but {action} failed ({type(error).__name__}: {error})", stacklevel=6)
 
 
 def _refuse_offloading(device_map: Any) -> None:
@@ -137,18 +148,16 @@ class Quantizer(Saver):
         assert self._loader
         self._loader.finish()
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
-            for module in linear_layers(model).values():
-                make_ours(module, self.quantization_config._options())
+            make_all_ours(linear_layers(model).values(), self.quantization_config._options())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
-            try:
+            with _optional("fusing"):
                 fuse(model)
-            except ArgumentError as error:
-                warnings.warn(f"the model is not fused; call pycublaslt.torch.fuse yourself ({error})", stacklevel=4)
         mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
         if any(layer._operand().is_cuda for layer in layers) or any(each.operands()[0].is_cuda for each in mixtures):
-            warm_up(model, _WARM_ROWS)
-            attention.warm_up(model)
+            with _optional("warming up"):
+                warm_up(model, _WARM_ROWS)
+                attention.warm_up(model)
         return model
 
     def record(self, model: nn.Module, settings: dict[str, Any]) -> None:
@@ -156,12 +165,7 @@ class Quantizer(Saver):
         model.config.quantization_config = self.quantization_config
 
     def _dequantize(self, model: nn.Module, dtype: Any = None) -> nn.Module:
-        element = dtype if isinstance(dtype, torch.dtype) else model.dtype
-        for module in model.modules():
-            if isinstance(module, QuantizedExperts):
-                module.make_dense(element)
-            elif is_quantized(module):
-                assign_dense(module, module.weight.dequantize().to(element))
+        dequantize(model, dtype if isinstance(dtype, torch.dtype) else model.dtype)
         for inner in model.modules():
             vars(inner).pop("hf_quantizer", None)
         return model

@@ -1,6 +1,7 @@
 """Tells transformers of us. Three of its functions are wrapped, and behave as before unless given an object of ours."""
 
 import functools
+import inspect
 from typing import Any
 
 from transformers import GenerationMixin
@@ -18,10 +19,19 @@ def _let_our_config_win() -> None:
     """transformers refuses any config but a quantized checkpoint's own kind."""
     merge = AutoHfQuantizer.merge_quantization_configs
 
-    def merged(cls: type, stored: Any, given: Any) -> Any:
-        return given._for_checkpoint(stored) if isinstance(given, PycublasltConfig) else merge(stored, given)
+    @functools.wraps(merge.__func__)
+    def merged(cls: type, quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        if isinstance(quantization_config_from_args, PycublasltConfig):
+            return quantization_config_from_args._for_checkpoint(quantization_config)
+        return merge.__func__(cls, quantization_config, quantization_config_from_args)
 
     AutoHfQuantizer.merge_quantization_configs = classmethod(merged)
+
+
+def _is_graph_decode(loop: Any) -> bool:
+    """Whether a decoding loop is `graph_decode`, also inside partials and decorators."""
+    loop = inspect.unwrap(loop)
+    return _is_graph_decode(loop.func) if isinstance(loop, functools.partial) else loop is graph_decode
 
 
 def _pass_streamers_on() -> None:
@@ -29,8 +39,8 @@ def _pass_streamers_on() -> None:
     extract = GenerationMixin._extract_generation_mode_kwargs
 
     @functools.wraps(extract)
-    def extracted(model: Any, custom_generate: Any, *others: Any) -> Any:
-        return extract(model, None if custom_generate is graph_decode else custom_generate, *others)
+    def extracted(model: Any, custom_generate: Any, *others: Any, **keywords: Any) -> Any:
+        return extract(model, None if _is_graph_decode(custom_generate) else custom_generate, *others, **keywords)
 
     GenerationMixin._extract_generation_mode_kwargs = extracted
 

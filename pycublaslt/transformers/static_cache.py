@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, StaticCache, StaticLayer
@@ -19,6 +20,8 @@ _READABLE = (
 
 def check_readable(cache: Cache | None) -> None:
     kinds = {type(layer) for layer in getattr(cache, "layers", ())}
+    if made_on_demand := getattr(cache, "layer_class_to_replicate", None):  # as in a new DynamicCache
+        kinds.add(made_on_demand)
     if not isinstance(cache, Cache) or not kinds or kinds - set(_READABLE) or cache.offloading:
         found = ", ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"
         raise UnsupportedError(
@@ -27,12 +30,19 @@ def check_readable(cache: Cache | None) -> None:
         )
 
 
+def _extended(states: Tensor, length: int, capacity: int) -> Tensor:
+    """Returns keys or values with zeros in the other positions. A sliding layer has only the last before `length`."""
+    if states.shape[2] > length:
+        states = states[:, :, :length]
+    return F.pad(states, (0, 0, length - states.shape[2], capacity - length)).contiguous()
+
+
 class _Layer(StaticLayer):
     """It keeps every position, and leaves a sliding window to the mask. All layers share the count of past ones."""
 
-    def __init__(self, like: Any, capacity: int, past: Tensor) -> None:
+    def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
         super().__init__(max_cache_len=capacity)
-        self.keys, self.values = (t.new_zeros((*t.shape[:2], capacity, t.shape[3])) for t in (like.keys, like.values))
+        self.keys, self.values = (_extended(each, length, capacity) for each in (like.keys, like.values))
         self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
         self.past, self.has_new_token = past, False
 
@@ -46,20 +56,16 @@ class _Layer(StaticLayer):
         return self.past + 1 if self.has_new_token else self.past
 
 
-def layout_of(cache: Cache) -> list[tuple[Any, ...]]:
-    """All of its tensors' traits but their length."""
-    tensors = [each for layer in cache.layers for each in (layer.keys, layer.values)]
-    if not all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors):
-        raise UnsupportedError("graph_decode needs keys and values from every layer; leave out custom_generate")
-    return [(each.shape[:2], each.shape[3], each.dtype, each.device) for each in tensors]
-
-
 class StepCache(StaticCache):
     """For one token at a time. `past` says where its keys go, and a step does not advance it."""
 
-    def __init__(self, like: Cache, capacity: int) -> None:
-        self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=like.layers[0].keys.device)
-        Cache.__init__(self, layers=[_Layer(layer, capacity, self.past) for layer in like.layers])
+    def __init__(self, like: Cache, capacity: int, length: int) -> None:
+        """Starts with the first `length` positions of `like`."""
+        tensors = [each for layer in like.layers for each in (layer.keys, layer.values)]
+        if not tensors or not all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors):
+            raise UnsupportedError("graph_decode needs keys and values from every layer; leave out custom_generate")
+        self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=tensors[0].device)
+        Cache.__init__(self, layers=[_Layer(layer, capacity, length, self.past) for layer in like.layers])
         self._additive_masks: list[tuple[Tensor, Tensor]] = []
         for layer in self.layers:  # by which attention knows our keys, and where it keeps a step's masks
             layer.keys.additive_masks = self._additive_masks
@@ -68,14 +74,6 @@ class StepCache(StaticCache):
         self._additive_masks.clear()
         for layer in self.layers:
             layer.has_new_token = False
-
-    def copy_from(self, source: Cache, length: int) -> None:
-        """A sliding layer of the source has only the last positions."""
-        for layer, given in zip(self.layers, source.layers):
-            kept = min(length, given.keys.shape[2])
-            for target, values in ((layer.keys, given.keys), (layer.values, given.values)):
-                target.zero_()  # an earlier call's NaN would pass through the mask
-                target[:, :, length - kept : length] = values[:, :, :kept]
 
     def append_to(self, target: Cache, start: int, stop: int) -> None:
         for index, layer in enumerate(self.layers):

@@ -1,149 +1,167 @@
-"""A model's forward pass for one token, captured as a CUDA graph. On the CPU it simply runs each time."""
+"""A model's forward pass for one token, replayed as a CUDA graph. On the CPU it simply runs each time.
+
+A graph serves one call of `generate`. The next call records the model again, so no graph can outlive a change to it.
+"""
 
 import contextlib
 import functools
 import gc
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..errors import UnsupportedError
+from ..runtime import cuda
+from ..torch.experts.layout import has_stacked_experts
+from .recording import Recording
 from .static_cache import StepCache
 
-_PLAIN = (bool, int, float, str, type(None))
-_WAITING = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "nonzero", "equal", "unique"}
-_one_at_a_time = threading.Lock()  # captures share a stream
-
-
-def _traits(value: Any) -> Any:
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.dtype
-    if isinstance(value, dict):
-        return [(key, _traits(item)) for key, item in value.items()]
-    return [_traits(item) for item in value] if isinstance(value, list | tuple) else id(value)
-
-
-def fingerprint(model: nn.Module, compile_config: Any) -> list[Any]:
-    """What a graph takes for granted: the modules, their settings, and where their tensors are, but not the values."""
-    settings = torch.is_inference_mode_enabled(), compile_config and compile_config.to_dict()
-    configs = [vars(model.config), vars(model.config.get_text_config(decoder=True))]
-    # The root's own attributes include what `generate` notes there.
-    modules = [(type(each), _traits(vars(each))) for each in model.modules() if each is not model]
-    return [settings, _traits(configs), _traits([model._modules, model._parameters, model._buffers]), modules]
+_switching_experts = threading.RLock()
 
 
 def _forward(model: nn.Module, inputs: dict[str, Any]) -> Any:
     return model(**inputs, return_dict=True)
 
 
-def _refuse(cause: str) -> NoReturn:
-    raise UnsupportedError(
-        f"graph_decode cannot capture this model, whose forward pass {cause}; leave out custom_generate"
-    )
+@functools.lru_cache(16)
+def _forward_for(methods: frozenset[CodeType]) -> FunctionType:
+    """Returns a copy of `_forward` that is compiled apart. The compiler does not notice a class's new method itself."""
+    return FunctionType(_forward.__code__.replace(), _forward.__globals__)
 
 
-class _NoWaiting(TorchFunctionMode):
-    """During a capture, a wait for the GPU would spoil torch's allocator and random numbers too."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _WAITING and getattr(args[0], "is_cuda", False):
-            _refuse("reads a value from the GPU, as a dynamic rotary embedding does")
-        return func(*args, **kwargs or {})
-
-
-def _compiled(compile_config: Any) -> Callable[..., Any]:
-    """Without the compiler's own graphs, since the whole step goes into ours."""
+def _compiled(modules: Sequence[nn.Module], compile_config: Any) -> Callable[..., Any]:
+    """Compiles the forward pass without the compiler's own CUDA graphs, since the whole step goes into one."""
+    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__} - {nn.Module}
+    methods = {each.__code__ for kind in classes for each in vars(kind).values() if isinstance(each, FunctionType)}
     options = compile_config.to_dict()
     mode = options.pop("mode", None)
     mode = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}.get(mode, mode)
-    return torch.compile(_forward, mode=mode, **options)
+    return torch.compile(_forward_for(frozenset(methods)), mode=mode, **options)
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since torch keeps a workspace for each."""
-    return torch.cuda.Stream(device)
+class _PythonState:
+    """The objects that a model's modules refer to: their attributes, and the items or attributes of those."""
 
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._tables: list[Any] = [*map(vars, modules), *(module._buffers for module in modules)]
+        self._copies = [table.copy() for table in self._tables]
+        self._objects = self._read()
 
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    with contextlib.ExitStack() as afterwards:
-        if gc.isenabled():  # or it might free another graph, which a capture forbids
-            gc.disable()
-            afterwards.callback(gc.enable)
-        graph.capture_begin(capture_error_mode="thread_local")
-        afterwards.callback(graph.capture_end)
-        yield
+    def _read(self) -> list[object]:
+        attributes = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        # The garbage collector lists what any kind of object refers to, and much faster than a loop in Python could.
+        inner = gc.get_referents(*attributes)
+        tables = {id(each): each for each in filter(dict.__instancecheck__, inner)}  # many modules share one config
+        return attributes + inner + gc.get_referents(*tables.values())
+
+    def has_changed(self) -> bool:
+        objects = self._read()
+        return len(objects) != len(self._objects) or not all(map(operator.is_, objects, self._objects))
+
+    def restore(self) -> None:
+        """Undoes assignments to the modules' attributes, as of a tensor whose kernel was recorded but never ran."""
+        for table, copy in zip(self._tables, self._copies):
+            table.update(copy)
+            for name in table.keys() - copy.keys():
+                del table[name]
 
 
 class Step:
-    """It does not hold the model, which holds it."""
+    """Runs a model on one new token at a time. `may_change` says that the caller's code runs between the steps."""
 
-    def __init__(self, cache: StepCache, compile_config: Any) -> None:
-        self.cache, self._compile_config = cache, compile_config
-        self.fingerprint: list[Any] = []
-        self._forward = _compiled(compile_config) if compile_config else _forward
-        self._inputs: list[Any] = []  # flattened, and the graph's own
+    def __init__(self, modules: Sequence[nn.Module], cache: StepCache, compile_config: Any, may_change: bool) -> None:
+        """`modules` are all those of the model, which comes first."""
+        self._model, self._modules, self.cache, self._may_change = modules[0], modules, cache, may_change
+        self._forward = _compiled(modules, compile_config) if compile_config else _forward
+        self._must_compile = bool(compile_config)
+        self._recording: Recording | None = None
+        self._state: _PythonState | None = None  # as the recording found it
+        self._inputs: list[Any] = []  # flattened; the graph reads these tensors
         self._form: Any = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._outputs: Any = None
 
-    def serves(self, inputs: dict[str, Any]) -> bool:
-        return self._form in (None, _form_of(inputs))
-
-    def forget_graph(self) -> None:
-        self._form = self._graph = self._outputs = None
-
-    def run(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
-        """The model's outputs, which the next run overwrites."""
+    def run(self, inputs: dict[str, Any]) -> Any:
+        """Returns the model's outputs, which the next run overwrites."""
+        device = self.cache.past.device
+        if device.type != "cuda" or self._must_compile:  # compiling times kernels, which no graph could record
+            self._must_compile = False
+            return self._call(inputs)
         leaves, structure = tree_flatten(inputs)
-        if self._graph:
+        form = structure, [(each.shape, each.dtype) if _is_input(each, device) else each for each in leaves]
+        if self._recording and self._serves(form):
             for own, given in zip(self._inputs, leaves):
                 if isinstance(own, Tensor):
                     own.copy_(given)
-        else:
-            self._form, self._inputs = _form_of(inputs), [e.clone() if isinstance(e, Tensor) else e for e in leaves]
-            own_inputs = tree_unflatten(self._inputs, structure)
-            if self.cache.past.is_cuda:
-                with _NoWaiting():
-                    self._call(_forward, model, own_inputs)
-                self._capture(functools.partial(self._call, self._forward, model, own_inputs))
-            else:
-                self._outputs = self._call(self._forward, model, own_inputs)
-            self.fingerprint = fingerprint(model, self._compile_config)
-        if self._graph:
-            self._graph.replay()
-        return self._outputs
+            return self._recording.replay()
+        self._recording = None  # its memory goes first
+        self._form, self._inputs = form, [each.clone() if _is_input(each, device) else each for each in leaves]
+        return self._record_and_run(tree_unflatten(self._inputs, structure))
 
-    def _call(self, forward: Callable[..., Any], model: nn.Module, inputs: dict[str, Any]) -> Any:
-        """Repeating it changes nothing."""
+    def _serves(self, form: Any) -> bool:
+        """Whether the recording fits these inputs, and the model as the caller's code has left it."""
+        (structure, leaves), (own_structure, own_leaves) = form, self._form
+        if structure != own_structure or not all(map(_is_same_leaf, leaves, own_leaves)):
+            return False
+        return not (self._may_change and self._state and self._state.has_changed())
+
+    def _call(self, inputs: dict[str, Any]) -> Any:
         self.cache.start_step()
-        return forward(model, inputs)
+        return self._forward(self._model, inputs)
 
-    def _capture(self, call: Callable[[], Any]) -> None:
-        device, graph = self.cache.past.device, torch.cuda.CUDAGraph()
-        own, side = torch.cuda.current_stream(device), _capture_stream(device)
-        with _one_at_a_time, torch.cuda.device(device), torch.cuda.stream(side):
-            side.wait_stream(own)
-            call()  # whatever compiles, or makes a workspace for this stream, does so now
-            side.synchronize()
+    def _record(self, inputs: dict[str, Any]) -> Recording:
+        with cuda.translated():
+            return Recording(lambda: self._call(inputs), self._model, self.cache.past.device)
+
+    def _record_and_run(self, inputs: dict[str, Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if hasattr(self._model, "_optimize_model_for_decode") and any(map(has_stacked_experts, self._modules)):
+                # `generate` gives dense experts an implementation for decoding that never waits for the GPU.
+                stack.enter_context(_switching_experts)
+                stack.enter_context(self._model._optimize_model_for_decode())
+            state = _PythonState(self._modules)
             try:
-                with _capturing(graph):
-                    self._outputs = call()
-            except RuntimeError as error:
-                if "during CUDA graph capture" in str(error):
-                    _refuse("copies between the host and the GPU")
-                raise
-        self._graph = graph
+                recording = self._record(inputs)
+            except BaseException as error:
+                state.restore()
+                if not isinstance(error, RuntimeError):
+                    raise
+                return self._run_after_failure(inputs)
+            # A replay would skip the forward pass's own assignments, so a model that makes any is recorded each time.
+            self._recording = None if state.has_changed() else recording
+        self._state = _PythonState(self._modules) if self._may_change else None
+        return recording.replay()
+
+    def _run_after_failure(self, inputs: dict[str, Any]) -> Any:
+        """Runs the step without a graph, which finishes any set-up on first use. Raises if recording still fails."""
+        outputs = self._call(inputs)
+        state = _PythonState(self._modules)
+        try:
+            self._record(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise UnsupportedError(
+                "graph_decode cannot record this model as a CUDA graph. That happens when a forward pass reads a value "
+                "from the GPU, as a dynamic rotary embedding does, copies from the CPU or draws random numbers; leave "
+                "out custom_generate"
+            ) from error
+        finally:
+            state.restore()
+        return outputs
 
 
-def _form_of(inputs: dict[str, Any]) -> Any:
-    leaves, structure = tree_flatten(inputs)
-    return structure, [(each.shape, each.dtype) if isinstance(each, Tensor) else _traits(each) for each in leaves]
+def _is_input(leaf: Any, device: torch.device) -> bool:
+    """Whether a graph reads this argument of the model when it runs. Any other is a constant of the graph."""
+    return isinstance(leaf, Tensor) and leaf.device == device
+
+
+def _is_same_leaf(one: Any, other: Any) -> bool:
+    if isinstance(one, tuple | int | float | str):
+        return type(one) is type(other) and one == other
+    return one is other

@@ -284,3 +284,36 @@ except lt.ArgumentError as error:
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax_arrays_are_read_under_capture_and_never_written():
     assert re.search("read-only.*False", python("-c", JAX, XLA_PYTHON_CLIENT_PREALLOCATE="false"))
+
+
+JAX_TRACER = """
+import jax, pycublaslt as lt
+try:
+    jax.jit(lambda a: lt.matmul(a, a))(jax.numpy.ones((8, 8)))
+except lt.UnsupportedError as error:
+    print(error)
+"""
+MANAGED = """
+import numpy as np, pycublaslt as lt
+from numba import cuda
+m = cuda.managed_array((256, 256), "f4")
+m[:] = np.arange(256) % 5
+exact = np.array(m, "f8")
+for a, expected in ((m, exact @ exact), (m[:64], exact[:64] @ exact)):
+    plan = lt.plan_matmul(a, m)
+    assert plan.route == "cublaslt" and (plan.execute(a, m).get() == expected).all()
+print("on the GPU")
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("package", "program", "said"),
+    [("jax", JAX_TRACER, "outside jax.jit"), ("numba", MANAGED, "on the GPU")],
+    ids=["JAX tracer", "Numba managed"],
+)
+def test_arrays_that_are_not_what_they_seem(package, program, said, monkeypatch):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert said in python("-c", program)

@@ -268,3 +268,16 @@ def test_the_callers_own_scratch(gpu):
     for bad in (buffer[:-1], gpu.put(np.zeros(plan.scratch_bytes, np.uint8), misalign=16)):
         with pytest.raises(lt.ArgumentError, match="^scratch"):
             plan.execute(**work.placed, scratch=bad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("named", [False, True], ids=["current stream", "named stream"])
+def test_a_bound_call_without_scratch_is_captured(gpu, named):
+    a, b = random((256, 256), "fp64"), random((256, 256), "fp64", seed=1)
+    x, w, out, stream = gpu.put(a), gpu.put(b), gpu.put(np.zeros_like(a)), gpu.stream()
+    plan = lt.plan_matmul(x, w, workspace_limit=0)
+    step = plan.bind(x, w, out=out, stream=stream if named else None)
+    graph, _ = gpu.capture(step, stream)
+    assert not plan.scratch_bytes and not gpu.get(out).any()
+    graph.launch()
+    Expected(a, b).check(gpu.get(out))

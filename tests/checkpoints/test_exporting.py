@@ -1,5 +1,6 @@
 """Checkpoints saved as compressed-tensors keep their values."""
 
+import importlib.util
 import json
 
 import numpy as np
@@ -48,9 +49,13 @@ def test_every_policy_in_one_checkpoint_of_many_shards(tmp_path, monkeypatch, sc
 
 
 @pytest.mark.parametrize("sample", ["ct_nvfp4", "ct_mxfp4"])
-def test_published_fp4_comes_back_with_a_word_about_names(tmp_path, sample):
+def test_published_fp4_comes_back(tmp_path, sample):
     before = lt.load_checkpoint(SAMPLES / sample, "cpu")
-    with pytest.warns(UserWarning, match="not checked that transformers knows"):
+    if not importlib.util.find_spec("transformers") and "architectures" in before.config:
+        with pytest.raises(lt.UnavailableError, match="must name each layer as transformers does"):
+            lt.save_checkpoint(before, tmp_path, format=FORMAT)
+        lt.save_checkpoint(before, tmp_path, config={}, format=FORMAT)
+    else:
         lt.save_checkpoint(before, tmp_path, format=FORMAT)
     after = lt.load_checkpoint(tmp_path, "cpu")
     assert after.config["quantization_config"]["format"] == f"{sample[3:]}-pack-quantized" and list(after) == list(
@@ -104,4 +109,36 @@ def test_other_refusals(tmp_path):
     ):
         with pytest.raises(error, match=message):
             lt.save_checkpoint(layers, tmp_path, **{"format": FORMAT} | options)
+    assert not list(tmp_path.iterdir())
+
+
+def nvfp4(global_scale, seed):
+    policy = lt.PerGroupFp4(16)
+    parts = random_codes(policy, 16, 64, "fp8_e4m3", global_scale=global_scale, seed=seed)
+    parts["scales"] = (1 + np.arange(64).reshape(16, 4) % 8 / 8).astype(parts["scales"].dtype)
+    return lt.Linear(lt.QuantizedWeight.from_codes(policy, **parts))
+
+
+@pytest.mark.parametrize(
+    "names", [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")], ids=lambda names: names[0]
+)
+def test_layers_that_vllm_runs_as_one_get_one_global_scale(tmp_path, names):
+    layers = {f"block.{name}": nvfp4(2**index / 1000, index) for index, name in enumerate(names)}
+    lt.save_checkpoint(layers, tmp_path, format=FORMAT)
+    loaded = lt.load_checkpoint(tmp_path, "cpu")
+    assert len({loaded[name].weight.unpack()[-1] for name in layers}) == 1
+    for name, layer in layers.items():
+        np.testing.assert_allclose(loaded[name].weight.dequantize(), layer.weight.dequantize(), rtol=2**-22)
+
+
+def test_layers_that_vllm_would_misread_are_refused(tmp_path):
+    int4, int8, dense = layer_of(INT4)[0], layer_of(lt.PerChannelInt8())[0], lt.Linear(random((4, 8)))
+    for layers, message in (
+        ({"a.q_proj": int4, "a.k_proj": int4, "a.v_proj": int8}, "'a.v_proj' .* one layer with a.q_proj"),
+        ({"a.q_proj": int4, "a.k_proj": dense}, "give both one policy, or skip both"),
+        ({"a.gate_proj": nvfp4(1 / 1000, 0), "a.up_proj": nvfp4(1 / 700, 1)}, "cannot be rescaled"),
+        ({"a.experts.0.down_proj": nvfp4(1 / 1000, 0)}, "drops the global scale of experts"),
+    ):
+        with pytest.raises(lt.UnsupportedError, match=message):
+            lt.save_checkpoint(layers, tmp_path, format=FORMAT)
     assert not list(tmp_path.iterdir())

@@ -189,6 +189,7 @@ def refuses(folder, pattern):
         (auto_round, {"extra_config": {"a": {"bits": 3}}}, "bits is 3"),
         (auto_round, {"extra_config": {".*": {"data_type": "fp8"}}}, "data_type is 'fp8'"),
         (auto_round, {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (auto_round, {"spinquant_config": {"r1": True}}, "spinquant_config"),
         (quark, {"global_quant_config": {"weight": {"dtype": "uint4"}}}, "dtype is 'uint4'"),
         (quark, {"layer_quant_config": {"*": {"weight": {"dtype": "fp8_e5m2"}}}}, "dtype is 'fp8_e5m2'"),
         (quark, {"algo_config": [{"name": "quarot"}]}, "name is 'quarot'"),

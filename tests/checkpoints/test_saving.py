@@ -174,3 +174,20 @@ def test_a_tensor_named_like_a_part_of_a_layer_comes_back_as_a_tensor(name, tmp_
     lt.save_checkpoint(small(2), tmp_path, tensors={name: np.ones((2, 2), "f4")})
     saved = lt.load_checkpoint(tmp_path, "cpu")
     assert (list(saved), list(saved.tensors)) == (["a"], [name]) and (saved["a"].weight == 2).all()
+
+
+def test_a_refused_save_leaves_shards_that_have_lost_their_config(tmp_path):
+    lt.save_checkpoint({"a": lt.Linear(np.ones((4, 8), "f4"))}, tmp_path)
+    (tmp_path / "config.json").unlink()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(lt.ArgumentTypeError):
+        lt.save_checkpoint({"a": "no layer"}, tmp_path)
+    assert before and {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_tensor_of_any_layout_is_saved(tmp_path, torch):
+    whole = torch.arange(16.0).view(4, 4)
+    tensors = {"one": whole[:1, 1], "scalar": whole[2, 2], "columns": whole.T[1:], "none": whole[:0, 1]}
+    lt.save_checkpoint({"a": lt.Linear(np.ones((4, 8), "f4"))}, tmp_path, tensors=tensors)
+    loaded = lt.load_checkpoint(tmp_path, "cpu").tensors
+    assert all(np.array_equal(loaded[name], tensor.numpy()) for name, tensor in tensors.items())

@@ -265,3 +265,14 @@ def test_a_saved_array_at_any_address(backend, misalign):
     dz = dy.astype("f8") @ w_down.astype("f8") * oracle.slope("gelu", z)
     found = backend.get(mlp.backward(backend.put(dy), lt.Saved(mlp, moved), needs="input").input)
     assert (abs(found - dz @ w_up.astype("f8")) <= 2**-6 * abs(dz) @ abs(w_up.astype("f8"))).all()
+
+
+@pytest.mark.parametrize("written", ["x", "up.weight", "down.weight"])
+def test_a_write_to_a_tensor_before_the_backward_pass_is_refused(torch, written):
+    tensors = {"x": torch.ones(3, 8), "up.weight": torch.ones(6, 8), "down.weight": torch.ones(8, 6)}
+    mlp = lt.MLP(lt.Linear(tensors["up.weight"], activation="relu"), lt.Linear(tensors["down.weight"]))
+    y, saved = mlp.forward_train(tensors["x"])
+    assert (mlp.backward(torch.ones_like(y), saved).input == 48).all()
+    tensors[written].mul_(2)
+    with pytest.raises(lt.ArgumentError, match=f"{written} was written after forward_train"):
+        mlp.backward(torch.ones_like(y), saved)

@@ -67,11 +67,20 @@ def test_fp4(tmp_path, group):
 
 
 @pytest.mark.filterwarnings("ignore:convert leaves")
-@pytest.mark.parametrize("family", ["Gemma2ForCausalLM", "BertForMaskedLM", "T5ForConditionalGeneration"])
-def test_tied_weights(tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    [
+        "Gemma2ForCausalLM",
+        "BertForMaskedLM",
+        "T5ForConditionalGeneration",
+        "Gemma3ForConditionalGeneration",
+        "MambaForCausalLM",
+    ],
+)
+def test_tied_weights_and_models_that_read_their_weights_on_loading(tmp_path, family):
     original = made(family)
     ltt.save_model(model := ltt.convert(copy.deepcopy(original), lt.PerChannelInt8()), tmp_path, format=FORMAT)
-    loaded = stock(family, tmp_path, quantization_config=transformers.CompressedTensorsConfig(dequantize=True))
+    loaded = stock(family, tmp_path)
     assert_close(result(loaded, family), result(twin_of(original, model), family), 2e-4)
 
 
@@ -89,7 +98,6 @@ def quantize(folder, *flags):
     )
 
 
-@pytest.mark.filterwarnings("error:it was not checked")
 @pytest.mark.parametrize("family", [LLAMA, "ViTForImageClassification", "LlavaForConditionalGeneration"])
 def test_the_command_line_also_where_transformers_renames_layers(tmp_path, family):
     made(family).save_pretrained(tmp_path / "dense")
@@ -115,11 +123,13 @@ def test_a_model_from_the_hub(tmp_path):
         assert_close(theirs(**inputs).logits, ours(**inputs).logits, 2e-4)
 
 
-def test_a_router_must_stay_dense(tmp_path, capsys):
+def test_the_command_line_exports_a_mixture_with_its_router_unchanged(tmp_path):
     config = transformers.MixtralConfig(**FAMILIES[LLAMA][0], num_local_experts=2)
-    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "dense")
-    assert quantize(tmp_path) == 1 and "gate' cannot be saved" in capsys.readouterr().err
-    assert not (tmp_path / "new").exists()
+    (original := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path / "dense")
+    assert quantize(tmp_path) == 0
+    ours, theirs = ltt.from_pretrained(tmp_path / "new", "cpu"), stock("MixtralForCausalLM", tmp_path / "new")
+    assert torch.equal(theirs.model.layers[0].mlp.gate.weight, original.model.layers[0].mlp.gate.weight)
+    assert_close(result(theirs, LLAMA), result(ours, LLAMA), 2e-4)
 
 
 def test_conv1d_layers_and_other_ties_are_refused(tmp_path):
@@ -135,3 +145,17 @@ def test_conv1d_layers_and_other_ties_are_refused(tmp_path):
     model.model.norm.weight = model.model.layers[0].input_layernorm.weight
     with pytest.raises(lt.UnsupportedError, match="model.norm.weight is tied"):
         ltt.save_model(model, tmp_path, format=FORMAT)
+
+
+@pytest.mark.filterwarnings("ignore:convert leaves")
+def test_what_transformers_would_leave_random_is_refused(tmp_path):
+    config = transformers.Llama4TextConfig(**FAMILIES[LLAMA][0], intermediate_size_mlp=64, num_local_experts=2)
+    model = ltt.convert(transformers.Llama4ForCausalLM(config), lt.PerChannelInt8(), skip="lm_head")
+    with pytest.raises(lt.UnsupportedError, match="would leave .*experts.0.gate_proj random"):
+        ltt.save_model(model, tmp_path / "new", format=FORMAT)
+    ltt.save_model(ltt.convert(made(LLAMA), lt.PerChannelInt8(), skip="lm_head"), tmp_path / "ours")
+    loaded = lt.load_checkpoint(tmp_path / "ours", "cpu")
+    misnamed = {name.replace("o_proj", "out_proj"): layer for name, layer in loaded.items()}
+    with pytest.raises(lt.UnsupportedError, match="would leave .*o_proj random"):
+        lt.save_checkpoint(misnamed, tmp_path / "new", tensors=loaded.tensors, config=loaded.config, format=FORMAT)
+    assert not (tmp_path / "new").exists()

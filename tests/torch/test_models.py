@@ -61,7 +61,9 @@ def test_a_dense_conversion_keeps_results_gradients_and_names(backend, kind):
     assert_close(logits(model), logits(reference), 1e-4)
     for each in (model, reference):
         each(TOKENS.to(each.device)).logits.square().mean().backward()
-    assert_close(*(torch.cat([p.grad.ravel() for p in each.parameters()]) for each in (model, reference)), 1e-3)
+    turned = {module.weight for module in reference.modules() if type(module).__name__ == "Conv1D"}
+    exact = [(p.grad.T if p in turned else p.grad).ravel() for p in reference.parameters()]
+    assert_close(torch.cat([p.grad.ravel() for p in model.parameters()]), torch.cat(exact), 1e-3)
 
 
 @every_model

@@ -189,7 +189,10 @@ def test_moving_casting_copying_and_pickling(device):
 def test_state_dicts_hold_plain_codes(device):
     source = make(device, INT4, seed=1)
     state, given = source.state_dict(), lt.quantize(normal(48, 96, device=device), INT4)
-    assert list(state) == ["format", "codes", "scales", "zero_points", "bias"] and state["codes"].shape == (48, 48)
+    assert list(state) == ["format", "codes", "scales", "zero_points", "weight", "bias"] and state["codes"].shape == (
+        48,
+        48,
+    )
     torch.save(state, stream := io.BytesIO())
     stream.seek(0)
     state, before = torch.load(stream, weights_only=True), given.dequantize()

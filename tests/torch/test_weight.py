@@ -121,7 +121,8 @@ def test_files_of_format_1_give_their_results(backend):
     for each in (model, blank):
         assert_close(torch.stack([layer(expected["x"]) for layer in each]), expected["results"], 1e-5)
         written = each.state_dict()
-        assert list(written) == list(state)
+        guards = {name.replace("codes", "weight") for name in state if name.endswith("codes")}
+        assert [name for name in written if name not in guards] == list(state)
         assert all(
             on_host(written[name].double()).tobytes() == on_host(state[name].double()).tobytes() for name in state
         )

@@ -1,6 +1,7 @@
 """`graph_decode` gives what `generate` gives. On the CPU it runs the same loop and cache, without a graph."""
 
 import copy
+import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pycublaslt as lt
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 import pycublaslt.torch as ltt  # noqa: E402
-from pycublaslt.transformers import decoding, graph_decode, release_graph  # noqa: E402
+from pycublaslt.transformers import decoding, graph_decode  # noqa: E402
 from tests.support.families import DECODERS, FAMILIES, TOKENS, made, twin_of  # noqa: E402
 from tests.support.tensors import assert_close  # noqa: E402
 
@@ -134,32 +135,67 @@ def test_a_conversation_continues_from_its_cache(llama):
 def test_the_cache_grows_during_a_long_answer(llama, monkeypatch):
     monkeypatch.setattr(decoding, "_GRANULE", 4), monkeypatch.setattr(decoding, "_LEAST_GROWTH", 4)
     assert_same(llama, **PADDED, **ENDLESS | {"max_new_tokens": 30})
-    assert decoding._steps[llama].cache.capacity >= 36
 
 
-def test_the_step_is_reused_until_the_model_changes(llama):
-    def step_after(**options):
-        assert_same(llama, **ENDLESS, **options)
-        return decoding._steps[llama]
+def test_a_new_dynamic_cache_is_filled(llama):
+    name = next(key for key in generate(llama, **PADDED, **ENDLESS, return_dict_in_generate=True) if key != "sequences")
+    caches = [transformers.DynamicCache(), transformers.DynamicCache()]
+    runs = [
+        generate(llama, **PADDED, **ENDLESS, **{name: c}, custom_generate=loop)
+        for c, loop in zip(caches, (None, graph_decode))
+    ]
+    assert torch.equal(*runs)
+    assert_close(caches[1].layers[1].keys[0], caches[0].layers[1].keys[0], 1e-4)
 
-    step = step_after(**PADDED)
-    graph, layer = step._graph, llama.model.layers[0]
-    llama.model.norm.weight.data.mul_(2)
-    assert (
-        step_after(inputs=TOKENS[:, :4] + 9, attention_mask=1 - torch.eye(2, 4).long()) is step and step._graph is graph
-    )
-    assert (graph is not None) == (llama.device.type == "cuda")
-    for change in (
-        lambda: setattr(layer.self_attn, "scaling", 2.0),
-        lambda: setattr(layer.mlp.down_proj, "weight", layer.mlp.down_proj.weight.dequantize() * 3),
-        lambda: release_graph(llama),
+
+def test_no_step_runs_beyond_the_last_position(backend):
+    model = fused("GPT2LMHeadModel", backend.device, n_positions=16)
+    stop = [lambda tokens, *_, **__: torch.full((2,), tokens.shape[1] >= 17, device=tokens.device)]
+    found, _ = assert_same(model, inputs=TOKENS, **ENDLESS | {"max_new_tokens": 100}, stopping_criteria=stop)
+    assert found.sequences.shape[1] == 17
+
+
+@pytest.mark.parametrize("new_tokens", [4, 5, 6, 12])
+def test_phi3_starts_a_new_cache_at_its_original_context_length(backend, new_tokens):
+    model = fused("Phi3ForCausalLM", backend.device, original_max_position_embeddings=10)
+    runs = assert_same(model, **PADDED, **ENDLESS | {"max_new_tokens": new_tokens})
+    name = next(key for key, value in runs[0].items() if isinstance(value, transformers.Cache))
+    assert runs[0][name].get_seq_length() == runs[1][name].get_seq_length()
+
+
+def test_a_streamer_works_through_a_partial(llama):
+    watchers = Watcher(), Watcher()
+    for watcher, loop in zip(watchers, (None, functools.partial(functools.partial(graph_decode)))):
+        generate(llama, **PADDED, **ENDLESS, streamer=watcher, custom_generate=loop)
+    assert watchers[0].seen == watchers[1].seen and watchers[1].seen[-1] == "end"
+
+
+def test_global_hooks_and_prompt_learning_are_refused():
+    model = made(LLAMA)
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(lt.UnsupportedError, match="hooks"),
     ):
-        change()
-        former, step = step, step_after(**PADDED)
-        assert step is not former
-    with torch.inference_mode():
-        step_after(**PADDED)
-    step_after(inputs=TOKENS[:1])
+        model.generate(TOKENS, **ENDLESS, custom_generate=graph_decode)
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+    with pytest.raises(lt.UnsupportedError, match="prompt learning"):
+        tuned.generate(**PADDED, **ENDLESS, custom_generate=graph_decode)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dense_experts(backend, dtype):
+    config = transformers.Qwen3MoeConfig(
+        **FAMILIES["Qwen3ForCausalLM"][0], num_experts=2, num_experts_per_tok=2, moe_intermediate_size=64
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(backend.device).eval()
+    forced = {"prefix_allowed_tokens_fn": lambda row, tokens: [3 + len(tokens)]}
+    runs = [
+        generate(model, **PADDED, **ENDLESS, **WITH_LOGITS, **forced, custom_generate=loop)
+        for loop in (graph_decode, None)
+    ]
+    assert_close(*(torch.stack(each.logits) for each in runs), 1e-4 if dtype is torch.float32 else 0.05)
 
 
 def test_an_adapter_can_be_switched_off(llama):
@@ -185,6 +221,17 @@ def test_the_step_is_compiled_on_request(llama):
     torch.compiler.reset()
     found = generate(llama, **PADDED, **ENDLESS, custom_generate=graph_decode, compile_config=config)
     assert torch.equal(found, generate(llama, **PADDED, **ENDLESS)) and len(graphs) == (llama.device.type == "cpu")
+
+
+def test_a_compiled_step_is_kept_until_a_class_changes(monkeypatch):
+    model, graphs = made(LLAMA), []
+    config = transformers.CompileConfig(fullgraph=True, backend=lambda graph, _, **__: graphs.append(graph) or graph)
+    torch.compiler.reset()
+    for compilations in (1, 1, 2):
+        if compilations == 2:
+            monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+        found = generate(model, **PADDED, **ENDLESS, custom_generate=graph_decode, compile_config=config)
+        assert torch.equal(found, generate(model, **PADDED, **ENDLESS)) and len(graphs) == compilations
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from torch import nn  # noqa: E402
 
 import pycublaslt.torch as ltt  # noqa: E402
 from pycublaslt.torch import operators  # noqa: E402
-from pycublaslt.torch.fusion import operations  # noqa: E402
 from tests.support.families import FAMILIES, FROM_TEXT, TOKENS, made, quantized_in, result, twin_of  # noqa: E402
 from tests.support.tensors import assert_close, normal  # noqa: E402
 from tests.support.weights import random_codes  # noqa: E402
@@ -35,20 +34,6 @@ CALLS = dict.fromkeys([LLAMA, QWEN, PHI3, "MistralForCausalLM", "GemmaForCausalL
     "Starcoder2ForCausalLM": "p pr p pr",
     "GPT2LMHeadModel": "p pr p pr",
 }
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The fused calls that are made."""
-    seen, run = [], operations._run_directly
-
-    def watched(recipe, tensors):
-        product = "g" if recipe.gate_activation else "p" * bool(recipe.options)
-        seen.append("n" * recipe.normed + product + "r" * ("residual" in tensors))
-        return run(recipe, tensors)
-
-    monkeypatch.setattr(operations, "_run_directly", watched)
-    return seen
 
 
 def with_random_gains(model):
@@ -228,13 +213,14 @@ def test_it_compiles_as_one_graph(backend, family):
 class Block(nn.Module):
     """A model of one's own, with what may be mistaken for a norm or a gate."""
 
-    def __init__(self, norm=None, gating=lambda gate, up: F.silu(gate) * up, between=lambda x, normed: None):
+    def __init__(self, norm=None, gating=lambda gate, up: F.silu(gate) * up, between=None):
         super().__init__()
         self.norm, self.mlp, self.between = norm or nn.RMSNorm(64, 1e-5), Mlp(gating), between
 
     def forward(self, x):
         normed = self.norm(x)
-        self.between(x, normed)
+        if self.between:
+            self.between(x, normed)
         return x + self.mlp(normed)
 
 
@@ -262,8 +248,9 @@ class LlamaRMSNorm(nn.RMSNorm):
         ({"norm": LlamaRMSNorm(64, 1e-5)}, "g pr"),
         ({"norm": nn.RMSNorm(64)}, "g pr"),
         ({"between": lambda x, normed: normed.mul_(2)}, "n g pr"),
+        ({"between": lambda x, normed: x.add_(1)}, "n g pr"),
     ],
-    ids=["SwiGLU", "GeGLU", "clamped", "quick GELU", "centred", "eps of the type", "written to"],
+    ids=["SwiGLU", "GeGLU", "clamped", "quick GELU", "centred", "eps of the type", "written to", "input written to"],
 )
 def test_a_block_is_judged_by_what_it_computes(options, expected, calls):
     torch.manual_seed(0)
@@ -272,11 +259,11 @@ def test_a_block_is_judged_by_what_it_computes(options, expected, calls):
     twin = twin_of(original, model)
     ltt.fuse(model), calls.clear()
     with torch.no_grad():
-        assert_close(model(x), twin(x.double()), 1e-4)
+        assert_close(model(x.clone()), twin(x.double()), 1e-4)
     assert calls == expected.split()
 
 
-def test_a_use_that_the_probe_did_not_see_still_gets_the_value():
+def test_a_callback_that_is_added_later_gets_the_value():
     model = ltt.fuse(ltt.convert(Block().eval(), INT4))
     model.between, x = lambda x, normed: normed.sub_(torch.sin(normed)), normal(5, 64, dtype=torch.float32)
     with torch.no_grad():
@@ -284,10 +271,10 @@ def test_a_use_that_the_probe_did_not_see_still_gets_the_value():
     assert_close(found, model(x), 1e-5)
 
 
-def test_a_block_that_fails_its_check_is_left_whole():
-    model = ltt.convert(Block(between=lambda x, normed: x.add_(1)).eval(), INT4)
+def test_with_inputs_a_block_that_gives_another_result_is_left_whole():
+    model = ltt.convert(Block(between=lambda x, normed: x.add_(torch.rand(()))).eval(), INT4)
     with pytest.warns(UserWarning, match="the model itself .fused, it gave another result"):
-        ltt.fuse(model)
+        ltt.fuse(model, (normal(5, 64, dtype=torch.float32),))
     assert type(model) is Block and model.mlp.w1.packed is not model.mlp.w3.packed
 
 
@@ -295,12 +282,13 @@ def test_what_cannot_be_fused_is_said():
     with pytest.raises(lt.ArgumentError, match="call convert"):
         ltt.fuse(made(LLAMA))
     model = converted("ViTForImageClassification")[0]
-    with pytest.raises(lt.ArgumentError, match="pass the arguments of a small call as inputs"):
-        ltt.fuse(model)
+    with pytest.raises(lt.ArgumentError, match="the model fails on them"):
+        ltt.fuse(model, (TOKENS,))
     with pytest.raises(lt.ArgumentTypeError, match="as a tuple or a dict"):
         ltt.fuse(model, torch.ones(1))
-    with pytest.warns(UserWarning, match="vision_tower.* .the inputs do not reach it"):
-        ltt.fuse(converted("LlavaForConditionalGeneration")[0])
+    model = ltt.convert(type("WithoutSource", (Block,), {"forward": eval("lambda self, x: self.mlp(x)")})(), INT4)
+    with pytest.warns(UserWarning, match="the source code of its forward pass cannot be read"):
+        ltt.fuse(model)
     model = converted(LLAMA)[0].train()
     model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match=r"model.layers.1 \(it has a hook inside"):

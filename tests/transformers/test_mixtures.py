@@ -258,9 +258,10 @@ def test_the_command_line_quantizes_experts_that_are_stored_stacked(tmp_path, ca
 
 def test_averaged_codes_are_noticed():
     model = ltt.convert(small("Mixtral"), INT4)
-    mixtures_in(model)[0].packed_down[:64] //= 2
+    before = model(torch.arange(20)[None]).logits
     with pytest.raises(lt.ArgumentError, match="no longer holds a weight"):
-        model(torch.arange(20)[None])
+        mixtures_in(model)[0].packed_down[:64] //= 2
+    assert torch.equal(model(torch.arange(20)[None]).logits, before)
 
 
 def test_blocks_of_zeros_leave_a_stack_to_the_fastest_kernels(folder_of):

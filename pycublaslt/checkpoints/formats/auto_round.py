@@ -14,6 +14,7 @@ _LAYOUTS = {
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
 }
+_ROTATIONS = ("rotation_config", "spinquant_config")
 
 
 class AutoRound(Reader):
@@ -38,8 +39,9 @@ class AutoRound(Reader):
         """The reader of a layer that has this entry in `extra_config`."""
         given = self.settings.overridden(extra)
         given.one_of(("int",), "data_type", default="int")
-        if given.section("rotation_config").data:
-            given.refuse("rotation_config needs the activations rotated, which is not supported")
+        for key in _ROTATIONS:
+            if given.section(key).data:
+                given.refuse(f"{key} needs the activations rotated, which is not supported")
         plain = {"bits": given.get(int, "bits"), "group_size": given.group_size("group_size") or -1}
         if self._layout == "awq":
             return Awq(Settings(given.path, plain))

@@ -1,5 +1,6 @@
 """A quantized weight as compressed-tensors stores it, with the same values."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,20 @@ def _fp4(codes: Values, parameters: Parameters, group_size: int | None, scheme: 
     raise UnsupportedError(
         "it holds FP4 only as NVFP4 (groups of 16, E4M3 scales) or MXFP4 (groups of 32, powers of two); use INT4"
     )
+
+
+def with_one_global_scale(weights: Sequence[Written]) -> list[Written] | None:
+    """Returns NVFP4 weights with the same values and one global scale, or None if E4M3 scales cannot hold them."""
+    divisors = [each.tensors["weight_global_scale"] for each in weights]
+    for divisor in divisors:
+        exact = [
+            each.tensors["weight_scale"].astype(np.float64) * (divisor.astype(np.float64) / own)
+            for each, own in zip(weights, divisors)
+        ]
+        if all(np.array_equal(scales.astype(_E4M3).astype(np.float64), scales) for scales in exact):
+            changes = ({"weight_scale": scales.astype(_E4M3), "weight_global_scale": divisor} for scales in exact)
+            return [each._replace(tensors=each.tensors | change) for each, change in zip(weights, changes)]
+    return None
 
 
 def _global_scale(parameters: Parameters) -> float:

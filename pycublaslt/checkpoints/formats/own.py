@@ -9,7 +9,7 @@ from .reader import Layer, Reader
 
 METHOD = "pycublaslt"
 VERSION = 1
-# Of the `weight` that `save_pretrained` puts beside a layer's codes. No layer has it, so transformers alone raises.
+# Of the `weight` that a `state_dict` has beside a layer's codes. No layer has it, so a loader without us raises.
 GUARD_SHAPE = (1,)
 
 

@@ -9,7 +9,7 @@ from .fp8 import scaled_codes
 from .reader import FLOATS, Layer, Quantized, Reader
 
 # These leave nothing to do at run time. A rotation may.
-_FOLDED_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant")
+_FOLDED_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant", "autoround")
 
 
 def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:

@@ -1,14 +1,18 @@
-"""How a transformers module keeps its experts, by its flags, and which gate it has, by running that."""
+"""How a transformers module keeps its experts, by its flags, and which gate it has, by its code."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...errors import UnsupportedError
 from ...steps.activations import ACTIVATIONS, activate
 from ...steps.gate import Clamps, gating
+from ..structure.interpreter import CASTS, ELEMENTWISE, Interpreter, NotUnderstoodError, Place
+from ..structure.reads import Reads
 
 _FLAGS = ("has_gate", "is_transposed", "has_bias")
 _TOLERANCE = 1e-6  # some activations have constants of few digits; GELU's two forms differ by 5e-4
@@ -59,6 +63,10 @@ class Layout(NamedTuple):
             for projection, view in self.by_projection(name, tensor).items()
         }
 
+    def width_in(self, module: nn.Module) -> int:
+        """Returns the number of features that the gate of a dense module is given."""
+        return getattr(module, self.weight_names[0]).shape[2 if self.is_transposed else 1]
+
     def shapes_in(self, module: nn.Module) -> dict[str, tuple[int, ...]]:
         """Of each projection's weights in a dense module."""
         views = self.by_slot({name: getattr(module, name) for name in self.weight_names})
@@ -70,32 +78,57 @@ def has_stacked_experts(module: nn.Module) -> bool:
     return "down_proj" in module._parameters and all(flag in vars(module) for flag in _FLAGS)
 
 
-def _gates(module: nn.Module) -> Iterator[tuple[str | None, Clamps | None]]:
-    yield from ((activation, None) for activation in ACTIVATIONS)
-    constants = [getattr(module, name, None) for name in Clamps._fields]
-    if all(isinstance(each, int | float) and 0 < each < 1e30 for each in constants):
-        yield "silu", Clamps(*(float(each or 0) for each in constants))
+def _with_children(module: nn.Module) -> dict[str, nn.Module]:
+    return {"": module, **module._modules}
+
+
+def _with_its_gate(module: nn.Module, kind: type, layout: Layout, width: int) -> tuple[Layout, Reads] | None:
+    """Returns the layout with the gate that the class `kind` applies to `width` features, and what that gate reads."""
+    interpreter = Interpreter(_with_children(module), {*CASTS, *ELEMENTWISE, "chunk", "split", "clamp"})
+    z = np.random.default_rng(0).standard_normal((64, width)) * np.geomspace(0.1, 1e12, 64)[:, None]  # any clamp shows
+    x, name = torch.tensor(z, device="cpu"), "_apply_gate" if layout.has_gate else "act_fn"
+    try:
+        if hasattr(module, name):
+            found = interpreter.result_of(interpreter.attribute(Place(""), name), x)
+        else:  # quantized experts have lost their class's methods
+            found = interpreter.result_of(interpreter.attribute(kind, name), Place(""), x)
+    except NotUnderstoodError:
+        return None
+    constants = itertools.product(sorted(float(each) for each in interpreter.numbers if 0 < each < 1e30), repeat=2)
+    gates = [*((activation, None) for activation in ACTIVATIONS), *(("silu", Clamps(*each)) for each in constants)]
+    for activation, clamps in gates if isinstance(found, Tensor) else ():
+        with np.errstate(over="ignore"):
+            factors = gating(activation, clamps, *layout.halves(z)) if layout.has_gate else (activate(activation, z), 1)
+        exact, other = np.multiply(*factors), np.abs(factors[1])
+        if exact.shape == found.shape and (abs(found.numpy() - exact) <= _TOLERANCE * (abs(exact) + other)).all():
+            return layout._replace(activation=activation, clamps=clamps), interpreter.reads
+    return None
 
 
 def layout_of(module: nn.Module) -> Layout | None:
-    """None unless our layer computes what this module does."""
+    """Returns None unless our layer computes what this dense module does."""
     if not has_stacked_experts(module) or getattr(module, "has_post_expert_norm", False):
         return None
     layout = Layout.by_flags(module)
     if {name for name, _ in module.named_parameters()} != {*layout.weight_names, *layout.bias_names}:
         return None
-    # Of every size, so that any clamp shows.
-    width = getattr(module, layout.weight_names[0]).shape[2 if layout.is_transposed else 1]
-    z = np.random.default_rng(0).standard_normal((32, width)) * np.geomspace(0.1, 1e4, 32)[:, None]
-    try:
-        function = module._apply_gate if layout.has_gate else module.act_fn
-        found = function(torch.tensor(z, device="cpu")).numpy()
-    except Exception:  # it expects something else of its input
-        return None
-    for activation, clamps in _gates(module):
-        with np.errstate(over="ignore"):
-            factors = gating(activation, clamps, *layout.halves(z)) if layout.has_gate else (activate(activation, z), 1)
-        exact, other = np.multiply(*factors), np.abs(factors[1])
-        if exact.shape == found.shape and (abs(found - exact) <= _TOLERANCE * (abs(exact) + other)).all():
-            return layout._replace(activation=activation, clamps=clamps)
-    return None
+    found = _with_its_gate(module, type(module), layout, layout.width_in(module))
+    return found[0] if found else None
+
+
+def gate_has_changed(module: nn.Module) -> bool:
+    """Whether `current_layout` must be asked again, because something that the gate reads has another value."""
+    reads = module.__dict__.get("_gate_reads")
+    return reads is None or reads.first_change(_with_children(module)) is not None
+
+
+def current_layout(module: nn.Module, kind: type, layout: Layout, width: int) -> Layout:
+    """Returns the layout with the gate as it now is, which the module notes for `gate_has_changed`."""
+    if (found := _with_its_gate(module, kind, layout, width)) is None:
+        raise UnsupportedError(
+            f"{kind.__name__} now has a gate that pycublaslt's experts lack; undo the change to its activation or "
+            "settings, or use dense experts with another experts_implementation"
+        )
+    vars(module).pop("_gate_reads", None)  # it must come after what it refers to, for a deep copy
+    layout, module._gate_reads = found
+    return layout

@@ -1,5 +1,6 @@
 """The module that takes the place of a model's stacked experts once they are quantized."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.formats.own import GUARD_SHAPE
 from ...errors import ArgumentError, Error, UnsupportedError
 from ...formats import Format
 from ...layers.experts import with_halves_paired
@@ -18,9 +18,11 @@ from ...quant.captures import NOTHING
 from ...quant.stacks import Stack
 from ...quant.weight import QuantizedWeight
 from .. import state, weight_bytes
+from ..packed_buffer import Holding, hold, unguarded
+from ..structure.reads import Reads
 from ..watched import Watched
 from . import operators
-from .layout import Layout
+from .layout import Layout, current_layout, gate_has_changed
 from .operators import Recipe
 
 
@@ -61,6 +63,7 @@ class QuantizedExperts(nn.Module):
     _shapes: dict[str, tuple[int, ...]]  # of each projection's stack
     _global_scales: dict[str, tuple[float | None, ...]]  # by the slot of each packed stack
     _recipe: str
+    _gate_reads: Reads | None
     _dense_class: type[nn.Module]
     _dense_shapes: dict[str, torch.Size]  # of the weights that it had, by name
     _dense_dtype: torch.dtype
@@ -90,10 +93,29 @@ class QuantizedExperts(nn.Module):
         # The ranges are among the bytes, so layers of one shape share a recipe.
         formats = {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()}
         self._describe(formats | dict.fromkeys(self._biases()))
+        self._gate_reads = Reads()
+        with contextlib.suppress(UnsupportedError):  # a pickle keeps its gate even where that has no source code
+            self._follow_gate()
+        self._guard_buffers()
+
+    def _packed(self, slot: str) -> Tensor:
+        return unguarded(self._buffers[_buffer_name(slot)])
+
+    def _guard_buffers(self) -> None:
+        for slot, scales in self._global_scales.items():
+            if kept := Recipe.of(self._recipe).formats[slot]:
+                hold(self, _buffer_name(slot), self._packed(slot), Holding(kept, len(scales)))
 
     def _describe(self, formats: Mapping[str, Format | None]) -> None:
         count = self._shapes["down"][0]
         self._recipe = Recipe.text(self._layout.activation, self._layout.clamps, self._tune, count, formats)
+
+    @torch.compiler.disable
+    def _follow_gate(self) -> None:
+        """Takes up the module's activation and the constants of its clamp as they now are."""
+        width = self._shapes["up"][1] * (len(self._shapes) - 1)
+        self._layout = current_layout(self, self._dense_class, self._layout, width)
+        self._describe(Recipe.of(self._recipe).formats)
 
     def retune(self, tune: TuneLike) -> None:
         self._tune = tune
@@ -104,9 +126,11 @@ class QuantizedExperts(nn.Module):
 
     def operands(self) -> list[Tensor]:
         """In the recipe's order."""
-        return [*(self._buffers[_buffer_name(slot)] for slot in self._global_scales), *self._biases().values()]
+        return [*(self._packed(slot) for slot in self._global_scales), *self._biases().values()]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if gate_has_changed(self):
+            self._follow_gate()
         return operators.experts(hidden_states, top_k_index, top_k_weights, self.operands(), self._recipe)
 
     def stacks(self) -> dict[str, Stack]:
@@ -116,7 +140,7 @@ class QuantizedExperts(nn.Module):
             slot: Stack(found._format, found._buffer, scales, "torch")
             for slot, scales in self._global_scales.items()
             if (kept := formats[slot])
-            for found in [weight_bytes.as_weight(self._buffers[_buffer_name(slot)], kept, len(scales))]
+            for found in [weight_bytes.as_weight(self._packed(slot), kept, len(scales))]
         }
 
     def layer_names(self) -> list[str]:
@@ -141,11 +165,14 @@ class QuantizedExperts(nn.Module):
         self._parameters = {name: nn.Parameter(each) for name, each in weights.items()} | self._parameters
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(name in self._trained)
-        self.__class__ = self._dense_class
+        self.__class__, self._gate_reads = self._dense_class, None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self._dense_dtype = fn(torch.empty(0, dtype=self._dense_dtype, device="cpu")).dtype
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        if self._buffers:
+            self._guard_buffers()
+        return self
 
     def extra_repr(self) -> str:
         (count, width, inner), down = self._shapes["down"], self.stacks()["down.weight"] if self._buffers else None
@@ -172,11 +199,16 @@ class QuantizedExperts(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: Watched.of(each, _refuse_write) for name, each in self._plain_tensors()})
+        if self._buffers:
+            destination.update({prefix + name: state.guard(self._dense_dtype) for name in self._dense_shapes})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
     ) -> None:
+        for name in (*self._dense_shapes, *(f"{layer}.weight" for layer in self.layer_names())):
+            if state.is_guard(state_dict.get(prefix + name)):
+                del state_dict[prefix + name]
         if prefix + "down_proj" in state_dict:  # as from a release whose `convert` left experts dense
             for name, shape in self._dense_shapes.items():
                 if getattr(state_dict.get(prefix + name), "shape", None) != shape:
@@ -186,9 +218,6 @@ class QuantizedExperts(nn.Module):
             return self._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
         names = [f"{layer}.{part}" for layer in self.layer_names() for part in plain.NAMES]
         tensors = {name: state_dict.pop(prefix + name) for name in names if prefix + name in state_dict}
-        for guard in (f"{prefix}{layer}.weight" for layer in self.layer_names()):
-            if getattr(state_dict.get(guard), "shape", None) == GUARD_SHAPE:
-                del state_dict[guard]
         if tensors:
             self._load(self._packed_from(tensors, self.operands()[0].device))
         else:
@@ -201,9 +230,9 @@ class QuantizedExperts(nn.Module):
         if {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()} != formats:
             raise state.refusal("the stored experts have another format than the module's; convert with their policy")
         for slot, (_, new, scales) in packed.items():
-            weight_bytes.check_no_graph_breaks(self._buffers[_buffer_name(slot)], new, new.ranges, len(scales))
+            weight_bytes.check_no_graph_breaks(self._packed(slot), new, new.ranges, len(scales))
         for slot, each in packed.items():
-            with torch.inference_mode((target := self._buffers[_buffer_name(slot)]).is_inference()):
+            with torch.inference_mode((target := self._packed(slot)).is_inference()):
                 target.copy_(each.tensor)
             weight_bytes.checked_weight(target, formats[slot], len(each.global_scales))
         self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
@@ -216,7 +245,7 @@ class QuantizedExperts(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """The packed order is private, so a pickle holds plain codes. An empty tensor carries the device."""
         fields, tensors = super().__getstate__(), dict(self._plain_tensors())
-        del fields["_recipe"]
+        del fields["_recipe"], fields["_gate_reads"]
         return fields | {"_buffers": {}, "plain": (tensors, state.checksum(tensors), self.operands()[0].new_empty(0))}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -225,3 +254,5 @@ class QuantizedExperts(nn.Module):
             tensors, checksum, stand_in = self.__dict__.pop("plain")
             state.check_unpickled(tensors, checksum)
             self.hold(self._packed_from(tensors, stand_in.device))
+        else:
+            self._guard_buffers()

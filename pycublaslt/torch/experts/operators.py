@@ -22,6 +22,7 @@ from ...steps.gate import Clamps
 from ..direct import is_unobserved
 from ..operators import autocast
 from ..options import format_from_json, format_to_json
+from ..saved import save_for_backward, saved_tensors
 from ..weight_bytes import as_weight
 
 
@@ -95,11 +96,11 @@ def _backward_fake(
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, parameters, ctx.recipe = inputs
-    ctx.save_for_backward(*tensors, *parameters)
+    save_for_backward(ctx, *tensors, *parameters)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    x, ids, weights, *parameters = ctx.saved_tensors
+    x, ids, weights, *parameters = saved_tensors(ctx)
     dx, weights_grad = backward_op(dy, x, ids, weights, parameters, ctx.recipe)
     return dx, None, weights_grad, [None] * len(parameters), None
 

@@ -2,53 +2,54 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.nn.modules import module as torch_modules
 
 from ...calls import torch_state
 from .. import joined
-from ..hooks import has_hooks
+from ..hooks import has_global_hooks, has_hooks
 from ..kinds import twin_of
-from .deferred import computed
 from .operations import Recipe
-from .steps import Norm, Parameters, Product, Run, StandIn, Step, after_norm
+from .steps import GatedMlp, Norm, Parameters, Plan, Product, Run, after_norm
 
 
-def steps_of(module: nn.Module) -> Mapping[str, Step]:
-    """Empty unless it is a fused block. A module's comes after its parent's."""
-    return vars(module).get("_fused_steps", {})
+def plan_of(module: nn.Module) -> Plan | None:
+    """Returns None unless the module is a fused block."""
+    return vars(module).get("_fused_plan")
 
 
-def start_run(block: nn.Module, steps: Mapping[str, Step], heed_mode: bool = True) -> Run | str:
-    """Or the reason why the block must run unfused."""
+def start_run(block: nn.Module, plan: Plan, heed_mode: bool = True) -> Run | str:
+    """Resolves a block's submodules for one fused call, or returns why the plan no longer describes the block."""
     modules = {"": block}
-    for name, step in steps.items():
-        if name:
-            parent, _, child = name.rpartition(".")
-            module = modules[name] = modules[parent]._modules.get(child)
-            if type(module) is not step.kind:
-                return f"its {name} has been replaced, as by an adapter"
+    for path, kind in plan.kinds.items():
+        if path:
+            parent, _, child = path.rpartition(".")
+            module = modules[path] = modules[parent]._modules.get(child)
+            if type(module) is not kind:
+                return f"its {path} has been replaced, as by an adapter"
             if has_hooks(module):
-                return f"its {name} has a hook"
-        if heed_mode and modules[name].training:
+                return f"its {path} has a hook"
+        if heed_mode and modules[path].training:
             return "it is in training mode"
-    return Run(steps, modules)
+    if changed := plan.reads.first_change(modules):
+        return f"{changed} has changed since it was fused"
+    return Run(plan, modules)
 
 
 def run_fused(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = StandIn(run, "")(*args, **kwargs)
-    return tuple([computed(item) for item in result]) if type(result) is tuple else computed(result)
+    """Returns the block's result, or NotImplemented, before anything has run, for arguments that need it unfused."""
+    forward = run.plan.forward
+    return forward(run.modules[""], *args, _fused_run=run, **kwargs)
 
 
 def _is_plain_inference() -> bool:
     if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
         return False
-    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+    if has_global_hooks():
         return False
     return torch.compiler.is_compiling() or not torch_state.is_watched()
 
@@ -61,20 +62,20 @@ class Described(NamedTuple):
 
 
 def _calls_of(run: Run) -> Iterator[Described]:
-    norms = {step.user: step.call(run, name) for name, step in run.steps.items() if isinstance(step, Norm)}
-    for name, step in run.steps.items():
-        names = step.layers(name)
-        is_within_another = getattr(step, "user", None) or (isinstance(step, Product) and name != names[0])
-        if not is_within_another and (call := step.call(run, name)):
-            recipe, parameters, _ = after_norm(call, *norms[name][:2]) if name in norms else call
-            layers = [run.modules[each] for each in names]
+    steps = run.plan.steps
+    norms = {user: norm for step in steps if isinstance(step, Norm) and (norm := step.call(run)) for user in step.users}
+    downs = [step.down for step in steps if isinstance(step, GatedMlp)]
+    for index, step in enumerate([*steps, *downs]):
+        if not (isinstance(step, Norm) and step.users) and (call := step.call(run)):
+            recipe, parameters, _ = after_norm(call, *norms[index][:2]) if index in norms else call
+            layers = [run.modules[path] for path in step.layers()]
             yield Described(recipe, parameters, layers, isinstance(step, Product) and step.takes_residual)
 
 
 def fused_calls(model: nn.Module) -> Iterator[Described]:
-    """Those that its blocks would now make in evaluation mode."""
-    for block in filter(steps_of, model.modules()):
-        if isinstance(run := start_run(block, steps_of(block), heed_mode=False), Run):
+    """Yields the fused calls that the model's blocks may now make in evaluation mode."""
+    for block in model.modules():
+        if (plan := plan_of(block)) and isinstance(run := start_run(block, plan, heed_mode=False), Run):
             yield from _calls_of(run)
 
 
@@ -84,9 +85,9 @@ def _fused_class(kind: Any) -> type:
 
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        run = start_run(self, self._fused_steps) if _is_plain_inference() else None
-        if isinstance(run, Run):
-            return run_fused(run, args, kwargs)
+        run = start_run(self, self._fused_plan) if _is_plain_inference() else None
+        if isinstance(run, Run) and (result := run_fused(run, args, kwargs)) is not NotImplemented:
+            return result
         if torch.compiler.is_compiling():
             return kind.forward(self, *args, **kwargs)
         with joined.sharing_products():
@@ -106,12 +107,12 @@ def _fused_class(kind: Any) -> type:
     return type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
 
 
-def make_fused(block: nn.Module, steps: Mapping[str, Step]) -> None:
-    block.__class__, block._fused_steps = _fused_class(steps[""].kind), steps
+def make_fused(block: nn.Module, plan: Plan) -> None:
+    block.__class__, block._fused_plan = _fused_class(plan.kinds[""]), plan
 
 
 def unfuse(block: nn.Module) -> None:
-    """Its joined layers stay so."""
-    if steps := steps_of(block):
-        block.__class__ = steps[""].kind
-        del block._fused_steps
+    """Gives a fused block its own class back. Its joined layers stay joined."""
+    if plan := plan_of(block):
+        block.__class__ = plan.kinds[""]
+        del block._fused_plan

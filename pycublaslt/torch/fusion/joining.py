@@ -30,7 +30,7 @@ def join(layers: Sequence[Linear], paired: bool) -> None:
     """Where one weight can hold exactly their values. `paired` is for a gate and up, or one layer that is both."""
     if _can_join(layers):
         for layer in layers:
-            weight_bytes.check_no_graph_breaks(layer.packed, format_in(layer.options), None)
+            weight_bytes.check_no_graph_breaks(layer._operand(), format_in(layer.options), None)
         if joint := _joint_weight([layer.weight._settled() for layer in layers], paired):
             packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.out_features for layer in layers)
             for position, layer in enumerate(layers):

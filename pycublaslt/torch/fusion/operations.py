@@ -51,8 +51,16 @@ def _operands(recipe: Recipe, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {role: direct.operand(tensor, formats.get(role)) for role, tensor in tensors.items()}
 
 
+def recipe_for(recipe: Recipe, dtype: torch.dtype, beside: Tensor) -> Recipe:
+    """Returns the recipe with the options that its layers take for this dtype and device."""
+    options, gate_options = (each and direct.options_for(each, dtype, beside) for each in recipe[:2])
+    return recipe._replace(options=options, gate_options=gate_options)
+
+
 def _run_directly(recipe: Recipe, tensors: Mapping[str, Tensor]) -> Tensor:
     values = [*tensors.values()]
+    if values[0].dtype is torch.float32:
+        recipe = recipe_for(recipe, torch.float32, values[0])
     key = recipe, values[0].numel(), values[-1].numel(), *tensors
     if found := direct.find(key, values):
         call, held, pointers = found

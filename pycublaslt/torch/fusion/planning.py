@@ -1,105 +1,140 @@
-"""Decides a block's steps from a probe of it, and joins its layers."""
+"""Decides a block's steps from the walk through its code, and joins its layers."""
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
+from ..linear import Linear
 from ..names import inside
+from ..structure.reads import Reads
+from .functions import RUN
 from .joining import join
-from .probe import ADDITION, Probe
-from .recognition import can_stand_in_for, gate_form, norm_form
-from .steps import GatedMlp, IdleDropout, Norm, Product, Step, Through
+from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
+from .rewriting import Rewriter
+from .steps import GatedMlp, JoinedProduct, Norm, Plan, Product, Step, are_joined
+from .values import OMITTED, Site, Use, unknown
+
+Unit = NormForm | GateForm | None  # None is a plain layer
 
 
-def units_of(block: nn.Module) -> dict[str, Step]:
-    """The modules that a fused call could replace, each with its step as far as the module alone tells."""
-    units: dict[str, Step] = {}
-    for name, module in block.named_modules():
-        if any(not unit or name.startswith(f"{unit}.") for unit in units):
+class NotFusedError(Exception):
+    """Says why a block stays as it is."""
+
+
+def _is_within(path: str, parent: str) -> bool:
+    return not parent or f"{path}.".startswith(f"{parent}.")
+
+
+def _units_of(modules: Mapping[str, nn.Module], reads: Reads) -> dict[str, Unit]:
+    """Returns the modules that a fused call can replace, by path."""
+    units: dict[str, Unit] = {}
+    for path, module in modules.items():
+        if any(_is_within(path, unit) for unit in units):
             continue
         if can_stand_in_for(module):
-            units[name] = Product(type(module))
-        elif norm := norm_form(module):
-            units[name] = Norm(type(module), norm)
-        elif gate := gate_form(module):
-            units[name] = GatedMlp(type(module), gate)
+            units[path] = None
+        elif form := norm_form(modules, path, reads) or gate_form(modules, path, reads):
+            units[path] = form
     return units
 
 
+def _as_one_step(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The forward pass of a block that is itself a gated MLP."""
+    run = kwargs.pop(RUN)
+    return run.take(0, args[0]) if len(args) == 1 and not kwargs else NotImplemented
+
+
 class _Planning:
-    def __init__(self, block: nn.Module, units: dict[str, Step], probe: Probe, tied: Collection[nn.Module]) -> None:
-        self.modules, self.probe, self.tied = dict(block.named_modules()), probe, tied
-        self.steps = {name: step for name, step in units.items() if not name or self._is_reached(name)}
-        self.called_once = {name: calls[0] for name, calls in probe.calls.items() if len(calls) == 1}
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        units: Mapping[str, Unit],
+        sites: list[Site],
+        tied: Collection[nn.Module],
+    ) -> None:
+        self._modules, self._units, self._sites, self._tied = modules, units, sites, tied
+        self._joined: dict[str, tuple[str, ...]] = {}  # for each joined layer, all those of its weight
 
-    def _is_reached(self, name: str) -> bool:
-        """A stand-in is no container, so it cannot lead into one."""
-        parents = (self.modules[".".join(name.split(".")[:depth])] for depth in range(name.count(".") + 1))
-        is_hidden = any(isinstance(each, nn.Sequential | nn.ModuleList | nn.ModuleDict) for each in parents)
-        return bool(self.probe.calls.get(name)) and self.probe.reaches(name) and not is_hidden
-
-    def _of_kind(self, kind: type) -> dict[str, Any]:
-        return {name: step for name, step in self.steps.items() if isinstance(step, kind)}
-
-    def _users(self, name: str) -> list[str]:
-        return self.probe.users(self.called_once[name][1]) if name in self.called_once else []
-
-    def _join(self, names: list[str], paired: bool) -> None:
-        layers = [self.modules[name] for name in dict.fromkeys(names)]
-        if not any(layer in self.tied for layer in layers):
+    def _join(self, paths: list[str], paired: bool) -> bool:
+        layers = [self._modules[path] for path in dict.fromkeys(paths)]
+        if len(set(layers)) == len(layers) and not any(layer in self._tied for layer in layers):
             join(layers, paired)
+        return are_joined(layers)
+
+    def _is_norm(self, value: object) -> bool:
+        return isinstance(value, Site) and isinstance(self._units[value.path], NormForm)
 
     def join_projections(self) -> None:
+        """Joins the layers of one module that are each called once, on the same input."""
+        calls = collections.Counter(site.path for site in self._sites)
         by_input = collections.defaultdict(list)
-        for name in self.called_once:
-            if isinstance(self.steps.get(name), Product):
-                by_input[id(self.called_once[name][0]), name.rpartition(".")[0]].append(name)
-        products = self._of_kind(Product)
-        for names in by_input.values():
-            if len(names) > 1:
-                self._join(names, paired=False)
-            for name in names:
-                products[name].joined = tuple(names) if self.modules[name]._part else ()
-                products[name].takes_residual = self._users(name) == [ADDITION] and not products[name].joined
+        for site in self._sites:
+            if self._units[site.path] is None and calls[site.path] == 1:
+                by_input[site.inputs - OMITTED, site.path.rpartition(".")[0]].append(site)
+        for (inputs, _), (first, *others) in by_input.items():
+            is_private = len(inputs) == 1 and all(map(self._is_norm, inputs)) and self._can_wait(*inputs)  # type: ignore[arg-type]
+            paths = [first.path, *(site.path for site in others if is_private or first in site.follows)]
+            if len(paths) > 1 and self._join(paths, paired=False):
+                self._joined |= dict.fromkeys(paths, tuple(paths))
 
-    def join_gates(self) -> None:
-        for name, step in self._of_kind(GatedMlp).items():
-            self._join(list(step.layers(name)), paired=True)
-            for inner, module in self.modules[name].named_modules(prefix=name):
-                self.steps.setdefault(inner, Step(type(module)))
-            down = inside(name, step.form.down)
-            self.steps[down] = Product(self.steps[down].kind, takes_residual=self._users(name) == [ADDITION])
+    def _can_wait(self, norm: Site) -> bool:
+        """Whether a norm's result goes only to layers and MLPs, and its input is unchanged when the first reads it."""
+        are_products = all(isinstance(user, Site) and not self._is_norm(user) for user in norm.uses)
+        return bool(norm.uses) and are_products and not norm.late_first_uses
 
-    def place_norms(self) -> None:
-        """A norm goes into the one call that uses its result."""
-        for name, step in self._of_kind(Norm).items():
-            users = self._users(name)
-            first = self.steps.get(users[0]) if users else None
-            if isinstance(first, Product | GatedMlp) and users == list(getattr(first, "joined", ()) or users[:1]):
-                step.user = users[0]
+    def _users_of(self, norm: Site) -> tuple[int, ...]:
+        """Returns the steps that take a norm into their own call. Several must be layers of one joint weight."""
+        users = [user for user in norm.uses if isinstance(user, Site)]
+        calls = {self._joined.get(user.path, user.path) for user in users}
+        is_one_call = len(calls) == 1 and (len(users) == 1 or users[0].path in self._joined)
+        has_columns_ready = all(isinstance(user, Site) and user.path in self._joined for user in norm.late_uses)
+        return (
+            tuple(map(self._sites.index, users)) if self._can_wait(norm) and is_one_call and has_columns_ready else ()
+        )
 
-    def all_steps(self) -> dict[str, Step]:
-        """With the modules that lead to the units, parents first."""
-        steps: dict[str, Step] = {}
-        for name, module in self.modules.items():
-            if name in self.steps:
-                steps[name] = self.steps[name]
-            elif not name or any(unit.startswith(f"{name}.") for unit in self.steps):
-                steps[name] = Through(type(module))
-            elif type(module) is nn.Dropout and name.rpartition(".")[0] in steps:
-                steps[name] = IdleDropout(nn.Dropout)
-        return steps
+    def step_for(self, index: int) -> Step:
+        site = self._sites[index]
+        form, uses = self._units[site.path], site.uses
+        takes_residual = set(uses) == {Use.ADDITION} and not (site.late_first_uses or site.late_uses)
+        if isinstance(form, NormForm):
+            return Norm(site.path, form, self._users_of(site))
+        if isinstance(form, GateForm):
+            step = GatedMlp(site.path, form, Product(inside(site.path, form.down), takes_residual))
+            self._join(list(step.layers()), paired=True)
+            return step
+        if site.path not in self._joined:
+            return Product(site.path, takes_residual)
+        # Columns of a wider array will do for code that reshapes them once, and then only transposes or norms them.
+        others = [use for use in (*uses, *site.uses_of_views) if not isinstance(use, Site)]
+        needs_contiguous = others.count(Use.RESHAPE) > 1 or not set(others) <= {Use.RESHAPE, Use.REARRANGEMENT}
+        needs_contiguous |= Use.RESHAPE in site.uses_of_views or (Use.RESHAPE in uses and len(uses) > 1)
+        follows = tuple(sorted(map(self._sites.index, site.follows)))
+        return JoinedProduct(site.path, index, self._joined[site.path], follows, needs_contiguous)
 
 
-def planned_steps(
-    block: nn.Module, units: dict[str, Step], probe: Probe, tied: Collection[nn.Module]
-) -> dict[str, Step]:
-    """Empty if fusing would gain nothing. `tied` layers share their weight with others, and are not joined."""
-    planning = _Planning(block, units, probe, tied)
+def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> Plan | None:
+    """Returns None if fusing would gain nothing. `tied` layers share their weight with others, and are not joined."""
+    modules, reads, kind = dict(block.named_modules(remove_duplicate=False)), Reads(), type(block)
+    units = _units_of(modules, reads)
+    rewriter = Rewriter(modules, units)
+    if "" in units:
+        forward, sites = _as_one_step, [Site("", unknown(), frozenset())]
+        reads.of_modules = [read for read in reads.of_modules if read[:2] != ("", "forward")]  # fusing replaces it
+    elif rewritten := rewriter.rewrite_block(kind.forward):
+        forward, sites = rewritten, rewriter.sites
+    else:
+        raise NotFusedError("the source code of its forward pass cannot be read, or cannot be rewritten")
+    planning = _Planning(modules, units, sites, tied)
     planning.join_projections()
-    planning.join_gates()
-    planning.place_norms()
-    gains = any(step != Product(step.kind) for step in planning.steps.values())
-    return planning.all_steps() if gains else {}
+    steps = [planning.step_for(index) for index in range(len(sites))]
+    if all(step == Product(step.path) for step in steps):
+        return None
+    reads.update(rewriter.interpreter.reads)
+    for each in (kind, Linear):
+        reads.add(reads.of_objects, each, "forward", each.forward)
+    named = {*rewriter.relied_on, *(step.path for step in steps), *(path for path, _, _ in reads.of_modules)}
+    named |= {path for path in modules for step in steps if _is_within(path, step.path)}
+    kinds = {path: type(module) for path, module in modules.items() if any(_is_within(each, path) for each in named)}
+    return Plan(kinds, forward, rewriter.functions, steps, reads)

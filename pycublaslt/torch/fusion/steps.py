@@ -1,9 +1,6 @@
-"""How a fused block runs: its own forward, on a stand-in whose norms, layers and MLPs are fused calls.
+"""How a fused block runs: its rewritten code hands each call of a norm, a layer or an MLP to a step."""
 
-A block has a `Step` for each module that is not simply called, by the module's name within the block.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..names import inside
+from ..options import has_activation
+from ..structure.reads import Reads
 from .deferred import Deferred, computed
 from .operations import Recipe
 from .recognition import GateForm, NormForm
@@ -19,95 +18,87 @@ Parameters: TypeAlias = dict[str, Tensor]
 FusedCall: TypeAlias = tuple[Recipe, Parameters, int]  # with the features of its result
 
 
+@dataclass
+class Plan:
+    """All that a block needs to run fused. It refers to modules by their paths, so copies of the block can share it."""
+
+    kinds: Mapping[str, Any]  # the class of each module that it relies on, parents first
+    forward: Callable[..., Any]
+    functions: Sequence[Callable[..., Any]]  # the rewritten ones that `forward` calls
+    steps: Sequence["Step"]
+    reads: Reads
+
+
 class Run:
-    """One call of a block."""
+    """One call of a block. The rewritten code calls these methods."""
 
-    def __init__(self, steps: Mapping[str, "Step"], modules: Mapping[str, Any]) -> None:
-        self.steps, self.modules = steps, modules
-        self.waiting: dict[str, tuple[Any, Tensor]] = {}  # a joined layer's input and result, computed for another
+    def __init__(self, plan: Plan, modules: Mapping[str, Any]) -> None:
+        self.plan, self.modules = plan, modules
+        # For a joined layer: an input, the layer's result for it, and the index of the step that computed that.
+        self.waiting: dict[str, tuple[Tensor, Tensor, int]] = {}
 
+    def take(self, index: int, x: Any) -> Any:
+        return self.plan.steps[index].take(self, x)
 
-class StandIn:
-    """It has its module's attributes. Calling it, or one of its children, takes that module's step."""
+    def function(self, index: int) -> Callable[..., Any]:
+        return self.plan.functions[index]
 
-    def __init__(self, run: Run, name: str) -> None:
-        object.__setattr__(self, "_place", (run, name))
+    def add(self, left: Any, right: Any) -> Any:
+        if isinstance(right, Deferred) and right.takes_as_residual(residual := computed(left)):
+            return right.plus(residual)
+        if isinstance(left, Deferred) and left.takes_as_residual(residual := computed(right)):
+            return left.plus(residual)
+        return computed(left) + computed(right)
 
-    def __getattr__(self, attribute: str) -> Any:
-        run, name = self._place
-        child = inside(name, attribute)
-        return StandIn(run, child) if child in run.steps else getattr(run.modules[name], attribute)
-
-    def __setattr__(self, attribute: str, value: Any) -> None:
-        run, name = self._place
-        setattr(run.modules[name], attribute, value)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        run, name = self._place
-        return run.steps[name].take(run, name, args, kwargs)
-
-    __call__ = forward
+    def reshaped(self, result: Tensor, *shape: Any) -> Tensor:
+        """Stands for `view` and `reshape`, since a joined layer's result may be some columns of a wider array."""
+        return result.view(*shape) if isinstance(shape[0], torch.dtype) else result.reshape(*shape)
 
 
 @dataclass
 class Step:
-    """By itself, it calls the module as it is. `kind` is the class for which it was made."""
+    """One call of the module with this path."""
 
-    kind: type
+    path: str
 
-    def take(self, run: Run, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Deferred):
-            result = self.on(run, name, args[0])
-            if result is not None:
-                return result
-        return run.modules[name](*map(computed, args), **{key: computed(value) for key, value in kwargs.items()})
+    def take(self, run: Run, x: Any) -> Any:
+        result = self.fused(run, x) if type(x) is Tensor or type(x) is Deferred else None
+        return run.plan.kinds[self.path].forward(run.modules[self.path], computed(x)) if result is None else result
 
-    def on(self, run: Run, name: str, x: Any) -> Any:
-        """The result for one tensor, or None to leave it to the module."""
-        return None
+    def fused(self, run: Run, x: Any) -> Any:
+        """Returns the result, or None to leave it to the module."""
+        raise NotImplementedError
 
-    def call(self, run: Run, name: str) -> FusedCall | None:
-        """Its fused call, if it has one for the modules as they now are."""
-        return None
+    def call(self, run: Run) -> FusedCall | None:
+        """Returns its fused call, if it has one for the modules as they now are."""
+        raise NotImplementedError
 
-    def layers(self, name: str) -> Sequence[str]:
-        """Those whose products that call computes."""
+    def layers(self) -> Sequence[str]:
+        """Returns the paths of the layers whose products that call computes."""
         return ()
-
-
-@dataclass
-class Through(Step):
-    """A module around fused ones, such as an attention."""
-
-    def take(self, run: Run, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.kind.forward(StandIn(run, name), *args, **kwargs)  # type: ignore[attr-defined]
-
-
-@dataclass
-class IdleDropout(Step):
-    def on(self, run: Run, name: str, x: Any) -> Any:
-        return x
 
 
 @dataclass
 class Norm(Step):
     form: NormForm
-    user: str | None = None  # the layer or MLP that takes it into its own call
+    users: tuple[int, ...] = ()  # the steps that take it into their own call, if it waits for them
 
-    def call(self, run: Run, name: str) -> FusedCall:
-        module = run.modules[name]
+    def call(self, run: Run) -> FusedCall | None:
+        module = run.modules[self.path]
         gain = module._parameters.get("weight")  # quicker than the attribute, which is all that a replica has
-        gain, eps = module.weight if gain is None else gain, getattr(module, self.form.eps_name)
-        return Recipe("", "", "", True, eps, self.form.offset), {"gain": gain}, len(gain)
-
-    def on(self, run: Run, name: str, x: Any) -> Any:
-        if self.user is None and torch.compiler.is_compiling():
-            return None  # the compiler can join it to its neighbours
-        recipe, parameters, features = self.call(run, name)
-        if parameters["gain"].dtype != x.dtype:  # the result's type would be the module's secret
+        gain = module.weight if gain is None else gain
+        if gain is None:
             return None
-        normed = Deferred(recipe, computed(x), parameters, features)
-        return normed.value() if self.user is None else normed
+        return Recipe("", "", "", True, self.form.eps, self.form.offset), {"gain": gain}, len(gain)
+
+    def fused(self, run: Run, x: Any) -> Any:
+        if not self.users and torch.compiler.is_compiling():
+            return None  # the compiler can join it to its neighbours
+        call = self.call(run)
+        if call is None or call[1]["gain"].dtype != x.dtype:  # it was recognised only for equal dtypes
+            return None
+        normed = Deferred(call[0], computed(x), call[1], call[2])
+        return normed if self.users else normed.value()
 
 
 def after_norm(call: FusedCall, norm: Recipe, gain: Parameters) -> FusedCall:
@@ -121,13 +112,13 @@ def _deferred(call: FusedCall, x: Any) -> Deferred:
     return Deferred(call[0], computed(x), call[1], call[2])
 
 
-def _are_joined(layers: list[Any]) -> bool:
+def are_joined(layers: list[Any]) -> bool:
     """Whether they are, in order, all the parts of one weight."""
     first = layers[0]
     for position, layer in enumerate(layers):
         if layer._part is None or (layer._part.position, len(layer._part.sizes)) != (position, len(layers)):
             return False
-        if layer._buffers["packed"] is not first._buffers["packed"] or layer.options != first.options:
+        if layer._operand() is not first._operand() or layer.options != first.options:
             return False
     return True
 
@@ -142,51 +133,88 @@ def _joint_bias(layers: list[Any]) -> Tensor | None:
 
 @dataclass
 class Product(Step):
-    joined: tuple[str, ...] = ()  # the layers of its joint weight, itself among them
     takes_residual: bool = False
 
-    def layers(self, name: str) -> Sequence[str]:
-        return self.joined or (name,)
+    def layers(self) -> Sequence[str]:
+        return (self.path,)
 
-    def call(self, run: Run, name: str) -> FusedCall | None:
-        layers = [run.modules[each] for each in self.joined] if run.modules[name]._part else [run.modules[name]]
-        if run.modules[name]._part and not (layers and _are_joined(layers) and not layers[0]._part.paired):
-            return None
-        bias, weight = _joint_bias(layers), layers[0]._operand()
-        parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
-        return Recipe(layers[0].options), parameters, sum([layer.out_features for layer in layers])
+    def call(self, run: Run) -> FusedCall | None:
+        layer = run.modules[self.path]
+        return None if layer._part else _product_call([layer])
 
-    def on(self, run: Run, name: str, x: Any) -> Any:
-        if name in run.waiting:
-            given, result = run.waiting.pop(name)
-            if given is x and (not isinstance(x, Deferred) or x.is_pending()):
-                return result
-        call = self.call(run, name)
-        if call is None:
+    def fused(self, run: Run, x: Any) -> Any:
+        if (call := self.call(run)) is None:
             return None
-        product, part = _deferred(call, x), run.modules[name]._part
-        if part is None:
-            return product if self.takes_residual else product.value()
-        for each, columns in zip(self.joined, part.split(product.value())):
-            run.waiting[each] = x, columns
-        return run.waiting.pop(name)[1]
+        product = _deferred(call, x)
+        return product if self.takes_residual else product.value()
+
+
+def _product_call(layers: list[Any]) -> FusedCall | None:
+    if layers[0]._answers_in_weight_dtype:
+        return None
+    bias, weight = _joint_bias(layers), layers[0]._operand()
+    parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
+    return Recipe(layers[0].options), parameters, sum([layer.out_features for layer in layers])
+
+
+@dataclass
+class JoinedProduct(Step):
+    """A layer of a joint weight. The first of them to be called computes the results of all."""
+
+    index: int  # among the plan's steps
+    joined: tuple[str, ...]  # the paths of all those layers
+    follows: tuple[int, ...]  # the steps since which nothing can have written to a tensor
+    needs_contiguous: bool
+
+    def layers(self) -> Sequence[str]:
+        return self.joined
+
+    def call(self, run: Run) -> FusedCall | None:
+        layers = [run.modules[each] for each in self.joined]
+        return _product_call(layers) if are_joined(layers) and not layers[0]._part.paired else None
+
+    def fused(self, run: Run, x: Any) -> Any:
+        columns = self._waiting(run, x)
+        if columns is None:
+            if (call := self.call(run)) is None:
+                return None
+            parts = run.modules[self.path]._part.split(_deferred(call, x).value())
+            for path, part in zip(self.joined, parts):
+                if path == self.path:
+                    columns = part
+                elif isinstance(x, Deferred):
+                    x.columns[path] = part
+                else:
+                    run.waiting[path] = x, part, self.index
+        return columns.contiguous() if self.needs_contiguous else columns  # type: ignore[union-attr]
+
+    def _waiting(self, run: Run, x: Any) -> Tensor | None:
+        """Returns the result that another of the layers has computed for this one, unless `x` may have changed."""
+        if isinstance(x, Deferred):
+            return x.columns.pop(self.path, None) if x.is_pending() else None
+        given, columns, index = run.waiting.pop(self.path, (None, None, -1))
+        return columns if given is x and index in self.follows else None
 
 
 @dataclass
 class GatedMlp(Step):
     form: GateForm
+    down: Product
 
-    def layers(self, name: str) -> Sequence[str]:
-        return inside(name, self.form.gate), inside(name, self.form.up)
+    def layers(self) -> Sequence[str]:
+        return inside(self.path, self.form.gate), inside(self.path, self.form.up)
 
-    def call(self, run: Run, name: str) -> FusedCall | None:
-        gate, up = run.modules[inside(name, self.form.gate)], run.modules[inside(name, self.form.up)]
+    def call(self, run: Run) -> FusedCall | None:
+        gate, up = run.modules[inside(self.path, self.form.gate)], run.modules[inside(self.path, self.form.up)]
         layers, features = ([gate], up.out_features // 2) if gate is up else ([gate, up], up.out_features)
+        for layer in layers:
+            if layer._answers_in_weight_dtype or has_activation(layer.options):
+                return None
         biases = [layer._parameter("bias") for layer in layers]
         if gate is up and biases[0] is not None:
             biases = list(biases[0].chunk(2))
         parameters = {role: bias for role, bias in zip(("gate.bias", "up.bias"), biases) if bias is not None}
-        if _are_joined(layers) and up._part.paired:
+        if are_joined(layers) and up._part.paired:
             return Recipe(up.options, "", self.form.activation), {**parameters, "weight": up._operand()}, features
         if gate._part or up._part or (gate is up and up.is_quantized):
             return None
@@ -194,6 +222,6 @@ class GatedMlp(Step):
         parameters = {**parameters, "gate.weight": weights[0], "up.weight": weights[1]}
         return Recipe(up.options, gate.options, self.form.activation), parameters, features
 
-    def on(self, run: Run, name: str, x: Any) -> Any:
-        call = self.call(run, name)
-        return None if call is None else StandIn(run, inside(name, self.form.down))(_deferred(call, x).value())
+    def fused(self, run: Run, x: Any) -> Any:
+        call = self.call(run)
+        return None if call is None else self.down.take(run, _deferred(call, x).value())

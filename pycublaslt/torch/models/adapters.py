@@ -12,10 +12,10 @@ from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ...policies import NoWeightQuant, QuantPolicy
 from ...problem.request import check_precision_suits
 from ...quant.quantizer import check_policy, quantize
-from ..kinds import check_convertible, is_linear, is_quantized, is_transposed, weight_of
+from ..kinds import check_convertible, is_linear, is_quantized, weight_of
 from ..linear import Linear
 from ..options import Options
-from .conversion import make_ours, suit_to_model
+from .conversion import assign_dense, make_ours, suit_to_model
 
 
 def _pending(layer: Any) -> list[str]:
@@ -46,17 +46,6 @@ def _update(layer: Any) -> Tensor:
     """What the adapters add to the weight [N, K]. In float64, which no setting of torch's can narrow."""
     factors = [(layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]) for name in _pending(layer)]
     return sum((scaling * b.double()) @ a.double() for b, a, scaling in factors)
-
-
-def assign_dense(base: Any, values: Tensor) -> None:
-    """As a new parameter, so that whatever was tied to the old one keeps its values."""
-    transposed = is_transposed(base)
-    parameter = nn.Parameter((values.t() if transposed else values).contiguous(), base.weight.requires_grad)
-    if is_quantized(base):
-        base.transposed = False  # or it would guess which way the values lie
-        base.weight, base.transposed = parameter, transposed
-    else:
-        base.weight = parameter
 
 
 def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...arguments import check_type
-from ...checkpoints.selection import skipped
+from ...checkpoints.selection import routers, skipped
 from ...dtypes import dtype
 from ...errors import ArgumentError, OutOfMemoryError
 from ...planning.matmul import TuneLike
@@ -25,25 +25,64 @@ from ...runtime import cuda
 from .. import weight_bytes
 from ..experts.layout import layout_of
 from ..experts.module import QuantizedExperts
-from ..kinds import check_convertible, is_quantized, is_transposed, linear_layers, weight_of, why_not_linear
-from ..linear import Linear
+from ..kinds import (
+    check_convertible,
+    holds_codes,
+    is_quantized,
+    is_stored_transposed,
+    is_transposed,
+    linear_layers,
+    weight_of,
+    why_not_linear,
+)
+from ..linear import Linear, transpose_in_place
 from ..names import by_cause
 from ..options import Options
 from . import experts
-from .transformers_rules import guard_saving, kept_in_float32
+from .transformers_rules import kept_in_float32, prepare_saving
 
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
 
 
 def make_ours(module: nn.Module, options: Options) -> None:
-    """By changing its class, which keeps its parameters, hooks and mode, and every reference to it."""
+    """Changes a layer's class, which keeps its parameters, hooks and mode, and every reference to it.
+
+    The caller must transpose or replace the weight of a Conv1D, which may be shared or not loaded yet.
+    """
     if isinstance(module, Linear):
         former = Options.from_text(module.options)
         options = options._replace(activation=former.activation, weight_format=former.weight_format)
     else:
         module.out_features, module.in_features = weight_of(module).shape
-        module.transposed, module.__class__ = is_transposed(module), Linear
+        module._was_conv1d, module.__class__ = is_transposed(module), Linear
     module.options = options.to_text()
+
+
+def make_all_ours(modules: Iterable[nn.Module], options: Options) -> None:
+    """Converts layers that have their weights. Those of Conv1D layers become [N, K], on the same memory."""
+    modules = list(modules)
+    weights = {id(module.weight): module.weight for module in filter(is_transposed, modules)}
+    for module in modules:
+        make_ours(module, options)
+    for weight in weights.values():
+        transpose_in_place(weight)
+
+
+def assign_dense(layer: nn.Module, values: torch.Tensor) -> None:
+    """Gives a layer the values [N, K] as a new parameter, so that whatever was tied to the old one keeps its values."""
+    values = values.t().contiguous().t() if is_stored_transposed(layer) else values.contiguous()
+    layer.weight = nn.Parameter(values.t() if is_transposed(layer) else values, layer.weight.requires_grad)
+
+
+def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
+    """Makes every quantized weight dense, by default in its own dtype. Returns whether there was any."""
+    modules = list(filter(holds_codes, model.modules()))
+    for module in modules:
+        if isinstance(module, QuantizedExperts):
+            module.make_dense(dtype)
+        else:
+            assign_dense(module, module.weight.dequantize().to(dtype or module.weight.dtype))
+    return bool(modules)
 
 
 def suit_to_model(model: nn.Module) -> None:
@@ -53,11 +92,14 @@ def suit_to_model(model: nn.Module) -> None:
         for kind, switch in _FUSED_PATHS.items():
             if isinstance(module, kind) and any(isinstance(inner, Linear) for inner in module.modules()):
                 setattr(module, switch, False)
+        # PEFT has noted which way the weight of an adapted Conv1D lay.
+        if isinstance(module._modules.get("base_layer"), Linear) and vars(module).get("fan_in_fan_out"):
+            module.fan_in_fan_out = False
     # The model would cast such a layer's input to float32, but only if the weight were a tensor.
     for module in kept_in_float32(model):
         if is_quantized(module) and module.weight.dtype is torch.float32:
             module._answers_in_weight_dtype = True
-    guard_saving(model)
+    prepare_saving()
 
 
 def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> None:
@@ -144,6 +186,9 @@ class Selection:
             self._modules[name] for name in skipped([*self.unchanged, *layouts, *converted, *layers], skip)
         }
         self.chosen = {module: name for name, module in layers.items() if module not in self._skipped}
+        left = dict.fromkeys(self._tied_across(model), "a Conv1D that is tied to another kind of module")
+        self.unchanged |= {self.chosen.pop(module): cause for module, cause in left.items()}
+        self.routers = {layers[name] for name in routers(self._modules) if quantizes and name in layers}
         self.experts = {others[n]: (n, layout) for n, layout in layouts.items() if others[n] not in self._skipped}
         self.unchanged |= dict.fromkeys(converted if quantizes else (), "quantized already")
         if not layers and not layouts:
@@ -153,6 +198,13 @@ class Selection:
             check_convertible(name, module)
         for name, _ in (each for module, each in self.experts.items() if "forward" in vars(module)):
             raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; name it in skip")
+
+    def _tied_across(self, model: nn.Module) -> list[nn.Module]:
+        """Returns the chosen Conv1D layers whose weight another module needs to stay [K, N]."""
+        turned = [module for module in self.chosen if is_transposed(module)]
+        others = set(model.modules()) - set(turned)
+        kept = {id(each) for module in others for each in module.parameters(recurse=False)} if turned else set()
+        return [module for module in turned if id(module.weight) in kept]
 
     def report(self, actor: str) -> None:
         """Warns of what stays as it is against the request, and keeps the causes for `summary`."""
@@ -195,7 +247,7 @@ def convert(
     selection = Selection(model, skip, isinstance(policy, QuantPolicy))
     chosen, unchanged = selection.chosen, selection.unchanged
 
-    sharing: dict[tuple[int, bool], list[nn.Module]] = collections.defaultdict(list)
+    sharing: dict[int, list[nn.Module]] = collections.defaultdict(list)
     if isinstance(policy, QuantPolicy):
         check_precision_suits(options.precision.precision, policy)
         tied = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
@@ -203,19 +255,20 @@ def convert(
             if is_quantized(module):
                 if module.weight.policy != policy._stored:
                     unchanged[name] = f"quantized already, to {module.weight.policy}"
+            elif module in selection.routers:
+                module._why_dense = "a router"
             elif id(module.weight) in tied:
                 unchanged[name] = "dense, since tied to a module that is not converted"
             else:
                 check_quantizable(name, module.weight)
-                sharing[id(module.weight), is_transposed(module)].append(module)
+                sharing[id(module.weight)].append(module)
         for module, (name, layout) in selection.experts.items():
             experts.check_options(options)
             for part in layout.weight_names:
                 check_quantizable(name, getattr(module, part), part)
 
     selection.report("convert")
-    for module in chosen:
-        make_ours(module, options)
+    make_all_ours(chosen, options)
     try:
         if isinstance(policy, QuantPolicy):
             _quantize_all(list(sharing.values()), policy, scaling)

@@ -115,5 +115,5 @@ def published_layers(model: nn.Module, name: str, module: QuantizedExperts) -> d
             return names
     raise UnsupportedError(
         f"format: this model's readers take {name} only as whole stacks, which compressed-tensors cannot hold; "
-        "save it in our own format"
+        "save it in our own format, or leave the experts dense with skip"
     )

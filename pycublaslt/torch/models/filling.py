@@ -22,7 +22,8 @@ from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
 from .. import weight_bytes
 from ..experts.module import Packed, QuantizedExperts
-from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
+from ..kinds import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
+from ..linear import Linear
 from ..names import inside
 from ..options import Options
 from . import tree
@@ -54,6 +55,11 @@ def as_our_errors(folder: Path, action: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise CheckpointError(f"{folder}: {action} ({type(error).__name__}: {error})") from error
+
+
+def _shape_of(layer: nn.Module) -> tuple[int, ...]:
+    """Returns a layer's N and K. One that the plug-in has just converted may still have a Conv1D's weight."""
+    return (layer.out_features, layer.in_features) if isinstance(layer, Linear) else weight_of(layer).shape
 
 
 class Filling:
@@ -93,10 +99,10 @@ class Filling:
             return
         module, part = self.slots[name]
         if source not in self.matching.quantized or part != "weight" or not is_linear(module):
-            return self._keep(name, source, self._dense(device, source, is_transposed(module)))
+            return self._keep(name, source, self._dense(device, source, is_stored_transposed(module)))
         with weight_bytes.in_torch_memory():
             weight = self.contents.weight(self.matching.quantized[source], device, "torch")
-        self._check_shape(name, source, weight.shape, weight_of(module).shape)
+        self._check_shape(name, source, weight.shape, _shape_of(module))
         tensor = weight_bytes.as_tensor(weight)
         twin = self._by_original.setdefault(-id(module.weight), tensor)
         self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._format
@@ -108,8 +114,10 @@ class Filling:
     def _keep(self, name: str, source: str, value: Tensor) -> None:
         module, part = self.slots[name]
         original = getattr(module, part)
-        self._check_shape(name, source, value.shape, original.shape)
+        is_turned = part == "weight" and isinstance(module, Linear) and module._was_conv1d
+        self._check_shape(name, source, value.shape, original.shape[::-1] if is_turned else original.shape)
         value = value.to(self._dtype_for(name)).contiguous()
+        value = value.t() if is_turned else value
         value = nn.Parameter(value, original.requires_grad) if part in module._parameters else value
         twin = self._by_original.setdefault(id(original), value)
         self.values[name] = (

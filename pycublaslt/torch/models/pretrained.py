@@ -1,13 +1,14 @@
 """Makes the transformers model that a checkpoint describes."""
 
 import copy
+import functools
 import inspect
 import json
 import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,13 @@ from torch import nn
 from ...checkpoints import folders
 from ...checkpoints.formats.reader import WIDE
 from ...checkpoints.loading import Contents
-from ...checkpoints.settings import read_json
+from ...checkpoints.settings import Settings, read_json
 from ...checkpoints.shards import TYPES
 from ...errors import ArgumentError, ArgumentTypeError, UnavailableError, UnsupportedError
 from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
-from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..options import Options
 from .filling import as_our_errors, fill_from
-from .transformers_rules import match_names
 
 _LAYER_KEYWORDS = ("precision", "tune", "workspace_limit")
 _HUB_KEYWORDS = ("token", "cache_dir", "force_download", "local_files_only", "subfolder")
@@ -89,28 +88,25 @@ def _without_weights(make: Callable[[], nn.Module]) -> nn.Module:
         return make()
 
 
-def _write_configs(contents: Contents, folder: Path) -> None:
-    """Plain copies for transformers to read, without the quantization settings, which would start its own loaders."""
+def _write_config(settings: Settings, folder: Path) -> None:
+    """Writes a copy for transformers to read, without the quantization settings, which would start its own loaders."""
     import transformers
 
-    settings = contents.config
     if (model_type := settings.get(str, "model_type")) not in transformers.CONFIG_MAPPING:
         settings.refuse(f"transformers does not know the model_type {model_type!r}; make the model, and use fill")
     (folder / "config.json").write_text(
         json.dumps(folders.without_settings(settings.data) | {"model_type": model_type})
     )
-    if path := folders.list_files(contents.folder).get("generation_config.json"):
-        (folder / "generation_config.json").write_text(json.dumps(read_json(path)))
 
 
-def _architecture(contents: Contents, config: Any) -> Any:
+def _architecture(settings: Settings, config: Any) -> Any:
     """The class that the config names or, where transformers reads the config as another kind's, that kind's."""
     import transformers
     from transformers.models.auto import modeling_auto
 
-    name = str(next(iter(contents.config.get(list, "architectures", default=[])), "AutoModel"))
+    name = str(next(iter(settings.get(list, "architectures", default=[])), "AutoModel"))
     if not hasattr(kind := getattr(transformers, name, None), "from_pretrained"):
-        contents.config.refuse(f"transformers has no model {name!r}; pass model_class")
+        settings.refuse(f"transformers has no model {name!r}; pass model_class")
     if not isinstance(config, getattr(kind, "config_class", None) or object):
         for table in (value for key, value in vars(modeling_auto).items() if key.endswith("_MAPPING_NAMES")):
             if name in table.values() and isinstance(other := table.get(config.model_type), str):
@@ -118,12 +114,14 @@ def _architecture(contents: Contents, config: Any) -> Any:
     return kind
 
 
-def _make_model(contents: Contents, folder: Path, kind: Any, dtype: Any, options: dict[str, Any]) -> nn.Module:
+def _make_model(
+    settings: Settings, folder: Path, kind: Any, dtype_for: Callable[[Any], torch.dtype], options: dict[str, Any]
+) -> nn.Module:
     import transformers
 
     building, config = _take(options, _BUILDING_KEYWORDS), copy.deepcopy(options.pop("config", None))
     if config is None:
-        kind = kind or _architecture(contents, transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        kind = kind or _architecture(settings, transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
         if config_class := getattr(kind, "config_class", None):
             config, options = config_class.from_pretrained(folder, return_unused_kwargs=True, **options)
         else:
@@ -131,50 +129,20 @@ def _make_model(contents: Contents, folder: Path, kind: Any, dtype: Any, options
             config, options = transformers.AutoConfig.from_pretrained(folder, **reading, **options)
     elif not isinstance(config, transformers.PreTrainedConfig):
         raise ArgumentTypeError(f"config: got {type(config).__name__}; pass a config of transformers")
-    kind = kind or _architecture(contents, config)
+    kind = kind or _architecture(settings, config)
     options.pop("name_or_path", None)
     if hasattr(kind, "_from_config"):
         for name in sorted(options.keys() - inspect.signature(kind.__init__).parameters.keys()):
             raise ArgumentTypeError(f"{name} is not supported: it is no setting of this model or its config")
     make = getattr(kind, "from_config", None) or kind._from_config
-    return _without_weights(lambda: make(config, dtype=_chosen_dtype(dtype, config, contents), **building, **options))
+    return _without_weights(lambda: make(config, dtype=dtype_for(config), **building, **options))
 
 
-def _empty_model(contents: Contents) -> nn.Module:
-    with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
-        _write_configs(contents, folder := Path(name))
-        return _make_model(contents, folder, None, None, {})
-
-
-def module_names(contents: Contents) -> dict[str, str | None]:
-    """For the layers of a published checkpoint, their modules' names, or None where that is no `nn.Linear`.
-
-    An expert's layer keeps its name. Others that are split or joined on loading are left out.
-    """
-    model, stored = _empty_model(contents), [f"{layer}.weight" for layer in contents.layers]
-    renamed, conversions = match_names(model, stored, dict(model.named_parameters(remove_duplicate=False)))
-    modules = {source.removesuffix(".weight"): name.removesuffix(".weight") for name, source in renamed.items()}
-    stacked = [
-        source.removesuffix(".weight")
-        for name, conversion in conversions.items()
-        if has_stacked_experts(model.get_submodule(name.rpartition(".")[0]))
-        for source, _ in conversion.sources
-    ]
-    return dict(zip(stacked, stacked)) | {
-        layer: name if isinstance(model.get_submodule(name), nn.Linear) else None for layer, name in modules.items()
-    }
-
-
-def stack_layouts(contents: Contents, stored: Collection[str]) -> dict[str, Layout]:
-    """For those of these tensors that hold all of a module's experts as it does, where ours can take its place."""
-    model, layouts = _empty_model(contents), {}
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name, source in match_names(model, stored, parameters)[0].items():
-        module, _, part = name.rpartition(".")
-        layout, fits = layout_of(model.get_submodule(module)), contents.stored[source].shape == parameters[name].shape
-        if layout and fits and part in layout.weight_names and source.endswith(f".{part}"):
-            layouts[source] = layout
-    return layouts
+def empty_model(config: Settings) -> nn.Module:
+    """Returns the model that a config describes, with its parameters on the meta device."""
+    with as_our_errors(config.path, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
+        _write_config(config, folder := Path(name))
+        return _make_model(config, folder, None, lambda _: torch.float32, {})
 
 
 def _generation_config(folder: Path) -> Any:
@@ -215,8 +183,11 @@ def from_pretrained(
     generation_config = options.pop("generation_config", None)
     contents = Contents(folders.locate(source, revision, **_take(options, _HUB_KEYWORDS)))
     with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
-        _write_configs(contents, folder := Path(name))
-        model = _make_model(contents, folder, model_class, dtype or older_dtype, options)
+        _write_config(contents.config, folder := Path(name))
+        if path := folders.list_files(contents.folder).get("generation_config.json"):
+            (folder / "generation_config.json").write_text(json.dumps(read_json(path)))
+        dtype_for = functools.partial(_chosen_dtype, dtype or older_dtype, contents=contents)
+        model = _make_model(contents.config, folder, model_class, dtype_for, options)
         model.name_or_path = model.config.name_or_path = os.fspath(source)
         if model.can_generate():
             model.generation_config = copy.deepcopy(generation_config) or _generation_config(folder)

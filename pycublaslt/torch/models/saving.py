@@ -15,12 +15,13 @@ from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
 from ..experts.module import QuantizedExperts
-from ..kinds import check_model, is_linear, is_quantized, is_transposed, weight_of
+from ..kinds import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
 from ..parallel import ColumnParallelLinear, RowParallelLinear
 from . import tree
 from .experts import published_layers
+from .stock_loading import loading_of
 from .transformers_rules import is_transformers_model, kept_names, published_names
 
 
@@ -72,12 +73,12 @@ def _configs(model: nn.Module) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 def _as_published(
     model: nn.Module, layers: Mapping[str, linear.Linear], tensors: Mapping[str, Tensor]
-) -> tuple[Lazy[linear.Linear], dict[str, Tensor], dict[str, str]]:
-    """Under the names by which other engines know a mixture's parts, and last the model's name for each layer."""
+) -> tuple[Lazy[linear.Linear], dict[str, Tensor]]:
+    """Returns the layers and the tensors under the names by which other engines know a mixture's parts."""
     names = published_names(model, [*tensors, *(f"{name}.weight" for name in layers)])
     own = {names[f"{name}.weight"].removesuffix(".weight"): name for name in layers}
     renamed = Lazy(own, lambda name: layers[own[name]], "there is no layer")
-    return renamed, {names[name]: each for name, each in tensors.items()}, own
+    return renamed, {names[name]: each for name, each in tensors.items()}
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str = "pycublaslt") -> None:
@@ -101,7 +102,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
             else:
                 tied[full_name] = first
         if is_quantized(module) or ("weight" in own and is_linear(module)):
-            if format == exporting.METHOD and is_transposed(module):
+            if format == exporting.METHOD and is_stored_transposed(module):
                 raise exporting.conv1d_refusal(name)
             bias, activation = tree.stored_parts(module).get("bias"), isinstance(module, Linear) and module.activation
             bias = None if bias is None else bias.detach()
@@ -121,7 +122,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
 
     everything: Mapping[str, linear.Linear] = Lazy(layers | experts, layer_named, "there is no layer")
     tensors |= _extra_tensors(model)
-    notes: dict[str, Any] = {"tied": tied}
     if format == exporting.METHOD and experts and is_transformers_model(model):
-        everything, tensors, notes["module_names"] = _as_published(model, everything, tensors)
-    save(path, everything, tensors, config, format=format, files=files, notes=notes)
+        everything, tensors = _as_published(model, everything, tensors)
+    inspect = loading_of if is_transformers_model(model) else lambda *_: exporting.Loading()
+    save(path, everything, tensors, config, format=format, files=files, notes={"tied": tied}, inspect=inspect)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..experts.module import QuantizedExperts
-from ..fusion.blocks import Described, fused_calls, start_run, steps_of
+from ..fusion.blocks import Described, fused_calls, plan_of, start_run
 from ..kinds import is_linear, is_quantized, linear_layers, why_not_linear
 from ..linear import Linear
 from ..names import by_cause, without_numbers
@@ -71,7 +71,7 @@ def summary(model: nn.Module) -> str:
     for kind, each in sizes.items():
         rows.append((kind.name or "the model", str(len(each)), kind.format, f"{sum(each) / 1e6:.2f}", kind.notes))
     total = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-    runs = {names[block]: start_run(block, steps_of(block)) for block in names if steps_of(block)}
+    runs = {names[block]: start_run(block, plan) for block in names if (plan := plan_of(block))}
     halted = {name: run for name, run in runs.items() if isinstance(run, str)}
     lines = [_table(rows), f"With all else, the model takes {total / 1e6:.2f} MB. Fused blocks: {len(runs)}."]
     return "\n".join(lines + [f"These run unfused for now: {by_cause(halted)}."] * bool(halted))

@@ -1,14 +1,13 @@
 """What transformers does to a model as it loads it, asked of transformers itself. Other models have no such rules."""
 
 import copy
+import importlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-from ..kinds import holds_codes
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -31,13 +30,10 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
         yield from (modules[name] for name in kept_names(inner, torch.float16, modules))
 
 
-def guard_saving(model: nn.Module) -> None:
-    """Or `save_pretrained` would write a folder from which transformers loads the quantized layers as random ones."""
-    for inner in filter(is_transformers_model, model.modules()):
-        if getattr(inner, "hf_quantizer", None) is None and any(map(holds_codes, inner.modules())):
-            from .transformers_saving import Saver
-
-            inner.hf_quantizer = Saver()
+def prepare_saving() -> None:
+    """Lets `save_pretrained` write our format for any transformers model that has a quantized weight."""
+    if "transformers.modeling_utils" in sys.modules:
+        importlib.import_module(f"{__package__}.transformers_saving")
 
 
 class Conversion(NamedTuple):

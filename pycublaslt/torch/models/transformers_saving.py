@@ -1,27 +1,40 @@
 """Makes a transformers model's `save_pretrained` write a checkpoint of ours. Importing this needs transformers."""
 
 import collections
+import functools
+import inspect
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.formats import own
 from ..experts.module import QuantizedExperts
-from ..kinds import is_linear, is_quantized, is_transposed
+from ..kinds import holds_codes, is_linear, is_quantized, is_stored_transposed
+from ..state import guard, is_guard
 from ..watched import Watched
 
+# The `state_dict` argument of the save that is under way. transformers drops it for any model with a quantizer.
+_given_state: ContextVar[Mapping[str, Tensor] | None] = ContextVar("given_state", default=None)
 
-def _listed_layers(model: nn.Module) -> dict[str, Any]:
-    """Of the dense ones, only those whose weight transformers is sure to store as [N, K], under their own name."""
+
+def _listed_layers(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Lists the quantized layers, and those dense ones that transformers stores as [N, K] under their own name."""
     holders = collections.Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    return {
-        name: {"activation": getattr(module, "activation", None)}
-        for name, module in model.named_modules(remove_duplicate=False)
-        if is_quantized(module) or (is_linear(module) and not is_transposed(module) and holders[id(module.weight)] == 1)
-    }
+    layers: dict[str, Any] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, QuantizedExperts):
+            names = [f"{name}.{each}" for each in module.layer_names()]
+            layers |= {each: {"activation": None} for each in names if f"{each}.codes" in state}
+        elif is_linear(module):
+            is_plain = not is_stored_transposed(module) and (is_quantized(module) or holders[id(module.weight)] == 1)
+            if f"{name}.codes" in state or (is_plain and f"{name}.weight" in state):
+                layers[name] = {"activation": getattr(module, "activation", None)}
+    return layers
 
 
 class Saver(HfQuantizer):
@@ -40,18 +53,41 @@ class Saver(HfQuantizer):
         model.config.quantization_config = settings
 
     def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        given = _given_state.get()
         if getattr(model, "_hf_peft_config_loaded", False):  # it then saves only the adapter
-            return None, {}
-        layers = _listed_layers(model)
-        quantized = [name for name in layers if is_quantized(model.get_submodule(name))]
+            return None if given is None else dict(given), {}
+        state = dict(model.state_dict() if given is None else given)
+        layers = _listed_layers(model, state)
+        if quantized := [name for name in layers if f"{name}.codes" in state]:
+            self.record(model, {"quant_method": own.METHOD, "format_version": own.VERSION, "layers": layers})
+            model._weight_conversions = []  # which would give the tensors their former names, and split or join them
+        else:
+            vars(model.config).pop("quantization_config", None)
+        # In a checkpoint each expert's layer has a guard, and the stack has none.
         for name, module in model.named_modules(remove_duplicate=False):
-            quantized += (
-                [f"{name}.{each}" for each in module.layer_names()] if isinstance(module, QuantizedExperts) else []
-            )
-        layers = {name: {"activation": None} for name in quantized} | layers
-        self.record(model, {"quant_method": own.METHOD, "format_version": own.VERSION, "layers": layers})
-        model._weight_conversions = []  # which would give the tensors their former names, and split or join the codes
-        state = {name: each.plain() if isinstance(each, Watched) else each for name, each in model.state_dict().items()}
-        for name in quantized:
-            state[f"{name}.weight"] = torch.full(own.GUARD_SHAPE, torch.nan, dtype=model.dtype)
-        return state, {}
+            for part in module._dense_shapes if isinstance(module, QuantizedExperts) else ():
+                if is_guard(state.get(f"{name}.{part}")):
+                    del state[f"{name}.{part}"]
+        state |= {f"{name}.weight": guard(model.dtype) for name in quantized}
+        return {name: each.plain() if isinstance(each, Watched) else each for name, each in state.items()}, {}
+
+
+def _wrap_save_pretrained() -> None:
+    """Gives a model that has quantized weights a `Saver` when it saves. Other models are saved as before."""
+    save = PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        lacks_saver = getattr(self, "hf_quantizer", None) is None and any(map(holds_codes, self.modules()))
+        token = _given_state.set(inspect.signature(save).bind(self, *args, **kwargs).arguments.get("state_dict"))
+        if lacks_saver:
+            self.hf_quantizer = Saver()
+        try:
+            return save(self, *args, **kwargs)
+        finally:
+            _given_state.reset(token)
+
+    PreTrainedModel.save_pretrained = save_pretrained
+
+
+_wrap_save_pretrained()

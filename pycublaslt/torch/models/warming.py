@@ -16,17 +16,21 @@ from .. import direct, operators
 from ..experts.module import QuantizedExperts
 from ..experts.operators import layer_of
 from ..fusion.blocks import fused_calls
-from ..fusion.operations import FusedLayer
+from ..fusion.operations import FusedLayer, recipe_for
 from ..kinds import check_model
 from ..linear import Linear
 from ..options import as_json
 from ..parallel import RowParallelLinear
 
 
+def _torch_type(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, dtypes.dtype(dtype).numpy.name)
+
+
 def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, DType]:
     """Of its input and of its result."""
     own = module.weight.dtype
-    element = own if dtype is None else getattr(torch, dtypes.dtype(dtype).numpy.name)
+    element = own if dtype is None else _torch_type(dtype)
     device_type = module._operand().device.type
     if torch.is_autocast_enabled(device_type) and element is not torch.float64:
         element = result = torch.get_autocast_dtype(device_type)
@@ -84,12 +88,14 @@ def warm_up(
     with torch.no_grad():
         for call in () if torch._C._is_any_autocast_enabled() else fused_calls(model):
             types = _types(call.layers[0], dtype, False) if call.layers else _types(modules[0], dtype, False)
-            layer = want(FusedLayer(call.recipe, call.parameters), types, residual=call.takes_residual, train=False)
+            recipe = recipe_for(call.recipe, _torch_type(types[0]), next(iter(call.parameters.values())))
+            layer = want(FusedLayer(recipe, call.parameters), types, residual=call.takes_residual, train=False)
             warmed |= dict.fromkeys(call.layers, layer)
         for module in (module for module in modules if train or module not in warmed):
             bias = None if module._part else operators.autocast(module.bias)
-            layer = direct.layer_for(operators.autocast(module._operand()), bias, module.options)
-            warmed[module] = want(layer, _types(module, dtype, module in summing_widely))
+            weight, types = operators.autocast(module._operand()), _types(module, dtype, module in summing_widely)
+            options = direct.options_for(module.options, _torch_type(types[0]), weight)
+            warmed[module] = want(direct.layer_for(weight, bias, options), types)
         built = [_foresee_experts(model, module, foreseen) for module in mixtures]
         warm([*wanted, *built])
     for module, (experts, _) in zip(mixtures, built):

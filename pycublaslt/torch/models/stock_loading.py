@@ -1,0 +1,107 @@
+"""What transformers makes of a checkpoint's tensors, found on a model without weights by transformers' own rules."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from ...checkpoints import exporting
+from ...checkpoints.loading import Contents
+from ...errors import CheckpointError, UnsupportedError
+from ..experts.layout import Layout, has_stacked_experts, layout_of
+from ..kinds import is_linear
+from .pretrained import empty_model
+from .transformers_rules import match_names
+
+
+def _targets(model: nn.Module, layers: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the modules that stored layers go to: as their weight, and as a part of what is split or joined."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    renamed, conversions = match_names(model, [f"{layer}.weight" for layer in layers], parameters)
+    sources = [(source, name) for name, conversion in conversions.items() for source, _ in conversion.sources]
+    whole = {source.removesuffix(".weight"): name.rpartition(".")[0] for name, source in renamed.items()}
+    return whole, {source.removesuffix(".weight"): name.rpartition(".")[0] for source, name in sources}
+
+
+def dense_layers(contents: Contents) -> set[str]:
+    """Returns the layers of a published checkpoint that its model cannot hold as quantized weights."""
+    model = empty_model(contents.config)
+    whole, parts = _targets(model, contents.layers)
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    dense = {
+        layer for layer, name in whole.items() if f"{name}.weight" in tied or not is_linear(model.get_submodule(name))
+    }
+    lacking = {name for name in set(parts.values()) if layout_of(model.get_submodule(name)) is None}
+    return dense | {layer for layer, name in parts.items() if name in lacking}
+
+
+def stack_layouts(contents: Contents, stored: Collection[str]) -> dict[str, Layout]:
+    """For those of these tensors that hold all of a module's experts as it does, where ours can take its place."""
+    model, layouts = empty_model(contents.config), {}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, source in match_names(model, stored, parameters)[0].items():
+        module, _, part = name.rpartition(".")
+        layout, fits = layout_of(model.get_submodule(module)), contents.stored[source].shape == parameters[name].shape
+        if layout and fits and part in layout.weight_names and source.endswith(f".{part}"):
+            layouts[source] = layout
+    return layouts
+
+
+def loading_of(config: Mapping[str, Any], layers: Mapping[str, bool], others: Collection[str]) -> exporting.Loading:
+    """Returns how transformers would load an export, and raises if it would leave a weight random or fail."""
+    try:
+        model = empty_model(exporting.settings_of(config))
+    except CheckpointError:  # transformers does not know the model, so it cannot load it wrongly
+        return exporting.Loading()
+    _replace_modules(model)
+    whole, parts = _targets(model, layers)
+    quantized = [layer for layer, is_quantized in layers.items() if is_quantized]
+    for layer in quantized:
+        if layer in parts and not has_stacked_experts(model.get_submodule(parts[layer])):
+            raise exporting.refusal(layer, "transformers splits or joins it on loading, so it must stay dense; skip it")
+        if layer in whole and not isinstance(model.get_submodule(whole[layer]), nn.Linear):
+            raise exporting.refusal(layer, "its module is no linear layer, so it must stay dense; skip it")
+    _check_complete(model, [*others, *(f"{layer}.weight" for layer in layers)])
+    return exporting.Loading(whole, _reads_weights(model, [whole[layer] for layer in quantized if layer in whole]))
+
+
+def _replace_modules(model: nn.Module) -> None:
+    """Gives the model the modules that transformers puts in for this format, such as Llama 4's separate experts."""
+    from transformers.quantizers import HfQuantizer
+    from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
+
+    class Replacing:
+        quantization_config = QuantizationConfigMixin(QuantizationMethod(exporting.METHOD))
+
+    HfQuantizer._convert_model_for_quantization(Replacing, model)
+
+
+def _check_complete(model: nn.Module, stored: Collection[str]) -> None:
+    """Raises if a linear layer of the model finds no weight, while a stored tensor finds no place."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    renamed, conversions = match_names(model, stored, parameters)
+    placed = {*renamed.values(), *(source for each in conversions.values() for source, _ in each.sources)}
+    strays = {name for name in stored if name not in placed and name.endswith((".weight", "_proj"))}
+    tied = model.all_tied_weights_keys
+    for name, module in model.named_modules() if strays else ():
+        found = f"{name}.weight" in renamed or f"{name}.weight" in tied or f"{name}.weight" in tied.values()
+        # A conversion is listed under the first of its results, which are layers of one module.
+        converted = any(each.startswith(name.rpartition(".")[0]) for each in conversions)
+        if isinstance(module, nn.Linear) and not found and not converted:
+            raise UnsupportedError(
+                f"this model cannot be saved as {exporting.METHOD}: transformers has no place for {min(strays)}, and "
+                f"would leave {name} random; save it in pycublaslt's own format"
+            )
+
+
+def _reads_weights(model: nn.Module, quantized: Iterable[str]) -> bool:
+    """Whether the model's initialisation reads the `weight` of these modules, which a compressed one does not have."""
+    for name in quantized:
+        model.get_submodule(name)._parameters.pop("weight", None)
+    for module in model.modules():
+        module._is_hf_initialized = False
+    try:
+        model.to("meta").initialize_weights()
+    except AttributeError:
+        return True
+    return False

@@ -1,0 +1,83 @@
+"""Records torch's work as a CUDA graph, in a way that leaves other threads alone.
+
+`torch.cuda.CUDAGraph` puts the process's random number generator into capture mode, so a thread that samples
+meanwhile fails. It also reserves a new memory pool for each graph. The stream is therefore captured directly.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..runtime import cuda
+from ..runtime.devices import get_device
+from ..runtime.graphs import Graph
+
+
+@functools.cache
+def _stream_for(device: torch.device, blas_handle: int) -> torch.cuda.Stream:
+    """Returns the stream on which the thread with this cuBLAS handle records.
+
+    torch keeps one cuBLAS workspace for each handle and stream, and hands the handle of an ended thread to a new one.
+    So graphs that run at the same time never share a workspace, and the number of workspaces stays bounded.
+    """
+    runtime = cuda.runtime()
+    stream = torch.cuda.ExternalStream(runtime.streamCreateWithFlags(runtime.streamNonBlocking), device)
+    with torch.cuda.stream(stream):
+        torch.cuda.current_blas_handle()  # which allocates the workspace outside any graph's pool
+    return stream
+
+
+class _Pool:
+    """Memory of torch's allocator that only graphs use. It outlives them, so the next graph finds it reserved.
+
+    `torch.cuda.MemPool` would do, but its destructor aborts the process while another thread records.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._key = device.index, torch.cuda.graph_pool_handle()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        torch._C._cuda_endAllocateToPool(*self._key)
+        cuda.release_with(self, torch._C._cuda_releasePool, *self._key)
+
+    def __enter__(self) -> None:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._cuda_endAllocateToPool(*self._key)
+        torch._C._cuda_releasePool(*self._key)
+
+
+# For each model, a pool for each stream on which it has been recorded.
+pools: weakref.WeakKeyDictionary[nn.Module, dict[int, _Pool]] = weakref.WeakKeyDictionary()
+
+
+class Recording:
+    """The GPU work of one call of `function`, which has not run yet. Each `replay` overwrites the tensors in `result`.
+
+    The memory of its temporary tensors belongs to `owner`, whose recordings in one thread must not run concurrently.
+    """
+
+    result: Any
+
+    def __init__(self, function: Callable[[], Any], owner: nn.Module, device: torch.device) -> None:
+        self._device = device
+        with torch.cuda.device(device):
+            stream = _stream_for(device, torch.cuda.current_blas_handle())
+            known = pools.setdefault(owner, {})
+            self._pool = known.get(stream.cuda_stream) or known.setdefault(stream.cuda_stream, _Pool(device))
+
+            def work(_: int) -> None:
+                self.result = function()
+
+            with torch.cuda.stream(stream), self._pool:
+                self._graph = Graph(get_device(device.index), work, stream.cuda_stream)
+
+    def replay(self) -> Any:
+        """Launches the graph on torch's current stream, and returns `result`."""
+        with torch.cuda.device(self._device):
+            cuda.runtime().graphLaunch(self._graph.handle, torch.cuda.current_stream().cuda_stream)
+        return self.result
