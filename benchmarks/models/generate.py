@@ -20,25 +20,30 @@ DENSE_LAYER_BYTES = 2 * 4096 * 14336
 
 
 class Clock:
-    """A streamer that notes when each token arrives."""
+    """Notes when each token arrives, either as the tokenizer of transformers' own streamer or as a custom streamer."""
 
     def __init__(self):
         self.times = []
+
+    def decode(self, tokens):
+        self.put(tokens)
+        return ""
 
     def put(self, tokens):
         self.times.append(time.perf_counter())
 
     def end(self):
-        del self.times[0]  # the prompt
+        pass
 
 
-def arrivals(model, length, new_tokens, **options):
-    """Seconds from the call to each token."""
-    prompt, clock = torch.randint(1000, (1, length), device="cuda"), Clock()
+def arrivals(model, length, new_tokens, custom_streamer=False, **options):
+    """Returns the seconds from the call to each new token."""
+    prompt, clock = torch.randint(1000, (1, length), device=model.device), Clock()
+    streamer = clock if custom_streamer else transformers.TextIteratorStreamer(clock)
     torch.cuda.synchronize()
     start = time.perf_counter()
-    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, streamer=clock, **options)
-    return [each - start for each in clock.times]
+    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, streamer=streamer, **options)
+    return [each - start for each in clock.times[1 : new_tokens + 1]]  # the prompt arrives first
 
 
 def rate(times):
@@ -126,6 +131,10 @@ def run():
         }
     )
     report.target("graph_decode: ms of recording in each call", report.rows[-1]["ours"], at_most=20)
+    waiting = {
+        name: speed(model, 200, custom_generate=graph_decode, custom_streamer=True)[0] for name, model in models.items()
+    }
+    report.rows.append({"": "graph_decode with a custom streamer: tokens a second", **waiting})
     release_graph(models.pop("BF16"))
     compiled = {
         "ours": speed(models["ours"], 200, custom_generate=graph_decode, compile_config=transformers.CompileConfig())

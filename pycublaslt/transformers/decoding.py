@@ -133,9 +133,15 @@ def _fetching(tokens: Tensor, unfinished: Tensor) -> Callable[[], tuple[Tensor, 
     return wait
 
 
-def _leaves_the_model_alone(callback: Any) -> bool:
-    """Whether a logits processor or a stopping criterion is one of transformers' own."""
-    return type(callback).__module__.startswith("transformers.")
+def _runs_user_code(callback: object) -> bool:
+    """Whether a streamer, logits processor or stopping criterion runs code from outside transformers.
+
+    Such code may change the model between two steps. transformers' own classes can hold a function of the user's.
+    """
+    if isinstance(callback, list):  # a list of processors or criteria, which can be nested
+        return any(map(_runs_user_code, callback))
+    parts = [callback, *filter(callable, getattr(callback, "__dict__", {}).values())]
+    return not all(type(part).__module__.startswith("transformers.") for part in parts)
 
 
 def graph_decode(
@@ -167,7 +173,7 @@ def graph_decode(
             raise UnsupportedError(f"graph_decode does not serve {cause}; leave out custom_generate")
         if model.device.type == "cuda":  # this thread's next graph uses the same memory, maybe on another stream
             afterwards.callback(torch.cuda.current_stream(model.device).synchronize)
-        may_change = not all(map(_leaves_the_model_alone, (*logits_processor, *stopping_criteria)))
+        may_change = _runs_user_code([*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])])
         stepper = _Stepper(modules, input_ids, config, model_kwargs, may_change)
         sequences, kept = _decode(stepper, input_ids, logits_processor, stopping_criteria, config, streamer)
         stepper.finish(sequences)
@@ -185,6 +191,7 @@ def _decode(
     unfinished = torch.ones(len(sequences), dtype=torch.bool, device=sequences.device)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     padding = config._pad_token_tensor.to(sequences.device) if pads else None
+    waits_for_streamer = streamer is not None and _runs_user_code(streamer)  # the next step must see what it changes
     while True:
         logits = stepper.logits().to(sequences.device, torch.float32, copy=True)
         scores = processor(sequences, logits)
@@ -195,7 +202,7 @@ def _decode(
         unfinished = unfinished & ~criteria(sequences, kept.get("scores"))
         fetched = _fetching(tokens, unfinished)
         # The next step is launched before the CPU learns of this token. The first is recorded while the prompt runs.
-        runs_ahead = stepper.can_run_ahead(sequences)
+        runs_ahead = not waits_for_streamer and stepper.can_run_ahead(sequences)
         if runs_ahead:
             stepper.advance(sequences)
         on_host, has_ended = fetched()

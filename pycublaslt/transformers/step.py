@@ -5,9 +5,6 @@ A graph serves one call of `generate`. The next call records the model again, so
 
 import contextlib
 import functools
-import gc
-import itertools
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
@@ -20,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..errors import UnsupportedError
 from ..runtime import cuda
 from ..torch.experts.layout import has_stacked_experts
+from .model_state import ModelState, classes_of, methods_of
 from .recording import Recording
 from .static_cache import StepCache
 
@@ -38,39 +36,11 @@ def _forward_for(methods: frozenset[CodeType]) -> FunctionType:
 
 def _compiled(modules: Sequence[nn.Module], compile_config: Any) -> Callable[..., Any]:
     """Compiles the forward pass without the compiler's own CUDA graphs, since the whole step goes into one."""
-    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__} - {nn.Module}
-    methods = {each.__code__ for kind in classes for each in vars(kind).values() if isinstance(each, FunctionType)}
+    methods = {method.__code__ for method in methods_of(classes_of(modules))}
     options = compile_config.to_dict()
     mode = options.pop("mode", None)
     mode = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}.get(mode, mode)
     return torch.compile(_forward_for(frozenset(methods)), mode=mode, **options)
-
-
-class _PythonState:
-    """The objects that a model's modules refer to: their attributes, and the items or attributes of those."""
-
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._tables: list[Any] = [*map(vars, modules), *(module._buffers for module in modules)]
-        self._copies = [table.copy() for table in self._tables]
-        self._objects = self._read()
-
-    def _read(self) -> list[object]:
-        attributes = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
-        # The garbage collector lists what any kind of object refers to, and much faster than a loop in Python could.
-        inner = gc.get_referents(*attributes)
-        tables = {id(each): each for each in filter(dict.__instancecheck__, inner)}  # many modules share one config
-        return attributes + inner + gc.get_referents(*tables.values())
-
-    def has_changed(self) -> bool:
-        objects = self._read()
-        return len(objects) != len(self._objects) or not all(map(operator.is_, objects, self._objects))
-
-    def restore(self) -> None:
-        """Undoes assignments to the modules' attributes, as of a tensor whose kernel was recorded but never ran."""
-        for table, copy in zip(self._tables, self._copies):
-            table.update(copy)
-            for name in table.keys() - copy.keys():
-                del table[name]
 
 
 class Step:
@@ -82,7 +52,7 @@ class Step:
         self._forward = _compiled(modules, compile_config) if compile_config else _forward
         self._must_compile = bool(compile_config)
         self._recording: Recording | None = None
-        self._state: _PythonState | None = None  # as the recording found it
+        self._state: ModelState | None = None  # as the recording found it
         self._inputs: list[Any] = []  # flattened; the graph reads these tensors
         self._form: Any = None
 
@@ -124,7 +94,7 @@ class Step:
                 # `generate` gives dense experts an implementation for decoding that never waits for the GPU.
                 stack.enter_context(_switching_experts)
                 stack.enter_context(self._model._optimize_model_for_decode())
-            state = _PythonState(self._modules)
+            state = ModelState(self._modules)
             try:
                 recording = self._record(inputs)
             except BaseException as error:
@@ -134,13 +104,13 @@ class Step:
                 return self._run_after_failure(inputs)
             # A replay would skip the forward pass's own assignments, so a model that makes any is recorded each time.
             self._recording = None if state.has_changed() else recording
-        self._state = _PythonState(self._modules) if self._may_change else None
+        self._state = ModelState(self._modules) if self._may_change else None
         return recording.replay()
 
     def _run_after_failure(self, inputs: dict[str, Any]) -> Any:
         """Runs the step without a graph, which finishes any set-up on first use. Raises if recording still fails."""
         outputs = self._call(inputs)
-        state = _PythonState(self._modules)
+        state = ModelState(self._modules)
         try:
             self._record(inputs)
         except torch.OutOfMemoryError:

@@ -18,11 +18,11 @@ from torch import nn  # noqa: E402
 
 import pycublaslt.torch as ltt  # noqa: E402
 from pycublaslt.transformers import graph_decode, release_graph  # noqa: E402
+from pycublaslt.transformers.model_state import ModelState  # noqa: E402
 from tests.support.families import TOKENS, made  # noqa: E402
 from tests.support.tensors import assert_close  # noqa: E402
 
 LLAMA = "LlamaForCausalLM"
-pytestmark = pytest.mark.gpu
 
 
 def scaled(x):
@@ -38,21 +38,25 @@ class Steered(nn.Module):
         return scaled(self.inner(x)) * self.settings.strength * self.scalar
 
 
-def step_logits(model, loop=graph_decode, tokens=TOKENS, new_tokens=6, processor=None):
-    """On tokens that do not depend on them."""
+def step_logits(model, loop=graph_decode, tokens=TOKENS, new_tokens=6, **callbacks):
+    """Returns the logits of each step, on tokens that do not depend on them."""
     tokens = tokens.to(model.device)
     options = {"max_new_tokens": new_tokens, "eos_token_id": None, "sequence_bias": [[[5], 1e4]], "do_sample": False}
-    options |= {"return_dict_in_generate": True, "output_logits": True, "logits_processor": processor and [processor]}
+    options |= {"return_dict_in_generate": True, "output_logits": True, **callbacks}
     return torch.stack(
         model.generate(tokens, attention_mask=torch.ones_like(tokens), custom_generate=loop, **options).logits
     )
 
 
-@pytest.fixture
-def model():
-    model = ltt.fuse(ltt.convert(made("CohereForCausalLM").cuda(), lt.PerChannelInt8(), skip="lm_head"))
+def steered(device):
+    model = ltt.fuse(ltt.convert(made("CohereForCausalLM").to(device), lt.PerChannelInt8(), skip="lm_head"))
     model.model.layers[0].mlp = Steered(model.model.layers[0].mlp).eval()
     return model
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def model(request):
+    return steered(request.param)
 
 
 CHANGES = {
@@ -76,16 +80,42 @@ def test_a_change_between_two_calls(model, change, monkeypatch):
     assert (after - before)[1:].norm() > 0.05 * before[1:].norm()
 
 
-def test_a_change_by_a_logits_processor(model):
-    def steer(tokens, scores):
-        model.model.layers[0].mlp.settings.strength = 1.0 if tokens.shape[1] < 10 else -3.0
-        return scores
+# Each takes a function that is to be called at every step, and gives the keyword of `generate` that does so.
+CALLBACKS = {
+    "a logits processor": lambda call: {"logits_processor": [lambda tokens, scores: call() or scores]},
+    "a streamer": lambda call: {"streamer": types.SimpleNamespace(put=lambda tokens: call(), end=lambda: None)},
+    "a function inside transformers' processor": lambda call: {"prefix_allowed_tokens_fn": lambda *_: call() or [5]},
+}
 
-    runs = []
-    for loop in (graph_decode, None):
-        steer(TOKENS, None)
-        runs.append(step_logits(model, loop, processor=steer))
-    assert_close(*runs, 1e-4)
+
+@pytest.mark.parametrize("callback", CALLBACKS)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_by_a_callback_during_a_call(backend, change, callback):
+    def logits(loop, at_call):
+        model, calls = steered(backend.device), itertools.count()
+
+        def call():
+            if next(calls) == at_call:
+                CHANGES[change](model, patch)
+
+        with pytest.MonkeyPatch.context() as patch:
+            return step_logits(model, loop, **CALLBACKS[callback](call))
+
+    found = logits(graph_decode, 3)
+    assert_close(found, logits(None, 3), 1e-4)
+    assert (found - logits(None, None))[-1].norm() > 0.05 * found[-1].norm()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_snapshot_between_steps_notices_a_change_and_nothing_else(change, monkeypatch):
+    """The CPU runs no graph, so only this test shows there that a stale one would be recorded again."""
+    model = steered("cpu")
+    step_logits(model)
+    state = ModelState(list(model.modules()))
+    step_logits(model)
+    assert not state.has_changed()
+    CHANGES[change](model, monkeypatch)
+    assert state.has_changed()
 
 
 @pytest.mark.parametrize("kept_in", ["python", "a list", "a tensor"])
@@ -153,6 +183,7 @@ def test_a_thread_samples_while_another_records(model):
     sampler.result()
 
 
+@pytest.mark.gpu
 def test_500_calls_from_4_threads_on_2_models():
     """The dense model's long sums make cuBLAS use its workspace, which two graphs must never share."""
     dense = made(LLAMA, hidden_size=512, intermediate_size=32768).to("cuda", torch.bfloat16)
