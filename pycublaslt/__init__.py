@@ -39,7 +39,7 @@ from .runtime.scratch import release_scratch, scratch_usage
 from .runtime.store import cache_dir
 from .saving import save_checkpoint
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MLP",

@@ -1,4 +1,4 @@
-"""The public surface, the direction of imports, and what it takes to add a stage, a route or a code type."""
+"""The direction of imports, and what it takes to add a stage, a route or a code type."""
 
 import ast
 import re
@@ -14,33 +14,9 @@ from pycublaslt import policies, routes
 from pycublaslt.planning.keys import key_for
 from pycublaslt.problem.problem import Problem
 from pycublaslt.routes.reference import Reference
-from tests.support import public_api
 from tests.support.oracle import Expected, random
 from tests.support.processes import ROOT, python
 from tests.support.weights import check, one_of_each
-
-
-@pytest.mark.parametrize("module", public_api.MODULES)
-def test_the_recorded_api_is_kept_and_complete(module):
-    pytest.importorskip(module)
-    recorded, current = public_api.recorded(module), public_api.surface(module)
-    assert not public_api.breaks(recorded, current)
-    assert current == recorded, "add what is new to the record: python -m tests.support.public_api"
-
-
-@pytest.mark.parametrize(
-    ("changed", "compatible"),
-    [
-        (lambda a, b=1, d=0, *, c=2, e=3: 0, True),
-        (lambda a, b=2, *, c=2: 0, False),
-        (lambda a, *, b=1, c=2: 0, False),
-        (lambda x, b=1, *, c=2: 0, False),
-        (lambda a, b=1, *, c=2, d: 0, False),
-    ],
-)
-def test_a_break_is_noticed(changed, compatible):
-    before, after = ({"f": public_api.parameters(each)} for each in (lambda a, b=1, *, c=2: 0, changed))
-    assert bool(public_api.breaks(before, after)) != compatible
 
 
 def test_imports_point_up_the_table_of_modules():

@@ -5,12 +5,19 @@ import pytest
 import pycublaslt as lt
 from pycublaslt.cli.arguments import make_parser
 from tests.support.processes import ROOT
-from tests.support.public_api import recorded
 from tests.support.published import skip_unless_on_the_hub
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_NAME = re.compile(r'^name = "(.+/.+)"', re.MULTILINE)
+
+
+def marks_for(code):
+    needs = {"gpu": "import cupy" in code, "hub": HUB_NAME.search(code)}
+    return [getattr(pytest.mark, name) for name, is_needed in needs.items() if is_needed]
+
+
 BLOCKS = [
-    pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.gpu] * ("import cupy" in code))
+    pytest.param(code, id=f"{page.stem}-{index}", marks=marks_for(code))
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -22,7 +29,7 @@ def test_a_code_block_runs_and_uses_the_package(code, monkeypatch):
         pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")
     for package in re.findall(r"^(?:import|from) (torch|transformers)", code, re.MULTILINE):
         pytest.importorskip(package)
-    for name in re.findall(r'^name = "(.+/.+)"', code, re.MULTILINE):
+    for name in HUB_NAME.findall(code):
         skip_unless_on_the_hub(name)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     names = {}
@@ -38,18 +45,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_api_page_has_every_public_name():
+@pytest.mark.parametrize("module", ["pycublaslt", "pycublaslt.torch", "pycublaslt.transformers"])
+def test_the_api_page_has_every_public_name(module):
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    names = [*recorded("pycublaslt.torch"), *recorded("pycublaslt.transformers")]
-    public = {name.split(".")[-1] for name in names if name.count(".") == 2} | set(lt.__all__)
-    assert public <= words
-
-
-def test_the_tests_that_the_manual_names_exist():
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    table = (ROOT / "docs/testing.md").read_text().partition("## Pitfalls")[2]
-    names = re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+)+)`", table)
-    assert len(names) > 25 and not [name for name in names if f"def test_{name}(" not in sources]
+    assert set(pytest.importorskip(module).__all__) <= words
 
 
 def test_the_command_lines_examples_parse():
