@@ -15,22 +15,30 @@ else
 RUN := $(VENV)/bin/python
 demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
 lint sanitize fuzz: $(VENV)/with-tools
-test stress: $(VENV)/with-models
+test test-all stress: $(VENV)/with-models
 bench: $(VENV)/with-peers
 endif
 
-.PHONY: demo test test-oldest test-newest lint bench sanitize fuzz stress
+.PHONY: demo test test-all test-oldest test-oldest-torch test-newest lint bench sanitize fuzz stress
 .DEFAULT_GOAL := demo
 
 demo:
 	$(RUN) examples/demo.py $(ARGS)
 
 test:
+	$(RUN) $(PYTEST) -m "not slow and not hub" $(ARGS)
+
+# Also compiles every kernel for five architectures, and downloads models from the Hugging Face hub.
+test-all:
 	$(RUN) $(PYTEST) $(ARGS)
 
 # The oldest libraries that pyproject.toml admits, without torch.
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+# The oldest torch and transformers that pyproject.toml admits.
+test-oldest-torch: .venv-oldest-torch/ready
+	.venv-oldest-torch/bin/python $(PYTEST) -m "not hub" tests/torch tests/transformers tests/test_released.py $(ARGS)
 
 # The binding against the newest cuBLASLt and its header.
 test-newest: .venv-newest/ready
@@ -84,6 +92,11 @@ $(VENV)/with-models: $(VENV)/with-torch
 .venv-oldest/ready: pyproject.toml .ci/oldest.txt
 	python3 -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --constraint .ci/oldest.txt --editable '.[cu12,test]'
+	touch $@
+
+.venv-oldest-torch/ready: pyproject.toml
+	python3 -m venv .venv-oldest-torch
+	.venv-oldest-torch/bin/python -m pip install --quiet torch==2.11.0 transformers==5.17.0 peft --editable '.[cu13,transformers,test]'
 	touch $@
 
 .venv-newest/ready: pyproject.toml

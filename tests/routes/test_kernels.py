@@ -36,7 +36,7 @@ def spill_limit(arch, kernel):
     return 64
 
 
-@pytest.mark.compile
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in compiler.SOURCE_DIR.glob("*/*.cu")))
 def test_every_kernel_compiles_for_every_architecture(name):
     assert name in SETTINGS
@@ -56,7 +56,7 @@ def test_every_kernel_compiles_for_every_architecture(name):
                 assert spilled_bytes(log) <= spill_limit(*job), (job, log)
 
 
-@pytest.mark.compile
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "shapes"), [("sm_90a", (18432, 28672)), ("sm_120", (28672,))])
 def test_the_tilings_that_spill_most_stay_within_the_manuals_limit(arch, shapes):
     for n, group, zero_points in itertools.product(shapes, (32, 128), (False, True)):

@@ -108,6 +108,7 @@ def test_the_command_line_also_where_transformers_renames_layers(tmp_path, famil
     assert_close(result(stock(family, tmp_path / "new"), family), result(ours, family), 2e-4)
 
 
+@pytest.mark.hub
 def test_a_model_from_the_hub(tmp_path):
     name, revision = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
     published.skip_unless_on_the_hub(name, listed_at=revision)

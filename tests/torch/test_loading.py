@@ -34,6 +34,7 @@ HUB = {
 
 
 @pytest.mark.filterwarnings("ignore:the model does not use")
+@pytest.mark.hub
 @pytest.mark.parametrize("name", HUB)
 def test_a_model_from_the_hub_gives_transformers_outputs(name):
     published.skip_unless_on_the_hub(name, listed_at="main")

@@ -18,6 +18,7 @@ from tests.support.families import quantized_in  # noqa: E402
 from tests.support.tensors import assert_close  # noqa: E402
 
 NAME, INT4 = "HuggingFaceTB/SmolLM2-135M-Instruct", lt.PerGroupInt4(64)
+pytestmark = pytest.mark.hub
 
 
 def loaded(**options):
