@@ -45,11 +45,13 @@ def test_info_says_what_is_missing_and_the_remedy(run):
     assert "cuBLASLt" in run("info") and run("--json", "info", "--require-gpu", status=not lt.gpu_available()) == report
 
 
-def test_quantize_takes_a_scaling(run, model, tmp_path):
-    run("quantize", model, tmp_path / "new", "--policy", "int4", "--scaling", "best", "--device", "cpu")
+@pytest.mark.parametrize(("flags", "scaling"), [((), "best"), (("--scaling", "absmax"), "absmax")])
+def test_quantize_takes_a_scaling(run, model, tmp_path, flags, scaling):
+    run("quantize", model, tmp_path / "new", "--policy", "int4", "--head", "int4", *flags, "--device", "cpu")
     dense, found = (lt.load_checkpoint(each, "cpu")["lm_head"].weight for each in (model, tmp_path / "new"))
-    assert (found.dequantize() == lt.quantize(dense, found.policy, scaling="best").dequantize()).all()
-    assert "give a policy" in run("quantize", model, tmp_path / "b", "--policy", "none", "--scaling", "best", status=2)
+    assert (found.dequantize() == lt.quantize(dense, found.policy, scaling=scaling).dequantize()).all()
+    refusal = run("quantize", model, tmp_path / "b", "--policy", "none", "--scaling", "absmax", status=2)
+    assert "give a policy" in refusal
 
 
 def test_it_runs_as_a_module_with_its_exit_status(tmp_path):

@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-import pycublaslt as lt
 from pycublaslt.cli.arguments import make_parser
 from tests.support.processes import ROOT
 from tests.support.published import skip_unless_on_the_hub

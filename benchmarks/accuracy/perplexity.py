@@ -25,9 +25,8 @@ def perplexity(model, tokens):
 
 
 def converted_perplexity(name, policy, scaling, tokens):
-    return perplexity(
-        ltt.convert(ltt.from_pretrained(name, "cpu", dtype=torch.float32), policy, scaling=scaling), tokens
-    )
+    model = ltt.from_pretrained(name, "cpu", dtype=torch.float32)
+    return perplexity(ltt.convert(model, policy, scaling=scaling) if policy else ltt.convert(model), tokens)
 
 
 def main():

@@ -33,11 +33,10 @@ def _add_policy(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument
     add("--policy", type=str.lower, choices=models.POLICIES, required=required, help="how to quantize dense layers")
     sizes = [*map(str, GROUP_SIZES), "256", "512", "1024", "row"]
-    add("--group-size", type=str.lower, choices=sizes, help="default: 128 for int4, 32 for fp4, else row")
+    add("--group-size", type=str.lower, choices=sizes, help="default: 128 for int4, 64 for nf4, 32 for fp4, else row")
     add("--zero-points", action="store_true", help="asymmetric integer codes")
-    add(
-        "--skip", action="append", default=[], metavar="NAME", help="layers to leave dense, such as lm_head; repeatable"
-    )
+    add("--skip", action="append", default=[], metavar="NAME", help="layers to leave dense; repeatable")
+    add("--head", type=str.lower, choices=models.POLICIES, help="how to quantize the output head; default: none")
     add("--revision", help="of a model on the hub")
 
 
@@ -82,14 +81,18 @@ def make_parser() -> argparse.ArgumentParser:
     added.add_argument("target", help="a new or empty folder, or a checkpoint of ours to replace")
     _add_policy(added, required=True)
     added.add_argument(
-        "--format", type=str.lower, choices=FORMATS, default=FORMATS[0], help="the second is for other engines"
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        default=FORMATS[0],
+        help="default: pycublaslt; other engines read compressed-tensors",
     )
     added.add_argument(
         "--scaling",
         type=str.lower,
         choices=SCALINGS,
         default=SCALINGS[0],
-        help="the second is more accurate with 4 bits",
+        help="default: best, which searches for the 4-bit scales with the least error",
     )
     added.add_argument("--device", help="where to work; default: cuda if there is a GPU")
 

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import statistics
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -61,15 +61,41 @@ def _policy(options: argparse.Namespace) -> QuantPolicy | None:
     return QuantPolicy(code, size, options.zero_points)
 
 
-def _always_dense(contents: Contents) -> set[str]:
-    """Returns the layers that `convert` would leave dense. Without transformers, only routers can be told."""
-    dense = routers([*contents.layers, *contents.others]) & contents.layers.keys()
-    if has_transformers() and contents.config.has("model_type"):
-        from ..torch.models.stock_loading import dense_layers
+def _dense_layers_and_heads(contents: Contents) -> tuple[set[str], set[str]]:
+    """Returns the layers that `convert` would leave dense, and the output heads among them.
 
-        with contextlib.suppress(CheckpointError):  # transformers does not know the model
-            dense |= dense_layers(contents)
-    return dense
+    The layers' names tell some of them. transformers tells the rest, if it is installed and knows the model.
+    """
+    heads = {name for name in contents.layers if name.rpartition(".")[2] == "lm_head"}
+    dense = heads | (routers([*contents.layers, *contents.others]) & contents.layers.keys())
+    if has_transformers() and contents.config.has("model_type"):
+        from ..torch.models.stock_loading import layers_by_role
+
+        with contextlib.suppress(CheckpointError):
+            models_dense, models_heads = layers_by_role(contents)
+            return dense | models_dense, heads | models_heads
+    return dense, heads
+
+
+def _policies_by_layer(
+    contents: Contents, options: argparse.Namespace, names: Collection[str], left: set[str]
+) -> dict[str, QuantPolicy]:
+    """Returns the policy of each layer that is to be quantized. `left` are those that --skip names."""
+    policy, preset = _policy(options), POLICIES.get(options.head)
+    if policy and not all(map(contents.is_dense, contents.layers)):
+        raise ArgumentError(f"--policy: {contents.folder} is quantized already, and is never requantized; use none")
+    dense, heads = _dense_layers_and_heads(contents) if policy or preset else (set(), set())
+    policies = {name: policy for name in names if name not in left and name not in dense} if policy else {}
+    if not preset:
+        return policies
+    if not heads or not all(map(contents.is_dense, heads)):
+        raise ArgumentError(
+            f"--head: {contents.folder} stores no dense output head of its own; if the head is tied to the embedding, "
+            "load the model with PycublasltConfig(head=...) and save it"
+        )
+    if heads & left:
+        raise ArgumentError("--skip names the output head, but --head gives it a policy; pass only one of them")
+    return policies | dict.fromkeys(heads, QuantPolicy(*preset))
 
 
 def _layers_of(
@@ -77,18 +103,16 @@ def _layers_of(
     options: argparse.Namespace,
     device: Device,
     dtype: DType | None,
-    scaling: str = "absmax",
+    scaling: str = quantizer.DEFAULT_SCALING,
     slices: Mapping[str, Slice] = MappingProxyType({}),
     **settings: Any,
 ) -> Lazy[Linear]:
-    policy, left = _policy(options), skipped([*contents.layers, *slices], options.skip)
-    split = _not_skipped(slices, left)
-    left |= _always_dense(contents) if policy else set()
-    quantizer.check_scaling(scaling, policy)
+    left = skipped([*contents.layers, *slices], options.skip)
+    names = [*contents.layers, *_not_skipped(slices, left)]
     if not contents.layers:
         raise ArgumentError(f"{contents.folder} has no linear layers")
-    if policy and not all(map(contents.is_dense, contents.layers)):
-        raise ArgumentError(f"--policy: {contents.folder} is quantized already, and is never requantized; use none")
+    policies = _policies_by_layer(contents, options, names, left)
+    quantizer.check_scaling(scaling, _policy(options) or next(iter(policies.values()), None))
 
     def layer(name: str) -> Linear:
         if name in slices:
@@ -97,12 +121,12 @@ def _layers_of(
         else:
             source, (weight, bias) = contents.layers[name], contents.parameters(name, device, dtype)
         try:
-            weight = quantizer.quantize(weight, policy, scaling=scaling) if policy and name not in left else weight
+            weight = quantizer.quantize(weight, policies[name], scaling=scaling) if name in policies else weight
         except (ArgumentError, ArgumentTypeError) as error:
             source.refuse(f"{error}; leave it dense with --skip")
         return contents.linear(name, weight, bias, settings)
 
-    return Lazy(dict.fromkeys([*contents.layers, *split]), layer, "")
+    return Lazy(dict.fromkeys(names), layer, "")
 
 
 def _not_skipped(slices: Mapping[str, Slice], left: set[str]) -> list[str]:
@@ -116,8 +140,8 @@ def _not_skipped(slices: Mapping[str, Slice], left: set[str]) -> list[str]:
 
 
 def _shaped_layers(options: argparse.Namespace, device: Device, dtype: DType, **settings: Any) -> Iterator[Linear]:
-    if options.skip or options.revision:
-        raise ArgumentError("--skip and --revision go with a checkpoint, not with --shape")
+    if options.skip or options.head or options.revision:
+        raise ArgumentError("--skip, --head and --revision go with a checkpoint, not with --shape")
     policy, pattern = _policy(options), (np.random.default_rng(0).standard_normal(65521) / 50).astype(dtype.numpy)
     for n, k in options.shape:
         with using(device):

@@ -29,7 +29,8 @@ ARGUMENTS = Arguments(
     ("source", "codes", "scales", "zeros", "emphasis"),
     of_type("double", "first_steps", "more_steps") | of_type("i64", "row_step", "column_step", "n", "k", "groups"),
 )
-SCALINGS = ("absmax", "best")
+SCALINGS = ("best", "absmax")
+DEFAULT_SCALING = SCALINGS[0]
 _THREADS = 256
 _SAMPLED_ROWS = 256
 _HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the cache
@@ -82,32 +83,32 @@ def _refuse(source: Source, row: int) -> NoReturn:
     raise ArgumentError(f"weight{place} is {values[column]}; a weight must be finite in fp32 to be quantized")
 
 
-def check_policy(policy: object) -> None:
+def check_policy(policy: object, name: str = "policy") -> None:
     if not isinstance(policy, QuantPolicy | NoWeightQuant):
         raise ArgumentTypeError(
-            f"policy: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
+            f"{name}: got {policy!r}; pass a policy, such as lt.PerGroupInt4() or lt.PerChannelFp8()"
         )
 
 
 def check_scaling(scaling: object, policy: object) -> None:
     if not isinstance(scaling, str) or scaling not in SCALINGS:
         raise ArgumentError(f"scaling: got {scaling!r}; use {' or '.join(map(repr, SCALINGS))}")
-    if scaling != SCALINGS[0] and not isinstance(policy, QuantPolicy):
+    if scaling != DEFAULT_SCALING and not isinstance(policy, QuantPolicy):
         raise ArgumentError("scaling says how to quantize; give a policy too, such as lt.PerGroupInt4()")
 
 
 @overload
-def quantize(weight: Array, policy: QuantPolicy, *, scaling: str = "absmax") -> QuantizedWeight: ...
+def quantize(weight: Array, policy: QuantPolicy, *, scaling: str = DEFAULT_SCALING) -> QuantizedWeight: ...
 @overload
-def quantize(weight: Array, policy: NoWeightQuant, *, scaling: str = "absmax") -> Array: ...
-def quantize(weight: Array, policy: Any, *, scaling: str = "absmax") -> Any:
+def quantize(weight: Array, policy: NoWeightQuant, *, scaling: str = DEFAULT_SCALING) -> Array: ...
+def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING) -> Any:
     """Rounds a weight to the nearest codes, on its own device, and waits for that.
 
     Args:
         weight: [N, K], of a float type, with finite values. [E, N, K] gives a stack, as of experts.
         policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
-        scaling: "absmax" fits each group's largest magnitude to the largest code. "best" searches for the scale with
-            the least error, which makes 4-bit weights more accurate. 8-bit ones gain nothing, and stay as "absmax".
+        scaling: "best" searches for each group's scale with the least error. "absmax" maps the group's largest
+            magnitude to the largest code, which is quicker. 8-bit policies always do that, since they gain nothing.
     """
     with cuda.translated():
         return _quantize(weight, policy, scaling)

@@ -12,19 +12,25 @@ from ..checkpoints.selection import patterns_of
 from ..planning.matmul import TuneLike
 from ..policies import NoWeightQuant, QuantPolicy
 from ..precision import AMPConfig, PrecisionLike
-from ..problem.request import check_precision_suits
-from ..quant.quantizer import check_policy
+from ..torch.models.conversion import check_policies
 from ..torch.options import Options
 
 
+def _policy_from(fields: Mapping[str, Any] | None) -> QuantPolicy | NoWeightQuant | None:
+    if fields is None:
+        return None
+    return QuantPolicy(**fields) if fields else NoWeightQuant()
+
+
 class PycublasltConfig(QuantizationConfigMixin):
-    """Loads a transformers model with our linear layers.
+    """Makes `from_pretrained` load a transformers model with pycublaslt's linear layers.
 
     Args:
-        policy: Such as `lt.PerGroupInt4(128)`, to quantize a dense checkpoint while it loads, with `scaling="best"`.
-            The head stays dense. Without one, a quantized checkpoint runs with its values unchanged.
-        skip: With a policy, the names of other layers to leave, as in `pycublaslt.torch.convert`.
-        precision, tune: Each layer's, as in `lt.plan_matmul`.
+        policy: A policy such as `lt.PerGroupInt4(128)` quantizes a dense checkpoint while it loads, with the same
+            result as `pycublaslt.torch.convert`. Without one, a quantized checkpoint runs with its values unchanged.
+        skip: With a policy, the names of further layers to leave dense.
+        head: A policy for the output head, which otherwise stays dense. It also applies to a quantized checkpoint.
+        precision, tune: The settings of each layer, as in `lt.plan_matmul`.
         fuse: Whether to apply `pycublaslt.torch.fuse` afterwards.
 
     Example:
@@ -37,17 +43,19 @@ class PycublasltConfig(QuantizationConfigMixin):
         policy: QuantPolicy | NoWeightQuant | None = None,
         *,
         skip: str | Iterable[str] = (),
+        head: QuantPolicy | NoWeightQuant | None = None,
         precision: PrecisionLike = None,
         tune: TuneLike = "auto",
         fuse: bool = True,
     ) -> None:
         options = Options.checked(None, precision, tune)
-        check_policy(NoWeightQuant() if policy is None else policy)
-        if isinstance(policy, QuantPolicy):
-            check_precision_suits(options.precision.precision, policy)
-        self.quant_method, self.policy, self.skip = METHOD, policy, patterns_of(skip)
+        check_policies(options, policy=policy, head=head)
+        self.quant_method = METHOD
+        self.policy, self.head, self.skip = policy, head, patterns_of(skip)
         self.precision, self.tune, self.fuse = options.precision, options.tune, flag("fuse", fuse)
-        self._saved: dict[str, Any] = {}  # a saved model's settings, which take the place of `policy` and `skip`
+        self._saved: dict[
+            str, Any
+        ] = {}  # a saved model's settings, which take the place of `policy`, `head` and `skip`
 
     def _options(self) -> Options:
         return Options.checked(None, self.precision, self.tune)
@@ -61,10 +69,10 @@ class PycublasltConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON."""
-        policy = dict(vars(self.policy)) if self.policy else None
+        policies = {name: each and dict(vars(each)) for name, each in (("policy", self.policy), ("head", self.head))}
         amp = self._options().precision
         running = vars(amp) | {"precision": amp.precision.value}
-        source = self._saved or {"policy": policy, "skip": list(self.skip)}
+        source = self._saved or {**policies, "skip": list(self.skip)}
         return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, **source}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -73,10 +81,10 @@ class PycublasltConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         """From `to_dict`'s result, or from a saved checkpoint's settings."""
-        policy = config_dict.get("policy")
         flags = {name: config_dict[name] for name in ("fast_accumulation", "batch_invariant") if name in config_dict}
         config = cls(
-            None if policy is None else QuantPolicy(**policy) if policy else NoWeightQuant(),
+            _policy_from(config_dict.get("policy")),
+            head=_policy_from(config_dict.get("head")),
             precision=AMPConfig(config_dict.get("precision", "default"), **flags),
             **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
         )._for_checkpoint(config_dict)

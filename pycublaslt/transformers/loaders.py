@@ -13,23 +13,23 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer
 
 from ..checkpoints.loading import Contents
 from ..errors import CheckpointError, Error
 from ..formats import Format
 from ..policies import QuantPolicy
-from ..quant.quantizer import quantize
+from ..quant.quantizer import DEFAULT_SCALING, quantize
 from ..runtime import cuda
 from ..runtime.devices import parse_device
 from ..torch import weight_bytes
 from ..torch.experts.module import Packed, QuantizedExperts
 from ..torch.kinds import is_transposed
-from ..torch.linear import transpose_in_place
 from ..torch.models import experts
-from ..torch.models.conversion import Selection, check_quantizable, make_ours, suit_to_model
+from ..torch.models.conversion import check_quantizable, make_ours, suit_to_model, transpose_weights
 from ..torch.models.filling import Filling, as_our_errors
 from ..torch.models.matching import Matching
+from ..torch.models.selection import Selection, heads_of
+from ..torch.models.transformers_rules import declared_ties
 from ..torch.names import by_cause
 from .config import PycublasltConfig
 
@@ -48,20 +48,19 @@ class Quantizing(ConversionOps):
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
         self._model, selection = model, Selection(model, config.skip, self._policy is not None)
-        heads = set(HfQuantizer.get_modules_to_not_convert(model))
-        self._layers = {f"{name}.weight": module for module, name in selection.chosen.items() if name not in heads}
-        self._routers = selection.routers
-        self._transposed = set(filter(is_transposed, self._layers.values()))  # their weights arrive as [K, N]
+        heads = heads_of(model)
+        if isinstance(config.head, QuantPolicy):
+            selection.check_not_skipped(heads)
+        # The head and tied layers keep their class, since transformers has yet to tie them.
+        left = {*heads, *declared_ties(model)}
+        converted = [module for module in selection.layers if module not in left]
+        self._layers = {f"{selection.layers[module]}.weight": module for module in selection.quantized}
+        self._transposed = set(filter(is_transposed, converted))  # their weights arrive as [K, N]
         self._packed: dict[str, tuple[Tensor, Format]] = {}
         self._error: Error | None = None
         selection.report("PycublasltConfig")
-        for module, name in selection.chosen.items():
-            if name in heads:
-                module._why_dense = "the head, or a tied weight"
-            else:
-                make_ours(module, config._options())
-        for module in self._routers:
-            module._why_dense = "a router"
+        for module in converted:
+            make_ours(module, config._options())
         for module in self._transposed:
             module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
         self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
@@ -72,8 +71,7 @@ class Quantizing(ConversionOps):
             self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:
-        is_layer = name in self._layers and self._layers[name] not in self._routers
-        return self._policy is not None and (is_layer or name in self._experts)
+        return self._policy is not None and (name in self._layers or name in self._experts)
 
     def element_bytes(self, name: str) -> float | None:
         if not (self._policy and self.takes(name)):
@@ -105,10 +103,10 @@ class Quantizing(ConversionOps):
         torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
         if name in self._experts:
             with cuda.translated():
-                self._stacks[name] = experts.quantized(module._layout, part, weight, self._policy, "best")
+                self._stacks[name] = experts.quantized(module._layout, part, weight, self._policy, DEFAULT_SCALING)
             return
         with cuda.translated(), weight_bytes.in_torch_memory():
-            quantized = quantize(weight.t() if module in self._transposed else weight, self._policy, scaling="best")
+            quantized = quantize(weight.t() if module in self._transposed else weight, self._policy)
             self._packed[name] = weight_bytes.as_tensor(quantized), quantized._format
 
     def finish(self) -> None:
@@ -119,8 +117,7 @@ class Quantizing(ConversionOps):
         for module in dict.fromkeys(self._experts.values()):
             parts = (self._stacks[name] for name, owner in self._experts.items() if owner is module)
             module.hold({slot: each for packed in parts for slot, each in packed.items()})
-        for weight in {id(module.weight): module.weight for module in self._transposed}.values():
-            transpose_in_place(weight)
+        transpose_weights(self._transposed)
         for module in self._transposed:
             module._was_conv1d = True
         dense = dict.fromkeys(filter(self.takes, self._layers), "not in the checkpoint as a tensor of its own")

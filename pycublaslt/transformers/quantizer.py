@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from ..checkpoints import folders
 from ..checkpoints.loading import Contents, is_quantized_tensor
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
+from ..policies import QuantPolicy
+from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.experts.module import QuantizedExperts
 from ..torch.kinds import linear_layers
-from ..torch.models.conversion import dequantize, make_all_ours
+from ..torch.models.conversion import dequantize, heads_to_quantize, make_all_ours, quantize_heads, suit_to_model
+from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver
 from . import attention
 from .config import PycublasltConfig
@@ -112,6 +115,7 @@ class Quantizer(Saver):
         if getattr(model.config, "distributed_config", None):
             raise UnsupportedError("distributed_config: our layers are not split by transformers; use device_map")
         vars(model.config).pop("transformers_weights", None)
+        heads_of(model, must_exist=isinstance(config.head, QuantPolicy))
         if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
             self._refuse_requantizing()
             self._loader = Reading(model, config, contents)
@@ -120,7 +124,7 @@ class Quantizer(Saver):
                 "the config says that the weights are quantized, but none beside them does; pass their folder"
             )
         else:
-            if config.policy is None:
+            if config.policy is None and config.head is None:
                 warnings.warn(
                     "this checkpoint is dense, and stays so without a policy; pass one, such as lt.PerGroupInt4(), or "
                     "lt.NoWeightQuant() to agree",
@@ -147,6 +151,11 @@ class Quantizer(Saver):
     def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> nn.Module:
         assert self._loader
         self._loader.finish()
+        if isinstance(policy := self.quantization_config.head, QuantPolicy):
+            quantize_heads(
+                heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._options()
+            )
+            suit_to_model(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
             make_all_ours(linear_layers(model).values(), self.quantization_config._options())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]

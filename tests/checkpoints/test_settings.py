@@ -122,7 +122,7 @@ def test_another_programs_side_file_is_not_ours(tmp_path):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_quantizing_takes_the_wide_groups_that_files_have(backend, symmetric):
     dense = random((24, 288), "fp16")
-    weight = lt.quantize(backend.put(dense), lt.PerGroupInt4(256, symmetric=symmetric))
+    weight = lt.quantize(backend.put(dense), lt.PerGroupInt4(256, symmetric=symmetric), scaling="absmax")
     values = backend.get(weight.dequantize())
     for columns in (slice(0, 256), slice(256, 288)):
         group = dense[:, columns].astype("f8")

@@ -67,7 +67,7 @@ def test_codes_come_back_and_dequantize_exactly(backend, policy):
 def test_quantizing_takes_the_nearest_code(backend, policy, dtype):
     w = (random((70, 300)) * np.exp(2 * random((70, 1))) / 50).astype(TYPES[dtype])
     w[3], w[4, :128], w[5], w[6] = 0, 0, abs(w[5]), np.sign(w[6]) * 10 * 2.0**-24
-    parts = plain(backend, lt.quantize(backend.put(w), policy))
+    parts = plain(backend, lt.quantize(backend.put(w), policy, scaling="absmax"))
     scales, exact = parts["scales"], w.astype(np.float64)
     assert scales.dtype == TYPES["fp32" if not policy.group_size else "fp16" if dtype == "fp16" else "bf16"]
     width = policy.group_size or 300
@@ -83,7 +83,7 @@ def test_quantizing_takes_the_nearest_code(backend, policy, dtype):
             other = values_of(**parts | {"codes": np.full(w.shape, code)})
             assert (error <= abs(other - exact) + 2**-22 * abs(exact)).all()
     assert not values_of(**parts)[3].any()
-    assert_same_parts(parts, plain(Host(), lt.quantize(w, policy)))
+    assert_same_parts(parts, plain(Host(), lt.quantize(w, policy, scaling="absmax")))
 
 
 @every_policy
@@ -113,7 +113,7 @@ def test_the_best_scaling_of_a_tall_or_strided_weight_is_the_hosts(backend):
 
 def test_a_bad_scaling_is_refused(backend):
     w = random((4, 32))
-    for policy, scaling in ((lt.PerGroupInt4(), "mse"), (lt.PerGroupInt4(), None), (lt.NoWeightQuant(), "best")):
+    for policy, scaling in ((lt.PerGroupInt4(), "mse"), (lt.PerGroupInt4(), None), (lt.NoWeightQuant(), "absmax")):
         with pytest.raises(lt.ArgumentError, match="^scaling"):
             lt.quantize(w, policy, scaling=scaling)
     w[2, 5] = np.inf

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import warnings
 
 import pytest
@@ -23,11 +22,10 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 @every_family
 def test_converted_saved_and_reloaded(backend, family, tmp_path):
     original = made(family)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="error", category=UserWarning):
         model = ltt.convert(copy.deepcopy(original).to(backend.device), lt.PerChannelInt8())
     dense = linear_layers(original).keys() - quantized_in(model).keys()
-    assert dense <= set(re.findall(r"[\w.]+", " ".join(str(each.message) for each in caught)))
-    assert len(dense) <= 1  # a tied head
+    assert len(dense) <= 1 and ("dense: the output head" in ltt.summary(model)) == bool(dense)
     expected = result(twin_of(original, model), family)
     assert_close(result(model, family), expected, 2e-4)
 

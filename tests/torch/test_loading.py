@@ -190,13 +190,13 @@ def test_a_keyword_that_cannot_take_effect_raises(keywords, tmp_path):
 
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, nn.DataParallel], ids=["bare", "compiled", "DP"])
 def test_a_saved_model_returns_with_its_configs(wrap, tmp_path):
-    model = ltt.convert(made(LLAMA), INT8)
+    model = ltt.convert(made(LLAMA), INT8, head=INT8)
     model.generation_config.update(eos_token_id=[2, 7, 9], do_sample=True, temperature=0.3)
     model.model.layers[0] = torch.compile(model.model.layers[0]) if wrap is torch.compile else model.model.layers[0]
     ltt.save_model(wrap(model), tmp_path)
     loaded = ltt.from_pretrained(tmp_path, "cpu")
     assert (loaded.generation_config.eos_token_id, loaded.generation_config.temperature) == ([2, 7, 9], 0.3)
-    assert torch.equal(result(loaded, LLAMA), result(ltt.convert(made(LLAMA), INT8), LLAMA))
+    assert torch.equal(result(loaded, LLAMA), result(ltt.convert(made(LLAMA), INT8, head=INT8), LLAMA))
 
 
 class Counting(nn.Module):

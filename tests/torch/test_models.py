@@ -71,7 +71,7 @@ def test_quantizing_keeps_tied_weights_and_survives_saving(backend, kind, tmp_pa
     original = made(kind, backend.device)
     model = ltt.convert(copy.deepcopy(original), INT8, skip=["1.mlp" if kind != "bert" else "1.output"])
     layers = quantized_in(model)
-    assert len(layers) == {"llama": 12, "gpt2": 6, "bert": 12}[kind]
+    assert len(layers) == {"llama": 11, "gpt2": 6, "bert": 12}[kind]
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     assert tied == (kind != "llama")
     expected = logits(with_values(original, {name: layer.weight.dequantize() for name, layer in layers.items()}))

@@ -303,8 +303,7 @@ def test_the_summary():
     assert rows["model.layers.*.mlp.up_proj"] == f"2 {INT4} 0.02 fused: joined (gate_proj, up_proj), norm, silu gate"
     assert rows["model.layers.*.mlp.down_proj"].endswith("fused: residual")
     assert rows["model.layers.*.self_attn.o_proj"] == "2 float32 0.03 dense: named in skip"
-    with pytest.warns(UserWarning, match="tied"):
-        assert "dense: tied to a module" in ltt.summary(ltt.convert(model, INT4))
+    assert "dense: the output head" in ltt.summary(ltt.convert(model, INT4))
 
 
 @pytest.mark.gpu

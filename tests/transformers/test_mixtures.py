@@ -108,13 +108,17 @@ def small(family):
     return model
 
 
-def rounded(model, policy, scaling):
-    """In float64, with its experts' weights as the policy keeps them."""
+def rounded(model, policy):
+    """Returns the model in float64, with each projection of each expert rounded to the policy."""
     twin = copy.deepcopy(model)
     experts = twin.model.layers[0].mlp.experts
-    for stack in (experts.gate_up_proj.data, experts.down_proj.data):
-        for matrix in stack.mT if experts.is_transposed else stack:
-            matrix.copy_(lt.quantize(matrix, policy, scaling=scaling).dequantize())
+    both, down = (
+        each.data.mT if experts.is_transposed else each.data for each in (experts.gate_up_proj, experts.down_proj)
+    )
+    halves = both.chunk(2, 1) if getattr(experts, "is_concatenated", True) else (both[:, ::2], both[:, 1::2])
+    for stack in (*halves, down):
+        for matrix in stack:
+            matrix.copy_(lt.quantize(matrix, policy).dequantize())
     return twin.double()
 
 
@@ -124,7 +128,7 @@ ALL_BUT_EXPERTS = ["q_proj", "k_proj", "v_proj", "o_proj", "lm_head"]
 @pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
 def test_converting_keeps_results_and_gradients(backend, family):
     model = small(family)
-    exact, embedded = rounded(model, INT4, "absmax"), torch.randn(2, 9, 64)
+    exact, embedded = rounded(model, INT4), torch.randn(2, 9, 64)
     ltt.convert(model.to(backend.device), INT4, skip=ALL_BUT_EXPERTS)
     results = []
     for each in (model, exact):

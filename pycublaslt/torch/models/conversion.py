@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 from ...arguments import check_type
-from ...checkpoints.selection import routers, skipped
 from ...dtypes import dtype
 from ...errors import ArgumentError, OutOfMemoryError
 from ...planning.matmul import TuneLike
@@ -19,26 +17,22 @@ from ...policies import NoWeightQuant, QuantPolicy
 from ...precision import PrecisionLike
 from ...problem.request import check_precision_suits
 from ...quant.assembly import check_shape
-from ...quant.quantizer import check_policy, check_scaling, quantize
+from ...quant.quantizer import DEFAULT_SCALING, check_policy, check_scaling, quantize
 from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from .. import weight_bytes
-from ..experts.layout import layout_of
 from ..experts.module import QuantizedExperts
 from ..kinds import (
-    check_convertible,
     holds_codes,
     is_quantized,
     is_stored_transposed,
     is_transposed,
-    linear_layers,
     weight_of,
-    why_not_linear,
 )
 from ..linear import Linear, transpose_in_place
-from ..names import by_cause
 from ..options import Options
 from . import experts
+from .selection import Selection, heads_of
 from .transformers_rules import kept_in_float32, prepare_saving
 
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
@@ -61,10 +55,15 @@ def make_ours(module: nn.Module, options: Options) -> None:
 def make_all_ours(modules: Iterable[nn.Module], options: Options) -> None:
     """Converts layers that have their weights. Those of Conv1D layers become [N, K], on the same memory."""
     modules = list(modules)
-    weights = {id(module.weight): module.weight for module in filter(is_transposed, modules)}
+    conv1ds = list(filter(is_transposed, modules))
     for module in modules:
         make_ours(module, options)
-    for weight in weights.values():
+    transpose_weights(conv1ds)
+
+
+def transpose_weights(modules: Iterable[nn.Module]) -> None:
+    """Turns the dense weights of former Conv1D layers into [N, K], in place. A shared weight is turned once."""
+    for weight in {id(module.weight): module.weight for module in modules}.values():
         transpose_in_place(weight)
 
 
@@ -171,53 +170,42 @@ def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: s
             ) from None
 
 
-class Selection:
-    """The layers that a conversion takes, each with its name, and those that it leaves."""
+def check_policies(options: Options, **policies: object) -> None:
+    """Raises unless each argument is None or a policy that can run with the options' precision."""
+    for name, policy in policies.items():
+        if policy is not None:
+            check_policy(policy, name)
+        if isinstance(policy, QuantPolicy):
+            check_precision_suits(options.precision.precision, policy)
 
-    def __init__(self, model: nn.Module, skip: str | Iterable[str], quantizes: bool) -> None:
-        """Stacked experts are taken only to be quantized, and come with their layouts."""
-        layers, self._modules = linear_layers(model), dict(model.named_modules(remove_duplicate=False))
-        others = {name: module for name, module in self._modules.items() if name not in layers}
-        layouts = {name: layout for name, module in others.items() if quantizes and (layout := layout_of(module))}
-        causes = {name: why_not_linear(name, module) for name, module in others.items() if name not in layouts}
-        self.unchanged = {name: cause for name, cause in causes.items() if cause}
-        converted = [name for name, module in others.items() if isinstance(module, QuantizedExperts)]
-        self._skipped = {
-            self._modules[name] for name in skipped([*self.unchanged, *layouts, *converted, *layers], skip)
-        }
-        self.chosen = {module: name for name, module in layers.items() if module not in self._skipped}
-        left = dict.fromkeys(self._tied_across(model), "a Conv1D that is tied to another kind of module")
-        self.unchanged |= {self.chosen.pop(module): cause for module, cause in left.items()}
-        self.routers = {layers[name] for name in routers(self._modules) if quantizes and name in layers}
-        self.experts = {others[n]: (n, layout) for n, layout in layouts.items() if others[n] not in self._skipped}
-        self.unchanged |= dict.fromkeys(converted if quantizes else (), "quantized already")
-        if not layers and not layouts:
-            found = "".join(f"; {name or 'it'} is {cause}" for name, cause in list(self.unchanged.items())[:1])
-            raise ArgumentError(f"model has no nn.Linear or Conv1D to convert{found}")
-        for module, name in self.chosen.items():
-            check_convertible(name, module)
-        for name, _ in (each for module, each in self.experts.items() if "forward" in vars(module)):
-            raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; name it in skip")
 
-    def _tied_across(self, model: nn.Module) -> list[nn.Module]:
-        """Returns the chosen Conv1D layers whose weight another module needs to stay [K, N]."""
-        turned = [module for module in self.chosen if is_transposed(module)]
-        others = set(model.modules()) - set(turned)
-        kept = {id(each) for module in others for each in module.parameters(recurse=False)} if turned else set()
-        return [module for module in turned if id(module.weight) in kept]
+def heads_to_quantize(model: nn.Module, policy: QuantPolicy) -> list[nn.Module]:
+    """Returns the output heads that are still dense, and raises if one of them cannot take the policy."""
+    heads = heads_of(model, must_exist=True)
+    for head in heads:
+        if not is_quantized(head):
+            check_quantizable("head", head.weight)
+        elif head.weight.policy != policy._stored:
+            raise ArgumentError(f"head: the output head is already quantized to {head.weight.policy}; leave out head")
+    return [head for head in heads if not is_quantized(head)]
 
-    def report(self, actor: str) -> None:
-        """Warns of what stays as it is against the request, and keeps the causes for `summary`."""
-        unasked = {name: cause for name, cause in self.unchanged.items() if self._modules[name] not in self._skipped}
-        if unasked:
-            listed = by_cause(unasked)
-            warnings.warn(
-                f"{actor} leaves these weights as they are: {listed}. Name them in skip to agree", stacklevel=3
-            )
-        for name, cause in unasked.items():
-            self._modules[name]._why_dense = cause
-        for module in self._skipped:
-            module._why_dense = "named in skip"
+
+def quantize_heads(heads: list[nn.Module], policy: QuantPolicy, scaling: str, options: Options) -> None:
+    """Gives each head a quantized weight of its own, so an embedding that was tied to it keeps its values."""
+    make_all_ours(heads, options)
+    _quantize_all([[head] for head in heads], policy, scaling)
+
+
+def _groups_to_quantize(selection: Selection, policy: QuantPolicy) -> list[list[nn.Module]]:
+    """Returns the dense layers that the policy applies to, grouped by the weight that they share."""
+    groups: dict[int, list[nn.Module]] = collections.defaultdict(list)
+    for module in selection.quantized:
+        if not is_quantized(module):
+            check_quantizable(selection.layers[module], module.weight)
+            groups[id(module.weight)].append(module)
+        elif module.weight.policy != policy._stored:
+            selection.unsupported[selection.layers[module]] = f"quantized already, to {module.weight.policy}"
+    return list(groups.values())
 
 
 def convert(
@@ -225,55 +213,45 @@ def convert(
     policy: QuantPolicy | NoWeightQuant | None = None,
     *,
     skip: str | Iterable[str] = (),
-    scaling: str = "absmax",
+    head: QuantPolicy | NoWeightQuant | None = None,
+    scaling: str = DEFAULT_SCALING,
     precision: PrecisionLike = None,
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> nn.Module:
-    """Turns each `nn.Linear` and `Conv1D` of a model into our `Linear`, in place, and returns the model.
+    """Turns each `nn.Linear` and `Conv1D` of a model into a `pycublaslt.torch.Linear`, in place, and returns the model.
 
     A warning names every layer that stays as it is against the request.
 
     Args:
-        policy: Such as `lt.PerGroupInt4()`, to quantize their weights, and stacked experts too. Without one they
-            stay dense.
-        skip: The names of layers to leave, such as "lm_head".
-        scaling: As in `lt.quantize`.
-        precision, tune, workspace_limit: Each layer's, as in `lt.plan_matmul`.
+        policy: A policy such as `lt.PerGroupInt4()` quantizes the layers' weights and a MoE's experts. Routers, tied
+            weights and the output head of a transformers model stay dense. Without a policy, all weights do.
+        skip: The names of layers to leave unchanged, or patterns such as "*_proj".
+        head: A policy for the output head of a transformers model. An embedding that is tied to it stays dense.
+        scaling: How the scales are chosen, as in `lt.quantize`.
+        precision, tune, workspace_limit: The settings of each layer, as in `lt.plan_matmul`.
     """
     options = Options.checked(None, precision, tune, workspace_limit)
-    check_policy(NoWeightQuant() if policy is None else policy)
-    check_scaling(scaling, policy)
+    check_policies(options, policy=policy, head=head)
+    check_scaling(scaling, policy if isinstance(policy, QuantPolicy) else head)
     selection = Selection(model, skip, isinstance(policy, QuantPolicy))
-    chosen, unchanged = selection.chosen, selection.unchanged
-
-    sharing: dict[int, list[nn.Module]] = collections.defaultdict(list)
-    if isinstance(policy, QuantPolicy):
-        check_precision_suits(options.precision.precision, policy)
-        tied = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
-        for module, name in chosen.items():
-            if is_quantized(module):
-                if module.weight.policy != policy._stored:
-                    unchanged[name] = f"quantized already, to {module.weight.policy}"
-            elif module in selection.routers:
-                module._why_dense = "a router"
-            elif id(module.weight) in tied:
-                unchanged[name] = "dense, since tied to a module that is not converted"
-            else:
-                check_quantizable(name, module.weight)
-                sharing[id(module.weight)].append(module)
-        for module, (name, layout) in selection.experts.items():
-            experts.check_options(options)
-            for part in layout.weight_names:
-                check_quantizable(name, getattr(module, part), part)
+    groups = _groups_to_quantize(selection, policy) if isinstance(policy, QuantPolicy) else []
+    heads = heads_to_quantize(model, head) if isinstance(head, QuantPolicy) else []
+    selection.check_not_skipped(heads)
+    for module, (name, layout) in selection.experts.items():
+        experts.check_options(options)
+        for part in layout.weight_names:
+            check_quantizable(name, getattr(module, part), part)
 
     selection.report("convert")
-    make_all_ours(chosen, options)
+    make_all_ours(selection.layers, options)
     try:
         if isinstance(policy, QuantPolicy):
-            _quantize_all(list(sharing.values()), policy, scaling)
+            _quantize_all(groups, policy, scaling)
             for module, (_, layout) in selection.experts.items():
                 experts.quantize_in_place(module, layout, policy, scaling, options)
+        if isinstance(head, QuantPolicy):
+            quantize_heads(heads, head, scaling, options)
     finally:
         suit_to_model(model)
     return model

@@ -9,8 +9,8 @@ from ...checkpoints import exporting
 from ...checkpoints.loading import Contents
 from ...errors import CheckpointError, UnsupportedError
 from ..experts.layout import Layout, has_stacked_experts, layout_of
-from ..kinds import is_linear
 from .pretrained import empty_model
+from .selection import Selection, heads_of
 from .transformers_rules import match_names
 
 
@@ -23,16 +23,17 @@ def _targets(model: nn.Module, layers: Iterable[str]) -> tuple[dict[str, str], d
     return whole, {source.removesuffix(".weight"): name.rpartition(".")[0] for source, name in sources}
 
 
-def dense_layers(contents: Contents) -> set[str]:
-    """Returns the layers of a published checkpoint that its model cannot hold as quantized weights."""
+def layers_by_role(contents: Contents) -> tuple[set[str], set[str]]:
+    """Returns the stored layers that `convert` would leave dense in their model, and the heads among them."""
     model = empty_model(contents.config)
     whole, parts = _targets(model, contents.layers)
-    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-    dense = {
-        layer for layer, name in whole.items() if f"{name}.weight" in tied or not is_linear(model.get_submodule(name))
-    }
-    lacking = {name for name in set(parts.values()) if layout_of(model.get_submodule(name)) is None}
-    return dense | {layer for layer, name in parts.items() if name in lacking}
+    selection = Selection(model, (), quantizes=True)
+    quantized, heads = {*selection.quantized, *selection.experts}, heads_of(model)
+    modules = {layer: model.get_submodule(name) for layer, name in (whole | parts).items()}
+    # A layer that transformers splits or joins on loading cannot stay quantized, unless it is an expert.
+    dense = {layer for layer in parts if modules[layer] not in selection.experts}
+    dense |= {layer for layer, module in modules.items() if module not in quantized}
+    return dense, {layer for layer in whole if modules[layer] in heads}
 
 
 def stack_layouts(contents: Contents, stored: Collection[str]) -> dict[str, Layout]:

@@ -50,7 +50,7 @@ def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
     cause = None if is_linear(module) else why_not_linear(name, module)
     cause = cause or vars(module).get("_why_dense") or ("no policy" if isinstance(module, Linear) else "not converted")
     types = sorted({str(each.dtype).removeprefix("torch.") for each in module.parameters() if each.dim() > 1})
-    notes.append(f"dense: {cause.removeprefix('dense, since ')}")
+    notes.append(f"dense: {cause}")
     return _Kind(without_numbers(name), ", ".join(types), "; ".join(notes))
 
 

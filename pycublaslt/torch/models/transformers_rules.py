@@ -30,6 +30,26 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
         yield from (modules[name] for name in kept_names(inner, torch.float16, modules))
 
 
+def output_heads(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the output heads of the transformers models inside this one.
+
+    They are the output embeddings or, as in a classifier, the last linear layer outside the base model.
+    """
+    for inner in filter(is_transformers_model, model.modules()):
+        if isinstance(embeddings := inner.get_output_embeddings(), nn.Module):
+            yield embeddings
+        else:
+            base = set(inner.base_model.modules())
+            yield from [each for each in inner.modules() if isinstance(each, nn.Linear) and each not in base][-1:]
+
+
+def declared_ties(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the modules whose weight a transformers model declares as tied. While it loads, they are not tied yet."""
+    for inner in filter(is_transformers_model, model.modules()):
+        names = {name for pair in getattr(inner, "all_tied_weights_keys", {}).items() for name in pair}
+        yield from (each for name, each in inner.named_modules(remove_duplicate=False) if f"{name}.weight" in names)
+
+
 def prepare_saving() -> None:
     """Lets `save_pretrained` write our format for any transformers model that has a quantized weight."""
     if "transformers.modeling_utils" in sys.modules:
