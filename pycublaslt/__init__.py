@@ -1,6 +1,6 @@
 """Linear layers on NVIDIA GPUs: plan once, execute many times. Importing this loads no CUDA library."""
 
-from . import former_paths  # noqa: F401
+from . import stored
 from .calls.bound import BoundCall
 from .calls.operands import Spec, conjugated
 from .checkpoints.loading import Checkpoint, load_checkpoint
@@ -38,6 +38,8 @@ from .runtime.cuda import gpu_available
 from .runtime.scratch import release_scratch, scratch_usage
 from .runtime.store import cache_dir
 from .saving import save_checkpoint
+
+stored.register_former_names()
 
 __version__ = "0.2.0"
 

@@ -1,5 +1,7 @@
 """What users stored with a release opens whole. The tests of checkpoints and of the torch module have theirs."""
 
+import copy
+import io
 import json
 import pickle
 
@@ -8,7 +10,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.planning.candidates import Candidate
-from tests.support import released
+from tests.support import released, released_layers
 
 
 def test_every_tuned_choice_is_still_a_hit(cache_dir):
@@ -35,6 +37,43 @@ def test_pickled_objects_equal_new_ones():
         x = released.ramp(3, layer.in_features)
         assert (layer.name, layer._operation, again._operation) == (expected.name, *[expected._operation] * 2)
         assert np.array_equal(layer(x), expected(x)) and np.array_equal(again(x), expected(x))
+
+
+def test_layers_pickled_with_6495535_give_their_results_and_keep_their_settings():
+    pairs = pickle.loads((released_layers.FOLDER / "layers.pickle").read_bytes())
+    for (old, expected), (new, call) in zip(pairs, released_layers.layers(), strict=True):
+        for layer in (old, pickle.loads(pickle.dumps(old))):
+            assert np.array_equal(layer(*call), expected) and np.array_equal(new(*call), expected)
+            assert vars(layer).keys() == vars(new).keys()
+            assert getattr(layer, "_operation", None) is getattr(new, "_operation", None)
+    assert pairs[1][0].note == "an attribute of the user's" and pairs[1][0].norm is pairs[0][0] and pairs[3][0].is_built
+
+
+def test_experts_pickled_with_6495535_give_their_result(backend, torch):
+    pytest.importorskip("transformers")
+    from tests.support.released_models import ROWS
+    from tests.support.tensors import assert_close
+
+    experts, expected = torch.load(released_layers.FOLDER / "experts.pt", backend.device, weights_only=False)
+    call = ROWS, torch.tensor(released_layers.IDS % 2), torch.tensor(released_layers.WEIGHTS)
+    for each in (experts, pickle.loads(pickle.dumps(experts)), copy.copy(experts)):
+        assert_close(each(*(tensor.to(backend.device) for tensor in call)), expected, 1e-4)
+
+
+def test_a_new_pickle_names_only_public_classes_and_a_later_format_raises(monkeypatch):
+    objects = released.objects(), [layer for layer, _ in released_layers.layers()]
+
+    class Checking(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert name in lt.__all__ or not module.startswith("pycublaslt")
+            return super().find_class(module, name)
+
+    assert len(Checking(io.BytesIO(pickle.dumps(objects))).load()[1]) == 5
+    with monkeypatch.context() as patch:
+        patch.setattr("pycublaslt.stored.PICKLE_VERSION", 2)
+        later = pickle.dumps(objects)
+    with pytest.raises(lt.CheckpointError, match="upgrade pycublaslt"):
+        pickle.loads(later)
 
 
 def test_models_from_6495535_give_their_results(backend, torch):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import stored
 from ..arguments import check_type, count
 from ..calls.call import Call
 from ..calls.operands import Array, Operand
@@ -149,6 +150,17 @@ class LossScaler:
                     array.fill(value)
                 else:
                     array.set(np.array(value, array.dtype))
+
+    def __getstate__(self) -> stored.State:
+        own = "_device", "_scale", "_clean_steps", "_schedule"
+        attributes = {name: value for name, value in vars(self).items() if name not in own}
+        return stored.pickled(attributes, {}, device=str(self._device), state_dict=self.state_dict())
+
+    def __setstate__(self, state: stored.State) -> None:
+        state = stored.current(state, stored.upgrade_loss_scaler)
+        LossScaler.__init__(self, device=state["device"])
+        self.load_state_dict(state["state_dict"])
+        vars(self).update(state["attributes"])
 
     @staticmethod
     def _float_view(operand: Operand) -> View:

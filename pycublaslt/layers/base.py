@@ -1,9 +1,9 @@
 """What all layers share. A layer is an operation joined to its parameters."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
-from .. import dtypes
+from .. import dtypes, stored
 from ..arguments import count
 from ..calls.bound import BoundCall
 from ..calls.operands import Array, Operand, common_device, describe, read
@@ -20,6 +20,17 @@ from .operations.passes import Pass
 from .state import Grads, Saved
 from .warming import Foreseen, warm
 
+# The private attributes of any kind of layer that a pickle holds, with their keys there.
+_PICKLED = {
+    "_state_bytes": "state_bytes",
+    "_is_built": "is_built",
+    "_is_quantized": "is_quantized",
+    "_norm": "norm",
+    "_halves": "halves",
+    "_inner": "inner",
+    "_top_k": "top_k",
+}
+
 
 class BaseLayer:
     _call_roles: tuple[str, ...] = ("x", "out", "residual")  # of the arrays that a call gives
@@ -33,16 +44,24 @@ class BaseLayer:
         if not isinstance(name, str | None):
             raise ArgumentTypeError(f"name: got {name!r}; pass a string")
         self.name = type(self).__name__ if name is None else name
-        present = {slot: array for slot, array in parameters.items() if array is not None}
-        self._parameters, self._roles = tuple(present.values()), (*self._call_roles, *present)
+        self._set_parameters({slot: array for slot, array in parameters.items() if array is not None})
         self._state_bytes, self._is_built = 0, False
 
-    def _adopt(self, operation: Any) -> None:
-        """Makes it the layer's, and keeps its settings as the plain attributes that a pickle holds."""
-        raise NotImplementedError
+    def _set_parameters(self, slots: Mapping[str, Array]) -> None:
+        self._parameters, self._roles = tuple(slots.values()), (*self._call_roles, *slots)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_operation"}
+    def _pickled(self, **fields: Any) -> stored.State:
+        """Returns the state for a pickle. `fields` must describe the layer's operation."""
+        derived = "_operation", "_parameters", "_roles"
+        attributes = {name: value for name, value in vars(self).items() if name not in derived}
+        return stored.pickled(attributes, _PICKLED, parameters=self._slots(), **fields)
+
+    def _unpickle(self, state: stored.State, upgrade: Callable[[stored.State], stored.State]) -> stored.State:
+        """Restores everything but the operation, and returns the state in the current format."""
+        state = stored.current(state, upgrade)
+        vars(self).update(stored.attributes_in(state, _PICKLED))
+        self._set_parameters(state["parameters"])
+        return state
 
     def _gradient_names(self) -> tuple[str, ...]:
         raise NotImplementedError

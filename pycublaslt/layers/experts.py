@@ -5,8 +5,9 @@ import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
+from .. import stored
 from ..arguments import check_type, count
 from ..calls.bound import BoundCall
 from ..calls.operands import Array, common_device, describe, read
@@ -121,14 +122,14 @@ class Experts(BaseLayer):
         down_view = views["down.weight"]
         grouped_precision(request, View.dense("x", down_view.dtype, ()), down_view, device)
         self._hold(name, with_halves_paired(parameters), down_view.shape)
-        self._adopt(ExpertsOperation.of(request, clamps, parse_tune(tune)))
+        self._operation = ExpertsOperation.of(request, clamps, parse_tune(tune))
 
     @classmethod
     def _of(cls, operation: ExpertsOperation, parameters: Mapping[str, Array]) -> Self:
         """From parameters by slot, with the weights first. Calls check their shapes."""
         layer = object.__new__(cls)
         layer._hold(None, parameters, parameters["down.weight"].shape)
-        layer._adopt(operation)
+        layer._operation = operation
         return layer
 
     def _hold(self, name: str | None, parameters: Mapping[str, Array | None], down_shape: Sequence[int]) -> None:
@@ -136,12 +137,15 @@ class Experts(BaseLayer):
         self.count, self.in_features, self._inner = down_shape
         self.out_features, self._top_k = self.in_features, min(_USUAL_TOP_K, self.count)
 
-    def _adopt(self, operation: ExpertsOperation) -> None:
-        self._operation, self._settings = operation, (operation.request, operation.clamps, operation.tune)
+    def __getstate__(self) -> stored.State:
+        operation = self._operation
+        clamps = operation.clamps and tuple(operation.clamps)
+        return self._pickled(settings=stored.settings_of(operation.request, operation.tune), clamps=clamps)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adopt(ExpertsOperation.of(*self._settings))
+    def __setstate__(self, state: stored.State) -> None:
+        state = self._unpickle(state, stored.upgrade_experts)
+        settings, clamps = state["settings"], state["clamps"] and Clamps(*state["clamps"])
+        self._operation = ExpertsOperation.of(Request.from_settings(settings), clamps, parse_tune(settings["tune"]))
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.count} of {self.in_features} -> {self._inner} -> {self.out_features}>"

@@ -1,12 +1,12 @@
 """The gated layer."""
 
-from typing import Any
 
+from .. import stored
 from ..calls.operands import common_device
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.plan import Plan
-from ..planning.planner import Tune
+from ..planning.planner import parse_tune
 from ..problem.request import Request
 from ..quant import pairing
 from ..steps.norm import check_gain
@@ -18,7 +18,7 @@ from .operations.linear import LinearOperation
 
 
 def _shared_traits(half: Linear) -> dict[str, object]:
-    request = half._request
+    request = half._operation.request
     return {
         "shape": (half.out_features, half.in_features),
         "format": half.weight.policy if half._is_quantized else half.dtype,
@@ -26,7 +26,7 @@ def _shared_traits(half: Linear) -> dict[str, object]:
         "precision": request.precision.value + " with fast accumulation" * request.fast_accumulation,
         "batch invariance": request.batch_invariant,
         "workspace_limit": request.workspace_limit,
-        "tune": half._tune,
+        "tune": half._operation.tune,
     }
 
 
@@ -82,25 +82,26 @@ class Gated(Composite):
             del parameters["gate.weight"], parameters["up.weight"]
             super().__init__(name, {"weight": both} | parameters)
             self._halves = {}
-        self._adopt(GatedOperation.of(gate._operation, up._operation, options))
+        self._operation = GatedOperation.of(gate._operation, up._operation, options)
 
-    def _adopt(self, operation: GatedOperation) -> None:
-        self._operation = operation
-        self._settings: list[tuple[Request, Tune, bool]] = [
-            (half.request, half.tune, half.stored_k_first) for half in (operation.gate, operation.up)
-        ]
+    def __getstate__(self) -> stored.State:
+        halves = self._operation.gate, self._operation.up
+        settings = [stored.settings_of(half.request, half.tune) | {"k_first": half.stored_k_first} for half in halves]
+        return self._pickled(settings=settings)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        gate, up = (LinearOperation.of(*settings) for settings in self._settings)
-        self._adopt(GatedOperation.of(gate, up, options_of(self._norm)))
+    def __setstate__(self, state: stored.State) -> None:
+        gate, up = (
+            LinearOperation.of(Request.from_settings(half), parse_tune(half["tune"]), half["k_first"])
+            for half in self._unpickle(state, stored.upgrade_gated)["settings"]
+        )
+        self._operation = GatedOperation.of(gate, up, options_of(self._norm))
 
     def _half(self, name: str, operation: LinearOperation) -> Linear:
         if self._halves:
             return self._halves[name]
         slots = self._slots()
         half = Linear(pairing.half_of(slots["weight"], self._half_names.index(name)), slots.get(f"{name}.bias"))
-        half._adopt(operation.retuned(self._operation.gate.tune))
+        half._operation = operation.retuned(self._operation.gate.tune)
         return half
 
     @property

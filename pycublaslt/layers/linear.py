@@ -1,8 +1,8 @@
 """The linear layer."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from .. import stored
 from ..calls.operands import Array, common_device
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
@@ -38,7 +38,6 @@ class Linear(Layer):
 
     _operation: LinearOperation
     _stored_k_first = False
-    _norm: RMSNorm | None = None  # which earlier releases' pickles lack
 
     def __init__(
         self,
@@ -57,18 +56,19 @@ class Linear(Layer):
         request = Request.parse(activation, None, precision, workspace_limit)._replace(norm=options_of(norm))
         super().__init__(name, {"weight": weight, "bias": bias, "gain": norm.gain if norm else None})
         self._norm = norm
-        self._adopt(LinearOperation.of(request, parse_tune(tune), self._stored_k_first))
+        self._operation = LinearOperation.of(request, parse_tune(tune), self._stored_k_first)
         operands = self._operands()
         common_device(operands)
         self.out_features, self.in_features = self._operation.features(views_of(operands))
         self._is_quantized = operands["weight"].kind == "quantized"
 
-    def _adopt(self, operation: LinearOperation) -> None:
-        self._operation, self._request, self._tune = operation, operation.request, operation.tune
+    def __getstate__(self) -> stored.State:
+        return self._pickled(settings=stored.settings_of(self._operation.request, self._operation.tune))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adopt(LinearOperation.of(self._request, self._tune, self._stored_k_first))
+    def __setstate__(self, state: stored.State) -> None:
+        settings = self._unpickle(state, stored.upgrade_linear)["settings"]
+        request = Request.from_settings(settings)._replace(norm=options_of(self._norm))
+        self._operation = LinearOperation.of(request, parse_tune(settings["tune"]), self._stored_k_first)
 
     @property
     def weight(self) -> Array:
@@ -88,7 +88,7 @@ class Linear(Layer):
     @property
     def activation(self) -> str | None:
         """Its name, if any."""
-        return self._request.activation
+        return self._operation.request.activation
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.in_features} -> {self.out_features}, {self.activation or 'no activation'}>"

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from .. import stored
 from ..calls.operands import common_device
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.plan import Plan
+from ..planning.planner import parse_tune, tune_to_json
 from .composite import Composite
 from .gated import Gated
 from .linear import Linear
@@ -23,6 +25,7 @@ class MLP(Composite):
         mlp(h, residual=h, out=h)
     """
 
+    _operation: MlpOperation
     _half_names = "up", "down"
     _halves: dict[str, Any]
 
@@ -40,8 +43,8 @@ class MLP(Composite):
         self._halves = {"up": up, "down": down}
         self.in_features, self.out_features = up.in_features, down.out_features
         # Without an activation or a gate, the hidden array is itself the pre-activation.
-        self._keeps_hidden = bool(keep_hidden) or (isinstance(up, Linear) and up.activation is None)
-        self._adopt(MlpOperation.of(up._operation, down._operation, self._keeps_hidden))
+        keeps_hidden = bool(keep_hidden) or (isinstance(up, Linear) and up.activation is None)
+        self._operation = MlpOperation.of(up._operation, down._operation, keeps_hidden)
 
     @property
     def up(self) -> Linear | Gated:
@@ -53,13 +56,15 @@ class MLP(Composite):
         """The second layer."""
         return self._halves["down"]
 
-    def _adopt(self, operation: MlpOperation) -> None:
-        self._operation, self._tunes = operation, (operation.up.tune, operation.down.tune)
+    def __getstate__(self) -> stored.State:
+        tunes = [tune_to_json(half.tune) for half in (self._operation.up, self._operation.down)]
+        return self._pickled(tunes=tunes, keeps_hidden=self._operation.keeps_hidden)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        up, down = (half._operation.retuned(tune) for half, tune in zip(self._halves.values(), self._tunes))
-        self._adopt(MlpOperation.of(up, down, self._keeps_hidden))
+    def __setstate__(self, state: stored.State) -> None:
+        state = self._unpickle(state, stored.upgrade_mlp)
+        halves = zip(self._halves.values(), map(parse_tune, state["tunes"]))
+        up, down = (half._operation.retuned(tune) for half, tune in halves)
+        self._operation = MlpOperation.of(up, down, state["keeps_hidden"])
 
     def plan(
         self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Mapping
 
+from .. import stored
 from ..arguments import check_type
 from ..calls.call import Call
 from ..calls.operands import Array, Operand, describe, read
@@ -14,6 +15,8 @@ from ..runtime.streams import StreamLike
 from ..steps.norm import NormOptions
 from .operations.norm import NormOperation
 from .operations.passes import Pass
+
+_PICKLED = {"_gain": "gain", "_features": "features"}
 
 
 def _number(name: str, value: object, may_be_negative: bool) -> float:
@@ -65,6 +68,15 @@ class RMSNorm:
     def offset(self) -> float:
         """What is added to the gain."""
         return self._options.offset
+
+    def __getstate__(self) -> stored.State:
+        attributes = dict(vars(self))
+        return stored.pickled(attributes, _PICKLED, **attributes.pop("_options")._asdict())
+
+    def __setstate__(self, state: stored.State) -> None:
+        state = stored.current(state, stored.upgrade_norm)
+        vars(self).update(stored.attributes_in(state, _PICKLED))
+        self._options = NormOptions(state["eps"], state["offset"])
 
     def __repr__(self) -> str:
         return f"<RMSNorm: {self._features} features, eps {self.eps:g}, offset {self.offset:g}>"

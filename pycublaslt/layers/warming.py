@@ -125,7 +125,7 @@ class _Group:
             keep_class_pass(self._operation, work, train)
         most = max((program.scratch_bytes for program in self._programs), default=0)
         for layer in self.layers:
-            layer._adopt(self._operation)
+            layer._operation = self._operation
             layer._state_bytes, layer._is_built = max(layer._state_bytes, most), True
         if not device.is_host:
             for stream in self._streams(device):

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .. import stored
 from ..errors import ArgumentError, UnsupportedError
 from ..lowering import fp8_activations
 from ..lowering.bridges import Bridge, Lowered, bridges, lower, slices, slices_for
@@ -15,8 +16,6 @@ from ..runtime.devices import Device
 from ..runtime.launch import compile_in_parallel, zeroing_program
 from ..runtime.programs import Program
 from ..steps.step import Step, program_of
-
-_STORED_NAMES = {"output_scale": "narrow"}  # of stages, in a choice's JSON
 
 
 class Candidate(NamedTuple):
@@ -37,18 +36,16 @@ class Candidate(NamedTuple):
     def from_json(cls, data: Any) -> "Candidate":
         match data:
             case {"route": str(route), "pad": bool(pad), "fused": [*fused], "settings": dict(settings), **others}:
-                settings = dict(settings)
                 names_are_text = all(isinstance(name, str) for name in (*fused, *settings))
                 values_are_plain = all(type(value) in (int, str) for value in settings.values())
                 if names_are_text and values_are_plain and others in ({}, {"wide": True}):
-                    settings.pop("source", None)  # release 0.1 stored a hash of the kernel's source
-                    stages = {stored: stage for stage, stored in _STORED_NAMES.items()}
+                    stages = {name: stage for stage, name in stored.STAGE_NAMES.items()}
                     bridge = Bridge(pad, tuple(stages.get(name, name) for name in fused))
-                    return cls(route, bridge, (), bool(others)).having(settings)
+                    return cls(route, bridge, (), bool(others)).having(stored.upgrade_kernel_settings(settings))
         raise ArgumentError(f"tune: {data!r} is not a choice; pass plan.choice or one of plan.candidates()")
 
     def to_json(self) -> dict[str, Any]:
-        fused = [_STORED_NAMES.get(stage, stage) for stage in self.bridge.fused]
+        fused = [stored.STAGE_NAMES.get(stage, stage) for stage in self.bridge.fused]
         choice = {"route": self.route, "pad": self.bridge.pad, "fused": fused, "settings": dict(self.settings)}
         return choice | {"wide": True} if self.wide else choice
 

@@ -61,6 +61,14 @@ class Request(NamedTuple):
         amp = precision if isinstance(precision, AMPConfig) else AMPConfig(precision)
         return cls(name, element, amp.precision, limit, amp.fast_accumulation, batch_invariant=amp.batch_invariant)
 
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Request":
+        """Reads what `stored.settings_of` wrote."""
+        amp = AMPConfig(
+            settings["precision"], settings["fast_accumulation"], batch_invariant=settings["batch_invariant"]
+        )
+        return cls.parse(settings["activation"], None, amp, settings["workspace_limit"])
+
     @property
     def amp(self) -> AMPConfig:
         return AMPConfig(self.precision, self.fast_accumulation, batch_invariant=self.batch_invariant)

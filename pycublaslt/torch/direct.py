@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -20,7 +21,7 @@ from ..planning.planner import parse_tune, recent_calls
 from ..precision import LEAST_CAPABILITY, AMPConfig, Precision
 from ..problem.request import Request
 from . import weight_bytes
-from .options import Options
+from .spec import parse_spec
 
 PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
@@ -30,18 +31,18 @@ SavedTensors: TypeAlias = Sequence[Any]  # x, the weight, the bias or None, the 
 
 @functools.lru_cache(4096)
 def operation_for(options: str) -> tuple[LinearOperation, Format | None]:
-    settings = Options.from_text(options)
+    settings = parse_spec(options)
     request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
     return LinearOperation.of(request, parse_tune(settings.tune), False), settings.weight_format
 
 
 @functools.lru_cache(4096)
 def _with_tf32(options: str, device: torch.device) -> str:
-    settings = Options.from_text(options)
+    settings = parse_spec(options)
     is_free = settings.precision == AMPConfig(Precision.DEFAULT) and isinstance(settings.tune, str)
     if not is_free or torch.cuda.get_device_capability(device) < LEAST_CAPABILITY[Precision.TF32]:
         return options
-    return settings._replace(precision=AMPConfig(Precision.TF32)).to_text()
+    return replace(settings, precision=AMPConfig(Precision.TF32)).text
 
 
 def options_for(options: str, dtype: torch.dtype, beside: Tensor) -> str:
@@ -57,7 +58,7 @@ def operand(weight: Tensor, weight_format: Format | None) -> Any:
 
 def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
     """The `lt.Linear` that these arguments of an operator stand for."""
-    settings = Options.from_text(options)
+    settings = parse_spec(options)
     return Linear(operand(weight, settings.weight_format), bias, **settings.keywords)
 
 

@@ -1,32 +1,40 @@
 """The drop-in module."""
 
 import copy
-import copyreg
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import dtypes
+from .. import dtypes, stored
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ..formats import Format
 from ..planning.matmul import TuneLike
+from ..planning.planner import tune_to_json
 from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
 from . import direct, joined, operators, state, weight_bytes
-from .options import Options, as_json, format_in
 from .packed_buffer import Holding, hold, move, unguarded
+from .spec import LayerSpec, parse_spec
 from .weight import view_of
 
 # While pickling, by the id of a buffer `packed` and a part: the empty tensor that stands for it, so that ties survive.
 _stand_ins: weakref.WeakValueDictionary[tuple[int, joined.Part | None], Tensor] = weakref.WeakValueDictionary()
 _upright: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # unpickled weights, by their ids
+# The private attributes that a pickle holds, with their keys there.
+_PICKLED = {
+    "_was_conv1d": "was_conv1d",
+    "_weight_dtype": "weight_dtype",
+    "_answers_in_weight_dtype": "answers_in_weight_dtype",
+    "_why_dense": "why_dense",
+}
 
 
 def transpose_in_place(weight: Tensor) -> None:
@@ -51,8 +59,8 @@ class Linear(nn.Linear):
     weight: Any
     packed: Tensor
     _parameters: dict[str, Any]
-    options: str  # what the operators take
-    _bare_options: str  # the same for a quantized weight alone, outside the module
+    spec: LayerSpec
+    _weight_spec: LayerSpec  # the spec of a GEMM with the quantized weight alone, outside the module
     _was_conv1d = False  # its state_dict has a dense weight as [K, N], as that of transformers' Conv1D does
     _part: joined.Part | None = None  # with one, `packed` and the options' format are those of a joint weight
     _weight_dtype: torch.dtype | None = None  # what a quantized weight's `dtype` says
@@ -71,9 +79,9 @@ class Linear(nn.Linear):
         tune: TuneLike = "auto",
         workspace_limit: int | None = None,
     ) -> None:
-        options = Options.checked(activation, precision, tune, workspace_limit)
+        spec = LayerSpec.checked(activation, precision, tune, workspace_limit)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.options = options.to_text()
+        self.spec = spec
 
     @classmethod
     def from_weight(cls, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, **options: Any) -> Self:
@@ -91,7 +99,7 @@ class Linear(nn.Linear):
     @property
     def activation(self) -> str | None:
         """Its name, if any."""
-        return Options.from_text(self.options).activation
+        return self.spec.activation
 
     @property
     def is_quantized(self) -> bool:
@@ -103,8 +111,8 @@ class Linear(nn.Linear):
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
             out_dtype = torch.promote_types(input.dtype, self._weight_dtype)
         if self._part:
-            return joined.linear(input, self._operand(), self._parameter("bias"), self.options, self._part, out_dtype)
-        return operators.linear(input, self._operand(), self._parameter("bias"), self.options, out_dtype)
+            return joined.linear(input, self._operand(), self._parameter("bias"), self.spec.text, self._part, out_dtype)
+        return operators.linear(input, self._operand(), self._parameter("bias"), self.spec.text, out_dtype)
 
     def _parameter(self, name: str) -> Any:
         """The attribute, without the microsecond that a module's `__getattr__` takes."""
@@ -121,13 +129,13 @@ class Linear(nn.Linear):
         """Plans, compiles and optionally tunes ahead of the calls, as `lt.Linear.build` does."""
         with torch.no_grad():
             element = self.weight.dtype if dtype is None else getattr(torch, dtypes.dtype(dtype).numpy.name)
-            text = direct.options_for(self.options, element, self._operand())
+            text = direct.options_for(self.spec.text, element, self._operand())
             layer = direct.layer_for(self._operand(), None if self._part else self.bias, text)
             self._tune_as(layer.build(max_rows, dtype, rows=rows, **options))
         return self
 
     def _tune_as(self, layer: Any) -> None:
-        self.options = Options.from_text(self.options)._replace(tune=as_json(layer._operation.tune)).to_text()
+        self.spec = replace(self.spec, tune=tune_to_json(layer._operation.tune))
 
     def reset_parameters(self) -> None:
         if self.is_quantized:
@@ -137,12 +145,12 @@ class Linear(nn.Linear):
     def extra_repr(self) -> str:
         details = [f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"]
         details += [f"activation={self.activation}"] if self.activation else []
-        return ", ".join(details + ([f"weight={format_in(self.options).policy}"] if self.is_quantized else []))
+        return ", ".join(details + ([f"weight={self.spec.quantized_format.policy}"] if self.is_quantized else []))
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "packed" in self._buffers:
             shape = self.out_features, self.in_features
-            return view_of(self._operand(), self._bare_options, shape, self._weight_dtype, self._part)
+            return view_of(self._operand(), self._weight_spec.text, shape, self._weight_dtype, self._part)
         # torch's tools follow the keys of a `state_dict` as attributes.
         if name in plain.NAMES and "packed" in self._buffers and name in (entries := state.state_of(self)):
             return entries[name]
@@ -189,15 +197,15 @@ class Linear(nn.Linear):
             self._weight_dtype = scales_type if self.bias is None else self.bias.dtype
         hold(self, "packed", tensor, Holding(weight_format, 0, bool(part)))
         self._part = part
-        self.options = Options.from_text(self.options)._replace(weight_format=weight_format).to_text()
-        self._bare_options = Options.checked()._replace(weight_format=weight_format).to_text()
+        self.spec = replace(self.spec, weight_format=weight_format)
+        self._weight_spec = LayerSpec.checked(weight_format=weight_format)
 
     def _make_dense(self, parameter: nn.Parameter) -> None:
         if parameter.shape != (shape := (self.out_features, self.in_features)):
             raise ArgumentError(f"weight has shape {tuple(parameter.shape)}; it must have {shape}")
         del self.packed
         self._answers_in_weight_dtype, self._part = False, None
-        self.options = Options.from_text(self.options)._replace(weight_format=None).to_text()
+        self.spec = replace(self.spec, weight_format=None)
         self._parameters = {"weight": parameter, **self._parameters}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -223,7 +231,7 @@ class Linear(nn.Linear):
     def _check_ahead(self) -> None:
         """Guards a buffer that was copied, and checks its bytes now, since no call can during a graph's capture."""
         if self.is_quantized:
-            holding = Holding(format_in(self.options), 0, bool(self._part))
+            holding = Holding(self.spec.quantized_format, 0, bool(self._part))
             hold(self, "packed", self._operand(), holding)
             if self._operand().is_cuda:
                 weight_bytes.as_weight(self._operand(), holding.format)
@@ -269,7 +277,7 @@ class Linear(nn.Linear):
     def _load(self, weight: QuantizedWeight) -> None:
         """In place where the format allows, so that captured graphs see it."""
         self._check_shape(weight)
-        old, weight_format = self._operand(), Options.from_text(self.options).weight_format
+        old, weight_format = self._operand(), self.spec.weight_format
         if not (weight_format and joined.overwrite(old, weight_format, self._part, weight)):
             weight_bytes.check_no_graph_breaks(old, weight_format, None)
             self._adopt(weight)
@@ -277,38 +285,44 @@ class Linear(nn.Linear):
     def __prepare_scriptable__(self) -> NoReturn:
         raise UnsupportedError("torch.jit.script cannot compile this module; use torch.export or torch.jit.trace")
 
+    def _restore(self, attributes: dict[str, Any]) -> Self:
+        """Makes a new object the module that has these attributes, which hold the packed bytes as they are."""
+        super().__setstate__(attributes)
+        self._check_ahead()
+        return self
+
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(super().__getstate__())
-        return twin
+        return object.__new__(type(self))._restore(super().__getstate__())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = twin = object.__new__(type(self))
         with torch.inference_mode(False):
             copy.deepcopy(self._buffers.get("packed"), memo)
-        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
-        return twin
+        return twin._restore(copy.deepcopy(super().__getstate__(), memo))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The packed order is private, so a pickle holds plain codes, and of a joint weight only the layer's part."""
-        fields = super().__getstate__()
-        part = fields.pop("_part", None)
+    def __getstate__(self) -> stored.State:
+        """The packed layout is private, so a pickle holds plain codes, and of a concatenated weight only its own."""
+        attributes = super().__getstate__()
+        part, spec, codes = attributes.pop("_part", None), attributes.pop("spec"), None
+        attributes.pop("_weight_spec", None)
         if self.is_quantized:  # an empty tensor carries the device, so that `map_location` applies
             stand_in = _stand_ins.setdefault((id(self._operand()), part), self._operand().new_empty(0))
-            fields["weight"], fields["_buffers"] = state.plain_tensors(self.weight), copy.copy(self._buffers)
-            fields["_buffers"]["packed"], fields["checksum"] = stand_in, state.checksum(fields["weight"])
-        return fields
+            attributes["_buffers"], codes = self._buffers | {"packed": stand_in}, state.plain_tensors(self.weight)
+        checksum = codes and state.checksum(codes)
+        return stored.pickled(attributes, _PICKLED, spec=spec.text, codes=codes, checksum=checksum)
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        super().__setstate__(fields)
-        if self.__dict__.pop("transposed", False):
-            self._upright_after_unpickling()
-        if not self.is_quantized or "weight" not in fields:
-            return self._check_ahead()
-        tensors, checksum = self.__dict__.pop("weight"), self.__dict__.pop("checksum", None)
-        state.check_unpickled(tensors, checksum)
+    def __setstate__(self, fields: stored.State) -> None:
+        fields = stored.current(fields, stored.upgrade_torch_linear)
+        super().__setstate__(stored.attributes_in(fields, _PICKLED))
+        self.spec = parse_spec(fields["spec"])
+        dense = self._parameters.get("weight")
+        if fields.get("weight_is_k_first") and dense is not None and _upright.get(id(dense)) is not dense:
+            transpose_in_place(_upright.setdefault(id(dense), dense))  # once, even if several modules share it
+        if fields["codes"] is None:
+            return
+        state.check_unpickled(fields["codes"], fields["checksum"])
         held = self._operand()
-        weight = state.from_plain_tensors(tensors, held.device)
+        weight = state.from_plain_tensors(fields["codes"], held.device)
         self._check_shape(weight)
         if held.is_inference():
             held = weight_bytes.as_tensor(weight)
@@ -316,19 +330,13 @@ class Linear(nn.Linear):
             held.data = weight_bytes.as_tensor(weight)
         self._hold(held, weight._format)
 
-    def _upright_after_unpickling(self) -> None:
-        """Opens a pickle of release 0.1, in which a layer that was a Conv1D has its dense weight as [K, N]."""
-        self._was_conv1d, weight = True, self._parameters.get("weight")
-        if weight is not None and _upright.get(id(weight)) is not weight:  # or a tied module has turned it
-            transpose_in_place(_upright.setdefault(id(weight), weight))
-
 
 def _reduced_for_a_process(module: Linear) -> tuple[Any, ...]:
-    """Between processes torch shares the memory of plain tensors, so there the packed bytes go as they are."""
-    fields = nn.Module.__getstate__(module)
+    """torch shares the memory of plain tensors between processes, so the packed bytes are sent as they are."""
+    attributes = nn.Module.__getstate__(module)
     if module.is_quantized:
-        fields["_buffers"] = {**module._buffers, "packed": module._operand()}
-    return copyreg.__newobj__, (Linear,), fields  # type: ignore[attr-defined]
+        attributes["_buffers"] = {**module._buffers, "packed": module._operand()}
+    return object.__new__, (Linear,), attributes, None, None, Linear._restore
 
 
 ForkingPickler.register(Linear, _reduced_for_a_process)

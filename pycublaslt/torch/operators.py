@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from ..errors import UnsupportedError
 from . import direct, weight_bytes
 from .direct import PLAIN_CLASSES
-from .options import Options, format_in
 from .saved import save_for_backward, saved_tensors
+from .spec import parse_spec
 
 
 @torch.library.custom_op("pycublaslt::linear", mutates_args=())
@@ -29,7 +29,7 @@ def forward_op(
 def _forward_fake(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    settings = Options.from_text(options)
+    settings = parse_spec(options)
     n, k = (settings.weight_format.n, settings.weight_format.k) if settings.weight_format else weight.shape
     torch._check(x.shape[-1] == k, lambda: f"x has shape {tuple(x.shape)}, but the weight takes {k} features")
     y = x.new_empty((*x.shape[:-1], n), dtype=out_dtype)
@@ -91,12 +91,12 @@ forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 @torch.library.custom_op("pycublaslt::dequantize", mutates_args=())
 def dequantize_op(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
     """A quantized weight's values [N, K]."""
-    return weight_bytes.as_weight(weight, format_in(options)).dequantize().to(dtype)
+    return weight_bytes.as_weight(weight, parse_spec(options).quantized_format).dequantize().to(dtype)
 
 
 @dequantize_op.register_fake
 def _dequantize_fake(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
-    weight_format = format_in(options)
+    weight_format = parse_spec(options).quantized_format
     return weight.new_empty((weight_format.n, weight_format.k), dtype=dtype)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..views import ceil_div
 from . import collectives, operators
 from .kinds import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
-from .options import Options
+from .spec import LayerSpec
 
 _ACTIVATIONS = {"relu": F.relu, "gelu": lambda z: F.gelu(z, approximate="tanh"), "gelu_erf": F.gelu, "silu": F.silu}
 
@@ -64,9 +65,9 @@ class _Parallel(nn.Module):
         return collectives.exchange(x, kind, self.sizes, self.rank, self.group_name)
 
     def _local(self, layer: nn.Module, part: Any, device: Any, activated: bool) -> Linear:
-        options = Options.from_text(layer.options) if isinstance(layer, Linear) else Options.checked()
+        spec = layer.spec if isinstance(layer, Linear) else LayerSpec.checked()
         part = part.to(device) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
-        return Linear.from_weight(part, **(options if activated else options._replace(activation=None)).keywords)
+        return Linear.from_weight(part, **(spec if activated else replace(spec, activation=None)).keywords)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, sizes={self.sizes}"

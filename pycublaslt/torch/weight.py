@@ -18,7 +18,7 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.devices import parse_device
 from . import joined, operators, state, weight_bytes
 from .joined import Part
-from .options import format_in
+from .spec import parse_spec
 from .watched import Watched
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -86,7 +86,7 @@ class ModuleWeight(QuantizedWeight):
         self._copy: tuple[int, QuantizedWeight] | None = None  # of a part, with the version of the tensor then
 
     def _now(self, read: Callable[..., QuantizedWeight] = weight_bytes.as_weight) -> QuantizedWeight:
-        weight = read(self._tensor, format_in(self._options))
+        weight = read(self._tensor, parse_spec(self._options).quantized_format)
         if self._part:
             weight = self._copy_of_part(self._part, weight)
         return weight.T if self._flipped else weight
@@ -120,7 +120,7 @@ class ModuleWeight(QuantizedWeight):
 
     @property
     def policy(self) -> QuantPolicy:
-        return format_in(self._options).policy
+        return parse_spec(self._options).quantized_format.policy
 
     @property
     def dtype(self) -> torch.dtype:
@@ -189,7 +189,7 @@ class ModuleWeight(QuantizedWeight):
                 f"this quantized weight's {parts[name].dtype} scales cannot hold {factor} times theirs"
             )
         weight = state.from_plain_tensors(parts, self._tensor.device)
-        if not joined.overwrite(self._tensor, format_in(self._options), self._part, weight):
+        if not joined.overwrite(self._tensor, parse_spec(self._options).quantized_format, self._part, weight):
             _refuse_write()  # it shares its global scale with the layers that it is joined to
         return self
 

@@ -30,7 +30,7 @@ from ..quant.transfers import Buffer, weight_allocator
 from ..quant.weight import QuantizedWeight
 from ..runtime import cuda
 from ..runtime.devices import Device, get_device, using
-from .options import format_to_json
+from .spec import format_to_json
 
 _TRAILER = struct.Struct("<f3?xQ")
 _ROOM_FOR_KERNELS = 256 << 20
@@ -106,9 +106,8 @@ def as_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Quantize
 
 
 def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> QuantizedWeight:
-    """The ranges of the options' format count only for bytes without a trailer, as in an older exported program."""
+    """Returns the weight that the bytes hold, after checking their seal. On a GPU this waits for their writers."""
     buffer = _buffer_of(tensor, weight_format, count)
-    has_trailer = tensor.numel() > buffer.size
 
     def with_ranges(ranges: Ranges, global_scale: float | None = None) -> QuantizedWeight:
         found = weight_format.with_ranges(ranges)
@@ -116,12 +115,10 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
             return Stack(found, buffer, [None] * count, "torch")
         return QuantizedWeight(found, buffer, global_scale, "torch")
 
-    if tensor.is_cuda and (not has_trailer or torch.cuda.is_current_stream_capturing()):
-        # Our kernels read a weight before the kernel ahead has finished, so that one must not be its writer.
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        # The kernels read a weight before the previous kernel has finished, so that one must not be its writer.
         tensor.new_ones(1)
-        return with_ranges(NOTHING if has_trailer else weight_format.ranges)
-    if not has_trailer:
-        return with_ranges(weight_format.ranges)
+        return with_ranges(NOTHING)
     if _sum_of_words(tensor) != _digest(weight_format):
         raise ArgumentError(
             f"packed no longer holds a weight of {weight_format.policy}: its bytes were averaged, overwritten, or "
@@ -155,8 +152,7 @@ def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
         raise ArgumentError(f"the quantized weight is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
     nbytes = weight_format.stack_view("", count).memory.size if count else weight_format.nbytes
     address, size = tensor.data_ptr(), nbytes + _TRAILER.size
-    sized = tensor.shape in ((size,), (nbytes,))
-    if not sized or not address or (tensor.dtype, tensor.stride(), address % 16) != (torch.uint8, (1,), 0):
+    if not address or (tensor.shape, tensor.dtype, tensor.stride(), address % 16) != ((size,), torch.uint8, (1,), 0):
         raise ArgumentError(
             f"weight is {tensor.dtype} {tuple(tensor.shape)}; a packed weight of this format is {size} "
             "contiguous and aligned bytes, so pass the module's own"

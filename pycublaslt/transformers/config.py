@@ -13,7 +13,7 @@ from ..planning.matmul import TuneLike
 from ..policies import NoWeightQuant, QuantPolicy
 from ..precision import AMPConfig, PrecisionLike
 from ..torch.models.conversion import check_policies
-from ..torch.options import Options
+from ..torch.spec import LayerSpec
 
 
 def _policy_from(fields: Mapping[str, Any] | None) -> QuantPolicy | NoWeightQuant | None:
@@ -48,17 +48,17 @@ class PycublasltConfig(QuantizationConfigMixin):
         tune: TuneLike = "auto",
         fuse: bool = True,
     ) -> None:
-        options = Options.checked(None, precision, tune)
-        check_policies(options, policy=policy, head=head)
+        spec = LayerSpec.checked(None, precision, tune)
+        check_policies(spec, policy=policy, head=head)
         self.quant_method = METHOD
         self.policy, self.head, self.skip = policy, head, patterns_of(skip)
-        self.precision, self.tune, self.fuse = options.precision, options.tune, flag("fuse", fuse)
+        self.precision, self.tune, self.fuse = spec.precision, spec.tune, flag("fuse", fuse)
         self._saved: dict[
             str, Any
         ] = {}  # a saved model's settings, which take the place of `policy`, `head` and `skip`
 
-    def _options(self) -> Options:
-        return Options.checked(None, self.precision, self.tune)
+    def _spec(self) -> LayerSpec:
+        return LayerSpec.checked(None, self.precision, self.tune)
 
     def _for_checkpoint(self, settings: Any) -> "PycublasltConfig":
         """A copy that knows what a checkpoint of ours lists."""
@@ -70,7 +70,7 @@ class PycublasltConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         """As plain JSON."""
         policies = {name: each and dict(vars(each)) for name, each in (("policy", self.policy), ("head", self.head))}
-        amp = self._options().precision
+        amp = self._spec().precision
         running = vars(amp) | {"precision": amp.precision.value}
         source = self._saved or {**policies, "skip": list(self.skip)}
         return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, **source}

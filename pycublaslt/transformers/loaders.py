@@ -60,14 +60,14 @@ class Quantizing(ConversionOps):
         self._error: Error | None = None
         selection.report("PycublasltConfig")
         for module in converted:
-            make_ours(module, config._options())
+            make_ours(module, config._spec())
         for module in self._transposed:
             module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
         self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
         self._stacks: dict[str, dict[str, Packed]] = {}
         for module, (name, layout) in selection.experts.items():
-            experts.check_options(config._options())
-            QuantizedExperts.take_over(module, layout, config._options().tune)
+            experts.check_spec(config._spec())
+            QuantizedExperts.take_over(module, layout, config._spec().tune)
             self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:
@@ -135,7 +135,7 @@ class Reading:
     """We read all of a quantized checkpoint ourselves. Meanwhile transformers sees a model with nothing to load."""
 
     def __init__(self, model: nn.Module, config: PycublasltConfig, contents: Contents) -> None:
-        self._model, self._options, self._contents = model, config._options(), contents
+        self._model, self._spec, self._contents = model, config._spec(), contents
         for target, source in model.all_tied_weights_keys.items():  # `tie_weights` is switched off at this stage
             owner, _, part = target.rpartition(".")
             setattr(model.get_submodule(owner), part, model.get_parameter_or_buffer(source))
@@ -145,10 +145,10 @@ class Reading:
         self._device_map: Mapping[str, Any] | None = None
         self._undo = contextlib.ExitStack()
         for module in self._layers:
-            make_ours(module, self._options)  # before accelerate takes hold of its forward
+            make_ours(module, self._spec)  # before accelerate takes hold of its forward
         for name, stored in self._matching.experts.items():
-            experts.check_options(self._options)
-            QuantizedExperts.take_over(self._matching.modules[name], stored.layout, self._options.tune)
+            experts.check_spec(self._spec)
+            QuantizedExperts.take_over(self._matching.modules[name], stored.layout, self._spec.tune)
 
     def takes(self, name: str) -> bool:
         return False
@@ -182,7 +182,7 @@ class Reading:
             filling = Filling(self._matching, self._device_of)
             filling.read()
             filling.warn()
-            filling.commit(self._options)
+            filling.commit(self._spec)
 
     def _device_of(self, name: str) -> Any:
         return parse_device(torch.device(get_device(self._device_map or {"": "cpu"}, name)))

@@ -152,12 +152,10 @@ class Quantizer(Saver):
         assert self._loader
         self._loader.finish()
         if isinstance(policy := self.quantization_config.head, QuantPolicy):
-            quantize_heads(
-                heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._options()
-            )
+            quantize_heads(heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._spec())
             suit_to_model(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
-            make_all_ours(linear_layers(model).values(), self.quantization_config._options())
+            make_all_ours(linear_layers(model).values(), self.quantization_config._spec())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
             with _optional("fusing"):

@@ -84,15 +84,15 @@ def test_opcheck(device, policy, activation, keep):
     module, x = make(device, policy, activation=activation), normal(2, 5, 96, device=device).requires_grad_()
     weight = module.packed if module.is_quantized else module.weight
     for bias in (module.bias, None):
-        torch.library.opcheck(torch.ops.pycublaslt.linear, (x, weight, bias, module.options, keep, None))
-    y, z = (each.detach() for each in torch.ops.pycublaslt.linear(x, weight, module.bias, module.options, keep, None))
-    arguments = y, x.detach(), weight.detach(), module.bias.detach(), z if keep else None, module.options
+        torch.library.opcheck(torch.ops.pycublaslt.linear, (x, weight, bias, module.spec.text, keep, None))
+    y, z = (each.detach() for each in torch.ops.pycublaslt.linear(x, weight, module.bias, module.spec.text, keep, None))
+    arguments = y, x.detach(), weight.detach(), module.bias.detach(), z if keep else None, module.spec.text
     torch.library.opcheck(torch.ops.pycublaslt.linear_backward, (*arguments, [True, not module.is_quantized, True]))
 
 
 def test_the_pre_activation_is_formed_again_where_it_was_not_kept(device):
     module = make(device, lt.NoWeightQuant(), torch.float32, activation="silu")
-    arguments = module.weight, module.bias, module.options, False, None
+    arguments = module.weight, module.bias, module.spec.text, False, None
     check_gradients(
         module, lambda x: torch.ops.pycublaslt.linear(x, *arguments)[0], normal(7, 96, device=device).float(), 1e-5
     )
@@ -278,7 +278,7 @@ def test_what_it_cannot_differentiate_raises():
         lambda: ltt.Linear(4, 4)(torch.ones(2, 4).half()),
         lambda: torch.ops.pycublaslt.linear(torch.ones(4), torch.ones(4, 4), None, "{}", False, None),
         lambda: torch.ops.pycublaslt.linear(
-            torch.ones(96), torch.ones(4, 4), None, make("cpu", INT4).options, False, None
+            torch.ones(96), torch.ones(4, 4), None, make("cpu", INT4).spec.text, False, None
         ),
     ],
 )

@@ -50,7 +50,7 @@ def test_a_module_follows_every_change_of_its_input(backend, policy, records):
 def test_equal_modules_whose_scales_differ_in_range_do_not_share_a_call(backend):
     (module, x), (other, _) = (warm_module(backend.device, lt.PerGroupInt4()) for _ in range(2))
     other.weight = lt.quantize(module.weight.dequantize().bfloat16() * 2**20, lt.PerGroupInt4())
-    other.options = module.options
+    other.spec = module.spec
     with torch.no_grad():
         for each, size in ((module, 1), (other, 2**20)) * 3:
             assert close(each(x) / size, exact(each, x) / size)
@@ -150,6 +150,6 @@ def test_a_warm_up_passes_its_tuning_on_and_refuses_other_models(cache_dir):
     with pytest.raises(lt.ArgumentError, match="call convert"):
         ltt.warm_up(model, 8)
     ltt.warm_up(ltt.convert(model, tune="cached"), rows=[4], tune="measure", train=True)
-    assert len(list(cache_dir.glob("plans/*"))) == 3 and all('"auto"' in module.options for module in model)
+    assert len(list(cache_dir.glob("plans/*"))) == 3 and all(module.spec.tune == "auto" for module in model)
     with pytest.raises(lt.ArgumentError, match="exactly one"):
         ltt.warm_up(model)

@@ -108,7 +108,7 @@ def test_options_take_effect_and_are_saved(dense, tmp_path):
     for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
         mlp = each.model.layers[0].mlp
         assert type(mlp.down_proj) is torch.nn.Linear and mlp.up_proj.weight.dtype is each.dtype is torch.bfloat16
-        assert '"fp8"' in mlp.up_proj.options and "heuristic" in mlp.up_proj.options
+        assert (mlp.up_proj.spec.precision, mlp.up_proj.spec.tune) == (lt.AMPConfig("fp8"), "heuristic")
         assert "Fused blocks: 0" in ltt.summary(each)
     assert "Fused blocks: 2" in ltt.summary(load(LLAMA, tmp_path / "saved"))
     config = PycublasltConfig(INT4, **options)
@@ -272,7 +272,7 @@ def test_batch_invariance_reaches_every_linear_layer_and_is_saved(backend, dense
     model.save_pretrained(tmp_path / "saved")
     for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
         layers = [module for module in each.modules() if isinstance(module, torch.nn.Linear)]
-        assert len(layers) == 15 and all('["default", false, true]' in layer.options for layer in layers)
+        assert len(layers) == 15 and all(layer.spec.precision.batch_invariant for layer in layers)
     tokens = torch.arange(3, 90, device=backend.device)[:, None]  # one token each, so attention has no sum
     with torch.no_grad():
         assert torch.equal(model(tokens).logits[40], model(tokens[40:41]).logits[0])

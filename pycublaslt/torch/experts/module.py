@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ... import stored
 from ...errors import ArgumentError, Error, UnsupportedError
 from ...formats import Format
 from ...layers.experts import with_halves_paired
@@ -17,6 +18,7 @@ from ...quant import pairing, plain
 from ...quant.captures import NOTHING
 from ...quant.stacks import Stack
 from ...quant.weight import QuantizedWeight
+from ...steps.gate import Clamps
 from .. import state, weight_bytes
 from ..packed_buffer import Holding, hold, unguarded
 from ..structure.reads import Reads
@@ -24,6 +26,16 @@ from ..watched import Watched
 from . import operators
 from .layout import Layout, current_layout, gate_has_changed
 from .operators import Recipe
+
+# The private attributes that a pickle holds, with their keys there.
+_PICKLED = {
+    "_tune": "tune",
+    "_shapes": "shapes",
+    "_dense_class": "dense_class",
+    "_dense_shapes": "dense_shapes",
+    "_dense_dtype": "dense_dtype",
+    "_trained": "trained",
+}
 
 
 class Packed(NamedTuple):
@@ -239,20 +251,23 @@ class QuantizedExperts(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedExperts":
         memo[id(self)] = twin = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        nn.Module.__setstate__(twin, copy.deepcopy(super().__getstate__(), memo))
+        twin._guard_buffers()
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The packed order is private, so a pickle holds plain codes. An empty tensor carries the device."""
-        fields, tensors = super().__getstate__(), dict(self._plain_tensors())
-        del fields["_recipe"], fields["_gate_reads"]
-        return fields | {"_buffers": {}, "plain": (tensors, state.checksum(tensors), self.operands()[0].new_empty(0))}
+    def __getstate__(self) -> stored.State:
+        """The packed layout is private, so a pickle holds plain codes. An empty tensor carries the device."""
+        attributes, codes = super().__getstate__() | {"_buffers": {}}, dict(self._plain_tensors())
+        for derived in ("_recipe", "_gate_reads", "_global_scales", "_layout"):
+            del attributes[derived]
+        layout = self._layout._asdict() | {"clamps": self._layout.clamps and tuple(self._layout.clamps)}
+        fields = {"codes": codes, "checksum": state.checksum(codes), "device_marker": self.operands()[0].new_empty(0)}
+        return stored.pickled(attributes, _PICKLED, layout=layout, **fields)
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        super().__setstate__(fields)
-        if "plain" in fields:
-            tensors, checksum, stand_in = self.__dict__.pop("plain")
-            state.check_unpickled(tensors, checksum)
-            self.hold(self._packed_from(tensors, stand_in.device))
-        else:
-            self._guard_buffers()
+    def __setstate__(self, fields: stored.State) -> None:
+        fields = stored.current(fields, stored.upgrade_torch_experts)
+        super().__setstate__(stored.attributes_in(fields, _PICKLED))
+        clamps = fields["layout"]["clamps"]
+        self._layout = Layout(**fields["layout"] | {"clamps": clamps and Clamps(*clamps)})
+        state.check_unpickled(fields["codes"], fields["checksum"])
+        self.hold(self._packed_from(fields["codes"], fields["device_marker"].device))

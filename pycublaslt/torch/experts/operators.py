@@ -21,8 +21,8 @@ from ...problem.request import Request
 from ...steps.gate import Clamps
 from ..direct import is_unobserved
 from ..operators import autocast
-from ..options import format_from_json, format_to_json
 from ..saved import save_for_backward, saved_tensors
+from ..spec import format_from_json, format_to_json
 from ..weight_bytes import as_weight
 
 

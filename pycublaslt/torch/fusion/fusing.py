@@ -17,7 +17,6 @@ from ..hooks import has_hooks
 from ..kinds import check_model, is_quantized
 from ..linear import Linear
 from ..names import by_cause, inside
-from ..options import Options
 from ..packed_buffer import PackedBuffer
 from .blocks import make_fused, plan_of, run_fused, start_run, unfuse
 from .joining import undone_on_error
@@ -76,7 +75,7 @@ def _first_calls(model: nn.Module, names: Collection[str], inputs: Any) -> dict[
 
 
 def _check_same(block: nn.Module, given: Arguments, found: Any, expected: Any) -> None:
-    exact = all(Options.from_text(each.options).precision.precision in _EXACT for each in _our_layers(block))
+    exact = all(each.spec.precision.precision in _EXACT for each in _our_layers(block))
     inputs = [each for each in tree_leaves(given) if isinstance(each, Tensor)]
     for result, reference in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if isinstance(reference, Tensor) and reference.is_floating_point() and reference.numel():

@@ -8,13 +8,12 @@ from ...quant.weight import QuantizedWeight
 from .. import weight_bytes
 from ..joined import Part
 from ..linear import Linear
-from ..options import Options, format_in
 
 
 def _can_join(layers: Sequence[Linear]) -> bool:
     if not all(layer.is_quantized and not layer._part and not layer.activation for layer in layers):
         return False
-    traits = [(Options.from_text(layer.options).keywords, layer.weight._settled()._shared_traits()) for layer in layers]
+    traits = [(layer.spec.keywords, layer.weight._settled()._shared_traits()) for layer in layers]
     return all(each == traits[0] for each in traits)
 
 
@@ -30,7 +29,7 @@ def join(layers: Sequence[Linear], paired: bool) -> None:
     """Where one weight can hold exactly their values. `paired` is for a gate and up, or one layer that is both."""
     if _can_join(layers):
         for layer in layers:
-            weight_bytes.check_no_graph_breaks(layer._operand(), format_in(layer.options), None)
+            weight_bytes.check_no_graph_breaks(layer._operand(), layer.spec.quantized_format, None)
         if joint := _joint_weight([layer.weight._settled() for layer in layers], paired):
             packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.out_features for layer in layers)
             for position, layer in enumerate(layers):
@@ -39,7 +38,7 @@ def join(layers: Sequence[Linear], paired: bool) -> None:
 
 @contextlib.contextmanager
 def undone_on_error(layers: Sequence[Linear]) -> Iterator[None]:
-    before = [(layer, layer.packed, format_in(layer.options), layer._part) for layer in layers if layer.is_quantized]
+    before = [(layer, layer.packed, layer.spec.quantized_format, layer._part) for layer in layers if layer.is_quantized]
     try:
         yield
     except BaseException:

@@ -17,7 +17,7 @@ from ...layers.operations.linear import LinearOperation
 from ...layers.operations.norm import NormOperation
 from ...steps.norm import NormOptions
 from .. import direct
-from ..options import Options
+from ..spec import parse_spec
 
 
 class Recipe(NamedTuple):
@@ -100,7 +100,7 @@ def _features(recipe: Recipe, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     """Of the result, and of x."""
     if not recipe.options:
         return len(tensors["gain"]), len(tensors["gain"])
-    packed = Options.from_text(recipe.options).weight_format
+    packed = parse_spec(recipe.options).weight_format
     n, k = (packed.n, packed.k) if packed else tensors["up.weight" if recipe.gate_options else "weight"].shape
     return n // 2 if recipe.gate_activation and not recipe.gate_options else n, k
 
@@ -117,8 +117,5 @@ class FusedLayer(Layer):
 
     def __init__(self, recipe: Recipe, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(None, _operands(recipe, parameters))
-        self._adopt(_operation_for(recipe)[0])
+        self._operation = _operation_for(recipe)[0]
         self.out_features, self.in_features = _features(recipe, parameters)
-
-    def _adopt(self, operation: Operation) -> None:
-        self._operation = operation

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..names import inside
-from ..options import has_activation
 from ..structure.reads import Reads
 from .deferred import Deferred, computed
 from .operations import Recipe
@@ -118,7 +117,7 @@ def are_joined(layers: list[Any]) -> bool:
     for position, layer in enumerate(layers):
         if layer._part is None or (layer._part.position, len(layer._part.sizes)) != (position, len(layers)):
             return False
-        if layer._operand() is not first._operand() or layer.options != first.options:
+        if layer._operand() is not first._operand() or layer.spec.text != first.spec.text:
             return False
     return True
 
@@ -154,7 +153,7 @@ def _product_call(layers: list[Any]) -> FusedCall | None:
         return None
     bias, weight = _joint_bias(layers), layers[0]._operand()
     parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
-    return Recipe(layers[0].options), parameters, sum([layer.out_features for layer in layers])
+    return Recipe(layers[0].spec.text), parameters, sum([layer.out_features for layer in layers])
 
 
 @dataclass
@@ -208,19 +207,19 @@ class GatedMlp(Step):
         gate, up = run.modules[inside(self.path, self.form.gate)], run.modules[inside(self.path, self.form.up)]
         layers, features = ([gate], up.out_features // 2) if gate is up else ([gate, up], up.out_features)
         for layer in layers:
-            if layer._answers_in_weight_dtype or has_activation(layer.options):
+            if layer._answers_in_weight_dtype or layer.spec.activation:
                 return None
         biases = [layer._parameter("bias") for layer in layers]
         if gate is up and biases[0] is not None:
             biases = list(biases[0].chunk(2))
         parameters = {role: bias for role, bias in zip(("gate.bias", "up.bias"), biases) if bias is not None}
         if are_joined(layers) and up._part.paired:
-            return Recipe(up.options, "", self.form.activation), {**parameters, "weight": up._operand()}, features
+            return Recipe(up.spec.text, "", self.form.activation), {**parameters, "weight": up._operand()}, features
         if gate._part or up._part or (gate is up and up.is_quantized):
             return None
         weights = up._operand().chunk(2) if gate is up else (gate._operand(), up._operand())
         parameters = {**parameters, "gate.weight": weights[0], "up.weight": weights[1]}
-        return Recipe(up.options, gate.options, self.form.activation), parameters, features
+        return Recipe(up.spec.text, gate.spec.text, self.form.activation), parameters, features
 
     def fused(self, run: Run, x: Any) -> Any:
         call = self.call(run)

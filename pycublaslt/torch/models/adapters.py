@@ -14,7 +14,7 @@ from ...problem.request import check_precision_suits
 from ...quant.quantizer import check_policy, quantize
 from ..kinds import check_convertible, is_linear, is_quantized, weight_of
 from ..linear import Linear
-from ..options import Options
+from ..spec import LayerSpec
 from .conversion import assign_dense, make_ours, suit_to_model
 
 
@@ -31,7 +31,7 @@ def _check_layer(name: str, layer: Any, policy: QuantPolicy | None) -> None:
             f"model: the adapter of {name} is added after its {base.activation}, so no weight can hold it"
         )
     if isinstance(base, Linear) and policy:
-        check_precision_suits(Options.from_text(base.options).precision.precision, policy)
+        check_precision_suits(base.spec.precision.precision, policy)
     for adapter in _pending(layer):
         if adapter in layer.lora_variant:
             raise UnsupportedError(f"model: {name} has a variant of LoRA, such as DoRA; only plain LoRA is merged")
@@ -58,7 +58,7 @@ def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:
         weight = quantize(values, policy)
         lost = float((weight.dequantize() - exact).square().sum())
         if not isinstance(base, Linear):
-            make_ours(base, Options.checked())
+            make_ours(base, LayerSpec.checked())
         base.weight = weight
     else:
         assign_dense(base, values)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -30,7 +31,7 @@ from ..kinds import (
     weight_of,
 )
 from ..linear import Linear, transpose_in_place
-from ..options import Options
+from ..spec import LayerSpec
 from . import experts
 from .selection import Selection, heads_of
 from .transformers_rules import kept_in_float32, prepare_saving
@@ -38,26 +39,25 @@ from .transformers_rules import kept_in_float32, prepare_saving
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
 
 
-def make_ours(module: nn.Module, options: Options) -> None:
+def make_ours(module: nn.Module, spec: LayerSpec) -> None:
     """Changes a layer's class, which keeps its parameters, hooks and mode, and every reference to it.
 
     The caller must transpose or replace the weight of a Conv1D, which may be shared or not loaded yet.
     """
     if isinstance(module, Linear):
-        former = Options.from_text(module.options)
-        options = options._replace(activation=former.activation, weight_format=former.weight_format)
+        spec = replace(spec, activation=module.spec.activation, weight_format=module.spec.weight_format)
     else:
         module.out_features, module.in_features = weight_of(module).shape
         module._was_conv1d, module.__class__ = is_transposed(module), Linear
-    module.options = options.to_text()
+    module.spec = spec
 
 
-def make_all_ours(modules: Iterable[nn.Module], options: Options) -> None:
+def make_all_ours(modules: Iterable[nn.Module], spec: LayerSpec) -> None:
     """Converts layers that have their weights. Those of Conv1D layers become [N, K], on the same memory."""
     modules = list(modules)
     conv1ds = list(filter(is_transposed, modules))
     for module in modules:
-        make_ours(module, options)
+        make_ours(module, spec)
     transpose_weights(conv1ds)
 
 
@@ -170,13 +170,13 @@ def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: s
             ) from None
 
 
-def check_policies(options: Options, **policies: object) -> None:
+def check_policies(spec: LayerSpec, **policies: object) -> None:
     """Raises unless each argument is None or a policy that can run with the options' precision."""
     for name, policy in policies.items():
         if policy is not None:
             check_policy(policy, name)
         if isinstance(policy, QuantPolicy):
-            check_precision_suits(options.precision.precision, policy)
+            check_precision_suits(spec.precision.precision, policy)
 
 
 def heads_to_quantize(model: nn.Module, policy: QuantPolicy) -> list[nn.Module]:
@@ -190,9 +190,9 @@ def heads_to_quantize(model: nn.Module, policy: QuantPolicy) -> list[nn.Module]:
     return [head for head in heads if not is_quantized(head)]
 
 
-def quantize_heads(heads: list[nn.Module], policy: QuantPolicy, scaling: str, options: Options) -> None:
+def quantize_heads(heads: list[nn.Module], policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
     """Gives each head a quantized weight of its own, so an embedding that was tied to it keeps its values."""
-    make_all_ours(heads, options)
+    make_all_ours(heads, spec)
     _quantize_all([[head] for head in heads], policy, scaling)
 
 
@@ -231,27 +231,27 @@ def convert(
         scaling: How the scales are chosen, as in `lt.quantize`.
         precision, tune, workspace_limit: The settings of each layer, as in `lt.plan_matmul`.
     """
-    options = Options.checked(None, precision, tune, workspace_limit)
-    check_policies(options, policy=policy, head=head)
+    spec = LayerSpec.checked(None, precision, tune, workspace_limit)
+    check_policies(spec, policy=policy, head=head)
     check_scaling(scaling, policy if isinstance(policy, QuantPolicy) else head)
     selection = Selection(model, skip, isinstance(policy, QuantPolicy))
     groups = _groups_to_quantize(selection, policy) if isinstance(policy, QuantPolicy) else []
     heads = heads_to_quantize(model, head) if isinstance(head, QuantPolicy) else []
     selection.check_not_skipped(heads)
     for module, (name, layout) in selection.experts.items():
-        experts.check_options(options)
+        experts.check_spec(spec)
         for part in layout.weight_names:
             check_quantizable(name, getattr(module, part), part)
 
     selection.report("convert")
-    make_all_ours(selection.layers, options)
+    make_all_ours(selection.layers, spec)
     try:
         if isinstance(policy, QuantPolicy):
             _quantize_all(groups, policy, scaling)
             for module, (_, layout) in selection.experts.items():
-                experts.quantize_in_place(module, layout, policy, scaling, options)
+                experts.quantize_in_place(module, layout, policy, scaling, spec)
         if isinstance(head, QuantPolicy):
-            quantize_heads(heads, head, scaling, options)
+            quantize_heads(heads, head, scaling, spec)
     finally:
         suit_to_model(model)
     return model

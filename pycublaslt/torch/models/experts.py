@@ -18,17 +18,17 @@ from ...runtime import cuda
 from ...runtime.devices import Device
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..experts.module import Packed, QuantizedExperts, pack
-from ..options import Options
+from ..spec import LayerSpec
 from .transformers_rules import is_transformers_model, match_names
 
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
-def check_options(options: Options) -> None:
+def check_spec(spec: LayerSpec) -> None:
     """Experts run in their input's own type."""
-    if options.precision.batch_invariant:
+    if spec.precision.batch_invariant:
         raise UnsupportedError("precision: experts are not batch-invariant; name them in skip, or leave that out")
-    if options.precision.precision is not Precision.DEFAULT:
+    if spec.precision.precision is not Precision.DEFAULT:
         warnings.warn("precision does not apply to experts, which run in their input's type", stacklevel=4)
 
 
@@ -38,13 +38,13 @@ def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, sca
     return pack({projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()})
 
 
-def quantize_in_place(module: nn.Module, layout: Layout, policy: QuantPolicy, scaling: str, options: Options) -> None:
+def quantize_in_place(module: nn.Module, layout: Layout, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
     """After a failure the module is as it was."""
     packed: dict[str, Packed] = {}
     with cuda.translated():
         for name in layout.weight_names:
             packed |= quantized(layout, name, getattr(module, name), policy, scaling)
-    QuantizedExperts.take_over(module, layout, options.tune)
+    QuantizedExperts.take_over(module, layout, spec.tune)
     module.hold(packed)
 
 

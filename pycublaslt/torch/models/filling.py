@@ -25,10 +25,10 @@ from ..experts.module import Packed, QuantizedExperts
 from ..kinds import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
-from ..options import Options
+from ..spec import LayerSpec
 from . import tree
 from .conversion import make_ours, suit_to_model
-from .experts import check_options
+from .experts import check_spec
 from .matching import Matching
 from .transformers_rules import initialise, is_transformers_model, kept_names
 
@@ -154,7 +154,7 @@ class Filling:
         if left := self.matching.left_as_made:
             warnings.warn(f"the checkpoint lacks {', '.join(left)}, which stay as the model made them", stacklevel=4)
 
-    def commit(self, options: Options) -> None:
+    def commit(self, spec: LayerSpec) -> None:
         matching, model = self.matching, self.matching.model
         dtypes = {name: self._dtype_for(name) for name in self.slots}
         for name, value in self.values.items():
@@ -168,11 +168,11 @@ class Filling:
             elif isinstance(value, Tensor):
                 setattr(*self.slots[name], value)
             else:
-                make_ours(module := self.slots[name][0], options)
+                make_ours(module := self.slots[name][0], spec)
                 module._hold(*value)
                 module._weight_dtype = dtypes[name]
         for name, packed in self.experts.items():
-            QuantizedExperts.take_over(module := matching.modules[name], matching.experts[name].layout, options.tune)
+            QuantizedExperts.take_over(module := matching.modules[name], matching.experts[name].layout, spec.tune)
             module.hold(packed)
         self._initialise_the_rest()
         suit_to_model(model)
@@ -191,14 +191,14 @@ class Filling:
             initialise(self.matching.model, left.values())
 
 
-def fill_from(model: nn.Module, contents: Contents, device: Device, options: Options) -> None:
+def fill_from(model: nn.Module, contents: Contents, device: Device, spec: LayerSpec) -> None:
     with as_our_errors(contents.folder, "it cannot be loaded into this model"):
         filling = Filling(Matching(tree.unwrapped(model), contents), lambda _: device)
         if filling.matching.experts:
-            check_options(options)
+            check_spec(spec)
         filling.read()
         filling.warn()
-        filling.commit(options)
+        filling.commit(spec)
         filling.matching.model.to(str(device))
 
 
@@ -214,10 +214,10 @@ def fill(
 ) -> nn.Module:
     """Loads a checkpoint into a model, whose parameters may be on the meta device, and returns the model.
 
-    Layers that are stored quantized become `Linear`s with these options. All else keeps its class and type, but for
+    Layers that are stored quantized become `Linear`s with these spec. All else keeps its class and type, but for
     what a transformers model keeps in float32.
     """
-    options, target = Options.checked(None, precision, tune, workspace_limit), parse_device(device)
+    spec, target = LayerSpec.checked(None, precision, tune, workspace_limit), parse_device(device)
     check_model(model)
-    fill_from(model, Contents(source, revision), target, options)
+    fill_from(model, Contents(source, revision), target, spec)
     return model

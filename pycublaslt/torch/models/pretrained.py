@@ -23,7 +23,7 @@ from ...checkpoints.shards import TYPES
 from ...errors import ArgumentError, ArgumentTypeError, UnavailableError, UnsupportedError
 from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
-from ..options import Options
+from ..spec import LayerSpec
 from .filling import as_our_errors, fill_from
 
 _LAYER_KEYWORDS = ("precision", "tune", "workspace_limit")
@@ -178,7 +178,7 @@ def from_pretrained(
     for name, value in _take(options, tuple(_SETTLED)).items():
         if value != _SETTLED[name]:
             raise UnsupportedError(f"{name}={value!r} is not supported; make the model yourself, and use fill")
-    layer_options = Options.checked(**_take(options, _LAYER_KEYWORDS))
+    spec = LayerSpec.checked(**_take(options, _LAYER_KEYWORDS))
     target, older_dtype = _mapped_device(device, options.pop("device_map", None)), options.pop("torch_dtype", None)
     generation_config = options.pop("generation_config", None)
     contents = Contents(folders.locate(source, revision, **_take(options, _HUB_KEYWORDS)))
@@ -191,5 +191,5 @@ def from_pretrained(
         model.name_or_path = model.config.name_or_path = os.fspath(source)
         if model.can_generate():
             model.generation_config = copy.deepcopy(generation_config) or _generation_config(folder)
-    fill_from(model, contents, target, layer_options)
+    fill_from(model, contents, target, spec)
     return model.eval()

@@ -12,6 +12,7 @@ from ...layers.base import Layer
 from ...layers.experts import Experts
 from ...layers.warming import Foreseen, warm
 from ...planning.matmul import TuneLike
+from ...planning.planner import tune_to_json
 from .. import direct, operators
 from ..experts.module import QuantizedExperts
 from ..experts.operators import layer_of
@@ -19,7 +20,6 @@ from ..fusion.blocks import fused_calls
 from ..fusion.operations import FusedLayer, recipe_for
 from ..kinds import check_model
 from ..linear import Linear
-from ..options import as_json
 from ..parallel import RowParallelLinear
 
 
@@ -94,12 +94,12 @@ def warm_up(
         for module in (module for module in modules if train or module not in warmed):
             bias = None if module._part else operators.autocast(module.bias)
             weight, types = operators.autocast(module._operand()), _types(module, dtype, module in summing_widely)
-            options = direct.options_for(module.options, _torch_type(types[0]), weight)
+            options = direct.options_for(module.spec.text, _torch_type(types[0]), weight)
             warmed[module] = want(direct.layer_for(weight, bias, options), types)
         built = [_foresee_experts(model, module, foreseen) for module in mixtures]
         warm([*wanted, *built])
     for module, (experts, _) in zip(mixtures, built):
-        module.retune(as_json(experts._operation.tune))
+        module.retune(tune_to_json(experts._operation.tune))
     for module, layer in warmed.items():
         module._tune_as(layer)
     return model
