@@ -35,6 +35,12 @@ def test_imports_point_up_the_table_of_modules():
                 assert "pycublaslt" not in ast.unparse(node), f"{path}:{node.lineno}"
 
 
+def test_the_private_names_of_torch_are_in_one_file():
+    private = re.compile(r"torch(\.\w+)*\._(?!_|check\b)|\b_C\b")
+    users = [path.name for path in (ROOT / "pycublaslt").rglob("*.py") if private.search(path.read_text())]
+    assert users == ["torch_private.py"]
+
+
 @pytest.mark.parametrize(
     ("row", "before"),
     [

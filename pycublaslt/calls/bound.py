@@ -1,7 +1,6 @@
 """A call with its arrays fixed, which replays a graph of its own in place of launching."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 
@@ -83,7 +82,7 @@ class BoundCall:
         self._surely_unchanged: Callable[[], bool] = lambda: False
         if self._tensors:
             torch_state.refuse_tracing(self._tensors)
-            self._increment_version = sys.modules["torch"]._C._increment_version
+            self._increment_version = torch_state.private().increment_versions
 
     def _look_closer(self) -> None:
         if self._tensors:

@@ -12,6 +12,7 @@ import numpy as np
 from ..dtypes import DType
 from ..runtime import cuda
 from ..views import dense_strides
+from . import torch_state
 
 Shape = tuple[int, ...]
 
@@ -42,21 +43,21 @@ def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tu
 
 
 @functools.cache
-def _torch_type(dtype: DType) -> Any:
+def torch_dtype(dtype: DType) -> Any:
+    """Returns the `torch.dtype` of the same name."""
     return getattr(sys.modules["torch"], dtype.numpy.name)
 
 
 def _torch_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
     torch = sys.modules["torch"]
-    element, strides = _torch_type(dtype), dense_strides(shape, 1)
-    # What torch's own compiler calls, in half the time of `torch.empty`. It knows only torch's current GPU.
-    guards, current = torch._C._dynamo.guards, torch._C._cuda_getDevice if ordinal >= 0 else None
+    element, strides = torch_dtype(dtype), dense_strides(shape, 1)
+    private = torch_state.private()
 
     def allocate() -> tuple[Any, int]:
-        if current is None:
-            tensor = guards._empty_strided_cpu(shape, strides, element)
-        elif current() == ordinal:
-            tensor = guards._empty_strided_cuda(shape, strides, element)
+        if ordinal < 0:
+            tensor = private.empty_strided_cpu(shape, strides, element)
+        elif private.current_device() == ordinal:
+            tensor = private.empty_strided_cuda(shape, strides, element)
         else:
             tensor = torch.empty(shape, dtype=element, device=ordinal)
         return tensor, tensor.data_ptr()
@@ -70,8 +71,7 @@ def _cupy_stream_getter(ordinal: int) -> Callable[[], int]:
 
 
 def _torch_stream_getter(ordinal: int) -> Callable[[], int]:
-    # What torch's own compiler calls; the public `current_stream` takes as long as a launch.
-    return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, ordinal)
+    return functools.partial(torch_state.private().current_raw_stream, ordinal)
 
 
 def _on_cupy_stream(ordinal: int, stream: int) -> Any:

@@ -19,18 +19,15 @@ class Shortcut:
     __slots__ = ("_address_of", "_dispatch_modes", "_function_modes", "call", "guard", "note", "roles")
 
     def __init__(self, call: Call, roles: Sequence[str], tensors: Sequence[Any], note: Any) -> None:
-        self.call, self.roles, self.guard = call.guarded(), roles, torch_state.guard_for(tensors)
-        self.note = note  # of whatever else its owner must compare
-        torch = sys.modules["torch"]
-        self._address_of = torch.Tensor.data_ptr
-        self._dispatch_modes, self._function_modes = (
-            torch._C._len_torch_dispatch_stack,
-            torch._C._len_torch_function_stack,
-        )
+        private = torch_state.private()
+        self.call, self.roles, self.guard = call.guarded(), roles, private.guard_for(tensors)
+        self.note = note  # whatever else its owner must compare
+        self._address_of = sys.modules["torch"].Tensor.data_ptr
+        self._dispatch_modes, self._function_modes = private.dispatch_mode_count, private.function_mode_count
 
     def pointers(self, tensors: Sequence[Any]) -> dict[str, int] | None:
         """None unless it serves these tensors."""
-        if self._dispatch_modes() or (self._function_modes() and torch_state.is_watched()):
+        if self._dispatch_modes() or (self._function_modes() and torch_state.private().is_watched()):
             return None
         if self.guard(*tensors):
             addresses = [*map(self._address_of, tensors)]
@@ -44,7 +41,7 @@ def with_shortcut(
 ) -> tuple[Shortcut, ...]:
     """With one more if the tensors, which gave that reading, allow it. The oldest makes way."""
     _, pointers, signature = reading
-    if torch_state.is_watched() or any(tensor.is_neg() for tensor in tensors):
+    if torch_state.private().is_watched() or any(tensor.is_neg() for tensor in tensors):
         return known
     roles = [role for role, *_ in signature]
     if not all(pointers[role] and pointers[role] % FULL_ALIGNMENT == 0 for role in roles):

@@ -1,5 +1,7 @@
 """Our calls bypass torch's dispatcher. This tells torch what they write, and refuses where torch would record them."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,21 +19,18 @@ def hidden_from_compiler(function: Function) -> Function:
     return function
 
 
+@functools.cache
+def private() -> Any:
+    """Returns the module `torch_private`, which imports torch."""
+    return importlib.import_module(".torch_private", __package__)
+
+
 def _tracer(arrays: Iterable[object]) -> str | None:
+    if tracer := private().active_tracer():
+        return tracer
     torch = sys.modules["torch"]
-    keys, forward_ad = torch._C._TorchDispatchModeKey, torch.autograd.forward_ad
-    if torch._C._is_tracing():
-        return "torch.jit.trace"
-    # Modes of the user's own, such as a counter of operations, only watch.
-    modes = [torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)]
-    if any(modes) or torch._ops._len_torch_dispatch_stack_pre_dispatch():
-        return "torch's tracer"
-    # Under vmap alone, an array that can be read at all is the same for the whole batch.
-    transforms = {level.key() for level in torch._C._functorch.get_interpreter_stack() or ()}
-    if transforms - {torch._C._functorch.TransformType.Vmap}:
-        return "a transform of torch.func"
     tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+    if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         return "forward-mode differentiation"
     return None
 
@@ -41,39 +40,20 @@ def refuse_tracing(arrays: Iterable[object] = ()) -> None:
         raise UnsupportedError(f"{tracer} would not see this call, and would record a wrong result; {USE_THE_MODULE}")
 
 
-def is_watched() -> bool:
-    """Whether a tracer, a transform or a mode would notice a call that bypasses the dispatcher."""
-    torch = sys.modules["torch"]
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """torch.compile's own guard. In one call it compares tensors with these: class, type, device, sizes, strides,
-    `requires_grad`, and the dispatch keys, which show tracing and transforms but not modes. It holds none of them."""
-    guards = sys.modules["torch"]._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 def differentiation_probe(tensors: Sequence[Any]) -> Callable[[], bool]:
     """Tells what their guard does not: whether torch might now want a derivative of a call on such tensors."""
-    torch = sys.modules["torch"]
-    forward_ad, is_grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
+    in_forward_ad, is_grad_enabled = private().in_forward_ad, sys.modules["torch"].is_grad_enabled
     requires_grad = any(tensor.requires_grad for tensor in tensors)
-    return lambda: forward_ad._current_level >= 0 or (requires_grad and is_grad_enabled())
+    return lambda: in_forward_ad() or (requires_grad and is_grad_enabled())
 
 
 def as_they_are_now(tensors: tuple[Any, ...]) -> Callable[[], bool]:
     """A quick check that the tensors keep their memory and layout, and that no tracer has started. It may say no to
     harmless changes too, such as entering inference mode."""
-    if is_watched():  # a further watcher would look the same
+    if private().is_watched():  # a further watcher would look the same
         return lambda: False
-    guard, address_of = guard_for(tensors), sys.modules["torch"].Tensor.data_ptr
-    addresses, dispatch_modes = [*map(address_of, tensors)], sys.modules["torch"]._C._len_torch_dispatch_stack
+    guard, address_of = private().guard_for(tensors), sys.modules["torch"].Tensor.data_ptr
+    addresses, dispatch_modes = [*map(address_of, tensors)], private().dispatch_mode_count
     return lambda: guard(*tensors) and [*map(address_of, tensors)] == addresses and not dispatch_modes()
 
 
@@ -94,15 +74,14 @@ def version_of(array: object) -> int | None:
 
 def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
     """`refuse_tracing` and `mark_written` for the warm path. `written` are the roles of the tensors that change."""
-    torch = sys.modules["torch"]
     # Cheap questions, of which one at least is true whenever `refuse_tracing` could raise. torch.jit.trace needs
     # none: it gives sizes as tensors, so no call under it is ever warm.
-    dispatch_modes, function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-    has_transforms = torch._C._are_functorch_transforms_active
-    forward_ad, increment_version = torch.autograd.forward_ad, torch._C._increment_version
+    dispatch_modes, function_modes = private().dispatch_mode_count, private().function_mode_count
+    has_transforms = private().has_transforms
+    in_forward_ad, increment_version = private().in_forward_ad, private().increment_versions
 
     def report(held: Mapping[str, object]) -> None:
-        if dispatch_modes() or function_modes() or has_transforms() or forward_ad._current_level >= 0:
+        if dispatch_modes() or function_modes() or has_transforms() or in_forward_ad():
             refuse_tracing(held.values())
         for role in written:
             increment_version((held[role],))
@@ -112,7 +91,7 @@ def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
 
 def marker(written: Sequence[str]) -> Callable[[Mapping[str, object]], None] | None:
     """`mark_written` alone."""
-    increment_version = sys.modules["torch"]._C._increment_version
+    increment_version = private().increment_versions
 
     def mark(held: Mapping[str, object]) -> None:
         for role in written:

@@ -1,6 +1,5 @@
 """The gated layer."""
 
-
 from .. import stored
 from ..calls.operands import common_device
 from ..dtypes import DTypeLike

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..calls.torch_private import process_group_named
 from .direct import is_unobserved
 
 # "sum" adds the ranks' tensors, and "share" marks one that they all have and use in their own ways.
@@ -21,7 +22,7 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  #
 
 def _exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: str) -> Tensor:
     """May overwrite x, or return a view of it."""
-    group = dist.distributed_c10d._resolve_process_group(group_name)
+    group = process_group_named(group_name)
     if kind == "split":
         return x.narrow(-1, sum(sizes[:rank]), sizes[rank])
     if kind == "join":

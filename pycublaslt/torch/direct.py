@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..calls import torch_state
 from ..calls.call import Call
 from ..calls.operands import Reading, read
 from ..calls.shortcuts import with_shortcut
+from ..calls.torch_private import has_own_memory, is_watched
 from ..errors import ArgumentError
 from ..formats import Format
 from ..layers.calls import backward_call, forward_call
@@ -64,12 +64,8 @@ def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether nothing in torch, but for autograd and its compiler, would notice a call that bypasses the dispatcher."""
-    return not torch_state.is_watched() and all(
-        type(tensor) in PLAIN_CLASSES
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_meta or tensor._is_zerotensor())
-        for tensor in tensors
-        if tensor is not None
+    return not is_watched() and all(
+        type(tensor) in PLAIN_CLASSES and has_own_memory(tensor) for tensor in tensors if tensor is not None
     )
 
 

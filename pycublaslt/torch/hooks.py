@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_modules
 
 _RECORDERS = "transformers.utils.output_capturing"
 
@@ -19,8 +18,3 @@ def has_hooks(module: nn.Module) -> bool:
     if module._forward_pre_hooks or "forward" in module.__dict__:
         return True
     return bool(module._forward_hooks) and not all(_is_idle(hook) for hook in module._forward_hooks.values())
-
-
-def has_global_hooks() -> bool:
-    """Whether a hook is registered for the forward pass of every module."""
-    return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import dtypes, stored
+from ..calls.frameworks import torch_dtype
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ..formats import Format
@@ -128,7 +129,7 @@ class Linear(nn.Linear):
     ) -> Self:
         """Plans, compiles and optionally tunes ahead of the calls, as `lt.Linear.build` does."""
         with torch.no_grad():
-            element = self.weight.dtype if dtype is None else getattr(torch, dtypes.dtype(dtype).numpy.name)
+            element = self.weight.dtype if dtype is None else torch_dtype(dtypes.dtype(dtype))
             text = direct.options_for(self.spec.text, element, self._operand())
             layer = direct.layer_for(self._operand(), None if self._part else self.bias, text)
             self._tune_as(layer.build(max_rows, dtype, rows=rows, **options))
@@ -193,7 +194,7 @@ class Linear(nn.Linear):
         if dense is not None and dense.is_floating_point():
             self._weight_dtype = dense.dtype
         elif self._weight_dtype is None:
-            scales_type = getattr(torch, weight_format.view("weight").dtype.numpy.name)
+            scales_type = torch_dtype(weight_format.view("weight").dtype)
             self._weight_dtype = scales_type if self.bias is None else self.bias.dtype
         hold(self, "packed", tensor, Holding(weight_format, 0, bool(part)))
         self._part = part

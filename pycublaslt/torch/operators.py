@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ..calls.torch_private import in_forward_ad, is_any_autocast_enabled
 from ..errors import UnsupportedError
 from . import direct, weight_bytes
 from .direct import PLAIN_CLASSES
@@ -137,9 +137,9 @@ def autocast(tensor: Tensor | None) -> Tensor | None:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    if forward_ad._current_level >= 0:  # a custom operator would drop the tangents without a word
+    if in_forward_ad():
         raise UnsupportedError("forward-mode differentiation is not supported; use backward, or torch.nn.Linear")
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if not torch.compiler.is_compiling() and type(x) in PLAIN_CLASSES and type(weight) in PLAIN_CLASSES:
         records = torch.is_grad_enabled() and (

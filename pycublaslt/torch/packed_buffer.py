@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..calls.torch_private import disable_subclasses, is_alias_of, tree_leaves, tree_map
 from ..errors import Error, UnsupportedError
 from ..formats import Format
 from . import weight_bytes
@@ -43,7 +43,7 @@ class PackedBuffer(Watched):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
         args, kwargs = tree_map(unguarded, (args, kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclasses():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
             buffers = [each if each._viewed is None else each._viewed for each in given]
@@ -68,7 +68,7 @@ def _may_write(func: Any, kwargs: dict[str, Any]) -> bool:
 
 def _guarded_if_view(item: Any, given: list[PackedBuffer], buffers: list[PackedBuffer]) -> Any:
     for each, buffer in zip(given, buffers) if type(item) is Tensor else ():
-        if torch._C._is_alias_of(item, each.unguarded):
+        if is_alias_of(item, each.unguarded):
             return each if item is each.unguarded else PackedBuffer.around(item, buffer)
     return item
 
@@ -127,5 +127,5 @@ def unguarded(buffer: Tensor) -> Tensor:
 
 def move(buffer: Tensor, device: torch.device) -> None:
     """Moves a module's buffer in place, so that modules which share it still do."""
-    with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+    with torch.inference_mode(False), disable_subclasses():
         buffer.data = unguarded(buffer).data = unguarded(buffer).to(device)

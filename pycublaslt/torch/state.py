@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..calls.torch_private import disable_dispatch_modes
 from ..checkpoints.formats.own import GUARD_SHAPE
 from ..errors import CheckpointError, Error, OutOfMemoryError, UnsupportedError
 from ..quant import plain
@@ -34,7 +34,7 @@ def guard(dtype: torch.dtype | None) -> Tensor:
 
     No weight has its shape, so a loader that does not know the codes raises, and cannot leave the weight random.
     """
-    with _disable_current_modes(), torch.inference_mode(False):
+    with disable_dispatch_modes(), torch.inference_mode(False):
         return Watched.of(torch.full(GUARD_SHAPE, torch.inf, dtype=dtype, device="cpu"), lambda _: None)
 
 
@@ -44,7 +44,7 @@ def is_guard(entry: object) -> bool:
 
 def plain_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     """On the CPU."""
-    with _disable_current_modes(), torch.inference_mode(False):
+    with disable_dispatch_modes(), torch.inference_mode(False):
         return {
             name: torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
             for name, array in plain.to_arrays(weight._settled()).items()
@@ -83,7 +83,7 @@ def _write_through(reference: "weakref.ref[Any]", name: str, entry: Tensor, copi
 
 def state_of(module: Any) -> dict[str, Tensor]:
     """Writing into one of them changes the module, as with any other `state_dict`. torch's own loaders do so."""
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         return {
             name: Watched.of(entry, functools.partial(_write_through, weakref.ref(module), name, entry))
             for name, entry in plain_tensors(module.weight).items()

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+
+from ..calls.torch_private import disable_subclasses, is_alias_of, tree_leaves, tree_map
 
 # Hears of each write afterwards, and whether it only copied in values of the same type.
 OnWrite: TypeAlias = Callable[[bool], None]
@@ -27,7 +28,7 @@ class Watched(Tensor):
         return watched
 
     def plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclasses():
             return self.detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -43,7 +44,7 @@ class Watched(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         watched = [each for each in tensors if hasattr(each, "_on_write")]
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclasses():
             result, written = _run(func, args, kwargs or {}, watched)
             copied = getattr(func, "__name__", "") in _COPIES
             for each in written:
@@ -73,6 +74,6 @@ def holds_tensors(result: Any) -> bool:
 def _watched_if_view(item: Any, watched: list[Watched]) -> Any:
     if type(item) is Tensor and not item.is_inference():
         for each in watched:
-            if torch._C._is_alias_of(item, each):
+            if is_alias_of(item, each):
                 return Watched.of(item, each._on_write)
     return item

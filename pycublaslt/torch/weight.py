@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..calls import operands
+from ..calls.torch_private import dispatch_mode_count, has_transforms, is_jit_tracing, storage_id, tree_leaves, tree_map
 from ..errors import UnsupportedError
 from ..policies import QuantPolicy
 from ..quant import transfers
@@ -273,11 +273,11 @@ def view_of(
     tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, part: Part | None
 ) -> ModuleWeight:
     """One object for one memory, as a parameter is. It keeps that memory when the module moves to other."""
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or has_transforms():
         return ModuleWeight(tensor, options, shape, dtype, False, part)
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():  # a tracer must see the buffer itself
+    if dispatch_mode_count() or is_jit_tracing():  # a tracer must see the buffer itself
         return ModuleWeight(tensor, options, shape, dtype, False, part)
-    key = tensor.untyped_storage()._cdata, tensor.storage_offset(), options, dtype, part
+    key = storage_id(tensor), tensor.storage_offset(), options, dtype, part
     if (view := _views.get(key)) is None:
         view = _views[key] = ModuleWeight(tensor.detach(), options, shape, dtype, False, part)
     return view

@@ -20,8 +20,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..calls.torch_private import disable_dispatch_modes
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format, Ranges
 from ..quant.captures import NOTHING, would_break
@@ -73,7 +73,7 @@ def _digest(weight_format: Format) -> int:
 
 def _sum_of_words(tensor: Tensor) -> int:
     """On a GPU this waits for the tensor's writers."""
-    with _disable_current_modes(), cuda.translated():
+    with disable_dispatch_modes(), cuda.translated():
         return int(where_there_is_room(tensor).view(torch.int64).sum()) % 2**64
 
 
@@ -141,7 +141,7 @@ def seal_of(tensor: Tensor) -> int | None:
     if not known or known[0] != key:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             known = storage.pycublaslt_seal = key, int.from_bytes(tensor[-8:].cpu().numpy(), "little")
     return known[1]
 

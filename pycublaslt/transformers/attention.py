@@ -13,6 +13,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend
 from transformers import AttentionInterface
 
+from ..calls.torch_private import attention_backend_for, flash_attention
 from ..torch.linear import Linear
 
 _CHANGING_THE_SCORES = ("position_bias", "softcap", "s_aux")
@@ -23,7 +24,7 @@ def _groups_need_no_copies(heads: int, groups: int, widths: tuple[int, int], dty
     """Whether torch has a kernel for grouped queries under a mask. cuDNN's also splits a long cache among blocks."""
     shapes = (heads, 1, widths[0]), (groups, 256, widths[0]), (groups, 256, widths[1]), (1, 1, 256)
     tensors = [torch.empty(1, *shape, dtype=dtype, device=device) for shape in shapes]
-    return torch._fused_sdp_choice(*tensors, enable_gqa=True) != SDPBackend.MATH.value
+    return attention_backend_for(*tensors, enable_gqa=True) != SDPBackend.MATH.value
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, known: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -52,7 +53,7 @@ def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | 
         return None
     if not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):
         return None
-    return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
+    return flash_attention(query, key, value, scale=scale)[0]
 
 
 def warm_up(model: Any) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
+from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled
 from ..errors import UnsupportedError
 from ..runtime import scratch
-from ..torch.hooks import has_global_hooks, has_hooks
+from ..torch.hooks import has_hooks
 from ..torch.kinds import check_model
 from ..views import round_up
 from . import recording
@@ -42,7 +43,7 @@ def _why_unserved(modules: Sequence[Any], config: Any, assistant_model: Any, syn
         "synced_gpus": synced_gpus,
         "output_attentions or output_hidden_states": config.output_attentions or config.output_hidden_states,
         "a model in training mode": model.training,
-        "autocast": torch._C._is_any_autocast_enabled(),
+        "autocast": is_any_autocast_enabled(),
         "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
         "a model that transformers does not declare fit for a static cache": not model._can_compile_fullgraph,

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..calls import torch_private
 from ..runtime import cuda
 from ..runtime.devices import get_device
 from ..runtime.graphs import Graph
@@ -32,23 +33,20 @@ def _stream_for(device: torch.device, blas_handle: int) -> torch.cuda.Stream:
 
 
 class _Pool:
-    """Memory of torch's allocator that only graphs use. It outlives them, so the next graph finds it reserved.
-
-    `torch.cuda.MemPool` would do, but its destructor aborts the process while another thread records.
-    """
+    """Memory of torch's allocator that only graphs use. It outlives them, so the next graph finds it reserved."""
 
     def __init__(self, device: torch.device) -> None:
         self._key = device.index, torch.cuda.graph_pool_handle()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
-        torch._C._cuda_endAllocateToPool(*self._key)
-        cuda.release_with(self, torch._C._cuda_releasePool, *self._key)
+        torch_private.begin_allocating_to_pool(*self._key)
+        torch_private.end_allocating_to_pool(*self._key)
+        cuda.release_with(self, torch_private.release_pool, *self._key)
 
     def __enter__(self) -> None:
-        torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        torch_private.begin_allocating_to_pool(*self._key)
 
     def __exit__(self, *exception: object) -> None:
-        torch._C._cuda_endAllocateToPool(*self._key)
-        torch._C._cuda_releasePool(*self._key)
+        torch_private.end_allocating_to_pool(*self._key)
+        torch_private.release_pool(*self._key)
 
 
 # For each model, a pool for each stream on which it has been recorded.

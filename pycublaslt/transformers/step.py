@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..calls.torch_private import tree_flatten, tree_unflatten
 from ..errors import UnsupportedError
 from ..runtime import cuda
 from ..torch.experts.layout import has_stacked_experts

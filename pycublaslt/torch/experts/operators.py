@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...calls.operands import read
+from ...calls.torch_private import in_forward_ad, is_any_autocast_enabled
 from ...errors import UnsupportedError
 from ...formats import Format
 from ...layers.calls import backward_call, forward_call
@@ -109,14 +109,14 @@ forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor], recipe: str) -> Tensor:
-    if forward_ad._current_level >= 0:  # a custom operator would drop the tangents without a word
+    if in_forward_ad():
         raise UnsupportedError("forward-mode differentiation is not supported; use backward")
     if torch.is_grad_enabled() and any(each.requires_grad for each in parameters):
         raise UnsupportedError(
             "our experts give no gradient for their own parameters; freeze those with requires_grad_(False), use "
             "torch.no_grad(), or train with another experts_implementation"
         )
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         return forward_op(autocast(x), ids, weights, [*map(autocast, parameters)], recipe).to(x.dtype)
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
     if torch.compiler.is_compiling() or needs_grad or not is_unobserved(x, ids, weights, *parameters):

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 
-from ...calls import torch_state
+from ...calls.torch_private import has_global_hooks, in_forward_ad, is_any_autocast_enabled, is_watched
 from .. import joined
-from ..hooks import has_global_hooks, has_hooks
+from ..hooks import has_hooks
 from ..kinds import twin_of
 from .operations import Recipe
 from .steps import GatedMlp, Norm, Parameters, Plan, Product, Run, after_norm
@@ -47,11 +46,11 @@ def run_fused(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _is_plain_inference() -> bool:
-    if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    if torch.is_grad_enabled() or is_any_autocast_enabled() or in_forward_ad():
         return False
     if has_global_hooks():
         return False
-    return torch.compiler.is_compiling() or not torch_state.is_watched()
+    return torch.compiler.is_compiling() or not is_watched()
 
 
 class Described(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from ...calls.torch_private import tree_leaves
 from ...errors import ArgumentError, ArgumentTypeError, Error
 from ...precision import Precision
 from ...runtime import cuda

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from ... import dtypes
+from ...calls.frameworks import torch_dtype
+from ...calls.torch_private import is_any_autocast_enabled
 from ...dtypes import DType, DTypeLike
 from ...errors import ArgumentError
 from ...layers.base import Layer
@@ -23,14 +25,10 @@ from ..linear import Linear
 from ..parallel import RowParallelLinear
 
 
-def _torch_type(dtype: DTypeLike) -> torch.dtype:
-    return getattr(torch, dtypes.dtype(dtype).numpy.name)
-
-
 def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, DType]:
     """Of its input and of its result."""
     own = module.weight.dtype
-    element = own if dtype is None else _torch_type(dtype)
+    element = own if dtype is None else torch_dtype(dtypes.dtype(dtype))
     device_type = module._operand().device.type
     if torch.is_autocast_enabled(device_type) and element is not torch.float64:
         element = result = torch.get_autocast_dtype(device_type)
@@ -86,15 +84,15 @@ def warm_up(
 
     warmed: dict[Linear, Layer] = {}
     with torch.no_grad():
-        for call in () if torch._C._is_any_autocast_enabled() else fused_calls(model):
+        for call in () if is_any_autocast_enabled() else fused_calls(model):
             types = _types(call.layers[0], dtype, False) if call.layers else _types(modules[0], dtype, False)
-            recipe = recipe_for(call.recipe, _torch_type(types[0]), next(iter(call.parameters.values())))
+            recipe = recipe_for(call.recipe, torch_dtype(types[0]), next(iter(call.parameters.values())))
             layer = want(FusedLayer(recipe, call.parameters), types, residual=call.takes_residual, train=False)
             warmed |= dict.fromkeys(call.layers, layer)
         for module in (module for module in modules if train or module not in warmed):
             bias = None if module._part else operators.autocast(module.bias)
             weight, types = operators.autocast(module._operand()), _types(module, dtype, module in summing_widely)
-            options = direct.options_for(module.spec.text, _torch_type(types[0]), weight)
+            options = direct.options_for(module.spec.text, torch_dtype(types[0]), weight)
             warmed[module] = want(direct.layer_for(weight, bias, options), types)
         built = [_foresee_experts(model, module, foreseen) for module in mixtures]
         warm([*wanted, *built])
