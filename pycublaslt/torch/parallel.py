@@ -16,7 +16,7 @@ from ..policies import GROUP_SIZES
 from ..quant.weight import QuantizedWeight
 from ..views import ceil_div
 from . import collectives, operators
-from .kinds import check_convertible, is_linear, is_quantized, weight_of
+from .layer_types import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .spec import LayerSpec
 

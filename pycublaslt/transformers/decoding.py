@@ -14,11 +14,11 @@ from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled
 from ..errors import UnsupportedError
 from ..runtime import scratch
 from ..torch.hooks import has_hooks
-from ..torch.kinds import check_model
+from ..torch.layer_types import check_model
 from ..views import round_up
 from . import recording
+from .decode_graph import Step
 from .static_cache import StepCache, check_readable
-from .step import Step
 
 _GRANULE = 256  # positions. A cache is a multiple of it
 _LEAST_GROWTH = 1024  # attention reads the whole cache, so a long answer starts with a part of what it may need

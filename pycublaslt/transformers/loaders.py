@@ -23,11 +23,11 @@ from ..runtime import cuda
 from ..runtime.devices import parse_device
 from ..torch import weight_bytes
 from ..torch.experts.module import Packed, QuantizedExperts
-from ..torch.kinds import is_transposed
+from ..torch.layer_types import is_transposed
 from ..torch.models import experts
 from ..torch.models.conversion import check_quantizable, make_ours, suit_to_model, transpose_weights
 from ..torch.models.filling import Filling, as_our_errors
-from ..torch.models.matching import Matching
+from ..torch.models.key_map import Matching
 from ..torch.models.selection import Selection, heads_of
 from ..torch.models.transformers_rules import declared_ties
 from ..torch.names import by_cause

@@ -18,7 +18,7 @@ from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.experts.module import QuantizedExperts
-from ..torch.kinds import linear_layers
+from ..torch.layer_types import linear_layers
 from ..torch.models.conversion import dequantize, heads_to_quantize, make_all_ours, quantize_heads, suit_to_model
 from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver

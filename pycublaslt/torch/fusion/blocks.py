@@ -11,9 +11,9 @@ from torch import nn
 from ...calls.torch_private import has_global_hooks, in_forward_ad, is_any_autocast_enabled, is_watched
 from .. import joined
 from ..hooks import has_hooks
-from ..kinds import twin_of
+from ..layer_types import twin_of
 from .operations import Recipe
-from .steps import GatedMlp, Norm, Parameters, Plan, Product, Run, after_norm
+from .rewrites import GatedMlp, Norm, Parameters, Plan, Product, Run, after_norm
 
 
 def plan_of(module: nn.Module) -> Plan | None:

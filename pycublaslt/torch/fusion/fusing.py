@@ -14,7 +14,7 @@ from ...errors import ArgumentError, ArgumentTypeError, Error
 from ...precision import Precision
 from ...runtime import cuda
 from ..hooks import has_hooks
-from ..kinds import check_model, is_quantized
+from ..layer_types import check_model, is_quantized
 from ..linear import Linear
 from ..names import by_cause, inside
 from ..packed_buffer import PackedBuffer

@@ -12,8 +12,8 @@ from ..structure.reads import Reads
 from .functions import RUN
 from .joining import join
 from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
+from .rewrites import GatedMlp, JoinedProduct, Norm, Plan, Product, Step, are_joined
 from .rewriting import Rewriter
-from .steps import GatedMlp, JoinedProduct, Norm, Plan, Product, Step, are_joined
 from .values import OMITTED, Site, Use, unknown
 
 Unit = NormForm | GateForm | None  # None is a plain layer

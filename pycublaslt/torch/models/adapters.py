@@ -12,7 +12,7 @@ from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ...policies import NoWeightQuant, QuantPolicy
 from ...problem.request import check_precision_suits
 from ...quant.quantizer import check_policy, quantize
-from ..kinds import check_convertible, is_linear, is_quantized, weight_of
+from ..layer_types import check_convertible, is_linear, is_quantized, weight_of
 from ..linear import Linear
 from ..spec import LayerSpec
 from .conversion import assign_dense, make_ours, suit_to_model

@@ -23,7 +23,7 @@ from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from .. import weight_bytes
 from ..experts.module import QuantizedExperts
-from ..kinds import (
+from ..layer_types import (
     holds_codes,
     is_quantized,
     is_stored_transposed,

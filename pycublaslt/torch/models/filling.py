@@ -22,14 +22,14 @@ from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
 from .. import weight_bytes
 from ..experts.module import Packed, QuantizedExperts
-from ..kinds import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
+from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
 from ..spec import LayerSpec
 from . import tree
 from .conversion import make_ours, suit_to_model
 from .experts import check_spec
-from .matching import Matching
+from .key_map import Matching
 from .transformers_rules import initialise, is_transformers_model, kept_names
 
 

@@ -15,7 +15,7 @@ from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
 from ..experts.module import QuantizedExperts
-from ..kinds import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
+from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
 from ..parallel import ColumnParallelLinear, RowParallelLinear

@@ -9,7 +9,7 @@ from ...checkpoints.selection import routers, skipped
 from ...errors import ArgumentError
 from ..experts.layout import layout_of
 from ..experts.module import QuantizedExperts
-from ..kinds import check_convertible, is_linear, is_transposed, linear_layers, why_not_linear
+from ..layer_types import check_convertible, is_linear, is_transposed, linear_layers, why_not_linear
 from ..names import by_cause
 from .transformers_rules import declared_ties, output_heads
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..experts.module import QuantizedExperts
 from ..fusion.blocks import Described, fused_calls, plan_of, start_run
-from ..kinds import is_linear, is_quantized, linear_layers, why_not_linear
+from ..layer_types import is_linear, is_quantized, linear_layers, why_not_linear
 from ..linear import Linear
 from ..names import by_cause, without_numbers
 

@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.formats import own
 from ..experts.module import QuantizedExperts
-from ..kinds import holds_codes, is_linear, is_quantized, is_stored_transposed
+from ..layer_types import holds_codes, is_linear, is_quantized, is_stored_transposed
 from ..state import guard, is_guard
 from ..watched import Watched
 

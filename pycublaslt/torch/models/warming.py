@@ -20,7 +20,7 @@ from ..experts.module import QuantizedExperts
 from ..experts.operators import layer_of
 from ..fusion.blocks import fused_calls
 from ..fusion.operations import FusedLayer, recipe_for
-from ..kinds import check_model
+from ..layer_types import check_model
 from ..linear import Linear
 from ..parallel import RowParallelLinear
 

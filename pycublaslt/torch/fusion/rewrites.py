@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..names import inside
 from ..structure.reads import Reads
-from .deferred import Deferred, computed
+from .lazy import Deferred, computed
 from .operations import Recipe
 from .recognition import GateForm, NormForm
 

@@ -12,7 +12,7 @@ from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import Contents
 from ...errors import ArgumentError, CheckpointError
-from ..kinds import check_convertible, holds_codes, is_linear
+from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
 from . import tree
 from .experts import stored_experts
