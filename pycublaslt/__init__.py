@@ -19,9 +19,9 @@ from .errors import (
 )
 from .functions.casts import cast, quantize_blocks, quantize_rows
 from .functions.loss_scaler import LossScaler
-from .layers.base import warm_up
 from .layers.experts import ClampedSwiglu, Experts
 from .layers.gated import Gated
+from .layers.layer import warm_up
 from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.norm import RMSNorm

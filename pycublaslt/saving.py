@@ -12,8 +12,7 @@ from .checkpoints.loading import around_number
 from .checkpoints.saving import save
 from .errors import ArgumentError, UnavailableError
 from .layers.linear import Linear
-from .quant.stacks import Stack
-from .quant.weight import QuantizedWeight
+from .quant.weight import QuantizedWeight, Stack
 
 
 def has_transformers() -> bool:

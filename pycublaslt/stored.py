@@ -24,7 +24,7 @@ _FORMER_MODULES = {
     "routes.bridge": "lowering.bridges",
     "runtime.operands": "calls.operands",
 }
-_FORMER_CLASSES: dict[tuple[str, str], str] = {}
+_FORMER_CLASSES = {("lowering.bridges", "Bridge"): "LoweringOptions"}
 
 # The names of stages in a tuned choice's JSON, where they differ from the code's.
 STAGE_NAMES = {"output_scale": "narrow"}

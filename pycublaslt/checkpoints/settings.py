@@ -65,8 +65,8 @@ class Settings:
     def get(self, kind: type, *names: str, default: Any = ...) -> Any:
         """The value under any of these names for one setting. Without a default, it must be there."""
         found = [value for name in names for value in self._values.get(name, ())]
-        for value in (value for value in found if type(value) is not kind):
-            self.refuse(f"{names[0]} is {repr(value)[:80]}; it must be {_KINDS[kind]}")
+        if wrong := [value for value in found if type(value) is not kind]:
+            self.refuse(f"{names[0]} is {repr(wrong[0])[:80]}; it must be {_KINDS[kind]}")
         found = [value.lower() for value in found] if kind is str else found
         if any(value != found[0] for value in found):
             self.refuse(f"{' and '.join(names)} has different values; keep one")

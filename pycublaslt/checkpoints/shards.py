@@ -176,7 +176,8 @@ def open_listed(listing: Settings, names: Iterable[Any]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for name in names:
         shard = _open_shard(_shard_path(listing, name))
-        for twin in sorted(shard.keys() & tensors.keys()):
+        if repeated := shard.keys() & tensors.keys():
+            twin = min(repeated)
             listing.refuse(f"{twin} is in two shards, {tensors[twin].path.name} and {name}")
         tensors |= shard
     return tensors
@@ -206,7 +207,7 @@ def open_published(folder: Path, files: dict[str, Path], base_name: str) -> dict
     found = [name for name in named if name in files][:1] or others
     if not found:
         pickled = any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in files)
-        remark = "; pickled weights are never loaded, so convert them to safetensors" * pickled
+        remark = "; pickled weights are never loaded, so convert them to safetensors" if pickled else ""
         raise CheckpointError(f"{folder}: it has no safetensors file{remark}")
     if OUR_FILE.fullmatch(found[0]):
         raise CheckpointError(f"{folder}: the config.json that lists {found[0]} is missing; save the checkpoint again")

@@ -132,9 +132,9 @@ def _layers_of(
 def _not_skipped(slices: Mapping[str, Slice], left: set[str]) -> list[str]:
     """A module's experts are quantized together or not at all."""
     modules = {name.rsplit(".", 2)[0] for name in slices.keys() & left}
-    for name in (name for name in slices if name not in left and name.rsplit(".", 2)[0] in modules):
+    if remaining := [name for name in slices if name not in left and name.rsplit(".", 2)[0] in modules]:
         raise ArgumentError(
-            f"--skip leaves {name} to be quantized, but not all experts of its module; name all or none"
+            f"--skip leaves {remaining[0]} to be quantized, but not all experts of its module; name all or none"
         )
     return [name for name in slices if name not in left]
 

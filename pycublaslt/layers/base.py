@@ -1,24 +1,21 @@
 """What all layers share. A layer is an operation joined to its parameters."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from .. import dtypes, stored
 from ..arguments import count
-from ..calls.bound import BoundCall
 from ..calls.operands import Array, Operand, common_device, describe, read
 from ..calls.torch_state import version_of
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..planning.matmul import TuneLike
 from ..planning.plan import Plan, views_of
 from ..runtime.streams import StreamLike
 from ..views import View
-from .calls import backward_call, forward_call
+from .calls import backward_call
 from .operations.base import Operation
 from .operations.passes import Pass
 from .state import Grads, Saved
-from .warming import Foreseen, warm
 
 # The private attributes of any kind of layer that a pickle holds, with their keys there.
 _PICKLED = {
@@ -199,106 +196,3 @@ class BaseLayer:
         backward = Pass(device, inputs | kept | {"dy": View.dense("dy", result, (rows, n))})
         operation.backward(backward, self._gradient_names())
         return [inference, forward, backward]
-
-
-class Layer(BaseLayer):
-    """A layer whose only input is `x`."""
-
-    def __call__(
-        self,
-        x: Array,
-        *,
-        out: Array | None = None,
-        out_dtype: DTypeLike = None,
-        residual: Array | None = None,
-        stream: StreamLike = None,
-    ) -> Array:
-        """The layer on `x` [..., K]. Returns `out`, or a new array of `x`'s kind, without waiting for the GPU.
-
-        Args:
-            out, out_dtype: Where the result goes, and its type, by default `x`'s.
-            residual: Added after the activation. `out` may be this array.
-            stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `x`'s library.
-        """
-        held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        forward_call(self._operation, signature, out_dtype, False).run(held, pointers, stream)
-        return held["out"] if out is None else out
-
-    def bind(
-        self,
-        x: Array,
-        *,
-        out: Array | None = None,
-        out_dtype: DTypeLike = None,
-        residual: Array | None = None,
-        stream: StreamLike = None,
-    ) -> BoundCall:
-        """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
-        reading = read(self._roles, (x, out, residual, *self._parameters))
-        return BoundCall(forward_call(self._operation, reading[2], out_dtype, False), reading, out, stream)
-
-    def forward_train(
-        self,
-        x: Array,
-        *,
-        out: Array | None = None,
-        out_dtype: DTypeLike = None,
-        residual: Array | None = None,
-        stream: StreamLike = None,
-    ) -> tuple[Array, Saved]:
-        """The result, and what `backward` needs. Leave `x` and the weights unchanged until then."""
-        held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
-        call = forward_call(self._operation, signature, out_dtype, True)
-        call.run(held, pointers, stream)
-        kept = {"x": x} | {slot: held[slot] for slot, _ in call.allocators if slot != "out"}
-        return held["out"] if out is None else out, self._saved(kept)
-
-    def build(
-        self,
-        max_rows: int | None = None,
-        dtype: DTypeLike = None,
-        *,
-        rows: Iterable[int] | None = None,
-        tune: TuneLike | None = None,
-        residual: bool = False,
-        out_dtype: DTypeLike = None,
-        train: bool = False,
-        accumulate: DTypeLike = None,
-    ) -> Self:
-        """Compiles and plans ahead of the calls: `warm_up` for this layer alone, with the same arguments."""
-        warm([(self, Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate))])
-        return self
-
-
-def warm_up(
-    layers: Iterable[BaseLayer],
-    max_rows: int | None = None,
-    dtype: DTypeLike = None,
-    *,
-    rows: Iterable[int] | None = None,
-    tune: TuneLike | None = None,
-    residual: bool = False,
-    out_dtype: DTypeLike = None,
-    train: bool = False,
-    accumulate: DTypeLike = None,
-) -> None:
-    """Compiles every kernel that the layers need, on all cores, and plans their calls.
-
-    Afterwards no such call on the current stream compiles, waits for the GPU or grows scratch. Warm-ups add up.
-
-    Args:
-        layers: `Linear`s, `Gated`s, `MLP`s and `Experts`. Equal ones cost nothing more.
-        max_rows, rows: Every row count up to the former, or just those of the latter.
-        dtype, out_dtype: Of `x` and of the result. They default to the weight's.
-        tune: In place of the layers' own. "measure" and "exhaustive" tune now, and leave them with "auto".
-        residual: Whether the calls will pass one.
-        train: For `forward_train` and `backward` too.
-        accumulate: The type of the buffers that `backward` will add into.
-    """
-    foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate)
-    given = list(layers) if isinstance(layers, Iterable) else [None]
-    if not all(isinstance(layer, BaseLayer) for layer in given):
-        raise ArgumentTypeError(
-            "layers: pass a list of layers such as lt.Linear; for a model, use pycublaslt.torch.warm_up"
-        )
-    warm([(layer, foreseen) for layer in given])

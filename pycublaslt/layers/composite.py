@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from ..calls.operands import Array
 from ..errors import ArgumentError
-from .base import Layer
+from .layer import Layer
 from .state import Grads
 
 

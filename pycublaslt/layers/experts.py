@@ -20,7 +20,7 @@ from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
 from ..problem.request import Request, grouped_precision
 from ..quant.pairing import paired_stacks
-from ..quant.stacks import Stack
+from ..quant.weight import Stack
 from ..runtime.streams import StreamLike
 from ..steps.gate import Clamps
 from ..views import View

@@ -22,7 +22,7 @@ def _shared_traits(half: Linear) -> dict[str, object]:
         "shape": (half.out_features, half.in_features),
         "format": half.weight.policy if half._is_quantized else half.dtype,
         "device": half.device,
-        "precision": request.precision.value + " with fast accumulation" * request.fast_accumulation,
+        "precision": request.precision.value + (" with fast accumulation" if request.fast_accumulation else ""),
         "batch invariance": request.batch_invariant,
         "workspace_limit": request.workspace_limit,
         "tune": half._operation.tune,

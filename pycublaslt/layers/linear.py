@@ -12,7 +12,7 @@ from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
 from ..problem.request import Request
 from ..runtime.streams import StreamLike
-from .base import Layer
+from .layer import Layer
 from .norm import RMSNorm, options_of
 from .operations.linear import LinearOperation
 from .state import Grads
@@ -103,7 +103,8 @@ class Linear(Layer):
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         given = {name: buffer for name, buffer in vars(grads).items() if buffer is not None and name != "input"}
-        for name in sorted(given.keys() - set(needs)):
+        if unneeded := given.keys() - set(needs):
+            name = min(unneeded)
             raise ArgumentError(f"accumulate_into has {prefix}{name}, whose gradient is not computed; leave it out")
         return {f"{prefix}{name}_grad": buffer for name, buffer in given.items()}
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .. import dtypes
 from ..arguments import count
@@ -20,12 +20,10 @@ from ..runtime import scratch
 from ..runtime.devices import Device, parse_device, using
 from ..runtime.launch import compile_in_parallel, kernel_launches
 from ..runtime.programs import Program
+from .base import BaseLayer
 from .calls import keep_class_pass
 from .operations.base import Operation
 from .operations.passes import Pass
-
-if TYPE_CHECKING:
-    from .base import BaseLayer
 
 
 class Foreseen(NamedTuple):
@@ -77,7 +75,7 @@ class Foreseen(NamedTuple):
 class _Group:
     """Equal layers, and their passes."""
 
-    def __init__(self, layer: "BaseLayer", foreseen: Foreseen) -> None:
+    def __init__(self, layer: BaseLayer, foreseen: Foreseen) -> None:
         self.layers, self._foreseen, self._layer = [layer], foreseen, layer
         self._asked = layer._operation if foreseen.tune is None else layer._operation.retuned(foreseen.tune)
         self._operation = self._asked.retuned("auto") if foreseen.tune in MEASURING else self._asked
@@ -138,7 +136,7 @@ class _Group:
         return {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}
 
 
-def warm(wanted: Iterable[tuple["BaseLayer", Foreseen]]) -> None:
+def warm(wanted: Iterable[tuple[BaseLayer, Foreseen]]) -> None:
     groups: dict[Hashable, _Group] = {}
     for layer, foreseen in wanted:
         key = layer._operation, foreseen, *layer._operands().values()

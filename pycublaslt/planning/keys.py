@@ -42,7 +42,8 @@ def _operand_entry(view: AnyView, axes: str, sizes: dict[str, int]) -> list[Any]
     """Its type, alignment and strides, then any size along `axes` that the problem's do not imply."""
     if isinstance(view, View):
         other_sizes = [size for size, axis in zip(view.shape[-2:], axes) if size != sizes.get(axis, 1)]
-        return [str(view.dtype), view.alignment, *view.strides, *other_sizes, *["conjugated"] * view.conjugated]
+        entry = [str(view.dtype), view.alignment, *view.strides, *other_sizes]
+        return [*entry, "conjugated"] if view.conjugated else entry
     # Format 1 spells a quantized weight's orientation as strides: 1 along K, and SIZE_LIMIT along N.
     strides = (1, SIZE_LIMIT) if view.transposed else (SIZE_LIMIT, 1)
     steps = [stride if size > 1 else 0 for stride, size in zip(strides, view.shape[-2:])]

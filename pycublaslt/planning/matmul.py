@@ -17,8 +17,8 @@ TuneLike: TypeAlias = str | Mapping[str, Any]
 
 def _factors_and_others(signature: Signature) -> dict[str, Operand]:
     operands = describe(signature)
-    for role in sorted({"a", "b"} - operands.keys()):
-        raise ArgumentTypeError(f"{role}: got None; pass an array")
+    if missing := {"a", "b"} - operands.keys():
+        raise ArgumentTypeError(f"{min(missing)}: got None; pass an array")
     return operands
 
 

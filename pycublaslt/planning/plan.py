@@ -185,8 +185,10 @@ class Plan:
 
     def _check_fit(self, operands: Mapping[str, Operand]) -> None:
         device = self._problem.device
-        for role in self._views.keys() - operands.keys() - {"out"}:
-            raise ArgumentError(f"{role} is missing, but the plan was made with it; pass it, or make another plan")
+        if missing := self._views.keys() - operands.keys() - {"out"}:
+            raise ArgumentError(
+                f"{min(missing)} is missing, but the plan was made with it; pass it, or make another plan"
+            )
         for role, (view, _, ordinal, _) in operands.items():
             planned = view if role == SCRATCH else self._views.get(role)
             if planned is None:

@@ -230,8 +230,12 @@ class Problem(_Fields):
             "products in tf32" if self.precision is Precision.TF32 else f"products in {products}",
             "sums in the tensor cores' own width" if self.fast_accumulation else f"sums in {self.sum_type}",
         ]
-        parts += ["batch-invariant"] * self.batch_invariant
-        parts += [f"in {self.groups} groups"] * bool(self.groups) + ["clamped"] * bool(self.clamps)
+        traits = {
+            "batch-invariant": self.batch_invariant,
+            f"in {self.groups} groups": self.groups,
+            "clamped": self.clamps,
+        }
+        parts += [text for text, applies in traits.items() if applies]
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
             "activation": f"{self.activation} slope" if self.saved else str(self.activation),

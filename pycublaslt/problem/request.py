@@ -216,8 +216,8 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
 def _check_complex(views: Mapping[str, AnyView], request: Request) -> DType:
     dtype = views["a"].dtype if views["a"].dtype.is_complex else views["b"].dtype
     extras = sorted(views.keys() - {"a", "b", "c", "bias", "residual", "out"})
-    for name in extras + [option for option in OPTIONS if getattr(request, option)]:
-        raise ArgumentError(f"{name} cannot apply to a complex product, which takes only c, bias and residual")
+    if names := extras + [option for option in OPTIONS if getattr(request, option)]:
+        raise ArgumentError(f"{names[0]} cannot apply to a complex product, which takes only c, bias and residual")
     for name, found in {
         "out_dtype": request.out_dtype or dtype,
         **{role: v.dtype for role, v in views.items()},

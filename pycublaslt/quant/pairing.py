@@ -10,9 +10,8 @@ from ..steps.host import Values
 from ..views import View
 from . import assembly
 from .packing import unpack_parameters
-from .stacks import Stack, stacked
 from .transfers import OWN, Buffer
-from .weight import QuantizedWeight
+from .weight import QuantizedWeight, Stack, stacked
 
 
 def _rows_in_turns(first: Values, second: Values) -> Values:

@@ -29,8 +29,8 @@ def to_arrays(weight: QuantizedWeight) -> dict[str, Values]:
 
 
 def from_arrays(arrays: Mapping[str, Values], device: Device, kind: str = "foreign") -> QuantizedWeight:
-    for name in (name for name in REQUIRED if name not in arrays):
-        raise ArgumentError(f"{name} is missing")
+    if missing := [name for name in REQUIRED if name not in arrays]:
+        raise ArgumentError(f"{missing[0]} is missing")
     header = arrays["format"].ravel().tolist() if arrays["format"].dtype == np.int32 else []
     if header[:1] > [VERSION]:
         raise ArgumentError(f"its format is version {header[0]}, and this release reads {VERSION}; upgrade pycublaslt")

@@ -21,9 +21,8 @@ from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .packing import Parameters
 from .rounding import NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
-from .stacks import stacked
 from .transfers import OWN, Buffer, Source
-from .weight import QuantizedWeight
+from .weight import QuantizedWeight, stacked
 
 ARGUMENTS = Arguments(
     ("source", "codes", "scales", "zeros", "emphasis"),

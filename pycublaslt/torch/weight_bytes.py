@@ -25,9 +25,8 @@ from ..calls.torch_private import disable_dispatch_modes
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format, Ranges
 from ..quant.captures import NOTHING, would_break
-from ..quant.stacks import Stack
 from ..quant.transfers import Buffer, weight_allocator
-from ..quant.weight import QuantizedWeight
+from ..quant.weight import QuantizedWeight, Stack
 from ..runtime import cuda
 from ..runtime.devices import Device, get_device, using
 from .spec import format_to_json
@@ -67,7 +66,9 @@ def in_torch_memory() -> Iterator[None]:
 
 @functools.cache
 def _digest(weight_format: Format) -> int:
-    text = repr(format_to_json(weight_format.with_ranges(NOTHING)))
+    """Hashes a format apart from its scale limits. Exported programs hold seals, so the text must stay as it is."""
+    fields = ", ".join(map(repr, format_to_json(weight_format)[:-1]))
+    text = f"[{fields}, Ranges(fits_fp16=False, usual=False, even_rows=False)]"
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 

@@ -112,8 +112,8 @@ class Quantizing(ConversionOps):
     def finish(self) -> None:
         if self._error:
             raise self._error
-        for name in sorted(self._experts.keys() - self._stacks.keys()):
-            raise CheckpointError(f"the checkpoint lacks {name}, or some of its experts")
+        if missing := self._experts.keys() - self._stacks.keys():
+            raise CheckpointError(f"the checkpoint lacks {min(missing)}, or some of its experts")
         for module in dict.fromkeys(self._experts.values()):
             parts = (self._stacks[name] for name, owner in self._experts.items() if owner is module)
             module.hold({slot: each for packed in parts for slot, each in packed.items()})

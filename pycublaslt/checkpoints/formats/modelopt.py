@@ -26,8 +26,9 @@ class ModelOpt(Reader):
             own.one_of((_GROUP,), "group_size", default=_GROUP)
 
     def read(self, layer: Layer) -> Quantized:
-        for part in layer.tensors.keys() & {"pre_quant_scale", *["weight_scale_2"] * self._is_fp8}:
-            layer.refuse("belongs to another quant_algo than the config's, which is not supported", part)
+        unexpected = {"pre_quant_scale", "weight_scale_2"} if self._is_fp8 else {"pre_quant_scale"}
+        if found := layer.tensors.keys() & unexpected:
+            layer.refuse("belongs to another quant_algo than the config's, which is not supported", min(found))
         if self._is_fp8:
             return scaled_codes(layer, lambda n, k: (n, k))
         words = layer.array("weight", ("U8",), (None, None))

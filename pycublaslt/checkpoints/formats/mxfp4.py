@@ -28,8 +28,8 @@ class Mxfp4(Reader):
             if not any(part.endswith(("_proj_blocks", "_proj_scales")) for part in tensors):
                 continue
             for projection, (stem, _) in _PROJECTIONS.items():
-                for part in (f"{stem}_{part}" for part in self.parts if f"{stem}_{part}" not in tensors):
-                    Layer(module, tensors).refuse("is missing", part)
+                if missing := [f"{stem}_{part}" for part in self.parts if f"{stem}_{part}" not in tensors]:
+                    Layer(module, tensors).refuse("is missing", missing[0])
                 blocks, scales = (tensors[f"{stem}_{part}"] for part in self.parts)
                 if len(blocks.shape) != 4 or not blocks.nbytes or scales.shape != blocks.shape[:3]:
                     Layer(module, tensors).refuse(f"{stem} has blocks {blocks.shape} but scales {scales.shape}")

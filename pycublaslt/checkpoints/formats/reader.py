@@ -67,7 +67,11 @@ class Layer(NamedTuple):
     def by_block(self, part: str, types: tuple[str, ...], shape: tuple[int, int], block: tuple[int, int]) -> Values:
         """A tensor with a value for each block of the weight, spread to [N, groups]."""
         blocks = ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
-        shapes = [blocks, *[blocks[:1]] * (blocks[1] == 1), *[()] * (blocks == (1, 1))]
+        shapes: list[tuple[int, ...]] = [blocks]
+        if blocks[1] == 1:
+            shapes.append(blocks[:1])
+        if blocks == (1, 1):
+            shapes.append(())
         values = self.array(part, types, *shapes).reshape(blocks)
         return values if block[0] == 1 else values[np.arange(shape[0]) // min(block[0], shape[0])]
 

@@ -22,8 +22,8 @@ from .passes import Pass, Product
 
 
 def _check_inputs(work: Pass, width: int) -> None:
-    for slot in sorted({"ids", "weights"} - work.views.keys()):
-        raise ArgumentTypeError(f"{slot}: got None; pass an array")
+    if missing := {"ids", "weights"} - work.views.keys():
+        raise ArgumentTypeError(f"{min(missing)}: got None; pass an array")
     x, ids, weights = work.views["x"], work.views["ids"].shape[:-1], work.views["weights"]
     for view in filter(None, (x, weights, work.views.get("residual"))):
         check_type(view.slot, view.dtype)
@@ -33,8 +33,9 @@ def _check_inputs(work: Pass, width: int) -> None:
         raise ArgumentError(
             f"ids has shape {ids} and weights {weights.shape}; for x {x.shape} both must be {x.shape[:-1]} + (k,)"
         )
-    for weight in (view for slot, view in work.views.items() if slot.endswith("weight") and view.dtype is not x.dtype):
-        raise ArgumentTypeError(f"x is {x.dtype} but {weight.slot} is {weight.dtype}; cast one of them")
+    for slot, weight in work.views.items():
+        if slot.endswith("weight") and weight.dtype is not x.dtype:
+            raise ArgumentTypeError(f"x is {x.dtype} but {weight.slot} is {weight.dtype}; cast one of them")
 
 
 def _combine(work: Pass, views: Mapping[str, View], out: View) -> None:

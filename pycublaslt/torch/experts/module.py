@@ -16,8 +16,7 @@ from ...layers.experts import with_halves_paired
 from ...planning.matmul import TuneLike
 from ...quant import pairing, plain
 from ...quant.captures import NOTHING
-from ...quant.stacks import Stack
-from ...quant.weight import QuantizedWeight
+from ...quant.weight import QuantizedWeight, Stack
 from ...steps.gate import Clamps
 from .. import state, weight_bytes
 from ..packed_buffer import Holding, hold, unguarded

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...calls.operands import read
 from ...formats import Format
-from ...layers.base import Layer
 from ...layers.calls import forward_call
+from ...layers.layer import Layer
 from ...layers.operations.base import Operation
 from ...layers.operations.gated import GatedOperation
 from ...layers.operations.linear import LinearOperation

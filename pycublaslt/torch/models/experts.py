@@ -96,7 +96,9 @@ def stored_experts(
 
 def _check_complete(contents: Contents, prefix: str, layers: Collection[tuple[str, int]], module: nn.Module) -> None:
     projections, count = Layout.by_flags(module).projections, len(module.down_proj)
-    for projection, index in sorted({(each, index) for each in projections for index in range(count)} ^ set(layers)):
+    expected = {(projection, index) for projection in projections for index in range(count)}
+    if differences := expected ^ set(layers):
+        projection, index = min(differences)
         verb = "has" if (projection, index) in layers else "lacks"
         raise CheckpointError(
             f"{contents.folder}: it {verb} the {projection} projection of {prefix}.{index}, and the model has "

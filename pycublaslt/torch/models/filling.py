@@ -72,7 +72,9 @@ class Filling:
         self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
         self.experts: dict[str, dict[str, Packed]] = {}  # by their module's name
         self.made_dense: list[str] = []
-        self._by_original: dict[int, Any] = {}
+        # By the id of one of the model's tensors, what was read for it. Tied tensors stay tied if their values agree.
+        self._dense_for: dict[int, Tensor] = {}
+        self._packed_for: dict[int, Tensor] = {}
         narrow_types = torch.float16, torch.bfloat16
         self._kept = {dtype: kept_names(matching.model, dtype, self.slots) for dtype in narrow_types}
 
@@ -104,7 +106,7 @@ class Filling:
             weight = self.contents.weight(self.matching.quantized[source], device, "torch")
         self._check_shape(name, source, weight.shape, _shape_of(module))
         tensor = weight_bytes.as_tensor(weight)
-        twin = self._by_original.setdefault(-id(module.weight), tensor)
+        twin = self._packed_for.setdefault(id(module.weight), tensor)
         self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._format
 
     def _check_shape(self, name: str, source: str, found: Any, needed: Any) -> None:
@@ -119,10 +121,8 @@ class Filling:
         value = value.to(self._dtype_for(name)).contiguous()
         value = value.t() if is_turned else value
         value = nn.Parameter(value, original.requires_grad) if part in module._parameters else value
-        twin = self._by_original.setdefault(id(original), value)
-        self.values[name] = (
-            twin if twin is value or torch.equal(twin, value) else value
-        )  # tied, unless the file differs
+        twin = self._dense_for.setdefault(id(original), value)
+        self.values[name] = twin if twin is value or torch.equal(twin, value) else value
 
     def read(self) -> None:
         matching = self.matching
@@ -139,9 +139,9 @@ class Filling:
         matching.check_complete(self.values)
         for name in self.slots.keys() - self.values.keys():
             original = getattr(*self.slots[name])
-            if id(original) in self._by_original:
-                self.values[name] = self._by_original[id(original)]
-            elif -id(original) in self._by_original:
+            if id(original) in self._dense_for:
+                self.values[name] = self._dense_for[id(original)]
+            elif id(original) in self._packed_for:
                 matching.refuse(f"{name} is tied to a weight that is stored only quantized")
 
     def warn(self) -> None:

@@ -131,9 +131,9 @@ def _make_model(
         raise ArgumentTypeError(f"config: got {type(config).__name__}; pass a config of transformers")
     kind = kind or _architecture(settings, config)
     options.pop("name_or_path", None)
-    if hasattr(kind, "_from_config"):
-        for name in sorted(options.keys() - inspect.signature(kind.__init__).parameters.keys()):
-            raise ArgumentTypeError(f"{name} is not supported: it is no setting of this model or its config")
+    unknown = options.keys() - inspect.signature(kind.__init__).parameters.keys()
+    if unknown and hasattr(kind, "_from_config"):
+        raise ArgumentTypeError(f"{min(unknown)} is not supported: it is not a setting of this model or its config")
     make = getattr(kind, "from_config", None) or kind._from_config
     return _without_weights(lambda: make(config, dtype=dtype_for(config), **building, **options))
 

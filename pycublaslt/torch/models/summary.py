@@ -56,7 +56,9 @@ def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
 
 def _table(rows: list[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.format, ("{:<{}}", "{:>{}}") * 3, row, widths)).rstrip() for row in rows)
+    aligns = [str.rjust if title in ("Count", "MB") else str.ljust for title in rows[0]]
+    lines = ("  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def summary(model: nn.Module) -> str:
@@ -74,4 +76,6 @@ def summary(model: nn.Module) -> str:
     runs = {names[block]: start_run(block, plan) for block in names if (plan := plan_of(block))}
     halted = {name: run for name, run in runs.items() if isinstance(run, str)}
     lines = [_table(rows), f"With all else, the model takes {total / 1e6:.2f} MB. Fused blocks: {len(runs)}."]
-    return "\n".join(lines + [f"These run unfused for now: {by_cause(halted)}."] * bool(halted))
+    if halted:
+        lines.append(f"These run unfused for now: {by_cause(halted)}.")
+    return "\n".join(lines)

@@ -10,8 +10,8 @@ from ...calls.frameworks import torch_dtype
 from ...calls.torch_private import is_any_autocast_enabled
 from ...dtypes import DType, DTypeLike
 from ...errors import ArgumentError
-from ...layers.base import Layer
 from ...layers.experts import Experts
+from ...layers.layer import Layer
 from ...layers.warming import Foreseen, warm
 from ...planning.matmul import TuneLike
 from ...planning.planner import tune_to_json
