@@ -15,7 +15,7 @@ STRIP = 64
 CHUNK = 128
 
 
-class Ranges(NamedTuple):
+class ScaleLimits(NamedTuple):
     """What a weight's scales allow; quant/ranges.py has the limits."""
 
     fits_fp16: bool = True  # its values survive a rounding to FP16
@@ -33,16 +33,22 @@ class Format:
     scale_type: DType
     has_global_scale: bool
     reordered: bool
-    ranges: Ranges
+    ranges: ScaleLimits
 
     @staticmethod
     @functools.cache
     def of(
-        policy: QuantPolicy, n: int, k: int, scale_type: DType, has_global_scale: bool, reordered: bool, ranges: Ranges
+        policy: QuantPolicy,
+        n: int,
+        k: int,
+        scale_type: DType,
+        has_global_scale: bool,
+        reordered: bool,
+        ranges: ScaleLimits,
     ) -> "Format":
         return Format(policy, n, k, scale_type, has_global_scale, reordered, ranges)
 
-    def with_ranges(self, ranges: Ranges) -> "Format":
+    def with_ranges(self, ranges: ScaleLimits) -> "Format":
         return Format.of(self.policy, self.n, self.k, self.scale_type, self.has_global_scale, self.reordered, ranges)
 
     @property

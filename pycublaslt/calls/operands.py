@@ -19,10 +19,10 @@ from . import exchange, torch_state
 Array: TypeAlias = Any
 # Role, kind, shape, strides, element type, device ordinal, the address's low bits, and whether it may be written.
 # Each is left as its framework gives it.
-Facts: TypeAlias = tuple[str, str, Any, Any, Any, int, int, bool]
-Signature: TypeAlias = tuple[Facts, ...]
+ArrayInfo: TypeAlias = tuple[str, str, Any, Any, Any, int, int, bool]
+Signature: TypeAlias = tuple[ArrayInfo, ...]
 Reading: TypeAlias = tuple[dict[str, Array], dict[str, int], Signature]
-_OneReading: TypeAlias = tuple[Array, int, Facts]  # what to keep alive, its address, its facts
+_OneReading: TypeAlias = tuple[Array, int, ArrayInfo]  # what to keep alive, its address, its facts
 
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
 from ..steps.host import Values
 from . import companions
-from .loading import Contents
+from .loading import CheckpointIndex
 from .shards import TYPES, write_shard
 
 _SHARD_BYTES = 1 << 29  # a shard is held in memory while it fills
@@ -94,7 +94,7 @@ class Draft:
         with self.new_file("config.json") as file:
             file.write(json.dumps(config, indent=1).encode() + b"\n")
         try:
-            Contents(self.folder, config=Path(file.name))
+            CheckpointIndex(self.folder, config=Path(file.name))
         except CheckpointError as error:
             raise ArgumentError(f"nothing was saved, since it would not open again: {error}") from None
         for name in self._companions:

@@ -173,7 +173,7 @@ def export(
 ) -> None:
     """Into a new or empty folder, which a failure leaves so. config.json comes after the weights and their index.
 
-    `notes` are those of `Contents`.
+    `notes` are those of `CheckpointIndex`.
     """
     if not config.get("tie_word_embeddings"):
         check_ties(notes.get("tied", {}))

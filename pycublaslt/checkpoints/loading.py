@@ -21,7 +21,7 @@ from ..steps.host import Values
 from . import folders, shards
 from .formats.bitsandbytes import BESIDE_WEIGHT
 from .formats.own import Own
-from .formats.reader import WIDE, Layer, is_table
+from .formats.reader import WIDE, StoredLayer, is_table
 from .orientation import stored_k_first
 from .shards import Stored
 
@@ -90,7 +90,7 @@ def _cast(values: Values, dtype: DType | None) -> Values:
     return values if dtype is None else values.astype(dtype.numpy, copy=False)
 
 
-class Contents:
+class CheckpointIndex:
     """A checkpoint's tensors, sorted into linear layers and the rest. Nothing is read but the headers."""
 
     def __init__(self, source: Any, revision: str | None = None, config: Path | None = None) -> None:
@@ -134,15 +134,15 @@ class Contents:
         tied = self.reader.tied if isinstance(self.reader, Own) else {}
         return {"published_names": self.has_published_names, "tied": tied}
 
-    def _own_layer(self, reader: Own, name: str, tensors: dict[str, Stored]) -> Layer | None:
+    def _own_layer(self, reader: Own, name: str, tensors: dict[str, Stored]) -> StoredLayer | None:
         if name not in self.activations:
             return None
         if not tensors.keys() & {"weight", *reader.parts}:
             reader.settings.refuse(f"the layer {name} is in none of the shards")
         parts = ("weight",) if "weight" in tensors else reader.parts
-        return Layer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
+        return StoredLayer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
 
-    def _layer(self, name: str, tensors: dict[str, Stored]) -> Layer | None:
+    def _layer(self, name: str, tensors: dict[str, Stored]) -> StoredLayer | None:
         reader = self.reader
         if isinstance(reader, Own):
             return self._own_layer(reader, name, tensors)
@@ -152,10 +152,10 @@ class Contents:
         if not dense and not tensors.keys() & {"weight", *_CODES, *_BESIDE_CODES}:
             return None
         parts = ("weight",) if dense else reader.parts if reader else ()
-        layer = Layer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
+        layer = StoredLayer(name, {part: tensors[part] for part in (*parts, "bias") if part in tensors})
         if not dense and (not layer.tensors.keys() & {"weight", *_CODES} or (tensors.keys() & _CODES) - set(parts)):
             cause = "is for another format, or its codes are missing" if reader else "has no quantization_config"
-            Layer(name, tensors).refuse(f"it is quantized, but {self.config.path.name} {cause}")
+            StoredLayer(name, tensors).refuse(f"it is quantized, but {self.config.path.name} {cause}")
         if dense and "weight_scale_inv" in tensors:
             layer.refuse("is not FP8, yet has a scale", "weight")
         return layer
@@ -201,7 +201,7 @@ class Contents:
 class Checkpoint(Lazy[Linear]):
     """Made by `load_checkpoint`: a mapping from names to layers, with all else in `tensors`, `config` and `folder`."""
 
-    def __init__(self, contents: Contents, device: Device, options: dict[str, Any]) -> None:
+    def __init__(self, contents: CheckpointIndex, device: Device, options: dict[str, Any]) -> None:
         def layer(name: str) -> Linear:
             with shards.machine_limits(contents.folder, "loading"):
                 return contents.linear(name, *contents.parameters(name, device), options)
@@ -255,4 +255,4 @@ def load_checkpoint(
     parse_tune(tune)
     options = {"activation": activation, "precision": precision, "tune": tune, "workspace_limit": workspace_limit}
     target = parse_device(device)
-    return Checkpoint(Contents(source, revision), target, options)
+    return Checkpoint(CheckpointIndex(source, revision), target, options)

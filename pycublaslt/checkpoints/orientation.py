@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .formats.reader import Layer
+from .formats.reader import StoredLayer
 
 _MODEL_TYPES = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}
 _NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -27,7 +27,7 @@ def is_conv1d(name: str, config: Mapping[str, Any]) -> bool:
     return name.endswith(_NAMES) and _has_conv1d(config)
 
 
-def _by_bias(layer: Layer) -> bool | None:
+def _by_bias(layer: StoredLayer) -> bool | None:
     """None where the bias cannot tell."""
     shape, bias = layer.tensors["weight"].shape, layer.tensors.get("bias")
     if bias is None or len(shape) != 2 or shape[0] == shape[1]:
@@ -40,7 +40,7 @@ def _stack_of(name: str) -> str:
     return re.split(r"(?:^|\.)\d+\.", name)[0]
 
 
-def stored_k_first(dense: Mapping[str, Layer], config: Mapping[str, Any]) -> set[str]:
+def stored_k_first(dense: Mapping[str, StoredLayer], config: Mapping[str, Any]) -> set[str]:
     """By a layer's bias, else by those of its kind in the same stack of blocks, else by the config."""
     told = {name: verdict for name, layer in dense.items() if (verdict := _by_bias(layer)) is not None}
     by_stack = {_stack_of(name): verdict for name, verdict in told.items() if name.endswith(_NAMES)}

@@ -16,7 +16,7 @@ from . import companions, exporting, folders
 from .draft import Draft, exclusively, layer_arrays
 from .formats import own
 from .formats.compressed_tensors import CompressedTensors
-from .loading import Contents
+from .loading import CheckpointIndex
 from .shards import OUR_FILE, machine_limits
 
 _LAYER_PARTS = {own.METHOD: ("weight", "bias", *plain.NAMES), exporting.METHOD: ("bias", *CompressedTensors.parts)}
@@ -45,7 +45,7 @@ class _Existing:
         names = list(self.config)
         if argument == "tensors":
             try:
-                names = list(Contents(self.folder).others)
+                names = list(CheckpointIndex(self.folder).others)
             except CheckpointError:  # empty, or damaged
                 names = []
         if names:

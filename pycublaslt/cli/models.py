@@ -13,8 +13,8 @@ from .. import dtypes
 from ..arguments import check_type
 from ..calls.operands import Spec
 from ..checkpoints import companions, exporting, folders
-from ..checkpoints.formats.reader import Layer
-from ..checkpoints.loading import Contents, Lazy
+from ..checkpoints.formats.reader import StoredLayer
+from ..checkpoints.loading import CheckpointIndex, Lazy
 from ..checkpoints.saving import save
 from ..checkpoints.selection import routers, skipped
 from ..dtypes import DType
@@ -61,7 +61,7 @@ def _policy(options: argparse.Namespace) -> QuantPolicy | None:
     return QuantPolicy(code, size, options.zero_points)
 
 
-def _dense_layers_and_heads(contents: Contents) -> tuple[set[str], set[str]]:
+def _dense_layers_and_heads(contents: CheckpointIndex) -> tuple[set[str], set[str]]:
     """Returns the layers that `convert` would leave dense, and the output heads among them.
 
     The layers' names tell some of them. transformers tells the rest, if it is installed and knows the model.
@@ -78,7 +78,7 @@ def _dense_layers_and_heads(contents: Contents) -> tuple[set[str], set[str]]:
 
 
 def _policies_by_layer(
-    contents: Contents, options: argparse.Namespace, names: Collection[str], left: set[str]
+    contents: CheckpointIndex, options: argparse.Namespace, names: Collection[str], left: set[str]
 ) -> dict[str, QuantPolicy]:
     """Returns the policy of each layer that is to be quantized. `left` are those that --skip names."""
     policy, preset = _policy(options), POLICIES.get(options.head)
@@ -99,7 +99,7 @@ def _policies_by_layer(
 
 
 def _layers_of(
-    contents: Contents,
+    contents: CheckpointIndex,
     options: argparse.Namespace,
     device: Device,
     dtype: DType | None,
@@ -116,7 +116,7 @@ def _layers_of(
 
     def layer(name: str) -> Linear:
         if name in slices:
-            source = Layer(name, {"weight": slices[name].stack})
+            source = StoredLayer(name, {"weight": slices[name].stack})
             weight, bias = to_framework(np.ascontiguousarray(slices[name].weight()), "foreign", device), None
         else:
             source, (weight, bias) = contents.layers[name], contents.parameters(name, device, dtype)
@@ -153,7 +153,7 @@ def _distinct_layers(options: argparse.Namespace) -> Iterator[tuple[Linear, DTyp
     """The first of each kind that would share its plans, with the activations' type."""
     settings, device = {"precision": options.precision, "activation": options.activation}, parse_device(options.device)
     Request.parse(options.activation, None, options.precision, None)
-    contents = None if options.shape else Contents(options.source, options.revision)
+    contents = None if options.shape else CheckpointIndex(options.source, options.revision)
     stored = contents.config.get(str, "dtype", "torch_dtype", default=None) if contents else None
     check_type("--dtype", dtype := dtypes.dtype(options.dtype or stored or "bf16", "--dtype"))
     layers = (
@@ -224,7 +224,7 @@ def bench(options: argparse.Namespace) -> dict[str, Any]:
 
 def quantize(options: argparse.Namespace) -> dict[str, Any]:
     device = parse_device(options.device or ("cuda" if gpu_available() else "cpu"))
-    contents = Contents(folders.locate(options.source, options.revision, whole=True))
+    contents = CheckpointIndex(folders.locate(options.source, options.revision, whole=True))
     target, config = folders.as_path("target", options.target), contents.config.data
     found = companions.files_in(contents.folder, but=target.resolve())
     read = {stored.path for stored in contents.stored.values()} | {contents.reader and contents.reader.settings.path}
@@ -248,7 +248,7 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
         notes=notes,
         inspect=ask_transformers,
     )
-    saved = Contents(target)
+    saved = CheckpointIndex(target)
     dense = sum(map(saved.is_dense, saved.layers))
     sizes = [sum(stored.nbytes for stored in each.stored.values()) for each in (contents, saved)]
     return {

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ..checkpoints.formats.reader import WIDE
-from ..checkpoints.loading import Contents
+from ..checkpoints.loading import CheckpointIndex
 from ..checkpoints.shards import Stored
 from ..errors import CheckpointError
 from ..saving import has_transformers
@@ -23,7 +23,7 @@ class Slice(NamedTuple):
         return self.layout.by_projection(self.stack.name.rpartition(".")[2], one)[self.projection][0]
 
 
-def _layouts(contents: Contents, names: Collection[str]) -> dict[str, Any]:
+def _layouts(contents: CheckpointIndex, names: Collection[str]) -> dict[str, Any]:
     """Only the model's own code says which way the matrices lie, and where the gate is."""
     if not names or not has_transformers():
         return {}
@@ -35,7 +35,7 @@ def _layouts(contents: Contents, names: Collection[str]) -> dict[str, Any]:
         return {}
 
 
-def slices_in(contents: Contents, can_split: bool) -> dict[str, Slice]:
+def slices_in(contents: CheckpointIndex, can_split: bool) -> dict[str, Slice]:
     """By the names of their layers. It warns of stacks that stay whole."""
     stacks = {
         name: each

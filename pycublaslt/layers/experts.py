@@ -28,7 +28,7 @@ from .base import BaseLayer
 from .calls import forward_call
 from .operations.experts import ExpertsOperation
 from .state import Grads, Saved
-from .warming import Foreseen, warm
+from .warming import WarmupSpec, warm
 
 _USUAL_TOP_K = 8
 _HALVES = ("gate.weight", "up.weight")
@@ -240,7 +240,7 @@ class Experts(BaseLayer):
 
         `top_k` is the number of ids for each token. It defaults to the last one given, or else to 8 or E if less.
         """
-        foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, None)
+        warmup = WarmupSpec.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, None)
         self._top_k = self._choosing(top_k)._top_k
-        warm([(self, foreseen)])
+        warm([(self, warmup)])
         return self

@@ -12,7 +12,7 @@ from ..runtime.streams import StreamLike
 from .base import BaseLayer
 from .calls import forward_call
 from .state import Saved
-from .warming import Foreseen, warm
+from .warming import WarmupSpec, warm
 
 
 class Layer(BaseLayer):
@@ -80,7 +80,7 @@ class Layer(BaseLayer):
         accumulate: DTypeLike = None,
     ) -> Self:
         """Compiles and plans ahead of the calls: `warm_up` for this layer alone, with the same arguments."""
-        warm([(self, Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate))])
+        warm([(self, WarmupSpec.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate))])
         return self
 
 
@@ -109,10 +109,10 @@ def warm_up(
         train: For `forward_train` and `backward` too.
         accumulate: The type of the buffers that `backward` will add into.
     """
-    foreseen = Foreseen.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate)
+    warmup = WarmupSpec.checked(max_rows, dtype, rows, tune, residual, out_dtype, train, accumulate)
     given = list(layers) if isinstance(layers, Iterable) else [None]
     if not all(isinstance(layer, BaseLayer) for layer in given):
         raise ArgumentTypeError(
             "layers: pass a list of layers such as lt.Linear; for a model, use pycublaslt.torch.warm_up"
         )
-    warm([(layer, foreseen) for layer in given])
+    warm([(layer, warmup) for layer in given])

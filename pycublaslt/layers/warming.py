@@ -26,7 +26,7 @@ from .operations.base import Operation
 from .operations.passes import Pass
 
 
-class Foreseen(NamedTuple):
+class WarmupSpec(NamedTuple):
     """The calls to prepare for. `warm_up` explains the fields."""
 
     max_rows: int | None
@@ -49,7 +49,7 @@ class Foreseen(NamedTuple):
         out_dtype: DTypeLike,
         train: bool,
         accumulate: DTypeLike,
-    ) -> "Foreseen":
+    ) -> "WarmupSpec":
         if (max_rows is None) == (rows is None):
             raise ArgumentError("max_rows, rows: give exactly one, as in max_rows=4096 or rows=[1, 16]")
         if not isinstance(rows, Iterable | None):
@@ -75,17 +75,17 @@ class Foreseen(NamedTuple):
 class _Group:
     """Equal layers, and their passes."""
 
-    def __init__(self, layer: BaseLayer, foreseen: Foreseen) -> None:
-        self.layers, self._foreseen, self._layer = [layer], foreseen, layer
-        self._asked = layer._operation if foreseen.tune is None else layer._operation.retuned(foreseen.tune)
-        self._operation = self._asked.retuned("auto") if foreseen.tune in MEASURING else self._asked
-        if foreseen.max_rows is None:
-            self._tops = sorted({row_class(rows) for rows in foreseen.rows})
-            self._samples = list(foreseen.rows)
+    def __init__(self, layer: BaseLayer, warmup: WarmupSpec) -> None:
+        self.layers, self._foreseen, self._layer = [layer], warmup, layer
+        self._asked = layer._operation if warmup.tune is None else layer._operation.retuned(warmup.tune)
+        self._operation = self._asked.retuned("auto") if warmup.tune in MEASURING else self._asked
+        if warmup.max_rows is None:
+            self._tops = sorted({row_class(rows) for rows in warmup.rows})
+            self._samples = list(warmup.rows)
         else:
-            self._tops = class_tops(foreseen.max_rows)
+            self._tops = class_tops(warmup.max_rows)
             # Small and odd counts may take other kernels and copies than the buckets' largest.
-            odd = [rows for rows in (2, 3, 5, foreseen.max_rows - 1) if 0 < rows < foreseen.max_rows]
+            odd = [rows for rows in (2, 3, 5, warmup.max_rows - 1) if 0 < rows < warmup.max_rows]
             self._samples = bucket_tops(self._tops[-1], layer._has_quantized_weight()) + odd
         self._forward: list[tuple[Pass, bool]] = []
         self._programs: list[Program] = []
@@ -136,14 +136,14 @@ class _Group:
         return {framework_of(kind, device.ordinal).stream_getter(device.ordinal)() for kind in kinds}
 
 
-def warm(wanted: Iterable[tuple[BaseLayer, Foreseen]]) -> None:
+def warm(wanted: Iterable[tuple[BaseLayer, WarmupSpec]]) -> None:
     groups: dict[Hashable, _Group] = {}
-    for layer, foreseen in wanted:
-        key = layer._operation, foreseen, *layer._operands().values()
+    for layer, warmup in wanted:
+        key = layer._operation, warmup, *layer._operands().values()
         if key in groups:
             groups[key].layers.append(layer)
         else:
-            groups[key] = _Group(layer, foreseen)
+            groups[key] = _Group(layer, warmup)
     tune_all([each for group in groups.values() for each in group.to_tune()])
     compile_in_parallel([each for group in groups.values() for each in group.to_compile()])
     for group in groups.values():

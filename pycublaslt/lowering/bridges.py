@@ -20,7 +20,7 @@ from .needs import Needs
 from .prologue import Preparation, is_small_and_shared, lines_of, usable
 
 
-class Bridge(NamedTuple):
+class LoweringOptions(NamedTuple):
     pad: bool  # copy whatever is conjugated or not fully aligned, which the fast kernels refuse
     fused: tuple[str, ...]  # the stages next to the product, which the core takes; small kernels take the rest
 
@@ -34,7 +34,7 @@ class Lowered(NamedTuple):
     scratch_bytes: int
 
 
-def _can_be_transposed(problem: Problem, bridge: Bridge) -> bool:
+def _can_be_transposed(problem: Problem, bridge: LoweringOptions) -> bool:
     """Whether nothing in it tells rows from columns."""
     if problem.a.dtype.is_complex:  # its finish kernel reads a bias as any other matrix
         return "bias" not in bridge.fused
@@ -50,7 +50,7 @@ def _conjugate_needs_copy(factor: AnyView) -> bool:
     return isinstance(factor, View) and factor.conjugated and not ((lines := lines_of(factor.T)) and lines.are_rows)
 
 
-def _gains_by_transposing(problem: Problem, bridge: Bridge) -> bool:
+def _gains_by_transposing(problem: Problem, bridge: LoweringOptions) -> bool:
     """Reading a conjugate in place comes before writing the result in place."""
     copies, copies_then = (
         sum(map(_conjugate_needs_copy, factors)) for factors in ((problem.a, problem.b), (problem.a.T, problem.b.T))
@@ -75,7 +75,7 @@ def _lies_by_rows(view: AnyView) -> bool:
 class _Lowering(Preparation):
     """One bridge's work. Each method that may find the bridge inapplicable says so by returning None."""
 
-    def __init__(self, problem: Problem, needs: Needs, bridge: Bridge) -> None:
+    def __init__(self, problem: Problem, needs: Needs, bridge: LoweringOptions) -> None:
         super().__init__()
         self.problem, self.needs, self.fused = problem, needs, bridge.fused
         self.rest = tuple(name for name in problem.stages if name not in bridge.fused)
@@ -262,7 +262,7 @@ class _Lowering(Preparation):
         return {role: view.T if role == "a_scale" else view for role, view in views.items()}
 
 
-def lower(problem: Problem, needs: Needs | None, bridge: Bridge) -> Lowered | None:
+def lower(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -> Lowered | None:
     """None if the bridge does not apply to this problem."""
     stages = problem.stages
     if needs is None:
@@ -303,7 +303,7 @@ def _copies_result(lowered: Lowered | None) -> bool:
     return any(view.slot == SCRATCH for view in (lowered.core.out, lowered.core.c, lowered.core.residual) if view)
 
 
-def slices_for(problem: Problem, needs: Needs | None, bridge: Bridge) -> Iterator[Problem]:
+def slices_for(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -> Iterator[Problem]:
     """As `slices`, but narrower if this bridge would put too much in scratch."""
     if (
         needs
@@ -314,7 +314,7 @@ def slices_for(problem: Problem, needs: Needs | None, bridge: Bridge) -> Iterato
     return slices(problem, needs)
 
 
-def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Lowered]]:
+def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[LoweringOptions, Lowered]]:
     """Every distinct way to the core, the rule's favourite first: the most fused, and padded if that should pay."""
     stages = problem.stages
     counts = list(range(len(stages), -1, -1)) if needs else [len(stages)]
@@ -324,7 +324,7 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[Bridge, Low
     last_early = problem.stages_before[-1:]
     fuses_early = needs and last_early and last_early[0] in needs.fuses
     for early, count in itertools.product([last_early, ()] if fuses_early else [()], counts):
-        options = [Bridge(pad, early + stages[:count]) for pad in (False, True)]
+        options = [LoweringOptions(pad, early + stages[:count]) for pad in (False, True)]
         plain, padded = (lower(problem, needs, bridge) for bridge in options)
         ways = [(options[0], plain), (options[1], None if padded == plain else padded)]
         if needs and needs.gains_from_padding and plain and padded and _padding_pays(plain, padded):

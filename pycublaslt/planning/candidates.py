@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .. import stored
 from ..errors import ArgumentError, UnsupportedError
 from ..lowering import fp8_activations
-from ..lowering.bridges import Bridge, Lowered, bridges, lower, slices, slices_for
+from ..lowering.bridges import Lowered, LoweringOptions, bridges, lower, slices, slices_for
 from ..problem.problem import Problem
 from ..routes import ROUTES
 from ..routes.base import Route
@@ -20,7 +20,7 @@ from ..steps.step import Step, program_of
 
 class Candidate(NamedTuple):
     route: str
-    bridge: Bridge
+    bridge: LoweringOptions
     settings: tuple[tuple[str, int | str], ...]
     wide: bool = False  # it keeps 16-bit activations, where FP8 ones are allowed
 
@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
                 values_are_plain = all(type(value) in (int, str) for value in settings.values())
                 if names_are_text and values_are_plain and others in ({}, {"wide": True}):
                     stages = {name: stage for stage, name in stored.STAGE_NAMES.items()}
-                    bridge = Bridge(pad, tuple(stages.get(name, name) for name in fused))
+                    bridge = LoweringOptions(pad, tuple(stages.get(name, name) for name in fused))
                     return cls(route, bridge, (), bool(others)).having(stored.upgrade_kernel_settings(settings))
         raise ArgumentError(f"tune: {data!r} is not a choice; pass plan.choice or one of plan.candidates()")
 

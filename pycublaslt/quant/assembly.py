@@ -10,7 +10,7 @@ from .. import dtypes
 from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..formats import STRIP, Format, Ranges
+from ..formats import STRIP, Format, ScaleLimits
 from ..policies import SCALE_TYPES, SIZE_LIMIT, QuantPolicy
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
@@ -254,7 +254,7 @@ def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]
     """For weights that end at whole strips, but for the last: each section is then theirs, one after another."""
     first, device = parts[0][0], parts[0][1].device
     n, k = check_shape("the joined weight", (sum(weight_format.n for weight_format, _ in parts), first.k))
-    ranges = Ranges(*map(all, zip(*(weight_format.ranges for weight_format, _ in parts))))
+    ranges = ScaleLimits(*map(all, zip(*(weight_format.ranges for weight_format, _ in parts))))
     joined = Format.of(first.policy, n, k, first.scale_type, first.has_global_scale, first.reordered, ranges)
     buffer = Buffer(device, joined.nbytes, "a quantized weight", lasting=True)
     for name, section in joined.sections.items():

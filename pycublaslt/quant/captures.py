@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ..calls.operands import Array
 from ..dtypes import DType
-from ..formats import Ranges
+from ..formats import ScaleLimits
 from ..problem.problem import Problem
 from ..runtime import scratch
 from ..runtime.scratch import Capture
 
 Recorder = Callable[[Capture, Mapping[str, Array]], None]
 
-NOTHING = Ranges(False, False, False)
+NO_GUARANTEES = ScaleLimits(False, False, False)
 _PAUSES = (0, 0.001, 0.01, 0.1)  # seconds: CUDA reports a graph's end from another thread, a little later
 
 # By a quantized weight's buffer, or a dense tensor's storage.
-_assumed: weakref.WeakKeyDictionary[object, weakref.WeakKeyDictionary[Capture, set[Ranges]]]
+_assumed: weakref.WeakKeyDictionary[object, weakref.WeakKeyDictionary[Capture, set[ScaleLimits]]]
 _assumed = weakref.WeakKeyDictionary()
 
 
-def _assumed_by(problem: Problem) -> Ranges:
+def _assumed_by(problem: Problem) -> ScaleLimits:
     ranges = problem.weight.format.ranges
     in_fp16 = DType.FP16 in (problem.a.dtype, *problem.factor_types)
-    return Ranges(ranges.fits_fp16 and in_fp16, ranges.usual, ranges.even_rows and problem.has_fp8_activations)
+    return ScaleLimits(ranges.fits_fp16 and in_fp16, ranges.usual, ranges.even_rows and problem.has_fp8_activations)
 
 
-def recorder(assumptions: list[tuple[str, Ranges]]) -> Recorder:
+def recorder(assumptions: list[tuple[str, ScaleLimits]]) -> Recorder:
     """A call's `on_capture`, from the roles of its weights and what it assumes of each."""
 
     def record(capture: Capture, held: Mapping[str, Array]) -> None:
@@ -41,14 +41,14 @@ def recorder(assumptions: list[tuple[str, Ranges]]) -> Recorder:
 
 def recorder_for(problems: Iterable[Problem], dense_tensors: Iterable[str] = ()) -> Recorder | None:
     assumptions = [(problem.b.slot, _assumed_by(problem)) for problem in problems if problem.is_quantized]
-    assumptions += [(role, NOTHING) for role in dense_tensors]
+    assumptions += [(role, NO_GUARANTEES) for role in dense_tensors]
     return recorder(assumptions) if assumptions else None
 
 
-def would_break(memory: object, ranges: Ranges | None) -> bool:
+def would_break(memory: object, ranges: ScaleLimits | None) -> bool:
     """Whether a graph exists that would go wrong on new scales with these ranges; None: on the weight's removal."""
 
-    def breaks(assumed: Ranges) -> bool:
+    def breaks(assumed: ScaleLimits) -> bool:
         return ranges is None or any(needed and not held for needed, held in zip(assumed, ranges))
 
     for pause in _PAUSES:

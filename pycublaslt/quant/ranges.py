@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import DType
-from ..formats import Ranges
+from ..formats import ScaleLimits
 from ..policies import QuantPolicy
 from ..steps.host import Values
 
@@ -28,12 +28,12 @@ def row_extremes(scales: Values) -> tuple[Values, Values]:
         return np.where(least == 0, np.inf, least).astype(np.float64), sizes.max(axis=1).astype(np.float64)
 
 
-def ranges_of(policy: QuantPolicy, scales: Values, global_scale: float | None) -> Ranges:
+def ranges_of(policy: QuantPolicy, scales: Values, global_scale: float | None) -> ScaleLimits:
     factor, (row_least, row_largest) = abs(global_scale or 1), row_extremes(scales)
     least, largest = row_least.min() * factor, row_largest.max() * factor
     # Below FP16's normal range, only multiples of an FP16 scale are exact.
     exact = dtypes.dtype(scales.dtype) is DType.FP16 and factor == 1 and policy._code.zero is not None
-    return Ranges(
+    return ScaleLimits(
         fits_fp16=bool(
             largest * largest_value(policy) <= DType.FP16.max
             and (exact or least * policy._code.least >= DType.FP16.tiny)

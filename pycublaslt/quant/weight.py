@@ -11,10 +11,10 @@ import numpy as np
 from ..arguments import count
 from ..calls import operands
 from ..calls.call import Call
-from ..calls.operands import Array, Facts
+from ..calls.operands import Array, ArrayInfo
 from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
-from ..formats import STRIP, Format, Ranges
+from ..formats import STRIP, Format, ScaleLimits
 from ..policies import GROUP_SIZES, QuantPolicy
 from ..runtime.devices import HOST, Device, parse_device
 from ..runtime.programs import Program, Ready
@@ -237,7 +237,7 @@ class QuantizedWeight:
         held: dict[str, Array] = {"weight": self}
         pointers = {"weight": self._buffer.address}
         described = {"weight": operands.Operand(upright, self._kind, device.ordinal, False)}
-        on_capture = captures.recorder([("weight", captures.NOTHING)])
+        on_capture = captures.recorder([("weight", captures.NO_GUARANTEES)])
         Call(self._dequantizing(out), device, described, [], [out], on_capture=on_capture).run(held, pointers, stream)
         return held["out"].swapaxes(-1, -2) if self._view.transposed else held["out"]
 
@@ -268,7 +268,7 @@ def _listed(weights: Iterable[QuantizedWeight]) -> list[QuantizedWeight]:
     return [part._settled() for part in parts]
 
 
-def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, Facts]:
+def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, ArrayInfo]:
     if role != "b" and not role.endswith("weight"):
         raise ArgumentTypeError(f"{role} is a QuantizedWeight, which can only be a layer's weight or b; dequantize it")
     view, buffer = weight._view, weight._buffer
@@ -367,7 +367,7 @@ def stacked(weights: Iterable[QuantizedWeight], count: int) -> Stack:
         transfers.copy(part.device, buffer.address + view.starts[index], part.address, weight._format.nbytes)
         formats.append(weight._format)
         global_scales.append(weight._global_scale)
-    ranges = Ranges(*map(all, zip(*(each.ranges for each in formats))))
+    ranges = ScaleLimits(*map(all, zip(*(each.ranges for each in formats))))
     return Stack(formats[0].with_ranges(ranges), buffer, global_scales, kind)
 
 

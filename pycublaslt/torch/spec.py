@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import ArgumentError
-from ..formats import Format, Ranges
+from ..formats import Format, ScaleLimits
 from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune, tune_to_json
 from ..policies import QuantPolicy
@@ -29,7 +29,9 @@ def format_to_json(weight_format: Format) -> list[Any]:
 
 def format_from_json(data: list[Any]) -> Format:
     policy, n, k, scale_type, has_global_scale, reordered, ranges = data
-    return Format.of(QuantPolicy(*policy), n, k, dtypes.dtype(scale_type), has_global_scale, reordered, Ranges(*ranges))
+    return Format.of(
+        QuantPolicy(*policy), n, k, dtypes.dtype(scale_type), has_global_scale, reordered, ScaleLimits(*ranges)
+    )
 
 
 @dataclass(frozen=True)

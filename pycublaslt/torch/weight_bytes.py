@@ -4,7 +4,7 @@ The packed sections come first. A trailer follows, with all else that depends on
 the tensor copies the weight:
 
     float32  the global scale, or 0
-    3 bytes  its `Ranges`, and 1 of padding
+    3 bytes  its `ScaleLimits`, and 1 of padding
     int64    a seal, which makes the tensor's 64-bit words add up to a digest of the format
 
 The seal tells a copy from the result of arithmetic on the bytes, or from the bytes of another format.
@@ -23,8 +23,8 @@ from torch import Tensor
 
 from ..calls.torch_private import disable_dispatch_modes
 from ..errors import ArgumentError, UnsupportedError
-from ..formats import Format, Ranges
-from ..quant.captures import NOTHING, would_break
+from ..formats import Format, ScaleLimits
+from ..quant.captures import NO_GUARANTEES, would_break
 from ..quant.transfers import Buffer, weight_allocator
 from ..quant.weight import QuantizedWeight, Stack
 from ..runtime import cuda
@@ -110,7 +110,7 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
     """Returns the weight that the bytes hold, after checking their seal. On a GPU this waits for their writers."""
     buffer = _buffer_of(tensor, weight_format, count)
 
-    def with_ranges(ranges: Ranges, global_scale: float | None = None) -> QuantizedWeight:
+    def with_ranges(ranges: ScaleLimits, global_scale: float | None = None) -> QuantizedWeight:
         found = weight_format.with_ranges(ranges)
         if count:
             return Stack(found, buffer, [None] * count, "torch")
@@ -119,7 +119,7 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         # The kernels read a weight before the previous kernel has finished, so that one must not be its writer.
         tensor.new_ones(1)
-        return with_ranges(NOTHING)
+        return with_ranges(NO_GUARANTEES)
     if _sum_of_words(tensor) != _digest(weight_format):
         raise ArgumentError(
             f"packed no longer holds a weight of {weight_format.policy}: its bytes were averaged, overwritten, or "
@@ -129,7 +129,7 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
     global_scale, *ranges, seal = _TRAILER.unpack(trailer.tobytes())
     if not tensor.is_inference():
         tensor.untyped_storage().pycublaslt_seal = (tensor.data_ptr(), tensor._version), seal
-    weight = with_ranges(Ranges(*ranges), global_scale or None)
+    weight = with_ranges(ScaleLimits(*ranges), global_scale or None)
     if tensor.is_cuda:
         tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format, count), weight
     return weight
@@ -163,7 +163,9 @@ def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
     return buffers.setdefault((address, size), Buffer.borrowed(device, address, nbytes))
 
 
-def check_no_graph_breaks(tensor: Tensor, weight_format: Format | None, ranges: Ranges | None, count: int = 0) -> None:
+def check_no_graph_breaks(
+    tensor: Tensor, weight_format: Format | None, ranges: ScaleLimits | None, count: int = 0
+) -> None:
     """Before a module's weight, dense or quantized, gets values with these `ranges`, or with None is replaced."""
     if tensor.is_cuda and would_break(
         _buffer_of(tensor, weight_format, count) if weight_format else tensor.untyped_storage(), ranges

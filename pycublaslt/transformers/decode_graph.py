@@ -43,7 +43,7 @@ def _compiled(modules: Sequence[nn.Module], compile_config: Any) -> Callable[...
     return torch.compile(_forward_for(frozenset(methods)), mode=mode, **options)
 
 
-class Step:
+class DecodeGraph:
     """Runs a model on one new token at a time. `may_change` says that the caller's code runs between the steps."""
 
     def __init__(self, modules: Sequence[nn.Module], cache: StepCache, compile_config: Any, may_change: bool) -> None:

@@ -17,7 +17,7 @@ from ..torch.hooks import has_hooks
 from ..torch.layer_types import check_model
 from ..views import round_up
 from . import recording
-from .decode_graph import Step
+from .decode_graph import DecodeGraph
 from .static_cache import StepCache, check_readable
 
 _GRANULE = 256  # positions. A cache is a multiple of it
@@ -77,7 +77,7 @@ class _Stepper:
     def _start_from(self, cache: Cache) -> None:
         self.callers_cache = cache
         self._prompt_length = self._length = int(cache.get_seq_length())
-        self._step: Step | None = None
+        self._step: DecodeGraph | None = None
 
     def logits(self) -> Tensor:
         return self._outputs.logits[:, -1]
@@ -103,7 +103,7 @@ class _Stepper:
             self._outputs = model(**inputs, return_dict=True)
             self._start_from(self._outputs[self.cache_name])
 
-    def _step_with_room(self) -> Step:
+    def _step_with_room(self) -> DecodeGraph:
         source = self._step.cache if self._step else self.callers_cache
         wanted = max(self._length + 1, min(self._most, self._length + max(_LEAST_GROWTH, self._length // 2)))
         # Attention plans anew for each capacity, so there are only four for each doubling.
@@ -112,7 +112,7 @@ class _Stepper:
         if not self._keeps_cache:
             for layer in self.callers_cache.layers:
                 layer.keys = layer.values = None
-        return Step(self._modules, cache, self._compile_config, self._may_change)
+        return DecodeGraph(self._modules, cache, self._compile_config, self._may_change)
 
     def finish(self, sequences: Tensor) -> None:
         """The caller's cache then has all tokens but the last, as after `generate`."""

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..errors import UnsupportedError
 from ..torch.experts.layout import Layout, current_layout, gate_has_changed, layout_of
-from ..torch.experts.operators import Recipe, experts
+from ..torch.experts.operators import ExpertsSpec, experts
 
 
 @torch.compiler.disable
@@ -17,7 +17,7 @@ def _new_recipe(module: nn.Module) -> str:
         )
     layout = current_layout(module, type(module), layout, layout.width_in(module))
     slots = dict.fromkeys(_operands(module))
-    module._our_recipe = Recipe.text(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
+    module._our_recipe = ExpertsSpec.text(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
     return module._our_recipe
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
-from ..checkpoints.loading import Contents
+from ..checkpoints.loading import CheckpointIndex
 from ..errors import CheckpointError, Error
 from ..formats import Format
 from ..policies import QuantPolicy
@@ -25,9 +25,9 @@ from ..torch import weight_bytes
 from ..torch.experts.module import Packed, QuantizedExperts
 from ..torch.layer_types import is_transposed
 from ..torch.models import experts
-from ..torch.models.conversion import check_quantizable, make_ours, suit_to_model, transpose_weights
-from ..torch.models.filling import Filling, as_our_errors
-from ..torch.models.key_map import Matching
+from ..torch.models.conversion import check_quantizable, convert_layer, finish_conversion, transpose_weights
+from ..torch.models.filling import Loader, as_our_errors
+from ..torch.models.key_map import KeyMap
 from ..torch.models.selection import Selection, heads_of
 from ..torch.models.transformers_rules import declared_ties
 from ..torch.names import by_cause
@@ -42,7 +42,7 @@ def _placeholder(like: Tensor, device: Any) -> Tensor:
     return tensor
 
 
-class Quantizing(ConversionOps):
+class DenseSource(ConversionOps):
     """transformers reads a dense checkpoint, and hands each chosen layer's weight to `convert`."""
 
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
@@ -60,7 +60,7 @@ class Quantizing(ConversionOps):
         self._error: Error | None = None
         selection.report("PycublasltConfig")
         for module in converted:
-            make_ours(module, config._spec())
+            convert_layer(module, config._spec())
         for module in self._transposed:
             module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
         self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
@@ -128,35 +128,35 @@ class Quantizing(ConversionOps):
             self._layers[name]._why_dense = cause
         if dense:
             warnings.warn(f"PycublasltConfig leaves these weights dense: {by_cause(dense)}", stacklevel=5)
-        suit_to_model(self._model)
+        finish_conversion(self._model)
 
 
-class Reading:
+class QuantizedSource:
     """We read all of a quantized checkpoint ourselves. Meanwhile transformers sees a model with nothing to load."""
 
-    def __init__(self, model: nn.Module, config: PycublasltConfig, contents: Contents) -> None:
+    def __init__(self, model: nn.Module, config: PycublasltConfig, contents: CheckpointIndex) -> None:
         self._model, self._spec, self._contents = model, config._spec(), contents
         for target, source in model.all_tied_weights_keys.items():  # `tie_weights` is switched off at this stage
             owner, _, part = target.rpartition(".")
             setattr(model.get_submodule(owner), part, model.get_parameter_or_buffer(source))
         with as_our_errors(contents.folder, "it cannot be loaded into this model"):
-            self._matching = Matching(model, contents, buffers_are_made=False)
-        self._layers = self._matching.quantized_layers()
+            self._key_map = KeyMap(model, contents, buffers_are_made=False)
+        self._layers = self._key_map.quantized_layers()
         self._device_map: Mapping[str, Any] | None = None
         self._undo = contextlib.ExitStack()
         for module in self._layers:
-            make_ours(module, self._spec)  # before accelerate takes hold of its forward
-        for name, stored in self._matching.experts.items():
+            convert_layer(module, self._spec)  # before accelerate takes hold of its forward
+        for name, stored in self._key_map.experts.items():
             experts.check_spec(self._spec)
-            QuantizedExperts.take_over(self._matching.modules[name], stored.layout, self._spec.tune)
+            QuantizedExperts.take_over(self._key_map.modules[name], stored.layout, self._spec.tune)
 
     def takes(self, name: str) -> bool:
         return False
 
     def element_bytes(self, name: str) -> float | None:
-        module, part = self._matching.slots.get(name, (self._model, ""))
-        if owner := self._matching.expert_slots.get(name):
-            first = self._contents.layers[self._matching.experts[owner].layers["down"][0]]
+        module, part = self._key_map.slots.get(name, (self._model, ""))
+        if owner := self._key_map.expert_slots.get(name):
+            first = self._contents.layers[self._key_map.experts[owner].layers["down"][0]]
             return sum(each.nbytes for each in first.tensors.values()) / math.prod(module._shapes["down"][1:])
         if part != "weight" or module not in self._layers:
             return None
@@ -166,7 +166,7 @@ class Reading:
     def place(self, device_map: Mapping[str, Any] | None) -> None:
         """Once the tensors' sizes have decided the devices, placeholders take their places."""
         self._device_map, model = device_map, self._model
-        for module, part in self._matching.slots.values():
+        for module, part in self._key_map.slots.values():
             self._undo.callback(setattr, module, part, original := getattr(module, part))
             setattr(module, part, _placeholder(original, "cpu"))
         for module in model.modules():  # only buffers that no checkpoint holds are left for transformers to compute
@@ -179,10 +179,10 @@ class Reading:
     def finish(self) -> None:
         self._undo.close()
         with as_our_errors(self._contents.folder, "it cannot be loaded into this model"):
-            filling = Filling(self._matching, self._device_of)
-            filling.read()
-            filling.warn()
-            filling.commit(self._spec)
+            loader = Loader(self._key_map, self._device_of)
+            loader.read()
+            loader.warn()
+            loader.commit(self._spec)
 
     def _device_of(self, name: str) -> Any:
         return parse_device(torch.device(get_device(self._device_map or {"": "cpu"}, name)))

@@ -12,19 +12,19 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..checkpoints import folders
-from ..checkpoints.loading import Contents, is_quantized_tensor
+from ..checkpoints.loading import CheckpointIndex, is_quantized_tensor
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.experts.module import QuantizedExperts
 from ..torch.layer_types import linear_layers
-from ..torch.models.conversion import dequantize, heads_to_quantize, make_all_ours, quantize_heads, suit_to_model
+from ..torch.models.conversion import convert_layers, dequantize, finish_conversion, heads_to_quantize, quantize_heads
 from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver
 from . import attention
 from .config import PycublasltConfig
-from .loaders import Quantizing, Reading
+from .loaders import DenseSource, QuantizedSource
 
 _WARM_ROWS = 8192  # more rows run on the same kernels
 
@@ -65,14 +65,14 @@ def _refuse_stray_codes(files: Sequence[str]) -> None:
                     )
 
 
-def _quantized_contents(files: Sequence[str]) -> Contents | None:
+def _quantized_contents(files: Sequence[str]) -> CheckpointIndex | None:
     """By our own reading of the folder, since transformers takes what it does not know for dense."""
     folder = Path(files[0]).parent
     listed = folders.list_files(folder)
     if folders.reader_for(folders.read_config(folder, listed), listed) is None:
         _refuse_stray_codes(files)
         return None
-    contents = Contents(folder)
+    contents = CheckpointIndex(folder)
     if Path(files[0]).name not in {stored.path.name for stored in contents.stored.values()}:
         raise CheckpointError(f"{files[0]}: of a quantized checkpoint only the main files are read; leave out variant")
     return contents
@@ -83,7 +83,7 @@ class Quantizer(Saver):
 
     def __init__(self, quantization_config: PycublasltConfig, **options: Any) -> None:
         super().__init__(copy.copy(quantization_config), **options)  # saving changes it
-        self._loader: Quantizing | Reading | None = None
+        self._loader: DenseSource | QuantizedSource | None = None
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         """Called with the caller's map, and again once one such as "auto" has been worked out."""
@@ -118,7 +118,7 @@ class Quantizer(Saver):
         heads_of(model, must_exist=isinstance(config.head, QuantPolicy))
         if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
             self._refuse_requantizing()
-            self._loader = Reading(model, config, contents)
+            self._loader = QuantizedSource(model, config, contents)
         elif self.pre_quantized:
             raise CheckpointError(
                 "the config says that the weights are quantized, but none beside them does; pass their folder"
@@ -130,7 +130,7 @@ class Quantizer(Saver):
                     "lt.NoWeightQuant() to agree",
                     stacklevel=4,
                 )
-            self._loader = Quantizing(model, config)
+            self._loader = DenseSource(model, config)
         if not isinstance(device_map, str):
             self._loader.place(device_map)
 
@@ -153,9 +153,9 @@ class Quantizer(Saver):
         self._loader.finish()
         if isinstance(policy := self.quantization_config.head, QuantPolicy):
             quantize_heads(heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._spec())
-            suit_to_model(model)
+            finish_conversion(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
-            make_all_ours(linear_layers(model).values(), self.quantization_config._spec())
+            convert_layers(linear_layers(model).values(), self.quantization_config._spec())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
             with _optional("fusing"):

@@ -7,7 +7,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import pycublaslt as lt
-from pycublaslt.checkpoints.loading import Contents, is_quantized_tensor
+from pycublaslt.checkpoints.loading import CheckpointIndex, is_quantized_tensor
 from tests.support import published
 from tests.support.oracle import Expected, random
 from tests.support.published import SAMPLE_NAMES, SAMPLES, awq, fp4, fp8, gptq, named, packed_integers, write
@@ -160,7 +160,7 @@ def test_two_fp8_scales_are_ambiguous(tmp_path):
 
 @pytest.mark.parametrize("name", SAMPLE_NAMES)
 def test_a_producers_file_is_known_as_quantized_by_its_names_alone(name):
-    assert any(map(is_quantized_tensor, Contents(SAMPLES / name).stored))
+    assert any(map(is_quantized_tensor, CheckpointIndex(SAMPLES / name).stored))
 
 
 def test_a_dense_models_names_are_not_known_as_quantized():

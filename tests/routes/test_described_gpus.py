@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pycublaslt as lt
-from pycublaslt.formats import Format, Ranges
+from pycublaslt.formats import Format, ScaleLimits
 from pycublaslt.layers.operations.passes import Pass
 from pycublaslt.planning.candidates import build, by_rule, ways
 from pycublaslt.planning.planner import Decision
@@ -31,7 +31,7 @@ BF16 = lt.DType.BF16
 
 
 def problem_on(device, policy, m, n, k, precision=None, reordered=False):
-    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), n, k, BF16, False, reordered, Ranges())
+    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), n, k, BF16, False, reordered, ScaleLimits())
     shapes = {"a": (m, k), "bias": (n,), "residual": (m, n)}
     views = {role: View.dense(role, BF16, shape) for role, shape in shapes.items()} | {"b": weight.view("b").T}
     return make_problem(views, device, Request.parse("silu", None, precision, None))[0]
@@ -105,7 +105,7 @@ def gated_problem_on(device, policy, m, n, k):
     """Of a `Gated` with a norm, whose weights are paired."""
     half = lt.Linear(lt.quantize(np.ones((8, 128), "f2"), policy), activation="silu")
     operation = lt.Gated(half, lt.Linear(half.weight), norm=lt.RMSNorm(np.ones(128, "f2")))._operation
-    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), 2 * n, k, BF16, False, False, Ranges())
+    weight = Format.of(lt.QuantPolicy(*vars(policy).values()), 2 * n, k, BF16, False, False, ScaleLimits())
     views = {
         "x": View.dense("x", BF16, (m, k)),
         "gain": View.dense("gain", BF16, (k,)),

@@ -5,7 +5,7 @@ import random
 import re
 
 from pycublaslt import DType, QuantPolicy, dtype
-from pycublaslt.formats import DenseFormat, Format, Ranges, code_settings
+from pycublaslt.formats import DenseFormat, Format, ScaleLimits, code_settings
 from pycublaslt.functions import loss_scaler
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Code
 from pycublaslt.problem.request import Request, make_problem
@@ -222,7 +222,7 @@ def weight_of(code, group, zero_points, n, scale_type, global_scale):
     if code.startswith("dense"):
         return DenseFormat(n, 4096, k_first=code != "dense")
     return Format.of(
-        QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, global_scale, False, Ranges()
+        QuantPolicy(code, group, zero_points and "int" in code), n, 4096, scale_type, global_scale, False, ScaleLimits()
     )
 
 

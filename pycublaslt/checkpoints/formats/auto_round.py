@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..settings import Settings
 from .awq import Awq
 from .gptq import Gptq
-from .reader import Layer, Quantized, Reader
+from .reader import Quantized, Reader, StoredLayer
 
 # Each `packing_format`, as the layout that it means. In "gptq" the zero points are stored less one.
 _LAYOUTS = {
@@ -47,7 +47,7 @@ class AutoRound(Reader):
             return Awq(Settings(given.path, plain))
         return Gptq(Settings(given.path, plain | {"sym": given.get(bool, "sym"), "format": self._layout}))
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         matching = (extra for matches, extra in self._patterns if matches(layer.name))
         extra = self._extras.get(layer.name) or next(matching, Settings(self.settings.path, {}))
         return self._packing(extra).read(layer)

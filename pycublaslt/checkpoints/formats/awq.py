@@ -2,7 +2,7 @@
 
 from ...quant.fields import Fields
 from ..settings import Settings
-from .reader import FLOATS, Layer, Overrides, Quantized, Reader, groups_of
+from .reader import FLOATS, Overrides, Quantized, Reader, StoredLayer, groups_of
 
 _FIELDS = Fields(bits=4, axis=0, order=(0, 4, 1, 5, 2, 6, 3, 7))
 
@@ -21,7 +21,7 @@ class Awq(Reader):
         self.group_size = settings.group_size("group_size", "q_group_size", default=128)
         self.overrides = Overrides(settings)
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         words = layer.array("qweight", ("I32",), (None, None))
         k, n = len(words), 8 * words.shape[1]
         own = self.overrides.of(layer.name)

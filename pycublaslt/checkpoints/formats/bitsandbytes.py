@@ -13,7 +13,7 @@ from ...quant.fields import Fields
 from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
-from .reader import FLOATS, Layer, Quantized, Reader
+from .reader import FLOATS, Quantized, Reader, StoredLayer
 
 _CODES = {"nf4": "nf4", "fp4": "bnb_fp4"}
 _STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in _CODES}
@@ -22,7 +22,7 @@ _HIGH_HALF_FIRST = Fields(4, order=(1, 0))
 BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")), *_STATES)
 
 
-def _state(layer: Layer) -> tuple[str, Settings]:
+def _state(layer: StoredLayer) -> tuple[str, Settings]:
     """The kind of code, and the layer's own settings, which are JSON in a tensor of bytes."""
     part = layer.only(*_STATES)
     content = layer.array(part, ("U8",), (None,)).tobytes()
@@ -41,7 +41,7 @@ def _positive(state: Settings, name: str) -> int:
     return value
 
 
-def _block_scales(layer: Layer, state: Settings, blocks: int) -> Values:
+def _block_scales(layer: StoredLayer, state: Settings, blocks: int) -> Values:
     if not state.has("nested_blocksize") and "weight.nested_absmax" not in layer.tensors:
         return layer.array("weight.absmax", FLOATS, (blocks,))
     size = _positive(state, "nested_blocksize")
@@ -60,7 +60,7 @@ class BitsAndBytes(Reader):
         if any(settings.get(bool, name, default=False) for name in ("load_in_8bit", "_load_in_8bit")):
             settings.refuse("load_in_8bit is set, and LLM.int8() layers are not supported; use a 4-bit checkpoint")
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         kind, state = _state(layer)
         state.one_of((kind,), "quant_type")
         table = layer.array("weight.quant_map", FLOATS, (16,))

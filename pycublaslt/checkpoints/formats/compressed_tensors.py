@@ -10,7 +10,7 @@ from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
 from ..shards import Stored
-from .reader import EXPONENTS, FLOATS, WIDE, Layer, Quantized, Reader, as_floats, groups_of, is_table
+from .reader import EXPONENTS, FLOATS, WIDE, Quantized, Reader, StoredLayer, as_floats, groups_of, is_table
 
 _FORMATS = (
     *(f"{name}-quantized" for name in ("pack", "float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
@@ -32,7 +32,7 @@ def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
     return 1, k if strategy == "channel" else scheme.group_size("group_size") or k
 
 
-def _zero_points(layer: Layer, bits: int, shape: tuple[int, int], block: tuple[int, int]) -> Values:
+def _zero_points(layer: StoredLayer, bits: int, shape: tuple[int, int], block: tuple[int, int]) -> Values:
     """Unsigned, as the codes are."""
     part, (n, k) = "weight_zero_point", shape
     if part in layer.tensors and layer.tensors[part].dtype == "I32":
@@ -41,7 +41,7 @@ def _zero_points(layer: Layer, bits: int, shape: tuple[int, int], block: tuple[i
     return layer.by_block(part, ("I8",), shape, block).astype(np.int16) + (1 << bits - 1)
 
 
-def _stored_codes(layer: Layer, scheme: Settings) -> tuple[str, tuple[int, int], Values, Fields]:
+def _stored_codes(layer: StoredLayer, scheme: Settings) -> tuple[str, tuple[int, int], Values, Fields]:
     kind, bits = scheme.one_of(("int", "float"), "type", default="int"), scheme.one_of((8, 4), "num_bits", default=8)
     if "weight" in layer.tensors and layer.tensors["weight"].dtype in WIDE:  # still to be rounded
         code = f"int{bits}" if kind == "int" else "fp8_e4m3" if bits == 8 else "fp4_e2m1"
@@ -112,7 +112,7 @@ class CompressedTensors(Reader):
         named += [target for target in self._schemes if target.lower() == "linear"]
         return sorted(named, key=lambda target: (target.lower() != likeliest, likeliest not in target.lower()))
 
-    def _scheme(self, layer: Layer) -> Settings:
+    def _scheme(self, layer: StoredLayer) -> Settings:
         """A layer's name beats a pattern, which beats a class. Patterns are tried in the order of their text."""
         targets = [layer.name] if layer.name in self._schemes else []
         targets = targets or [pattern for pattern, matches in self._matchers.items() if matches(layer.name)]
@@ -124,7 +124,7 @@ class CompressedTensors(Reader):
         is_plain = "weight" in tensors and tensors["weight"].dtype in WIDE and len(tensors["weight"].shape) == 2
         return is_plain and "weight_scale" in tensors and not self._is_compressed
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         scheme = self._scheme(layer)
         code, shape, words, fields = _stored_codes(layer, scheme)
         block, zeros, group_index, global_scale = _block(scheme, *shape), None, None, None

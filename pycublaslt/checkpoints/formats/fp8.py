@@ -6,7 +6,7 @@ import numpy as np
 
 from ...quant.fields import ONE_A_BYTE
 from ..settings import Settings
-from .reader import EXPONENTS, FLOATS, Layer, Overrides, Quantized, Reader, as_floats
+from .reader import EXPONENTS, FLOATS, Overrides, Quantized, Reader, StoredLayer, as_floats
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")  # whatever its name, each multiplies unless the config says so
 _METHOD, _SEMANTICS, _BLOCK = "weight_scale_method", "weight_scale_semantics", "weight_block_size"
@@ -25,7 +25,7 @@ def _divides(settings: Settings) -> bool:
 
 
 def scaled_codes(
-    layer: Layer, block_of: Callable[[int, int], tuple[int, int]], part: str = "weight_scale"
+    layer: StoredLayer, block_of: Callable[[int, int], tuple[int, int]], part: str = "weight_scale"
 ) -> Quantized:
     """E4M3 codes times the tensor `part`. `block_of` takes N and K, and gives the rows and columns of one scale."""
     codes = layer.array("weight", ("F8_E4M3",), (None, None))
@@ -46,7 +46,7 @@ class Fp8(Reader):
         _divides(settings)
         self.overrides = Overrides(settings)
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         settings = self.settings.overridden(self.overrides.of(layer.name))
         found = scaled_codes(layer, lambda n, k: _block(settings, n, k), layer.only(*_SCALES))
         if not _divides(settings):
@@ -58,5 +58,5 @@ class Fp8(Reader):
 class FbgemmFp8(Reader):
     parts = ("weight", "weight_scale")
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         return scaled_codes(layer, lambda n, k: (1, k))

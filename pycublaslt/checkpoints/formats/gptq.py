@@ -5,7 +5,7 @@ import numpy as np
 from ...quant.fields import Fields
 from ...views import ceil_div
 from ..settings import Settings
-from .reader import FLOATS, Layer, Overrides, Quantized, Reader, groups_of
+from .reader import FLOATS, Overrides, Quantized, Reader, StoredLayer, groups_of
 
 _BITS, _GROUP_SIZE = ("bits", "w_bit", "wbits"), ("group_size", "q_group_size", "groupsize")
 _WIDTHS = (4, 8, 2)
@@ -26,7 +26,7 @@ class Gptq(Reader):
     def _setting(self, own: Settings, flag: str, default: bool = False) -> bool:
         return own.get(bool, flag, default=self.settings.get(bool, flag, default=default))
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         own = self.overrides.of(layer.name)
         bits = own.one_of(_WIDTHS, *_BITS, default=self.bits)
         group_size = own.group_size(*_GROUP_SIZE, default=self.group_size or -1)

@@ -3,7 +3,7 @@
 from ...quant.fields import Fields
 from ..settings import Settings
 from .fp8 import scaled_codes
-from .reader import FLOATS, Layer, Quantized, Reader
+from .reader import FLOATS, Quantized, Reader, StoredLayer
 
 _ALGORITHMS = ("fp8", "nvfp4", "w4a16_nvfp4")
 _GROUP = 16
@@ -25,7 +25,7 @@ class ModelOpt(Reader):
         if not self._is_fp8:
             own.one_of((_GROUP,), "group_size", default=_GROUP)
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         unexpected = {"pre_quant_scale", "weight_scale_2"} if self._is_fp8 else {"pre_quant_scale"}
         if found := layer.tensors.keys() & unexpected:
             layer.refuse("belongs to another quant_algo than the config's, which is not supported", min(found))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...quant.fields import Fields
 from ..shards import Stored
-from .reader import EXPONENTS, Layer, Quantized, Reader
+from .reader import EXPONENTS, Quantized, Reader, StoredLayer
 
 _GROUP = 32
 _MAGNITUDES = 0x77  # of the two codes in a byte
@@ -22,23 +22,23 @@ _PROJECTIONS = {
 class Mxfp4(Reader):
     parts = ("blocks", "scales")
 
-    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, Layer]:
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, StoredLayer]:
         layers = {}
         for module, tensors in modules.items():
             if not any(part.endswith(("_proj_blocks", "_proj_scales")) for part in tensors):
                 continue
             for projection, (stem, _) in _PROJECTIONS.items():
                 if missing := [f"{stem}_{part}" for part in self.parts if f"{stem}_{part}" not in tensors]:
-                    Layer(module, tensors).refuse("is missing", missing[0])
+                    StoredLayer(module, tensors).refuse("is missing", missing[0])
                 blocks, scales = (tensors[f"{stem}_{part}"] for part in self.parts)
                 if len(blocks.shape) != 4 or not blocks.nbytes or scales.shape != blocks.shape[:3]:
-                    Layer(module, tensors).refuse(f"{stem} has blocks {blocks.shape} but scales {scales.shape}")
+                    StoredLayer(module, tensors).refuse(f"{stem} has blocks {blocks.shape} but scales {scales.shape}")
                 for index in range(blocks.shape[0]):
                     name = f"{module}.{index}.{projection}"
-                    layers[name] = Layer(name, {"blocks": blocks.at(index), "scales": scales.at(index)})
+                    layers[name] = StoredLayer(name, {"blocks": blocks.at(index), "scales": scales.at(index)})
         return layers
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         blocks = layer.array("blocks", ("U8",), (None, None, _GROUP // 2))
         scales = layer.array("scales", EXPONENTS, blocks.shape[:2])
         _, rows = _PROJECTIONS[layer.name.rpartition(".")[2]]

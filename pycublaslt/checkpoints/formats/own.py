@@ -5,7 +5,7 @@ from ...quant.weight import QuantizedWeight
 from ...runtime.devices import Device
 from ..settings import Settings
 from ..shards import Stored
-from .reader import Layer, Reader
+from .reader import Reader, StoredLayer
 
 METHOD = "pycublaslt"
 VERSION = 1
@@ -36,5 +36,5 @@ class Own(Reader):
     def is_guard(self, part: str, stored: Stored) -> bool:
         return self.shards is None and (part, stored.shape) == ("weight", GUARD_SHAPE)
 
-    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
         return plain.from_arrays({part: stored.array() for part, stored in layer.tensors.items()}, device, kind)

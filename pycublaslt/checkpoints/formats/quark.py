@@ -6,7 +6,7 @@ import numpy as np
 
 from ..settings import Settings
 from .fp8 import scaled_codes
-from .reader import FLOATS, Layer, Quantized, Reader
+from .reader import FLOATS, Quantized, Reader, StoredLayer
 
 # These leave nothing to do at run time. A rotation may.
 _FOLDED_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant", "autoround")
@@ -42,7 +42,7 @@ class Quark(Reader):
             if scheme.has("weight"):
                 _block(scheme, 1, 1)
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         matching = (scheme for pattern, scheme in self._by_name.items() if fnmatch.fnmatchcase(layer.name, pattern))
         scheme, part = self._by_name.get(layer.name) or next(matching, self._usual), "weight_zero_point"
         if part in layer.tensors and layer.array(part, ("I32", *FLOATS), (), (None,)).astype(np.float32).any():

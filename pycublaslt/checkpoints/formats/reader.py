@@ -32,7 +32,7 @@ def is_table(name: str) -> bool:
     return bool(_TABLE.search(name.rpartition(".")[2].lower()))
 
 
-class Layer(NamedTuple):
+class StoredLayer(NamedTuple):
     """One quantized layer's tensors, by the last part of their names."""
 
     name: str
@@ -101,7 +101,7 @@ class Quantized(NamedTuple):
     group_index: Values | None = None  # k // group_size by default
     global_scale: float | None = None
 
-    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
         """With exactly these values, in the simplest policy that holds them."""
         k, order = self.shape[1], None
         given = min(self.group_size or k, k)
@@ -149,12 +149,12 @@ class Reader:
         """Whether a layer that is stored as plain floats stands for their quantized values."""
         return False
 
-    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, Layer]:
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, StoredLayer]:
         """For a format whose tensors hold all of a module's experts: a layer for each projection of each."""
         return {}
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: StoredLayer) -> Quantized:
         raise NotImplementedError
 
-    def weight(self, layer: Layer, device: Device, kind: str) -> QuantizedWeight:
+    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
         return self.read(layer).weight(layer, device, kind)

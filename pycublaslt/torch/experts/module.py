@@ -15,7 +15,7 @@ from ...formats import Format
 from ...layers.experts import with_halves_paired
 from ...planning.matmul import TuneLike
 from ...quant import pairing, plain
-from ...quant.captures import NOTHING
+from ...quant.captures import NO_GUARANTEES
 from ...quant.weight import QuantizedWeight, Stack
 from ...steps.gate import Clamps
 from .. import state, weight_bytes
@@ -24,7 +24,7 @@ from ..structure.reads import Reads
 from ..watched import Watched
 from . import operators
 from .layout import Layout, current_layout, gate_has_changed
-from .operators import Recipe
+from .operators import ExpertsSpec
 
 # The private attributes that a pickle holds, with their keys there.
 _PICKLED = {
@@ -102,7 +102,7 @@ class QuantizedExperts(nn.Module):
         self.requires_grad_(False)
         self._global_scales = {slot: each.global_scales for slot, each in packed.items()}
         # The ranges are among the bytes, so layers of one shape share a recipe.
-        formats = {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()}
+        formats = {slot: each.format.with_ranges(NO_GUARANTEES) for slot, each in packed.items()}
         self._describe(formats | dict.fromkeys(self._biases()))
         self._gate_reads = Reads()
         with contextlib.suppress(UnsupportedError):  # a pickle keeps its gate even where that has no source code
@@ -114,23 +114,23 @@ class QuantizedExperts(nn.Module):
 
     def _guard_buffers(self) -> None:
         for slot, scales in self._global_scales.items():
-            if kept := Recipe.of(self._recipe).formats[slot]:
+            if kept := ExpertsSpec.of(self._recipe).formats[slot]:
                 hold(self, _buffer_name(slot), self._packed(slot), Holding(kept, len(scales)))
 
     def _describe(self, formats: Mapping[str, Format | None]) -> None:
         count = self._shapes["down"][0]
-        self._recipe = Recipe.text(self._layout.activation, self._layout.clamps, self._tune, count, formats)
+        self._recipe = ExpertsSpec.text(self._layout.activation, self._layout.clamps, self._tune, count, formats)
 
     @torch.compiler.disable
     def _follow_gate(self) -> None:
         """Takes up the module's activation and the constants of its clamp as they now are."""
         width = self._shapes["up"][1] * (len(self._shapes) - 1)
         self._layout = current_layout(self, self._dense_class, self._layout, width)
-        self._describe(Recipe.of(self._recipe).formats)
+        self._describe(ExpertsSpec.of(self._recipe).formats)
 
     def retune(self, tune: TuneLike) -> None:
         self._tune = tune
-        self._describe(Recipe.of(self._recipe).formats)
+        self._describe(ExpertsSpec.of(self._recipe).formats)
 
     def _biases(self) -> dict[str, Tensor]:
         return self._layout.by_slot({name: getattr(self, name) for name in self._layout.bias_names})
@@ -146,7 +146,7 @@ class QuantizedExperts(nn.Module):
 
     def stacks(self) -> dict[str, Stack]:
         """By slot, for as long as the module holds them."""
-        formats = Recipe.of(self._recipe).formats
+        formats = ExpertsSpec.of(self._recipe).formats
         return {
             slot: Stack(found._format, found._buffer, scales, "torch")
             for slot, scales in self._global_scales.items()
@@ -237,8 +237,8 @@ class QuantizedExperts(nn.Module):
 
     def _load(self, packed: Mapping[str, Packed]) -> None:
         """In place, so that captured graphs see it."""
-        formats = {slot: each for slot, each in Recipe.of(self._recipe).formats.items() if each}
-        if {slot: each.format.with_ranges(NOTHING) for slot, each in packed.items()} != formats:
+        formats = {slot: each for slot, each in ExpertsSpec.of(self._recipe).formats.items() if each}
+        if {slot: each.format.with_ranges(NO_GUARANTEES) for slot, each in packed.items()} != formats:
             raise state.refusal("the stored experts have another format than the module's; convert with their policy")
         for slot, (_, new, scales) in packed.items():
             weight_bytes.check_no_graph_breaks(self._packed(slot), new, new.ranges, len(scales))

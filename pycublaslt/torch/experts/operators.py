@@ -26,7 +26,7 @@ from ..spec import format_from_json, format_to_json
 from ..weight_bytes import as_weight
 
 
-class Recipe(NamedTuple):
+class ExpertsSpec(NamedTuple):
     """All but the tensors, which an operator takes as text."""
 
     operation: ExpertsOperation
@@ -42,15 +42,17 @@ class Recipe(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(1024)
-    def of(text: str) -> "Recipe":
+    def of(text: str) -> "ExpertsSpec":
         activation, clamps, tune, count, described = json.loads(text)
         request = Request.parse(activation, None, None, None)
         operation = ExpertsOperation.of(request, clamps and Clamps(*clamps), parse_tune(tune))
-        return Recipe(operation, count, {slot: each and format_from_json(each) for slot, each in described.items()})
+        return ExpertsSpec(
+            operation, count, {slot: each and format_from_json(each) for slot, each in described.items()}
+        )
 
 
 def layer_of(parameters: Sequence[Tensor], text: str) -> Experts:
-    operation, count, formats = Recipe.of(text)
+    operation, count, formats = ExpertsSpec.of(text)
     slots = zip(formats.items(), parameters, strict=True)
     return Experts._of(operation, {s: as_weight(each, kept, count) if kept else each for (s, kept), each in slots})
 

@@ -12,16 +12,16 @@ from ...calls.torch_private import has_global_hooks, in_forward_ad, is_any_autoc
 from .. import joined
 from ..hooks import has_hooks
 from ..layer_types import twin_of
-from .operations import Recipe
-from .rewrites import GatedMlp, Norm, Parameters, Plan, Product, Run, after_norm
+from .operations import FusedSpec
+from .rewrites import FusionPlan, GatedMlpRewrite, LinearRewrite, NormRewrite, Parameters, Run, after_norm
 
 
-def plan_of(module: nn.Module) -> Plan | None:
+def plan_of(module: nn.Module) -> FusionPlan | None:
     """Returns None unless the module is a fused block."""
     return vars(module).get("_fused_plan")
 
 
-def start_run(block: nn.Module, plan: Plan, heed_mode: bool = True) -> Run | str:
+def start_run(block: nn.Module, plan: FusionPlan, heed_mode: bool = True) -> Run | str:
     """Resolves a block's submodules for one fused call, or returns why the plan no longer describes the block."""
     modules = {"": block}
     for path, kind in plan.kinds.items():
@@ -54,7 +54,7 @@ def _is_plain_inference() -> bool:
 
 
 class Described(NamedTuple):
-    recipe: Recipe
+    recipe: FusedSpec
     parameters: Parameters
     layers: list[Any]  # whose products it computes
     takes_residual: bool
@@ -62,13 +62,18 @@ class Described(NamedTuple):
 
 def _calls_of(run: Run) -> Iterator[Described]:
     steps = run.plan.steps
-    norms = {user: norm for step in steps if isinstance(step, Norm) and (norm := step.call(run)) for user in step.users}
-    downs = [step.down for step in steps if isinstance(step, GatedMlp)]
+    norms = {
+        user: norm
+        for step in steps
+        if isinstance(step, NormRewrite) and (norm := step.call(run))
+        for user in step.users
+    }
+    downs = [step.down for step in steps if isinstance(step, GatedMlpRewrite)]
     for index, step in enumerate([*steps, *downs]):
-        if not (isinstance(step, Norm) and step.users) and (call := step.call(run)):
+        if not (isinstance(step, NormRewrite) and step.users) and (call := step.call(run)):
             recipe, parameters, _ = after_norm(call, *norms[index][:2]) if index in norms else call
             layers = [run.modules[path] for path in step.layers()]
-            yield Described(recipe, parameters, layers, isinstance(step, Product) and step.takes_residual)
+            yield Described(recipe, parameters, layers, isinstance(step, LinearRewrite) and step.takes_residual)
 
 
 def fused_calls(model: nn.Module) -> Iterator[Described]:
@@ -106,7 +111,7 @@ def _fused_class(kind: Any) -> type:
     return type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
 
 
-def make_fused(block: nn.Module, plan: Plan) -> None:
+def make_fused(block: nn.Module, plan: FusionPlan) -> None:
     block.__class__, block._fused_plan = _fused_class(plan.kinds[""]), plan
 
 

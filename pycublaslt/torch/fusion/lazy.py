@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from . import operations
-from .operations import Recipe
+from .operations import FusedSpec
 
 
-class Deferred:
+class LazyResult:
     """A fused call that has not run yet. `parameters` are its tensors but for `x` and the residual.
 
     It lives only in the variables of rewritten code, and only where the walk through that code has shown that every
     use goes through the `Run` or asks for its shape, and that nothing can write to `x` before it is read.
     """
 
-    def __init__(self, recipe: Recipe, x: Tensor, parameters: dict[str, Tensor], features: int) -> None:
+    def __init__(self, recipe: FusedSpec, x: Tensor, parameters: dict[str, Tensor], features: int) -> None:
         self.recipe, self.x, self.parameters = recipe, x, parameters
         self.shape = x.shape[:-1] + (features,)  # noqa: RUF005
         self.dtype, self.device, self.ndim = x.dtype, x.device, x.ndim
@@ -51,4 +51,4 @@ class Deferred:
 
 
 def computed(item: Any) -> Any:
-    return item.value() if isinstance(item, Deferred) else item
+    return item.value() if isinstance(item, LazyResult) else item

@@ -20,7 +20,7 @@ from .. import direct
 from ..spec import parse_spec
 
 
-class Recipe(NamedTuple):
+class FusedSpec(NamedTuple):
     """What to do with the tensors, whose roles are the slots of the layer's operation. An operator takes each field."""
 
     options: str = ""  # of the module with the weight, or with up's. Without any, the call is a norm alone
@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _operation_for(recipe: Recipe) -> tuple[Operation, dict[str, Format | None]]:
+def _operation_for(recipe: FusedSpec) -> tuple[Operation, dict[str, Format | None]]:
     """With the formats of its weights, by role."""
     norm = NormOptions(recipe.eps, recipe.offset) if recipe.normed else None
     if norm and not recipe.options:
@@ -46,18 +46,18 @@ def _operation_for(recipe: Recipe) -> tuple[Operation, dict[str, Format | None]]
     return GatedOperation.of(gate, up, norm), formats
 
 
-def _operands(recipe: Recipe, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _operands(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     formats = _operation_for(recipe)[1]
     return {role: direct.operand(tensor, formats.get(role)) for role, tensor in tensors.items()}
 
 
-def recipe_for(recipe: Recipe, dtype: torch.dtype, beside: Tensor) -> Recipe:
+def recipe_for(recipe: FusedSpec, dtype: torch.dtype, beside: Tensor) -> FusedSpec:
     """Returns the recipe with the options that its layers take for this dtype and device."""
     options, gate_options = (each and direct.options_for(each, dtype, beside) for each in recipe[:2])
     return recipe._replace(options=options, gate_options=gate_options)
 
 
-def _run_directly(recipe: Recipe, tensors: Mapping[str, Tensor]) -> Tensor:
+def _run_directly(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> Tensor:
     values = [*tensors.values()]
     if values[0].dtype is torch.float32:
         recipe = recipe_for(recipe, torch.float32, values[0])
@@ -86,17 +86,17 @@ def fused_op(
 ) -> Tensor:
     """`roles` names the tensors, with spaces between. It has no derivative."""
     with torch.no_grad():
-        recipe = Recipe(options, gate_options, gate_activation, normed, eps, offset)
+        recipe = FusedSpec(options, gate_options, gate_activation, normed, eps, offset)
         return _run_directly(recipe, dict(zip(roles.split(), tensors)))
 
 
 @fused_op.register_fake
 def _fused_fake(tensors: list[Tensor], roles: str, *fields: Any) -> Tensor:
     given = dict(zip(roles.split(), tensors))
-    return given["x"].new_empty((*given["x"].shape[:-1], _features(Recipe(*fields), given)[0]))
+    return given["x"].new_empty((*given["x"].shape[:-1], _features(FusedSpec(*fields), given)[0]))
 
 
-def _features(recipe: Recipe, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
+def _features(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     """Of the result, and of x."""
     if not recipe.options:
         return len(tensors["gain"]), len(tensors["gain"])
@@ -105,7 +105,7 @@ def _features(recipe: Recipe, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
     return n // 2 if recipe.gate_activation and not recipe.gate_options else n, k
 
 
-def run(recipe: Recipe, tensors: Mapping[str, Tensor]) -> Tensor:
+def run(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> Tensor:
     """`tensors` start with "x" and any "residual", and end with a weight if there is one."""
     if torch.compiler.is_compiling():
         return fused_op(list(tensors.values()), " ".join(tensors), *recipe)
@@ -115,7 +115,7 @@ def run(recipe: Recipe, tensors: Mapping[str, Tensor]) -> Tensor:
 class FusedLayer(Layer):
     """A fused call's parameters as a layer, for warming up."""
 
-    def __init__(self, recipe: Recipe, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, recipe: FusedSpec, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(None, _operands(recipe, parameters))
         self._operation = _operation_for(recipe)[0]
         self.out_features, self.in_features = _features(recipe, parameters)

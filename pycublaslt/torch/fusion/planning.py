@@ -12,7 +12,7 @@ from ..structure.reads import Reads
 from .functions import RUN
 from .joining import join
 from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
-from .rewrites import GatedMlp, JoinedProduct, Norm, Plan, Product, Step, are_joined
+from .rewrites import FusionPlan, GatedMlpRewrite, JoinedRewrite, LinearRewrite, NormRewrite, Rewrite, are_joined
 from .rewriting import Rewriter
 from .values import OMITTED, Site, Use, unknown
 
@@ -94,27 +94,27 @@ class _Planning:
             tuple(map(self._sites.index, users)) if self._can_wait(norm) and is_one_call and has_columns_ready else ()
         )
 
-    def step_for(self, index: int) -> Step:
+    def step_for(self, index: int) -> Rewrite:
         site = self._sites[index]
         form, uses = self._units[site.path], site.uses
         takes_residual = set(uses) == {Use.ADDITION} and not (site.late_first_uses or site.late_uses)
         if isinstance(form, NormForm):
-            return Norm(site.path, form, self._users_of(site))
+            return NormRewrite(site.path, form, self._users_of(site))
         if isinstance(form, GateForm):
-            step = GatedMlp(site.path, form, Product(inside(site.path, form.down), takes_residual))
+            step = GatedMlpRewrite(site.path, form, LinearRewrite(inside(site.path, form.down), takes_residual))
             self._join(list(step.layers()), paired=True)
             return step
         if site.path not in self._joined:
-            return Product(site.path, takes_residual)
+            return LinearRewrite(site.path, takes_residual)
         # Columns of a wider array will do for code that reshapes them once, and then only transposes or norms them.
         others = [use for use in (*uses, *site.uses_of_views) if not isinstance(use, Site)]
         needs_contiguous = others.count(Use.RESHAPE) > 1 or not set(others) <= {Use.RESHAPE, Use.REARRANGEMENT}
         needs_contiguous |= Use.RESHAPE in site.uses_of_views or (Use.RESHAPE in uses and len(uses) > 1)
         follows = tuple(sorted(map(self._sites.index, site.follows)))
-        return JoinedProduct(site.path, index, self._joined[site.path], follows, needs_contiguous)
+        return JoinedRewrite(site.path, index, self._joined[site.path], follows, needs_contiguous)
 
 
-def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> Plan | None:
+def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> FusionPlan | None:
     """Returns None if fusing would gain nothing. `tied` layers share their weight with others, and are not joined."""
     modules, reads, kind = dict(block.named_modules(remove_duplicate=False)), Reads(), type(block)
     units = _units_of(modules, reads)
@@ -129,7 +129,7 @@ def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> Plan | None:
     planning = _Planning(modules, units, sites, tied)
     planning.join_projections()
     steps = [planning.step_for(index) for index in range(len(sites))]
-    if all(step == Product(step.path) for step in steps):
+    if all(step == LinearRewrite(step.path) for step in steps):
         return None
     reads.update(rewriter.interpreter.reads)
     for each in (kind, Linear):
@@ -137,4 +137,4 @@ def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> Plan | None:
     named = {*rewriter.relied_on, *(step.path for step in steps), *(path for path, _, _ in reads.of_modules)}
     named |= {path for path in modules for step in steps if _is_within(path, step.path)}
     kinds = {path: type(module) for path, module in modules.items() if any(_is_within(each, path) for each in named)}
-    return Plan(kinds, forward, rewriter.functions, steps, reads)
+    return FusionPlan(kinds, forward, rewriter.functions, steps, reads)

@@ -9,29 +9,29 @@ from torch import Tensor
 
 from ..names import inside
 from ..structure.reads import Reads
-from .lazy import Deferred, computed
-from .operations import Recipe
+from .lazy import LazyResult, computed
+from .operations import FusedSpec
 from .recognition import GateForm, NormForm
 
 Parameters: TypeAlias = dict[str, Tensor]
-FusedCall: TypeAlias = tuple[Recipe, Parameters, int]  # with the features of its result
+FusedCall: TypeAlias = tuple[FusedSpec, Parameters, int]  # with the features of its result
 
 
 @dataclass
-class Plan:
+class FusionPlan:
     """All that a block needs to run fused. It refers to modules by their paths, so copies of the block can share it."""
 
     kinds: Mapping[str, Any]  # the class of each module that it relies on, parents first
     forward: Callable[..., Any]
     functions: Sequence[Callable[..., Any]]  # the rewritten ones that `forward` calls
-    steps: Sequence["Step"]
+    steps: Sequence["Rewrite"]
     reads: Reads
 
 
 class Run:
     """One call of a block. The rewritten code calls these methods."""
 
-    def __init__(self, plan: Plan, modules: Mapping[str, Any]) -> None:
+    def __init__(self, plan: FusionPlan, modules: Mapping[str, Any]) -> None:
         self.plan, self.modules = plan, modules
         # For a joined layer: an input, the layer's result for it, and the index of the step that computed that.
         self.waiting: dict[str, tuple[Tensor, Tensor, int]] = {}
@@ -43,9 +43,9 @@ class Run:
         return self.plan.functions[index]
 
     def add(self, left: Any, right: Any) -> Any:
-        if isinstance(right, Deferred) and right.takes_as_residual(residual := computed(left)):
+        if isinstance(right, LazyResult) and right.takes_as_residual(residual := computed(left)):
             return right.plus(residual)
-        if isinstance(left, Deferred) and left.takes_as_residual(residual := computed(right)):
+        if isinstance(left, LazyResult) and left.takes_as_residual(residual := computed(right)):
             return left.plus(residual)
         return computed(left) + computed(right)
 
@@ -55,13 +55,13 @@ class Run:
 
 
 @dataclass
-class Step:
+class Rewrite:
     """One call of the module with this path."""
 
     path: str
 
     def take(self, run: Run, x: Any) -> Any:
-        result = self.fused(run, x) if type(x) is Tensor or type(x) is Deferred else None
+        result = self.fused(run, x) if type(x) is Tensor or type(x) is LazyResult else None
         return run.plan.kinds[self.path].forward(run.modules[self.path], computed(x)) if result is None else result
 
     def fused(self, run: Run, x: Any) -> Any:
@@ -78,7 +78,7 @@ class Step:
 
 
 @dataclass
-class Norm(Step):
+class NormRewrite(Rewrite):
     form: NormForm
     users: tuple[int, ...] = ()  # the steps that take it into their own call, if it waits for them
 
@@ -88,7 +88,7 @@ class Norm(Step):
         gain = module.weight if gain is None else gain
         if gain is None:
             return None
-        return Recipe("", "", "", True, self.form.eps, self.form.offset), {"gain": gain}, len(gain)
+        return FusedSpec("", "", "", True, self.form.eps, self.form.offset), {"gain": gain}, len(gain)
 
     def fused(self, run: Run, x: Any) -> Any:
         if not self.users and torch.compiler.is_compiling():
@@ -96,19 +96,23 @@ class Norm(Step):
         call = self.call(run)
         if call is None or call[1]["gain"].dtype != x.dtype:  # it was recognised only for equal dtypes
             return None
-        normed = Deferred(call[0], computed(x), call[1], call[2])
+        normed = LazyResult(call[0], computed(x), call[1], call[2])
         return normed if self.users else normed.value()
 
 
-def after_norm(call: FusedCall, norm: Recipe, gain: Parameters) -> FusedCall:
+def after_norm(call: FusedCall, norm: FusedSpec, gain: Parameters) -> FusedCall:
     (options, gate_options, gate_activation, _, _, _), parameters, features = call
-    return Recipe(options, gate_options, gate_activation, True, norm.eps, norm.offset), {**gain, **parameters}, features
+    return (
+        FusedSpec(options, gate_options, gate_activation, True, norm.eps, norm.offset),
+        {**gain, **parameters},
+        features,
+    )
 
 
-def _deferred(call: FusedCall, x: Any) -> Deferred:
-    if isinstance(x, Deferred) and x.is_pending() and not x.recipe.options:
+def _lazy(call: FusedCall, x: Any) -> LazyResult:
+    if isinstance(x, LazyResult) and x.is_pending() and not x.recipe.options:
         call, x = after_norm(call, x.recipe, x.parameters), x.x
-    return Deferred(call[0], computed(x), call[1], call[2])
+    return LazyResult(call[0], computed(x), call[1], call[2])
 
 
 def are_joined(layers: list[Any]) -> bool:
@@ -131,7 +135,7 @@ def _joint_bias(layers: list[Any]) -> Tensor | None:
 
 
 @dataclass
-class Product(Step):
+class LinearRewrite(Rewrite):
     takes_residual: bool = False
 
     def layers(self) -> Sequence[str]:
@@ -144,7 +148,7 @@ class Product(Step):
     def fused(self, run: Run, x: Any) -> Any:
         if (call := self.call(run)) is None:
             return None
-        product = _deferred(call, x)
+        product = _lazy(call, x)
         return product if self.takes_residual else product.value()
 
 
@@ -153,11 +157,11 @@ def _product_call(layers: list[Any]) -> FusedCall | None:
         return None
     bias, weight = _joint_bias(layers), layers[0]._operand()
     parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
-    return Recipe(layers[0].spec.text), parameters, sum([layer.out_features for layer in layers])
+    return FusedSpec(layers[0].spec.text), parameters, sum([layer.out_features for layer in layers])
 
 
 @dataclass
-class JoinedProduct(Step):
+class JoinedRewrite(Rewrite):
     """A layer of a joint weight. The first of them to be called computes the results of all."""
 
     index: int  # among the plan's steps
@@ -177,11 +181,11 @@ class JoinedProduct(Step):
         if columns is None:
             if (call := self.call(run)) is None:
                 return None
-            parts = run.modules[self.path]._part.split(_deferred(call, x).value())
+            parts = run.modules[self.path]._part.split(_lazy(call, x).value())
             for path, part in zip(self.joined, parts):
                 if path == self.path:
                     columns = part
-                elif isinstance(x, Deferred):
+                elif isinstance(x, LazyResult):
                     x.columns[path] = part
                 else:
                     run.waiting[path] = x, part, self.index
@@ -189,16 +193,16 @@ class JoinedProduct(Step):
 
     def _waiting(self, run: Run, x: Any) -> Tensor | None:
         """Returns the result that another of the layers has computed for this one, unless `x` may have changed."""
-        if isinstance(x, Deferred):
+        if isinstance(x, LazyResult):
             return x.columns.pop(self.path, None) if x.is_pending() else None
         given, columns, index = run.waiting.pop(self.path, (None, None, -1))
         return columns if given is x and index in self.follows else None
 
 
 @dataclass
-class GatedMlp(Step):
+class GatedMlpRewrite(Rewrite):
     form: GateForm
-    down: Product
+    down: LinearRewrite
 
     def layers(self) -> Sequence[str]:
         return inside(self.path, self.form.gate), inside(self.path, self.form.up)
@@ -214,13 +218,13 @@ class GatedMlp(Step):
             biases = list(biases[0].chunk(2))
         parameters = {role: bias for role, bias in zip(("gate.bias", "up.bias"), biases) if bias is not None}
         if are_joined(layers) and up._part.paired:
-            return Recipe(up.spec.text, "", self.form.activation), {**parameters, "weight": up._operand()}, features
+            return FusedSpec(up.spec.text, "", self.form.activation), {**parameters, "weight": up._operand()}, features
         if gate._part or up._part or (gate is up and up.is_quantized):
             return None
         weights = up._operand().chunk(2) if gate is up else (gate._operand(), up._operand())
         parameters = {**parameters, "gate.weight": weights[0], "up.weight": weights[1]}
-        return Recipe(up.spec.text, gate.spec.text, self.form.activation), parameters, features
+        return FusedSpec(up.spec.text, gate.spec.text, self.form.activation), parameters, features
 
     def fused(self, run: Run, x: Any) -> Any:
         call = self.call(run)
-        return None if call is None else self.down.take(run, _deferred(call, x).value())
+        return None if call is None else self.down.take(run, _lazy(call, x).value())

@@ -15,7 +15,7 @@ from ...quant.quantizer import check_policy, quantize
 from ..layer_types import check_convertible, is_linear, is_quantized, weight_of
 from ..linear import Linear
 from ..spec import LayerSpec
-from .conversion import assign_dense, make_ours, suit_to_model
+from .conversion import assign_dense, convert_layer, finish_conversion
 
 
 def _pending(layer: Any) -> list[str]:
@@ -58,7 +58,7 @@ def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:
         weight = quantize(values, policy)
         lost = float((weight.dequantize() - exact).square().sum())
         if not isinstance(base, Linear):
-            make_ours(base, LayerSpec.checked())
+            convert_layer(base, LayerSpec.checked())
         base.weight = weight
     else:
         assign_dense(base, values)
@@ -96,7 +96,7 @@ def merge_lora(model: nn.Module, policy: QuantPolicy | NoWeightQuant | None = No
     with warnings.catch_warnings():  # PEFT merges the rest, such as an embedding's adapter
         warnings.filterwarnings("ignore", "(All adapters are already|Already following adapters were) merged")
         merged = model.merge_and_unload()
-    suit_to_model(merged)
+    finish_conversion(merged)
     if policy:
         ratio = math.sqrt(lost / effect) if effect else math.inf
         warnings.warn(

@@ -39,7 +39,7 @@ from .transformers_rules import kept_in_float32, prepare_saving
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
 
 
-def make_ours(module: nn.Module, spec: LayerSpec) -> None:
+def convert_layer(module: nn.Module, spec: LayerSpec) -> None:
     """Changes a layer's class, which keeps its parameters, hooks and mode, and every reference to it.
 
     The caller must transpose or replace the weight of a Conv1D, which may be shared or not loaded yet.
@@ -52,12 +52,12 @@ def make_ours(module: nn.Module, spec: LayerSpec) -> None:
     module.spec = spec
 
 
-def make_all_ours(modules: Iterable[nn.Module], spec: LayerSpec) -> None:
+def convert_layers(modules: Iterable[nn.Module], spec: LayerSpec) -> None:
     """Converts layers that have their weights. Those of Conv1D layers become [N, K], on the same memory."""
     modules = list(modules)
     conv1ds = list(filter(is_transposed, modules))
     for module in modules:
-        make_ours(module, spec)
+        convert_layer(module, spec)
     transpose_weights(conv1ds)
 
 
@@ -84,7 +84,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
     return bool(modules)
 
 
-def suit_to_model(model: nn.Module) -> None:
+def finish_conversion(model: nn.Module) -> None:
     """Adapts a model to those of its layers that are ours, and them to it."""
     for module in model.modules():
         # In evaluation, torch's own encoders read their linear layers' weights instead of calling them.
@@ -192,7 +192,7 @@ def heads_to_quantize(model: nn.Module, policy: QuantPolicy) -> list[nn.Module]:
 
 def quantize_heads(heads: list[nn.Module], policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
     """Gives each head a quantized weight of its own, so an embedding that was tied to it keeps its values."""
-    make_all_ours(heads, spec)
+    convert_layers(heads, spec)
     _quantize_all([[head] for head in heads], policy, scaling)
 
 
@@ -244,7 +244,7 @@ def convert(
             check_quantizable(name, getattr(module, part), part)
 
     selection.report("convert")
-    make_all_ours(selection.layers, spec)
+    convert_layers(selection.layers, spec)
     try:
         if isinstance(policy, QuantPolicy):
             _quantize_all(groups, policy, scaling)
@@ -253,5 +253,5 @@ def convert(
         if isinstance(head, QuantPolicy):
             quantize_heads(heads, head, scaling, spec)
     finally:
-        suit_to_model(model)
+        finish_conversion(model)
     return model

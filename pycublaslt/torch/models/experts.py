@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ...checkpoints.loading import Contents
+from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
 from ...policies import QuantPolicy
@@ -54,7 +54,7 @@ class StoredExperts(NamedTuple):
     layout: Layout
     layers: Mapping[str, list[str]]  # their names, by projection
 
-    def read(self, contents: Contents, module: nn.Module, device: Device) -> dict[str, Packed]:
+    def read(self, contents: CheckpointIndex, module: nn.Module, device: Device) -> dict[str, Packed]:
         stacks, shapes = {}, self.layout.shapes_in(module)
         for projection, names in self.layers.items():
             weights = [contents.weight(name, device, "torch") for name in names]
@@ -72,7 +72,7 @@ class StoredExperts(NamedTuple):
 
 
 def stored_experts(
-    contents: Contents, modules: Mapping[str, nn.Module], module_named: Callable[[str], str | None]
+    contents: CheckpointIndex, modules: Mapping[str, nn.Module], module_named: Callable[[str], str | None]
 ) -> dict[str, StoredExperts]:
     """By their module's name, which `module_named` gives for the checkpoint's. Dense ones are only checked."""
     found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
@@ -94,7 +94,9 @@ def stored_experts(
     return results
 
 
-def _check_complete(contents: Contents, prefix: str, layers: Collection[tuple[str, int]], module: nn.Module) -> None:
+def _check_complete(
+    contents: CheckpointIndex, prefix: str, layers: Collection[tuple[str, int]], module: nn.Module
+) -> None:
     projections, count = Layout.by_flags(module).projections, len(module.down_proj)
     expected = {(projection, index) for projection in projections for index in range(count)}
     if differences := expected ^ set(layers):

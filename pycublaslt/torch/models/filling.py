@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.loading import Contents
+from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.shards import machine_limits
 from ...errors import CheckpointError, Error
 from ...planning.matmul import TuneLike
@@ -27,9 +27,9 @@ from ..linear import Linear
 from ..names import inside
 from ..spec import LayerSpec
 from . import tree
-from .conversion import make_ours, suit_to_model
+from .conversion import convert_layer, finish_conversion
 from .experts import check_spec
-from .key_map import Matching
+from .key_map import KeyMap
 from .transformers_rules import initialise, is_transformers_model, kept_names
 
 
@@ -62,12 +62,12 @@ def _shape_of(layer: nn.Module) -> tuple[int, ...]:
     return (layer.out_features, layer.in_features) if isinstance(layer, Linear) else weight_of(layer).shape
 
 
-class Filling:
+class Loader:
     """The model changes only in `commit`, once everything has been read."""
 
-    def __init__(self, matching: Matching, device_of: Callable[[str], Device]) -> None:
+    def __init__(self, key_map: KeyMap, device_of: Callable[[str], Device]) -> None:
         """`device_of` places each of the model's tensors, by its name."""
-        self.matching, self.contents, self.slots = matching, matching.contents, matching.slots
+        self.key_map, self.contents, self.slots = key_map, key_map.contents, key_map.slots
         self.device_of = device_of
         self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
         self.experts: dict[str, dict[str, Packed]] = {}  # by their module's name
@@ -76,7 +76,7 @@ class Filling:
         self._dense_for: dict[int, Tensor] = {}
         self._packed_for: dict[int, Tensor] = {}
         narrow_types = torch.float16, torch.bfloat16
-        self._kept = {dtype: kept_names(matching.model, dtype, self.slots) for dtype in narrow_types}
+        self._kept = {dtype: kept_names(key_map.model, dtype, self.slots) for dtype in narrow_types}
 
     def _dtype_for(self, name: str) -> torch.dtype:
         dtype = getattr(*self.slots[name]).dtype
@@ -84,9 +84,9 @@ class Filling:
 
     def _dense(self, device: Device, source: str, transposed: bool = False) -> Tensor:
         """`transposed` asks for a linear layer's weight as [K, N]."""
-        if source in self.matching.quantized:
-            self.made_dense.append(self.matching.quantized[source])
-            values = self.contents.weight(self.matching.quantized[source], device, "torch").dequantize()
+        if source in self.key_map.quantized:
+            self.made_dense.append(self.key_map.quantized[source])
+            values = self.contents.weight(self.key_map.quantized[source], device, "torch").dequantize()
             return values.t().contiguous() if transposed else values
         array = self.contents.stored[source].array()
         # Our own format has N first in every layer, where a published one has whatever the model has.
@@ -100,10 +100,10 @@ class Filling:
             self.values[name] = self._dense(device, source)
             return
         module, part = self.slots[name]
-        if source not in self.matching.quantized or part != "weight" or not is_linear(module):
+        if source not in self.key_map.quantized or part != "weight" or not is_linear(module):
             return self._keep(name, source, self._dense(device, source, is_stored_transposed(module)))
         with weight_bytes.in_torch_memory():
-            weight = self.contents.weight(self.matching.quantized[source], device, "torch")
+            weight = self.contents.weight(self.key_map.quantized[source], device, "torch")
         self._check_shape(name, source, weight.shape, _shape_of(module))
         tensor = weight_bytes.as_tensor(weight)
         twin = self._packed_for.setdefault(id(module.weight), tensor)
@@ -111,7 +111,7 @@ class Filling:
 
     def _check_shape(self, name: str, source: str, found: Any, needed: Any) -> None:
         if tuple(found) != tuple(needed):
-            self.matching.refuse(f"{source} has shape {tuple(found)}, but the model's {name} has {tuple(needed)}")
+            self.key_map.refuse(f"{source} has shape {tuple(found)}, but the model's {name} has {tuple(needed)}")
 
     def _keep(self, name: str, source: str, value: Tensor) -> None:
         module, part = self.slots[name]
@@ -125,24 +125,24 @@ class Filling:
         self.values[name] = twin if twin is value or torch.equal(twin, value) else value
 
     def read(self) -> None:
-        matching = self.matching
-        for name, source in progress(matching.sources.items(), "loading", "tensors"):
+        key_map = self.key_map
+        for name, source in progress(key_map.sources.items(), "loading", "tensors"):
             self._read(name, source)
-        for name, stored in progress(matching.experts.items(), "loading", "modules of experts"):
+        for name, stored in progress(key_map.experts.items(), "loading", "modules of experts"):
             device = self.device_of(inside(name, "down_proj"))
-            self.experts[name] = stored.read(self.contents, matching.modules[name], device)
-        for target, conversion in matching.conversions.items():
+            self.experts[name] = stored.read(self.contents, key_map.modules[name], device)
+        for target, conversion in key_map.conversions.items():
             read = functools.partial(self._dense, self.device_of(target))
-            for name, value in conversion.run(matching.model, target, read).items():
+            for name, value in conversion.run(key_map.model, target, read).items():
                 if name in self.slots:
                     self._keep(name, conversion.sources[0][0], value)
-        matching.check_complete(self.values)
+        key_map.check_complete(self.values)
         for name in self.slots.keys() - self.values.keys():
             original = getattr(*self.slots[name])
             if id(original) in self._dense_for:
                 self.values[name] = self._dense_for[id(original)]
             elif id(original) in self._packed_for:
-                matching.refuse(f"{name} is tied to a weight that is stored only quantized")
+                key_map.refuse(f"{name} is tied to a weight that is stored only quantized")
 
     def warn(self) -> None:
         if self.made_dense:
@@ -151,55 +151,55 @@ class Filling:
                 "linear layers there, or are split or joined on loading",
                 stacklevel=4,
             )
-        if left := self.matching.left_as_made:
+        if left := self.key_map.left_as_made:
             warnings.warn(f"the checkpoint lacks {', '.join(left)}, which stay as the model made them", stacklevel=4)
 
     def commit(self, spec: LayerSpec) -> None:
-        matching, model = self.matching, self.matching.model
+        key_map, model = self.key_map, self.key_map.model
         dtypes = {name: self._dtype_for(name) for name in self.slots}
         for name, value in self.values.items():
-            if name in matching.extras:
-                module, key, _ = matching.extras[name]
+            if name in key_map.extras:
+                module, key, _ = key_map.extras[name]
                 module.load_state_dict({key: value}, strict=False)
-            elif name in matching.scaled:
-                parent, _, part = matching.scaled[name].rpartition(".")
-                activation = matching.modules[matching.scaled[name]]
-                setattr(matching.modules[parent], part, ScaledActivation(activation, value))
+            elif name in key_map.scaled:
+                parent, _, part = key_map.scaled[name].rpartition(".")
+                activation = key_map.modules[key_map.scaled[name]]
+                setattr(key_map.modules[parent], part, ScaledActivation(activation, value))
             elif isinstance(value, Tensor):
                 setattr(*self.slots[name], value)
             else:
-                make_ours(module := self.slots[name][0], spec)
+                convert_layer(module := self.slots[name][0], spec)
                 module._hold(*value)
                 module._weight_dtype = dtypes[name]
         for name, packed in self.experts.items():
-            QuantizedExperts.take_over(module := matching.modules[name], matching.experts[name].layout, spec.tune)
+            QuantizedExperts.take_over(module := key_map.modules[name], key_map.experts[name].layout, spec.tune)
             module.hold(packed)
         self._initialise_the_rest()
-        suit_to_model(model)
-        for module in filter(is_linear, matching.modules.values()):
+        finish_conversion(model)
+        for module in filter(is_linear, key_map.modules.values()):
             if not is_quantized(module):
                 module._why_dense = "stored dense"
 
     def _initialise_the_rest(self) -> None:
-        filled = self.values.keys() | self.matching.expert_slots.keys()
+        filled = self.values.keys() | self.key_map.expert_slots.keys()
         left = {name: slot for name, slot in self.slots.items() if name not in filled and getattr(*slot).is_meta}
         for name, (module, part) in left.items():
             old = getattr(module, part)
             empty = torch.zeros_like(old, device=str(self.device_of(name)))
             setattr(module, part, nn.Parameter(empty, old.requires_grad) if part in module._parameters else empty)
-        if left and is_transformers_model(self.matching.model):
-            initialise(self.matching.model, left.values())
+        if left and is_transformers_model(self.key_map.model):
+            initialise(self.key_map.model, left.values())
 
 
-def fill_from(model: nn.Module, contents: Contents, device: Device, spec: LayerSpec) -> None:
+def fill_from(model: nn.Module, contents: CheckpointIndex, device: Device, spec: LayerSpec) -> None:
     with as_our_errors(contents.folder, "it cannot be loaded into this model"):
-        filling = Filling(Matching(tree.unwrapped(model), contents), lambda _: device)
-        if filling.matching.experts:
+        loader = Loader(KeyMap(tree.unwrapped(model), contents), lambda _: device)
+        if loader.key_map.experts:
             check_spec(spec)
-        filling.read()
-        filling.warn()
-        filling.commit(spec)
-        filling.matching.model.to(str(device))
+        loader.read()
+        loader.warn()
+        loader.commit(spec)
+        loader.key_map.model.to(str(device))
 
 
 def fill(
@@ -219,5 +219,5 @@ def fill(
     """
     spec, target = LayerSpec.checked(None, precision, tune, workspace_limit), parse_device(device)
     check_model(model)
-    fill_from(model, Contents(source, revision), target, spec)
+    fill_from(model, CheckpointIndex(source, revision), target, spec)
     return model

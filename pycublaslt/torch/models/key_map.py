@@ -10,7 +10,7 @@ from torch import nn
 from ...checkpoints.formats.awq import Awq
 from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
-from ...checkpoints.loading import Contents
+from ...checkpoints.loading import CheckpointIndex
 from ...errors import ArgumentError, CheckpointError
 from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
@@ -25,13 +25,13 @@ _NOT_NEEDED = re.compile(
 _OLDER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
-class Matching:
+class KeyMap:
     """Making it finds every mismatch that the headers can show. A quantized layer counts as one tensor, its weight.
 
     `sources` and `conversions` are by the model's names, which are those of `slots`, `extras` and `scaled`.
     """
 
-    def __init__(self, model: nn.Module, contents: Contents, buffers_are_made: bool = True) -> None:
+    def __init__(self, model: nn.Module, contents: CheckpointIndex, buffers_are_made: bool = True) -> None:
         """`buffers_are_made` is false while transformers has yet to compute those that no checkpoint holds."""
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():

@@ -17,7 +17,7 @@ from torch import nn
 
 from ...checkpoints import folders
 from ...checkpoints.formats.reader import WIDE
-from ...checkpoints.loading import Contents
+from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.settings import Settings, read_json
 from ...checkpoints.shards import TYPES
 from ...errors import ArgumentError, ArgumentTypeError, UnavailableError, UnsupportedError
@@ -55,7 +55,7 @@ def _mapped_device(device: Any, device_map: Any) -> Device:
     return targets.pop()
 
 
-def _chosen_dtype(dtype: Any, config: Any, contents: Contents) -> torch.dtype:
+def _chosen_dtype(dtype: Any, config: Any, contents: CheckpointIndex) -> torch.dtype:
     if dtype in (None, "auto"):
         # Without one in the config, it is that of the first dense tensor by name, as in transformers.
         stored = contents.others | {n: contents.stored[f"{n}.weight".lstrip(".")] for n in _dense_layers(contents)}
@@ -67,7 +67,7 @@ def _chosen_dtype(dtype: Any, config: Any, contents: Contents) -> torch.dtype:
     return chosen
 
 
-def _dense_layers(contents: Contents) -> list[str]:
+def _dense_layers(contents: CheckpointIndex) -> list[str]:
     return list(filter(contents.is_dense, contents.layers))
 
 
@@ -181,7 +181,7 @@ def from_pretrained(
     spec = LayerSpec.checked(**_take(options, _LAYER_KEYWORDS))
     target, older_dtype = _mapped_device(device, options.pop("device_map", None)), options.pop("torch_dtype", None)
     generation_config = options.pop("generation_config", None)
-    contents = Contents(folders.locate(source, revision, **_take(options, _HUB_KEYWORDS)))
+    contents = CheckpointIndex(folders.locate(source, revision, **_take(options, _HUB_KEYWORDS)))
     with as_our_errors(contents.folder, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
         _write_config(contents.config, folder := Path(name))
         if path := folders.list_files(contents.folder).get("generation_config.json"):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...checkpoints import exporting
-from ...checkpoints.loading import Contents
+from ...checkpoints.loading import CheckpointIndex
 from ...errors import CheckpointError, UnsupportedError
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from .pretrained import empty_model
@@ -23,7 +23,7 @@ def _targets(model: nn.Module, layers: Iterable[str]) -> tuple[dict[str, str], d
     return whole, {source.removesuffix(".weight"): name.rpartition(".")[0] for source, name in sources}
 
 
-def layers_by_role(contents: Contents) -> tuple[set[str], set[str]]:
+def layers_by_role(contents: CheckpointIndex) -> tuple[set[str], set[str]]:
     """Returns the stored layers that `convert` would leave dense in their model, and the heads among them."""
     model = empty_model(contents.config)
     whole, parts = _targets(model, contents.layers)
@@ -36,7 +36,7 @@ def layers_by_role(contents: Contents) -> tuple[set[str], set[str]]:
     return dense, {layer for layer in whole if modules[layer] in heads}
 
 
-def stack_layouts(contents: Contents, stored: Collection[str]) -> dict[str, Layout]:
+def stack_layouts(contents: CheckpointIndex, stored: Collection[str]) -> dict[str, Layout]:
     """For those of these tensors that hold all of a module's experts as it does, where ours can take its place."""
     model, layouts = empty_model(contents.config), {}
     parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -12,7 +12,7 @@ from ...dtypes import DType, DTypeLike
 from ...errors import ArgumentError
 from ...layers.experts import Experts
 from ...layers.layer import Layer
-from ...layers.warming import Foreseen, warm
+from ...layers.warming import WarmupSpec, warm
 from ...planning.matmul import TuneLike
 from ...planning.planner import tune_to_json
 from .. import direct, operators
@@ -37,13 +37,13 @@ def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, 
     return dtypes.dtype(element), dtypes.dtype(torch.promote_types(element, torch.float32) if sums_widely else result)
 
 
-def _foresee_experts(model: nn.Module, module: QuantizedExperts, foreseen: Foreseen) -> tuple[Experts, Foreseen]:
-    device_type, element = module.operands()[0].device.type, foreseen.dtype or getattr(model, "dtype", None)
+def _warmup_of_experts(model: nn.Module, module: QuantizedExperts, warmup: WarmupSpec) -> tuple[Experts, WarmupSpec]:
+    device_type, element = module.operands()[0].device.type, warmup.dtype or getattr(model, "dtype", None)
     if torch.is_autocast_enabled(device_type):
         element = torch.get_autocast_dtype(device_type)
     layer = layer_of([*map(operators.autocast, module.operands())], module._recipe)
     top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
-    return layer._choosing(top_k), foreseen._replace(dtype=element and dtypes.dtype(element))
+    return layer._choosing(top_k), warmup._replace(dtype=element and dtypes.dtype(element))
 
 
 def warm_up(
@@ -68,18 +68,18 @@ def warm_up(
         train: For the backward pass too.
     """
     check_model(model)
-    foreseen = Foreseen.checked(max_rows, dtype, rows, tune, False, None, train, None)
+    warmup = WarmupSpec.checked(max_rows, dtype, rows, tune, False, None, train, None)
     modules = [module for module in model.modules() if isinstance(module, Linear)]
     mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     if not modules and not mixtures:
         raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
     summing_widely = {each.local for each in model.modules() if isinstance(each, RowParallelLinear) and each.wide_sums}
     kinds: dict[Hashable, Layer] = {}  # one layer stands for its equals, since under autocast each has a copy
-    wanted: list[tuple[Layer, Foreseen]] = []
+    wanted: list[tuple[Layer, WarmupSpec]] = []
 
     def want(layer: Layer, types: tuple[DType, DType], **changes: bool) -> Layer:
         layer = kinds.setdefault((layer._operation, *layer._operands().values()), layer)
-        wanted.append((layer, foreseen._replace(dtype=types[0], out_dtype=types[1], **changes)))  # type: ignore[arg-type]
+        wanted.append((layer, warmup._replace(dtype=types[0], out_dtype=types[1], **changes)))  # type: ignore[arg-type]
         return layer
 
     warmed: dict[Linear, Layer] = {}
@@ -94,7 +94,7 @@ def warm_up(
             weight, types = operators.autocast(module._operand()), _types(module, dtype, module in summing_widely)
             options = direct.options_for(module.spec.text, torch_dtype(types[0]), weight)
             warmed[module] = want(direct.layer_for(weight, bias, options), types)
-        built = [_foresee_experts(model, module, foreseen) for module in mixtures]
+        built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
         warm([*wanted, *built])
     for module, (experts, _) in zip(mixtures, built):
         module.retune(tune_to_json(experts._operation.tune))
