@@ -14,6 +14,7 @@ if torch.__version__ < (2, 11):
         name="torch",
     )
 
+from . import flops
 from .fusion.fusing import fuse
 from .linear import Linear
 from .models import peft_guards
@@ -26,6 +27,7 @@ from .models.summary import summary
 from .models.warming import warm_up
 from .parallel import ColumnParallelLinear, RowParallelLinear
 
+flops.register()
 peft_guards.register()
 
 __all__ = [

@@ -51,6 +51,14 @@ def as_parameter(name: str, tensor: Any) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor.detach(), tensor.is_floating_point())
 
 
+def _jagged_like(x: Any, values: Tensor) -> Tensor:
+    """Returns the jagged tensor that has these values, and the sequences of `x`."""
+    jagged_dim = next(
+        dim for dim, size in enumerate(x.shape) if isinstance(size, torch.SymInt) and size.node.is_nested_int()
+    )
+    return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), jagged_dim)
+
+
 class Linear(nn.Linear):
     """`activation(x @ weight.T + bias)`, with the arguments of `torch.nn.Linear` and the options of `lt.Linear`.
 
@@ -109,6 +117,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
         """The layer on `input` [..., K]. The result has its type, or `out_dtype`."""
+        if type(input) is not Tensor and isinstance(input, Tensor) and input.layout is torch.jagged:
+            return _jagged_like(input, Linear.forward(self, input.values(), out_dtype=out_dtype))
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
             out_dtype = torch.promote_types(input.dtype, self._weight_dtype)
         if self._part:
@@ -146,7 +156,9 @@ class Linear(nn.Linear):
     def extra_repr(self) -> str:
         details = [f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"]
         details += [f"activation={self.activation}"] if self.activation else []
-        return ", ".join(details + ([f"weight={self.spec.quantized_format.policy}"] if self.is_quantized else []))
+        details += [f"weight={self.spec.quantized_format.policy}"] if self.is_quantized else []
+        details += [f"precision={precision}"] if (precision := self.spec.describe_precision()) else []
+        return ", ".join(details)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "packed" in self._buffers:

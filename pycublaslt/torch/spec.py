@@ -11,7 +11,7 @@ from ..formats import Format, ScaleLimits
 from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune, tune_to_json
 from ..policies import QuantPolicy
-from ..precision import AMPConfig, PrecisionLike
+from ..precision import AMPConfig, Precision, PrecisionLike
 from ..problem.request import Request
 
 
@@ -74,6 +74,16 @@ class LayerSpec:
         if self.weight_format is None:
             raise ArgumentError("options: this is the spec of a dense module; pass a quantized module's `spec.text`")
         return self.weight_format
+
+    def describe_precision(self) -> str:
+        """Returns the precision in words, or an empty string for the default."""
+        amp = self.precision
+        parts = {
+            amp.precision.value: amp.precision is not Precision.DEFAULT,
+            "fast accumulation": amp.fast_accumulation,
+            "batch-invariant": amp.batch_invariant,
+        }
+        return " + ".join(text for text, applies in parts.items() if applies)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_spec, (self.text,)  # formats are compared by identity, so a copy must not make a new one

@@ -34,7 +34,7 @@ from ..linear import Linear, transpose_in_place
 from ..spec import LayerSpec
 from . import experts
 from .selection import Selection, heads_of
-from .transformers_rules import kept_in_float32, prepare_saving
+from .transformers_rules import is_transformers_model, kept_in_float32, prepare_saving
 
 _FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
 
@@ -81,7 +81,17 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
             module.make_dense(dtype)
         else:
             assign_dense(module, module.weight.dequantize().to(dtype or module.weight.dtype))
+    _mark_for_peft(model)
     return bool(modules)
+
+
+def _mark_for_peft(model: nn.Module) -> None:
+    """Makes `prepare_model_for_kbit_training` turn checkpointing on, and keep the 16 bits that the fast kernels need.
+
+    It does so only for a fixed list of quantization methods. Of their marks, this is the one that nothing else reads.
+    """
+    for inner in filter(is_transformers_model, model.modules()):
+        inner.hqq_quantized = any(map(holds_codes, inner.modules()))
 
 
 def finish_conversion(model: nn.Module) -> None:
@@ -98,6 +108,7 @@ def finish_conversion(model: nn.Module) -> None:
     for module in kept_in_float32(model):
         if is_quantized(module) and module.weight.dtype is torch.float32:
             module._answers_in_weight_dtype = True
+    _mark_for_peft(model)
     prepare_saving()
 
 

@@ -152,7 +152,10 @@ class Loader:
                 stacklevel=4,
             )
         if left := self.key_map.left_as_made:
-            warnings.warn(f"the checkpoint lacks {', '.join(left)}, which stay as the model made them", stacklevel=4)
+            warnings.warn(
+                f"the checkpoint lacks {', '.join(left)}, which keep the values that the model starts with",
+                stacklevel=4,
+            )
 
     def commit(self, spec: LayerSpec) -> None:
         key_map, model = self.key_map, self.key_map.model

@@ -146,10 +146,19 @@ class KeyMap:
         absent = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
         # transformers leaves a missing buffer as the model made it.
         buffers = [name for name in absent if is_transformers_model(self.model) and _is_real_buffer(*self.slots[name])]
-        if missing := [name for name in absent if name not in buffers]:
+        new_head = list(filter(self._is_in_new_head, absent))
+        if missing := [name for name in absent if name not in buffers and name not in new_head]:
             self.refuse(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
         extras = [name for name, (_, _, value) in self.extras.items() if name not in found and value is not None]
-        self.left_as_made = buffers + extras
+        self.left_as_made = list(dict.fromkeys(buffers + new_head + extras))
+
+    def _is_in_new_head(self, name: str) -> bool:
+        """Whether a tensor belongs to the head of another task than the checkpoint's, which is yet to be trained."""
+        if not is_transformers_model(self.model) or self.model.base_model is self.model or self.model.can_generate():
+            return False
+        saved_as = self.contents.config.get(list, "architectures", default=[])
+        is_another_task = bool(saved_as) and type(self.model).__name__ not in saved_as
+        return is_another_task and (not name.startswith(self.prefix) or name.startswith(f"{self.prefix}pooler."))
 
     def _check_unused(self, names: list[str]) -> None:
         ignored = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()

@@ -42,6 +42,8 @@ def _weight_bytes(module: nn.Module) -> int:
 
 def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
     notes = [f"fused: {fused}"] if fused else []
+    if isinstance(module, Linear) and (precision := module.spec.describe_precision()):
+        notes.insert(0, f"precision: {precision}")
     if isinstance(module, QuantizedExperts):
         stacks = module.stacks()
         return _Kind(without_numbers(name), str(stacks["down.weight"].policy), f"{len(stacks['down.weight'])} experts")

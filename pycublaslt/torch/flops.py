@@ -1,0 +1,54 @@
+"""Tells torch's `FlopCounterMode` what the custom operators compute, which it would otherwise count as nothing."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from .experts.operators import ExpertsSpec
+
+Shape = Sequence[int]
+
+
+def _linear(x: Shape, *_: object, out_shape: Sequence[Shape], **__: object) -> int:
+    return 2 * math.prod(x) * out_shape[0][-1]
+
+
+def _linear_backward(
+    dy: Shape,
+    x: Shape,
+    weight: Shape,
+    bias: object,
+    preactivation: object,
+    spec: str,
+    needs: Sequence[bool],
+    **_: object,
+) -> int:
+    """The gradients of the input and of the weight each take one GEMM of the forward pass's size."""
+    return 2 * math.prod(dy) * x[-1] * sum(needs[:2])
+
+
+def _experts(x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], spec: str, **_: object) -> int:
+    formats = ExpertsSpec.of(spec).formats
+    elements = sum(
+        packed.n * packed.k if packed else math.prod(shape[1:])
+        for (slot, packed), shape in zip(formats.items(), parameters)
+        if slot.endswith("weight")
+    )
+    return 2 * math.prod(ids) * elements
+
+
+def _experts_backward(
+    dy: Shape, x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], spec: str, **_: object
+) -> int:
+    """It repeats the forward pass, and then takes as much again for the input's gradient."""
+    return 2 * _experts(x, ids, weights, parameters, spec)
+
+
+def register() -> None:
+    operators = torch.ops.pycublaslt
+    register_flop_formula(operators.linear)(_linear)
+    register_flop_formula(operators.linear_backward)(_linear_backward)
+    register_flop_formula(operators.experts)(_experts)
+    register_flop_formula(operators.experts_backward)(_experts_backward)
