@@ -15,7 +15,7 @@ else
 RUN := $(VENV)/bin/python
 demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
 lint sanitize fuzz: $(VENV)/with-tools
-test test-all stress: $(VENV)/with-models
+lint test test-all stress: $(VENV)/with-models
 bench: $(VENV)/with-peers
 endif
 

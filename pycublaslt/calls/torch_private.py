@@ -3,6 +3,7 @@
 The core runs without torch, so it imports this module only through `torch_state.private`, once it has met a tensor.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ if torch.backends.cuda.is_built():
     release_pool = _C._cuda_releasePool
 
 # The public way to pick an attention backend sets a process-wide flag, so it is not safe among threads.
-attention_backend_for = torch._fused_sdp_choice
+attention_backend_for: Callable[..., int] = torch._fused_sdp_choice
 flash_attention = torch._scaled_dot_product_flash_attention
 
 
@@ -70,7 +71,7 @@ def storage_id(tensor: Tensor) -> int:
 
 def process_group_named(name: str) -> Any:
     """Looks up a process group. A custom operator's arguments must be plain, so it takes the group's name."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    return sys.modules["torch.distributed.distributed_c10d"]._resolve_process_group(name)
 
 
 def guard_for(tensors: Sequence[Any]) -> Callable[..., bool]:

@@ -7,7 +7,7 @@ if importlib.util.find_spec("torch") is None:
 
 import torch
 
-if torch.__version__ < (2, 11):
+if torch.__version__ < (2, 11):  # type: ignore[operator]
     raise ImportError(
         f"pycublaslt.torch needs PyTorch 2.11 or later, and this is {torch.__version__}; "
         "pycublaslt's README has the command for each CUDA version",

@@ -2,13 +2,14 @@
 
 import inspect
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from ..errors import ArgumentError, ArgumentTypeError
+from .annotations import DuckModule
 from .experts.layout import layout_of
 from .experts.module import QuantizedExperts
 from .linear import Linear
@@ -84,15 +85,15 @@ def why_not_linear(name: str, module: nn.Module) -> str | None:
     return "stacked experts" if layout_of(module) else "stacked experts of a kind that we lack"
 
 
-def is_quantized(module: nn.Module) -> bool:
+def is_quantized(module: nn.Module) -> TypeGuard[Linear]:
     return isinstance(module, Linear) and module.is_quantized
 
 
-def holds_codes(module: nn.Module) -> bool:
+def holds_codes(module: nn.Module) -> TypeGuard[Linear | QuantizedExperts]:
     return is_quantized(module) or isinstance(module, QuantizedExperts)
 
 
-def weight_of(module: nn.Module) -> Any:
+def weight_of(module: DuckModule) -> Any:
     """[N, K], without a gradient."""
     if is_quantized(module):
         return module.weight
@@ -104,7 +105,7 @@ def check_model(model: object) -> None:
         raise ArgumentTypeError(f"model: got {type(model).__name__}; pass a torch.nn.Module")
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+def linear_layers(model: nn.Module) -> dict[str, DuckModule]:
     """A shared one comes under each of its names."""
     check_model(model)
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if is_linear(module)}

@@ -67,12 +67,14 @@ class Linear(nn.Linear):
 
     weight: Any
     packed: Tensor
+    bias: Any
     _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
     spec: LayerSpec
     _weight_spec: LayerSpec  # the spec of a GEMM with the quantized weight alone, outside the module
     _was_conv1d = False  # its state_dict has a dense weight as [K, N], as that of transformers' Conv1D does
     _part: joined.Part | None = None  # with one, `packed` and the options' format are those of a joint weight
-    _weight_dtype: torch.dtype | None = None  # what a quantized weight's `dtype` says
+    _weight_dtype: Any = None  # what a quantized weight's `dtype` says
     _answers_in_weight_dtype = False  # for a quantized layer that its model keeps in float32 among 16-bit ones
 
     def __init__(

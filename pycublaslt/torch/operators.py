@@ -1,7 +1,7 @@
 """The custom operators under `pycublaslt::`, and the eager call around them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -126,6 +126,10 @@ class EagerLinear(torch.autograd.Function):
 _apply_eagerly = super(torch.autograd.Function, EagerLinear).apply
 
 
+@overload
+def autocast(tensor: Tensor) -> Tensor: ...
+@overload
+def autocast(tensor: None) -> None: ...
 def autocast(tensor: Tensor | None) -> Tensor | None:
     """As autocast converts the arguments of torch's own linear layer."""
     if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64 or tensor.is_meta:
@@ -150,7 +154,8 @@ def linear(
             if records:
                 return _apply_eagerly(x, weight, bias, (options, out_dtype, found))
             return direct.forward(x, weight, bias, options, False, out_dtype, found)["out"]
-    keep = torch.is_grad_enabled() and not torch.jit.is_tracing()  # which checks its trace again without gradients
+    # torch.jit.trace checks its trace by running it again without gradients.
+    keep = torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined]
     try:
         return forward_op(x, weight, bias, options, keep, out_dtype)[0]
     except RuntimeError as error:

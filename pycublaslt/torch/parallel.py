@@ -16,6 +16,7 @@ from ..policies import GROUP_SIZES
 from ..quant.weight import QuantizedWeight
 from ..views import ceil_div
 from . import collectives, operators
+from .annotations import DuckModule
 from .layer_types import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .spec import LayerSpec
@@ -37,7 +38,7 @@ def _copy(tensor: Tensor, like: Tensor, device: Any) -> nn.Parameter:
 
 
 class _Parallel(nn.Module):
-    def __init__(self, layer: nn.Module, axis: int, group: Any, sizes: Sequence[int] | None) -> None:
+    def __init__(self, layer: DuckModule, axis: int, group: Any, sizes: Sequence[int] | None) -> None:
         super().__init__()
         if not is_linear(layer):
             raise ArgumentTypeError(f"layer: got {type(layer).__name__}; pass a Linear, torch's or ours, or a Conv1D")
@@ -59,12 +60,13 @@ class _Parallel(nn.Module):
                 f"are multiples of {GROUP_SIZES[0]}"
             )
         self.rank, self.start, self.length = rank, sum(self.sizes[:rank]), self.sizes[rank]
-        self.group_name = (group or dist.group.WORLD).group_name
+        members: Any = group or dist.group.WORLD
+        self.group_name = members.group_name
 
     def _exchange(self, x: Tensor, kind: str) -> Tensor:
         return collectives.exchange(x, kind, self.sizes, self.rank, self.group_name)
 
-    def _local(self, layer: nn.Module, part: Any, device: Any, activated: bool) -> Linear:
+    def _local(self, layer: DuckModule, part: Any, device: Any, activated: bool) -> Linear:
         spec = layer.spec if isinstance(layer, Linear) else LayerSpec.checked()
         part = part.to(device) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
         return Linear.from_weight(part, **(spec if activated else replace(spec, activation=None)).keywords)
@@ -78,7 +80,7 @@ class ColumnParallelLinear(_Parallel):
 
     def __init__(
         self,
-        layer: nn.Module,
+        layer: DuckModule,
         group: Any = None,
         *,
         gather_output: bool = False,
@@ -102,9 +104,12 @@ class RowParallelLinear(_Parallel):
     The ranks' parts are summed in float32, or with `wide_sums=False` in the input's type, which halves the traffic.
     """
 
+    columns: Tensor | None  # under act-order, the input features that this rank's groups stand for
+    bias: nn.Parameter | None
+
     def __init__(
         self,
-        layer: nn.Module,
+        layer: DuckModule,
         group: Any = None,
         *,
         input_is_parallel: bool = True,

@@ -37,13 +37,13 @@ class Watched(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.plain().clone()
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.plain())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        watched = [each for each in tensors if hasattr(each, "_on_write")]
+        watched = [each for each in tensors if isinstance(each, Watched) and hasattr(each, "_on_write")]
         with disable_subclasses():
             result, written = _run(func, args, kwargs or {}, watched)
             copied = getattr(func, "__name__", "") in _COPIES

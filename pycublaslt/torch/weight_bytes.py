@@ -128,10 +128,10 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
     trailer = Buffer.borrowed(buffer.device, buffer.address + buffer.size, _TRAILER.size).read()
     global_scale, *ranges, seal = _TRAILER.unpack(trailer.tobytes())
     if not tensor.is_inference():
-        tensor.untyped_storage().pycublaslt_seal = (tensor.data_ptr(), tensor._version), seal
+        vars(tensor.untyped_storage())["pycublaslt_seal"] = (tensor.data_ptr(), tensor._version), seal
     weight = with_ranges(ScaleLimits(*ranges), global_scale or None)
     if tensor.is_cuda:
-        tensor.untyped_storage().pycublaslt_weight = _key(tensor, weight_format, count), weight
+        vars(tensor.untyped_storage())["pycublaslt_weight"] = _key(tensor, weight_format, count), weight
     return weight
 
 
@@ -143,7 +143,7 @@ def seal_of(tensor: Tensor) -> int | None:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
         with disable_dispatch_modes():
-            known = storage.pycublaslt_seal = key, int.from_bytes(tensor[-8:].cpu().numpy(), "little")
+            known = vars(storage)["pycublaslt_seal"] = key, int.from_bytes(tensor[-8:].cpu().numpy(), "little")
     return known[1]
 
 

@@ -36,7 +36,7 @@ def _additive(mask: Tensor, dtype: torch.dtype, known: list[tuple[Tensor, Tensor
     return known[-1][1]
 
 
-def _in_step(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _in_step(query: Tensor, key: Any, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     (batch, heads, _, width), groups = query.shape, key.shape[1]
     if mask.dtype is torch.bool and not torch.compiler.is_compiling():
         mask = _additive(mask, query.dtype, key.additive_masks)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..calls.torch_private import tree_flatten, tree_unflatten
 from ..errors import UnsupportedError
 from ..runtime import cuda
+from ..torch.annotations import DuckModule
 from ..torch.experts.layout import has_stacked_experts
 from .model_state import ModelState, classes_of, methods_of
 from .recording import Recording
@@ -46,7 +47,7 @@ def _compiled(modules: Sequence[nn.Module], compile_config: Any) -> Callable[...
 class DecodeGraph:
     """Runs a model on one new token at a time. `may_change` says that the caller's code runs between the steps."""
 
-    def __init__(self, modules: Sequence[nn.Module], cache: StepCache, compile_config: Any, may_change: bool) -> None:
+    def __init__(self, modules: Sequence[DuckModule], cache: StepCache, compile_config: Any, may_change: bool) -> None:
         """`modules` are all those of the model, which comes first."""
         self._model, self._modules, self.cache, self._may_change = modules[0], modules, cache, may_change
         self._forward = _compiled(modules, compile_config) if compile_config else _forward

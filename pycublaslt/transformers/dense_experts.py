@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
+from ..torch.annotations import DuckModule
 from ..torch.experts.layout import Layout, current_layout, gate_has_changed, layout_of
 from ..torch.experts.operators import ExpertsSpec, experts
 
 
 @torch.compiler.disable
-def _new_recipe(module: nn.Module) -> str:
+def _new_recipe(module: DuckModule) -> str:
     """Returns the recipe for the module's gate as it now is. The module keeps it until that gate changes."""
     if (layout := layout_of(module)) is None:
         raise UnsupportedError(
@@ -26,6 +27,6 @@ def _operands(module: nn.Module) -> dict[str, Tensor]:
     return layout.by_slot({name: getattr(module, name) for name in (*layout.weight_names, *layout.bias_names)})
 
 
-def forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     recipe = _new_recipe(module) if gate_has_changed(module) else module._our_recipe
     return experts(hidden_states, top_k_index, top_k_weights, [*_operands(module).values()], recipe)

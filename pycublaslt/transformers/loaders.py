@@ -22,6 +22,7 @@ from ..quant.quantizer import DEFAULT_SCALING, quantize
 from ..runtime import cuda
 from ..runtime.devices import parse_device
 from ..torch import weight_bytes
+from ..torch.annotations import DuckModule
 from ..torch.experts.module import Packed, QuantizedExperts
 from ..torch.layer_types import is_transposed
 from ..torch.models import experts
@@ -36,7 +37,7 @@ from .config import PycublasltConfig
 
 def _placeholder(like: Tensor, device: Any) -> Tensor:
     """One real element, which accelerate can move and transformers leaves alone."""
-    tensor = torch.zeros([1] * like.dim(), dtype=like.dtype, device=device)
+    tensor: Any = torch.zeros([1] * like.dim(), dtype=like.dtype, device=device)
     tensor = nn.Parameter(tensor, like.requires_grad) if isinstance(like, nn.Parameter) else tensor
     tensor._is_hf_initialized = True
     return tensor
@@ -134,7 +135,7 @@ class DenseSource(ConversionOps):
 class QuantizedSource:
     """We read all of a quantized checkpoint ourselves. Meanwhile transformers sees a model with nothing to load."""
 
-    def __init__(self, model: nn.Module, config: PycublasltConfig, contents: CheckpointIndex) -> None:
+    def __init__(self, model: DuckModule, config: PycublasltConfig, contents: CheckpointIndex) -> None:
         self._model, self._spec, self._contents = model, config._spec(), contents
         for target, source in model.all_tied_weights_keys.items():  # `tie_weights` is switched off at this stage
             owner, _, part = target.rpartition(".")

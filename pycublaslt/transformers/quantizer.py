@@ -17,6 +17,7 @@ from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
+from ..torch.annotations import DuckModule
 from ..torch.experts.module import QuantizedExperts
 from ..torch.layer_types import linear_layers
 from ..torch.models.conversion import convert_layers, dequantize, finish_conversion, heads_to_quantize, quantize_heads
@@ -167,11 +168,11 @@ class Quantizer(Saver):
                 attention.warm_up(model)
         return model
 
-    def record(self, model: nn.Module, settings: dict[str, Any]) -> None:
+    def record(self, model: DuckModule, settings: dict[str, Any]) -> None:
         self.quantization_config._saved = settings
         model.config.quantization_config = self.quantization_config
 
-    def _dequantize(self, model: nn.Module, dtype: Any = None) -> nn.Module:
+    def _dequantize(self, model: DuckModule, dtype: Any = None) -> nn.Module:
         dequantize(model, dtype if isinstance(dtype, torch.dtype) else model.dtype)
         for inner in model.modules():
             vars(inner).pop("hf_quantizer", None)

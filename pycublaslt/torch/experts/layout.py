@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...errors import UnsupportedError
 from ...steps.activations import ACTIVATIONS, activate
 from ...steps.gate import Clamps, gating
+from ..annotations import DuckModule
 from ..structure.interpreter import CASTS, ELEMENTWISE, Interpreter, NotUnderstoodError, Place
 from ..structure.reads import Reads
 
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
     clamps: Clamps | None = None
 
     @classmethod
-    def by_flags(cls, module: nn.Module) -> "Layout":
+    def by_flags(cls, module: DuckModule) -> "Layout":
         """Without its gate."""
         return cls(module.has_gate, module.is_transposed, module.has_bias, getattr(module, "is_concatenated", True))
 
@@ -78,7 +79,7 @@ def has_stacked_experts(module: nn.Module) -> bool:
     return "down_proj" in module._parameters and all(flag in vars(module) for flag in _FLAGS)
 
 
-def _with_children(module: nn.Module) -> dict[str, nn.Module]:
+def _with_children(module: DuckModule) -> dict[str, nn.Module]:
     return {"": module, **module._modules}
 
 
@@ -122,13 +123,13 @@ def gate_has_changed(module: nn.Module) -> bool:
     return reads is None or reads.first_change(_with_children(module)) is not None
 
 
-def current_layout(module: nn.Module, kind: type, layout: Layout, width: int) -> Layout:
+def current_layout(module: DuckModule, kind: type, layout: Layout, width: int) -> Layout:
     """Returns the layout with the gate as it now is, which the module notes for `gate_has_changed`."""
     if (found := _with_its_gate(module, kind, layout, width)) is None:
         raise UnsupportedError(
             f"{kind.__name__} now has a gate that pycublaslt's experts lack; undo the change to its activation or "
             "settings, or use dense experts with another experts_implementation"
         )
-    vars(module).pop("_gate_reads", None)  # it must come after what it refers to, for a deep copy
+    module.__dict__.pop("_gate_reads", None)  # it must come after what it refers to, for a deep copy
     layout, module._gate_reads = found
     return layout

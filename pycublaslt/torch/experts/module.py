@@ -19,6 +19,7 @@ from ...quant.captures import NO_GUARANTEES
 from ...quant.weight import QuantizedWeight, Stack
 from ...steps.gate import Clamps
 from .. import state, weight_bytes
+from ..annotations import DuckModule
 from ..packed_buffer import Holding, hold, unguarded
 from ..structure.reads import Reads
 from ..watched import Watched
@@ -75,14 +76,15 @@ class QuantizedExperts(nn.Module):
     _global_scales: dict[str, tuple[float | None, ...]]  # by the slot of each packed stack
     _recipe: str
     _gate_reads: Reads | None
-    _dense_class: type[nn.Module]
+    _dense_class: type[DuckModule]
     _dense_shapes: dict[str, torch.Size]  # of the weights that it had, by name
     _dense_dtype: torch.dtype
     _trained: set[str]  # the parameters that required a gradient
     _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
 
     @classmethod
-    def take_over(cls, module: nn.Module, layout: Layout, tune: TuneLike) -> None:
+    def take_over(cls, module: DuckModule, layout: Layout, tune: TuneLike) -> None:
         """Changes the module's class, unless that is done. It cannot be called until `hold`."""
         if isinstance(module, cls):
             return

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...calls.torch_private import has_global_hooks, in_forward_ad, is_any_autocast_enabled, is_watched
 from .. import joined
+from ..annotations import DuckModule
 from ..hooks import has_hooks
 from ..layer_types import twin_of
 from .operations import FusedSpec
@@ -21,7 +22,7 @@ def plan_of(module: nn.Module) -> FusionPlan | None:
     return vars(module).get("_fused_plan")
 
 
-def start_run(block: nn.Module, plan: FusionPlan, heed_mode: bool = True) -> Run | str:
+def start_run(block: DuckModule, plan: FusionPlan, heed_mode: bool = True) -> Run | str:
     """Resolves a block's submodules for one fused call, or returns why the plan no longer describes the block."""
     modules = {"": block}
     for path, kind in plan.kinds.items():
@@ -88,7 +89,7 @@ def _fused_class(kind: Any) -> type:
     """A subclass of the same name. An attribute would tie the forward to one object, where copies need their own."""
 
     @functools.wraps(kind.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: DuckModule, *args: Any, **kwargs: Any) -> Any:
         run = start_run(self, self._fused_plan) if _is_plain_inference() else None
         if isinstance(run, Run) and (result := run_fused(run, args, kwargs)) is not NotImplemented:
             return result
@@ -111,7 +112,7 @@ def _fused_class(kind: Any) -> type:
     return type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
 
 
-def make_fused(block: nn.Module, plan: FusionPlan) -> None:
+def make_fused(block: DuckModule, plan: FusionPlan) -> None:
     block.__class__, block._fused_plan = _fused_class(plan.kinds[""]), plan
 
 

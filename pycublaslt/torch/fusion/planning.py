@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..annotations import DuckModule
 from ..linear import Linear
 from ..names import inside
 from ..structure.reads import Reads
@@ -49,7 +50,7 @@ def _as_one_step(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class _Planning:
     def __init__(
         self,
-        modules: Mapping[str, nn.Module],
+        modules: Mapping[str, DuckModule],
         units: Mapping[str, Unit],
         sites: list[Site],
         tied: Collection[nn.Module],

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...steps.activations import ACTIVATIONS, activate
+from ..annotations import DuckModule
 from ..linear import Linear
 from ..names import inside
 from ..structure.interpreter import CASTS, ELEMENTWISE, Interpreter, Place
@@ -110,7 +111,7 @@ def can_stand_in_for(module: nn.Module) -> bool:
     return type(module) is Linear and not module._answers_in_weight_dtype
 
 
-def gate_form(modules: Mapping[str, nn.Module], path: str, reads: Reads) -> GateForm | None:
+def gate_form(modules: Mapping[str, DuckModule], path: str, reads: Reads) -> GateForm | None:
     """Returns None unless the module computes `down(activation(gate(x)) * up(x))` on `Linear`s, and nothing more."""
     layers = {name: child for name, child in modules[path]._modules.items() if can_stand_in_for(child)}
     if len(layers) not in (2, 3) or any(layer.activation for layer in layers.values()):

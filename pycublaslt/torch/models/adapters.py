@@ -1,5 +1,6 @@
 """Merges PEFT's LoRA adapters into a model's linear layers, quantized or not."""
 
+import functools
 import math
 import sys
 import warnings
@@ -45,7 +46,7 @@ def _check_layer(name: str, layer: Any, policy: QuantPolicy | None) -> None:
 def _update(layer: Any) -> Tensor:
     """What the adapters add to the weight [N, K]. In float64, which no setting of torch's can narrow."""
     factors = [(layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]) for name in _pending(layer)]
-    return sum((scaling * b.double()) @ a.double() for b, a, scaling in factors)
+    return functools.reduce(torch.add, ((scaling * b.double()) @ a.double() for b, a, scaling in factors))
 
 
 def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:

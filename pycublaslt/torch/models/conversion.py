@@ -22,6 +22,7 @@ from ...quant.quantizer import DEFAULT_SCALING, check_policy, check_scaling, qua
 from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from .. import weight_bytes
+from ..annotations import DuckModule
 from ..experts.module import QuantizedExperts
 from ..layer_types import (
     holds_codes,
@@ -36,10 +37,13 @@ from . import experts
 from .selection import Selection, heads_of
 from .transformers_rules import is_transformers_model, kept_in_float32, prepare_saving
 
-_FUSED_PATHS = {nn.TransformerEncoderLayer: "activation_relu_or_gelu", nn.TransformerEncoder: "use_nested_tensor"}
+_FUSED_PATHS: dict[type[nn.Module], str] = {
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+    nn.TransformerEncoder: "use_nested_tensor",
+}
 
 
-def convert_layer(module: nn.Module, spec: LayerSpec) -> None:
+def convert_layer(module: DuckModule, spec: LayerSpec) -> None:
     """Changes a layer's class, which keeps its parameters, hooks and mode, and every reference to it.
 
     The caller must transpose or replace the weight of a Conv1D, which may be shared or not loaded yet.
@@ -61,13 +65,13 @@ def convert_layers(modules: Iterable[nn.Module], spec: LayerSpec) -> None:
     transpose_weights(conv1ds)
 
 
-def transpose_weights(modules: Iterable[nn.Module]) -> None:
+def transpose_weights(modules: Iterable[DuckModule]) -> None:
     """Turns the dense weights of former Conv1D layers into [N, K], in place. A shared weight is turned once."""
     for weight in {id(module.weight): module.weight for module in modules}.values():
         transpose_in_place(weight)
 
 
-def assign_dense(layer: nn.Module, values: torch.Tensor) -> None:
+def assign_dense(layer: DuckModule, values: torch.Tensor) -> None:
     """Gives a layer the values [N, K] as a new parameter, so that whatever was tied to the old one keeps its values."""
     values = values.t().contiguous().t() if is_stored_transposed(layer) else values.contiguous()
     layer.weight = nn.Parameter(values.t() if is_transposed(layer) else values, layer.weight.requires_grad)
@@ -85,7 +89,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
     return bool(modules)
 
 
-def _mark_for_peft(model: nn.Module) -> None:
+def _mark_for_peft(model: DuckModule) -> None:
     """Makes `prepare_model_for_kbit_training` turn checkpointing on, and keep the 16 bits that the fast kernels need.
 
     It does so only for a fixed list of quantization methods. Of their marks, this is the one that nothing else reads.
@@ -94,7 +98,7 @@ def _mark_for_peft(model: nn.Module) -> None:
         inner.hqq_quantized = any(map(holds_codes, inner.modules()))
 
 
-def finish_conversion(model: nn.Module) -> None:
+def finish_conversion(model: DuckModule) -> None:
     """Adapts a model to those of its layers that are ours, and them to it."""
     for module in model.modules():
         # In evaluation, torch's own encoders read their linear layers' weights instead of calling them.
@@ -125,14 +129,14 @@ def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> 
         raise ArgumentError(f"model: {name} is not finite, so it cannot be quantized; name it in skip")
 
 
-def _give(modules: list[nn.Module], weight: QuantizedWeight) -> None:
+def _give(modules: list[DuckModule], weight: QuantizedWeight) -> None:
     tensor = weight_bytes.as_tensor(weight)
     for module in modules:
         module._hold(tensor, weight._format)
 
 
 @contextlib.contextmanager
-def _dense_on_host(modules: list[nn.Module]) -> Iterator[None]:
+def _dense_on_host(modules: list[DuckModule]) -> Iterator[None]:
     """Lets go of their dense weight's GPU memory. After a failure they have it back."""
     dense = modules[0].weight
     parked = nn.Parameter(dense.detach().cpu(), dense.requires_grad)
@@ -190,7 +194,7 @@ def check_policies(spec: LayerSpec, **policies: object) -> None:
             check_precision_suits(spec.precision.precision, policy)
 
 
-def heads_to_quantize(model: nn.Module, policy: QuantPolicy) -> list[nn.Module]:
+def heads_to_quantize(model: DuckModule, policy: QuantPolicy) -> list[nn.Module]:
     """Returns the output heads that are still dense, and raises if one of them cannot take the policy."""
     heads = heads_of(model, must_exist=True)
     for head in heads:

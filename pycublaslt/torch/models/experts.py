@@ -16,6 +16,7 @@ from ...quant.quantizer import quantize
 from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from ...runtime.devices import Device
+from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..experts.module import Packed, QuantizedExperts, pack
 from ..spec import LayerSpec
@@ -38,7 +39,7 @@ def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, sca
     return pack({projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()})
 
 
-def quantize_in_place(module: nn.Module, layout: Layout, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
+def quantize_in_place(module: DuckModule, layout: Layout, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
     """After a failure the module is as it was."""
     packed: dict[str, Packed] = {}
     with cuda.translated():
@@ -72,7 +73,7 @@ class StoredExperts(NamedTuple):
 
 
 def stored_experts(
-    contents: CheckpointIndex, modules: Mapping[str, nn.Module], module_named: Callable[[str], str | None]
+    contents: CheckpointIndex, modules: Mapping[str, DuckModule], module_named: Callable[[str], str | None]
 ) -> dict[str, StoredExperts]:
     """By their module's name, which `module_named` gives for the checkpoint's. Dense ones are only checked."""
     found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
@@ -95,7 +96,7 @@ def stored_experts(
 
 
 def _check_complete(
-    contents: CheckpointIndex, prefix: str, layers: Collection[tuple[str, int]], module: nn.Module
+    contents: CheckpointIndex, prefix: str, layers: Collection[tuple[str, int]], module: DuckModule
 ) -> None:
     projections, count = Layout.by_flags(module).projections, len(module.down_proj)
     expected = {(projection, index) for projection in projections for index in range(count)}

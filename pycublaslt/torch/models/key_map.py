@@ -12,6 +12,7 @@ from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import CheckpointIndex
 from ...errors import ArgumentError, CheckpointError
+from ..annotations import DuckModule
 from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
 from . import tree
@@ -31,7 +32,7 @@ class KeyMap:
     `sources` and `conversions` are by the model's names, which are those of `slots`, `extras` and `scaled`.
     """
 
-    def __init__(self, model: nn.Module, contents: CheckpointIndex, buffers_are_made: bool = True) -> None:
+    def __init__(self, model: DuckModule, contents: CheckpointIndex, buffers_are_made: bool = True) -> None:
         """`buffers_are_made` is false while transformers has yet to compute those that no checkpoint holds."""
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():
@@ -132,7 +133,7 @@ class KeyMap:
                 if is_linear(module):
                     check_convertible(name, module)
 
-    def quantized_layers(self) -> dict[nn.Module, str]:
+    def quantized_layers(self) -> dict[DuckModule, str]:
         """The modules that become quantized ones, each with the name of its layer in the checkpoint."""
         slots = ((self.slots[name], source) for name, source in self.sources.items() if name in self.slots)
         found = ((module, source) for (module, part), source in slots if part == "weight" and source in self.quantized)
@@ -187,5 +188,5 @@ def _holds_nothing(module: nn.Module) -> bool:
     return not (module._modules or module._parameters or module._buffers)
 
 
-def _is_real_buffer(module: nn.Module, part: str) -> bool:
+def _is_real_buffer(module: DuckModule, part: str) -> bool:
     return part in module._buffers and not module._buffers[part].is_meta

@@ -23,6 +23,7 @@ from ...checkpoints.shards import TYPES
 from ...errors import ArgumentError, ArgumentTypeError, UnavailableError, UnsupportedError
 from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
+from ..annotations import DuckModule
 from ..spec import LayerSpec
 from .filling import as_our_errors, fill_from
 
@@ -79,7 +80,7 @@ def _without_weights(make: Callable[[], nn.Module]) -> nn.Module:
     """Parameters go to the meta device as they are registered, before they are initialised. Buffers stay real."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -116,7 +117,7 @@ def _architecture(settings: Settings, config: Any) -> Any:
 
 def _make_model(
     settings: Settings, folder: Path, kind: Any, dtype_for: Callable[[Any], torch.dtype], options: dict[str, Any]
-) -> nn.Module:
+) -> DuckModule:
     import transformers
 
     building, config = _take(options, _BUILDING_KEYWORDS), copy.deepcopy(options.pop("config", None))
@@ -138,7 +139,7 @@ def _make_model(
     return _without_weights(lambda: make(config, dtype=dtype_for(config), **building, **options))
 
 
-def empty_model(config: Settings) -> nn.Module:
+def empty_model(config: Settings) -> DuckModule:
     """Returns the model that a config describes, with its parameters on the meta device."""
     with as_our_errors(config.path, "transformers cannot make its model"), tempfile.TemporaryDirectory() as name:
         _write_config(config, folder := Path(name))

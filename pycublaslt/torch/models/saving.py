@@ -14,6 +14,7 @@ from ...checkpoints.loading import Lazy
 from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
+from ..annotations import DuckModule
 from ..experts.module import QuantizedExperts
 from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
@@ -47,7 +48,7 @@ def _extra_tensors(model: nn.Module) -> dict[str, Tensor]:
     return extras
 
 
-def _dtype_of(model: nn.Module) -> torch.dtype:
+def _dtype_of(model: DuckModule) -> torch.dtype:
     """The one to load it in: that of most of its values, apart from those that it would keep in float32 anyway."""
     parameters, sizes = dict(model.named_parameters()), collections.Counter[torch.dtype]()
     for name in parameters.keys() - kept_names(model, torch.float16, parameters):
@@ -55,7 +56,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__) if sizes else model.dtype
 
 
-def _configs(model: nn.Module) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _configs(model: DuckModule) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The model's config, and the files that go beside it."""
     config, files = {}, {}
     try:

@@ -7,6 +7,7 @@ from torch import nn
 
 from ...checkpoints.selection import routers, skipped
 from ...errors import ArgumentError
+from ..annotations import DuckModule
 from ..experts.layout import layout_of
 from ..experts.module import QuantizedExperts
 from ..layer_types import check_convertible, is_linear, is_transposed, linear_layers, why_not_linear
@@ -14,7 +15,7 @@ from ..names import by_cause
 from .transformers_rules import declared_ties, output_heads
 
 
-def heads_of(model: nn.Module, must_exist: bool = False) -> list[nn.Module]:
+def heads_of(model: nn.Module, must_exist: bool = False) -> list[DuckModule]:
     """Returns the linear layers that are the output heads of the transformers models inside this model."""
     heads = [layer for head in output_heads(model) for layer in head.modules() if is_linear(layer)]
     if must_exist and not heads:
@@ -61,7 +62,7 @@ class Selection:
                 raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; pass it in skip")
 
     @staticmethod
-    def _tied_outside(model: nn.Module, group: list[nn.Module]) -> list[nn.Module]:
+    def _tied_outside(model: nn.Module, group: list[DuckModule]) -> list[DuckModule]:
         """Returns the modules of the group whose weight is also a parameter of a module outside it."""
         outside = set(model.modules()) - set(group)
         held = {id(parameter) for module in outside for parameter in module.parameters(recurse=False)}
@@ -77,11 +78,11 @@ class Selection:
             self.unsupported[self.layers[module]] = "tied to a module that stays dense"
 
     @property
-    def quantized(self) -> list[nn.Module]:
+    def quantized(self) -> list[DuckModule]:
         """The linear layers that a policy applies to."""
         return [module for module in self.layers if module not in self.kept_dense]
 
-    def check_not_skipped(self, heads: list[nn.Module]) -> None:
+    def check_not_skipped(self, heads: list[DuckModule]) -> None:
         if self._skipped.intersection(heads):
             raise ArgumentError("skip names the output head, but head gives it a policy; pass only one of them")
 

@@ -8,6 +8,7 @@ from torch import nn
 from ...checkpoints import exporting
 from ...checkpoints.loading import CheckpointIndex
 from ...errors import CheckpointError, UnsupportedError
+from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from .pretrained import empty_model
 from .selection import Selection, heads_of
@@ -77,7 +78,7 @@ def _replace_modules(model: nn.Module) -> None:
     HfQuantizer._convert_model_for_quantization(Replacing, model)
 
 
-def _check_complete(model: nn.Module, stored: Collection[str]) -> None:
+def _check_complete(model: DuckModule, stored: Collection[str]) -> None:
     """Raises if a linear layer of the model finds no weight, while a stored tensor finds no place."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     renamed, conversions = match_names(model, stored, parameters)
@@ -95,7 +96,7 @@ def _check_complete(model: nn.Module, stored: Collection[str]) -> None:
             )
 
 
-def _reads_weights(model: nn.Module, quantized: Iterable[str]) -> bool:
+def _reads_weights(model: DuckModule, quantized: Iterable[str]) -> bool:
     """Whether the model's initialisation reads the `weight` of these modules, which a compressed one does not have."""
     for name in quantized:
         model.get_submodule(name)._parameters.pop("weight", None)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..annotations import DuckModule
+
 
 def is_transformers_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
-def kept_names(model: nn.Module, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
+def kept_names(model: DuckModule, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
     """Those of its tensors that a model keeps in float32 when the rest are of `dtype`."""
     if not is_transformers_model(model) or not (plan := model._get_dtype_plan(dtype)):
         return set()
@@ -30,7 +32,7 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
         yield from (modules[name] for name in kept_names(inner, torch.float16, modules))
 
 
-def output_heads(model: nn.Module) -> Iterator[nn.Module]:
+def output_heads(model: DuckModule) -> Iterator[nn.Module]:
     """Yields the output heads of the transformers models inside this one.
 
     They are the output embeddings or, as in a classifier, the last linear layer outside the base model.
@@ -105,7 +107,7 @@ def published_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
     return {name: loading.rename_source_key(name, backwards, [])[0] for name in names}
 
 
-def initialise(model: nn.Module, slots: Iterable[tuple[nn.Module, str]]) -> None:
+def initialise(model: DuckModule, slots: Iterable[tuple[DuckModule, str]]) -> None:
     """Gives these parameters, which the model declares need not be stored, the values that it computes for them."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor._is_hf_initialized = True

@@ -13,6 +13,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.formats import own
+from ..annotations import DuckModule
 from ..experts.module import QuantizedExperts
 from ..layer_types import holds_codes, is_linear, is_quantized, is_stored_transposed
 from ..state import guard, is_guard
@@ -48,11 +49,11 @@ class Saver(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def record(self, model: nn.Module, settings: dict[str, Any]) -> None:
+    def record(self, model: DuckModule, settings: dict[str, Any]) -> None:
         """Puts them into the config that is about to be saved."""
         model.config.quantization_config = settings
 
-    def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: DuckModule) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         given = _given_state.get()
         if getattr(model, "_hf_peft_config_loaded", False):  # it then saves only the adapter
             return None if given is None else dict(given), {}

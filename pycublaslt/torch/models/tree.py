@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..annotations import DuckModule
 from ..experts.module import QuantizedExperts
 from ..linear import Linear
 from ..names import inside
@@ -18,14 +19,14 @@ _WRAPPERS = {
 }
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: DuckModule) -> nn.Module:
     for kind in type(module).__mro__:
         if kind.__name__ in _WRAPPERS and kind.__module__.startswith("torch."):
             return unwrapped(module._modules[_WRAPPERS[kind.__name__]])
     return module
 
 
-def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, DuckModule]]:
     """As if it had no wrappers. A shared module comes under each of its names."""
     yield name, (module := unwrapped(model))
     for part, child in module._modules.items():

@@ -96,8 +96,8 @@ def warm_up(
             warmed[module] = want(direct.layer_for(weight, bias, options), types)
         built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
         warm([*wanted, *built])
-    for module, (experts, _) in zip(mixtures, built):
-        module.retune(tune_to_json(experts._operation.tune))
+    for mixture, (experts, _) in zip(mixtures, built):
+        mixture.retune(tune_to_json(experts._operation.tune))
     for module, layer in warmed.items():
         module._tune_as(layer)
     return model
