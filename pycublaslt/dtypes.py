@@ -12,7 +12,7 @@ DTypeLike: TypeAlias = Any
 
 
 class DType(enum.Enum):
-    """An element type. `eps` is the spacing at 1 and `tiny` the least normal value; both are 0 for integers.
+    """An element dtype. `eps` is the spacing at 1 and `tiny` the least normal value; both are 0 for integers.
 
     A complex type has the limits of its parts, and does not count as a float.
     """
@@ -65,7 +65,7 @@ _BY_NUMPY |= {float: DType.FP64, complex: DType.COMPLEX128}
 
 
 def dtype(value: DTypeLike, argument: str = "dtype") -> DType:
-    """The `DType` for a name, or for a NumPy, ml_dtypes, CuPy or torch type. `argument` names it in errors."""
+    """Returns the `DType` for a name, or for a NumPy, ml_dtypes, CuPy or torch type. `argument` names it in errors."""
     if isinstance(value, DType):
         return value
     found = None
@@ -82,5 +82,5 @@ def dtype(value: DTypeLike, argument: str = "dtype") -> DType:
 
 
 def cuda_data_type(value: DTypeLike) -> int:
-    """The `cudaDataType_t` of a type."""
+    """Returns the `cudaDataType_t` of a dtype."""
     return dtype(value).cuda_data_type

@@ -18,7 +18,7 @@ class UnsupportedError(Error, ValueError):
 
 
 class CacheMissError(Error, LookupError):
-    """`tune="cached"` found no stored choice."""
+    """Raised when `tune="cached"` finds no stored choice."""
 
 
 class CheckpointError(Error, ValueError):
@@ -38,7 +38,7 @@ class CudaError(Error, RuntimeError):
 
 
 class CublasLtError(CudaError):
-    """cuBLASLt returned a failure, whose code is in `status`."""
+    """Raised when cuBLASLt returns a failure, whose code is in `status`."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)

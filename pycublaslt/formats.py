@@ -16,7 +16,7 @@ CHUNK = 128
 
 
 class ScaleLimits(NamedTuple):
-    """What a weight's scales allow; quant/ranges.py has the limits."""
+    """Says which limits a weight's scales keep to, and so which kernels can run it. quant/ranges.py defines them."""
 
     fits_fp16: bool = True  # its values survive a rounding to FP16
     usual: bool = True  # no scale is huge or tiny
@@ -25,7 +25,7 @@ class ScaleLimits(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """All that a plan knows of a quantized weight. Equal formats are one object, which is quick to compare."""
+    """Describes a quantized weight to a plan. Equal formats are one object, which is quick to compare."""
 
     policy: QuantPolicy
     n: int
@@ -61,7 +61,7 @@ class Format:
 
     @property
     def record_bytes(self) -> int:
-        """Of a group's scale and zero point. A row's scale is kept elsewhere."""
+        """The size of one group's scale and zero point. Per-row scales are kept elsewhere."""
         return self.scale_type.itemsize * bool(self.group_size) + self.policy.zero_points
 
     @property
@@ -98,15 +98,15 @@ class Format:
         return self.policy.code == "fp8_e4m3" and not self.policy.group_size
 
     def code_rows(self, slot: str) -> View:
-        """8-bit codes as a padded matrix, whose columns are interleaved."""
+        """Returns the 8-bit codes as a padded matrix, whose columns are interleaved."""
         return View.dense(slot, DType.FP8_E4M3 if self.is_plain_fp8 else DType.UINT8, self.padded_shape)
 
     def view(self, slot: str) -> "WeightView":
-        """The whole weight [N, K]."""
+        """Returns the whole weight [N, K]."""
         return WeightView(slot, self, range(self.n), range(self.k))
 
     def stack_view(self, slot: str, count: int) -> "WeightView":
-        """A stack [E, N, K], whose buffer is those of its weights, one after another."""
+        """Returns a stack [E, N, K], whose buffer is those of its weights, one after another."""
         return self.view(slot)._replace(batch=(count,), stack_step=round_up(self.nbytes, SCRATCH_ALIGNMENT))
 
     def kernel_settings(self) -> dict[str, int | str]:
@@ -114,7 +114,7 @@ class Format:
 
 
 class DenseFormat(NamedTuple):
-    """What our kernels know of a dense 16-bit weight [N, K]. `k_first` says that it lies as [K, N]."""
+    """Describes a dense 16-bit weight [N, K] to the kernels. `k_first` says that it is laid out as [K, N]."""
 
     n: int
     k: int
@@ -149,7 +149,7 @@ def policy_settings(policy: QuantPolicy, scale_type: DType) -> dict[str, int | s
 
 
 class WeightView(NamedTuple):
-    """Some `rows` and `columns` of a quantized weight [N, K], whose buffer is at whatever pointer `slot` has.
+    """A view of some `rows` and `columns` of a quantized weight [N, K], whose buffer is the pointer named `slot`.
 
     It has a `View`'s ways to take parts, but no strides: only the kernels know where an element is.
     """
@@ -164,7 +164,7 @@ class WeightView(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """Of the activations that suit it."""
+        """The dtype of the activations that suit this weight."""
         return DType.FP16 if self.format.scale_type is DType.FP16 else DType.BF16
 
     @property
@@ -183,7 +183,7 @@ class WeightView(NamedTuple):
 
     @property
     def starts(self) -> range:
-        """Where in the buffer each weight begins."""
+        """The offset at which each weight of a stack begins in the buffer."""
         return range(0, self.batch[0] * self.stack_step, self.stack_step) if self.stack_step else range(1)
 
     @property
@@ -198,7 +198,10 @@ class WeightView(NamedTuple):
         return self._replace(batch=shape[:-2])
 
     def narrow(self, axis: int, start: int, length: int) -> "WeightView":
-        """At most `length` positions from `start`. Batch axes count from 0, and the others are -2 and -1."""
+        """Returns at most `length` positions from `start`.
+
+        Batch axes count from 0, and the matrix's axes are -2 and -1.
+        """
         if axis >= 0:
             size = min(length, self.batch[axis] - start)
             return self._replace(batch=(*self.batch[:axis], size, *self.batch[axis + 1 :]))
@@ -211,12 +214,12 @@ AnyView: TypeAlias = View | WeightView
 
 
 def memory_of(view: AnyView) -> View:
-    """The elements that a kernel may touch."""
+    """Returns the elements that a kernel may touch."""
     return view.memory if isinstance(view, WeightView) else view
 
 
 def with_one_batch_axis(view: AnyView) -> AnyView:
-    """For a view that is known to allow it."""
+    """Merges a view's batch axes into one, which its strides must allow."""
     if isinstance(view, WeightView):
         return view._replace(batch=(math.prod(view.batch),))
     return view.flattened(2)

@@ -71,7 +71,8 @@ def _group_size(value: object, allowed: tuple[int, ...]) -> int | None:
 
 @dataclass(frozen=True, init=False, eq=False)
 class QuantPolicy:
-    """How `quantize` stores a weight: a small code for each element, times a scale that a group of elements shares.
+    """Says how `quantize` stores a weight: a small code for each element, times a scale that a group of elements
+    shares.
 
     `PerGroupInt4`, `PerGroupFp4`, `PerGroupNf4`, `PerChannelFp8` and `PerChannelInt8` are the usual cases.
 
@@ -120,7 +121,7 @@ class QuantPolicy:
         return CODES[self.code]
 
     def groups(self, k: int) -> int:
-        """How many scales a row of `k` columns has."""
+        """Returns the number of scales in a row of `k` columns."""
         return ceil_div(k, self.group_size) if self.group_size else 1
 
 

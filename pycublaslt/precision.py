@@ -15,15 +15,15 @@ from .runtime.devices import Device, parse_device
 
 Capability: TypeAlias = tuple[int, int]
 CapabilityLike: TypeAlias = Capability | float | str | None
-HOST_CAPABILITY = (9, 0)  # host arrays are narrowed as they would be on such a GPU
+HOST_CAPABILITY = (9, 0)  # CPU arrays are narrowed as they would be on such a GPU
 
 
 class Precision(enum.Enum):
     """The type in which products are formed. Its name, such as "bf16", serves wherever a member does.
 
-    DEFAULT keeps the operands' type. FP32 forbids any narrowing. TF32, FP16 and BF16 round wider operands to that type.
-    FP8 quantizes the rows of both, or only the activations of a quantized weight. AUTO narrows float32 to the 16-bit
-    type that suits the GPU.
+    DEFAULT keeps the operands' type. FP32 forbids any narrowing. TF32, FP16 and BF16 round wider operands to that
+    dtype. FP8 quantizes the rows of both, or only the activations of a quantized weight. AUTO narrows float32 to the
+    16-bit type that suits the GPU.
     """
 
     DEFAULT = "default"
@@ -108,7 +108,7 @@ class AMPConfig:
         vars(self).update(batch_invariant=flag("batch_invariant", batch_invariant))
 
     def compute_type(self, dtype: DTypeLike, capability: CapabilityLike = None) -> DType:
-        """The type in which products of such operands are formed; FP32 for TF32."""
+        """Returns the type in which products of such operands are formed; FP32 for TF32."""
         element = dtypes.dtype(dtype)
         resolved = resolve(self.precision, element, element, _parse_capability(capability))
         if self.precision in (Precision.FP32, Precision.TF32) and sum_type(element) is DType.FP32:
@@ -116,7 +116,7 @@ class AMPConfig:
         return element if element.is_complex else CONVERTED.get(resolved, element)
 
     def cublas_compute_type(self, dtype: DTypeLike, capability: CapabilityLike = None) -> ComputeType:
-        """The compute type that asks cuBLAS for this precision on such operands."""
+        """Returns the compute type that asks cuBLAS for this precision on such operands."""
         element = dtypes.dtype(dtype)
         resolved = resolve(self.precision, element, element, _parse_capability(capability))
         plain = COMPUTE_TYPES[sum_type(element)]
@@ -128,7 +128,7 @@ class AMPConfig:
         return self._on_float32(found) is not Precision.DEFAULT and found >= (7, 0)
 
     def use_reduced_precision(self, capability: CapabilityLike = None) -> bool:
-        """Whether float32 operands would be converted to a type of 16 bits or fewer."""
+        """Whether float32 operands would be converted to a dtype of 16 bits or fewer."""
         return self._on_float32(_parse_capability(capability)) not in (Precision.DEFAULT, Precision.TF32)
 
     def use_loss_scaling(self, capability: CapabilityLike = None) -> bool:
@@ -145,7 +145,9 @@ PrecisionLike: TypeAlias = AMPConfig | Precision | str | None
 
 
 def resolve(precision: Precision, a: DType, b: DType, capability: Capability) -> Precision:
-    """What a precision does to operands of these types: DEFAULT if it leaves them as they are."""
+    """Returns the precision that applies to operands of these dtypes, which is DEFAULT if it leaves them as
+    they are.
+    """
     if capability < (least := LEAST_CAPABILITY.get(precision, (0, 0))):
         raise UnsupportedError(
             f"precision: {precision.value} needs compute capability {least[0]}.{least[1]}, but this GPU has "

@@ -37,7 +37,10 @@ def ask_transformers(
 
 
 def _with_stacks_apart(layers: Any) -> Any:
-    """Only for a dict, since another mapping may load each layer as it is asked for."""
+    """Splits each 3-D weight into layers.
+
+    It does so only in a dict, since another mapping may load its layers lazily.
+    """
     if not isinstance(layers, dict):
         return layers
     apart = {name: layer for name, layer in layers.items() if not isinstance(layer, Stack)}
@@ -59,8 +62,8 @@ def save_checkpoint(
 ) -> None:
     """Writes the layers, the other tensors and the model's config. The last two default to a loaded checkpoint's own.
 
-    The folder must be new, empty, or a checkpoint of ours, which stays whole until the new one is. To replace one
-    that has other tensors or a config, say what is to become of them.
+    The folder must be new, empty, or a pycublaslt checkpoint, which stays whole until the new one is. To replace
+    one that has other tensors or a config, say what is to become of them.
 
     In a dict, a stack of quantized weights under a name such as "experts.{}.up" becomes a layer for each number.
 

@@ -80,7 +80,7 @@ def settings_of(request: Any, tune: Any) -> State:
 
 
 def _upgraded(old: State, private: str, **fields: Any) -> State:
-    """Each of the space-separated `private` names becomes a key, without its leading underscore."""
+    """Returns the state in which each of the space-separated `private` attributes is a key, without its underscore."""
     return pickled(old, {f"_{name}": name for name in private.split()}, **fields)
 
 
@@ -123,7 +123,10 @@ def upgrade_loss_scaler(old: State) -> State:
 
 
 def upgrade_torch_linear(old: State) -> State:
-    """A layer that had been a Conv1D kept its dense weight as [K, N], which "weight_is_k_first" tells its loader."""
+    """Upgrades a module's state.
+
+    A former Conv1D kept its dense weight as [K, N], which "weight_is_k_first" tells its loader.
+    """
     old.pop("_bare_options", None)
     old["_was_conv1d"] = k_first = old.pop("transposed", False)
     fields = {"spec": old.pop("options"), "codes": old.pop("weight", None), "checksum": old.pop("checksum", None)}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .dtypes import DType
 
-FULL_ALIGNMENT = 16  # bytes: no kernel, ours or cuBLASLt's, asks more of an operand
+FULL_ALIGNMENT = 16  # bytes: no kernel, pycublaslt's or cuBLASLt's, asks more of an operand
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -21,7 +21,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def alignment_of(*offsets: int) -> int:
-    """The largest power of two, up to full alignment, that divides all the offsets."""
+    """Returns the largest power of two, up to full alignment, that divides all the offsets."""
     return math.gcd(FULL_ALIGNMENT, *offsets)
 
 
@@ -54,7 +54,7 @@ class View(NamedTuple):
 
     @property
     def alignment(self) -> int:
-        """Of the first element."""
+        """The alignment of the first element."""
         return alignment_of(self.base_alignment, self.offset)
 
     @property
@@ -77,7 +77,7 @@ class View(NamedTuple):
 
     @property
     def T(self) -> "View":
-        """With the last two axes swapped."""
+        """The view with its last two axes swapped."""
         shape, strides = self.shape, self.strides
         return self._replace(shape=(*shape[:-2], shape[-1], shape[-2]), strides=(*strides[:-2], *strides[:-3:-1]))
 
@@ -85,13 +85,13 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.steps)
 
     def narrow(self, axis: int, start: int, length: int) -> "View":
-        """At most `length` positions of an axis, from `start`."""
+        """Returns at most `length` positions of an axis, from `start`."""
         shape = list(self.shape)
         shape[axis] = min(length, shape[axis] - start)
         return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis])
 
     def merge_axes(self, start: int, stop: int) -> "View | None":
-        """With axes `start` to `stop - 1` as one, or None if no single stride walks them."""
+        """Merges axes `start` to `stop - 1` into one. Returns None if no single stride walks them."""
         size, stride = 1, 0
         for length, step in zip(reversed(self.shape[start:stop]), reversed(self.strides[start:stop])):
             if length != 1 and size == 1:
@@ -105,23 +105,26 @@ class View(NamedTuple):
         )
 
     def merge_leading(self, keep: int) -> "View | None":
-        """With all axes but the last `keep` as one."""
+        """Merges all axes except the last `keep` into one. Returns None if no single stride walks them."""
         return self.merge_axes(0, len(self.shape) - keep)
 
     def flattened(self, keep: int) -> "View":
-        """As `merge_leading`, for a view that is known to allow it."""
+        """Merges the leading axes like `merge_leading`, in a view that is known to allow it."""
         flat = self.merge_leading(keep)
         assert flat is not None
         return flat
 
     def split_rows(self, sizes: tuple[int, ...]) -> "View":
-        """A matrix with its rows spread over axes of these sizes."""
+        """Returns a matrix with its rows spread over axes of these sizes."""
         return self._replace(
             shape=(*sizes, self.shape[1]), strides=(*dense_strides(sizes, self.strides[0]), self.strides[1])
         )
 
     def at(self, pointer: int) -> NDArray[Any]:
-        """The NumPy array that this is when its slot has the given address, but never conjugated. No memory is read."""
+        """Returns the NumPy array that this is when its slot has the given address, but never conjugated.
+
+        No memory is read.
+        """
         if not self.size:
             return np.empty(self.shape, self.dtype.numpy)
         interface = {

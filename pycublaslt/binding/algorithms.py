@@ -12,7 +12,7 @@ AlgoWords = c_uint64 * 8
 
 
 class Algo(Attributed):
-    """`cublasLtMatmulAlgo_t`. Its bytes may be stored, and reused with the same version of cuBLASLt."""
+    """Wraps `cublasLtMatmulAlgo_t`. Its bytes may be stored, and reused with the same version of cuBLASLt."""
 
     _prefix = "MatmulAlgoConfig"
 
@@ -65,7 +65,7 @@ class Algo(Attributed):
 
 
 class AlgoCaps(Attributed):
-    """What an algorithm supports."""
+    """Reports the features that an algorithm supports."""
 
     _prefix = "MatmulAlgoCap"
 
@@ -107,7 +107,7 @@ class HeuristicResult(NamedTuple):
 
 
 class RawResult(ctypes.Structure):
-    """`cublasLtMatmulHeuristicResult_t`."""
+    """Mirrors the C struct `cublasLtMatmulHeuristicResult_t`."""
 
     _fields_ = (
         ("algo", AlgoWords),

@@ -46,7 +46,7 @@ class Attributed:
         call(f"{self._prefix}SetAttribute", self.address, attribute, value, len(value))
 
     def get_raw(self, attribute: int) -> bytes:
-        """An attribute's bytes, at the width that the library reports."""
+        """Returns an attribute's bytes, at the width that the library reports."""
         size = ctypes.c_size_t()
         call(f"{self._prefix}GetAttribute", self.address, attribute, None, 0, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value)
@@ -56,7 +56,7 @@ class Attributed:
 
 
 def integer(name: str, value: Any, ctype: Any) -> int:
-    """The value, if the C type can hold it: ctypes would wrap it silently."""
+    """Returns the value if the C type can hold it, and otherwise raises, since ctypes would wrap it around."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -68,7 +68,10 @@ def integer(name: str, value: Any, ctype: Any) -> int:
 
 
 def member(name: str, value: Any, kind: Any) -> Any:
-    """A member of one of the enumerations, from itself or its number. A data type may be anything `lt.dtype` takes."""
+    """Returns a member of one of the enumerations, from itself or its number.
+
+    A data type may be anything `lt.dtype` takes.
+    """
     if kind is DataType and not isinstance(value, numbers.Integral):
         return DataType(dtypes.dtype(value, name).cuda_data_type)
     if isinstance(value, enum.Enum) and not isinstance(value, kind):
@@ -80,7 +83,7 @@ def member(name: str, value: Any, kind: Any) -> Any:
 
 
 class Attribute(Generic[Value]):
-    """One row of a table: the header's number, the C type, the Python type, and the first version that has it."""
+    """Describes an attribute by its number in the header, its C and Python types, and the first version that has it."""
 
     def __init__(
         self, number: int, ctype: Any, kind: Callable[[Any], Value], *, since: int = 0, read_only: bool = False
@@ -117,7 +120,7 @@ class Attribute(Generic[Value]):
         call(f"{instance._prefix}GetAttribute", instance.address, self.number, *arguments)
         try:
             return self.kind(stored.value)
-        except ValueError:  # "unset", or a value newer than our enumeration
+        except ValueError:  # "unset", or a value newer than pycublaslt's enumeration
             return None if stored.value == -1 else stored.value
 
     def _encode(self, value: Any) -> int | float:

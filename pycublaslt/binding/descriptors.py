@@ -52,7 +52,7 @@ class Descriptor(Resource, Attributed):
 
 
 class MatmulDesc(Descriptor):
-    """`cublasLtMatmulDesc_t`. Any attribute may be given as a keyword."""
+    """Wraps `cublasLtMatmulDesc_t`. Any attribute may be given as a keyword."""
 
     _prefix = "MatmulDesc"
 
@@ -99,7 +99,7 @@ class MatmulDesc(Descriptor):
 
 
 class MatrixLayout(Descriptor):
-    """`cublasLtMatrixLayout_t`: column-major unless `order` says otherwise. `ld` is dense by default."""
+    """Wraps `cublasLtMatrixLayout_t`, which is column-major unless `order` says otherwise. `ld` is dense by default."""
 
     _prefix = "MatrixLayout"
 
@@ -152,11 +152,11 @@ class GroupedMatrixLayout(MatrixLayout):
         self._kept |= arrays
 
     def check(self, name: str) -> None:
-        """Its sizes are on the device."""
+        """Checks nothing, since a grouped layout's sizes are in GPU memory."""
 
 
 class Preference(Descriptor):
-    """`cublasLtMatmulPreference_t`."""
+    """Wraps `cublasLtMatmulPreference_t`."""
 
     _prefix = "MatmulPreference"
 
@@ -180,7 +180,7 @@ class Preference(Descriptor):
 
 
 class TransformDesc(Descriptor):
-    """`cublasLtMatrixTransformDesc_t`."""
+    """Wraps `cublasLtMatrixTransformDesc_t`."""
 
     _prefix = "MatrixTransformDesc"
 
@@ -194,7 +194,7 @@ class TransformDesc(Descriptor):
 
 
 class EmulationDesc(Descriptor):
-    """`cublasLtEmulationDesc_t`, from cuBLASLt 13.1."""
+    """Wraps `cublasLtEmulationDesc_t`, which needs cuBLASLt 13.1."""
 
     _prefix = "EmulationDesc"
 

@@ -245,7 +245,7 @@ MEMBERS_SINCE: dict[Any, dict[int, int]] = {
 
 
 def _numbered(name: str, zero: str, prefix: str, shapes: list[str]) -> Any:
-    """An enumeration of shapes in the order of their ids, from 1; "-" marks an id that is not in use."""
+    """Returns an enumeration of shapes in the order of their ids, from 1; "-" marks an id that is not in use."""
     members = {zero: 0} | {prefix + shape: number for number, shape in enumerate(shapes, 1) if shape != "-"}
     return IntEnum(name, members, module=__name__)
 

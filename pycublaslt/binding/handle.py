@@ -45,7 +45,7 @@ def _types(compute_type: ComputeType, *types: Any) -> list[int]:
 
 
 def _scalar(name: str, value: Any, desc: MatmulDesc | TransformDesc) -> bytes | int:
-    """alpha or beta: a number's bytes or a device address, as the descriptor's pointer mode has it."""
+    """Returns alpha or beta as a number's bytes or as a device address, according to the descriptor's pointer mode."""
     mode = desc.pointer_mode
     if not (mode == PointerMode.HOST or (name == "beta" and mode == PointerMode.ALPHA_DEVICE_VECTOR_BETA_HOST)):
         if name == "beta" and mode == PointerMode.ALPHA_DEVICE_VECTOR_BETA_ZERO and not value:
@@ -83,12 +83,12 @@ def _stream(stream: streams.StreamLike) -> int:
 
 
 def _for_stream(name: str, stream: streams.StreamLike) -> tuple[str, list[int]]:
-    """A query's function, and its further arguments."""
+    """Returns a query's function, and its further arguments."""
     return (name, []) if stream is None else (f"{name}ForStream", [streams.handle_of(stream)])
 
 
 class Handle(Resource):
-    """`cublasLtHandle_t`, for the current device. As in C, no `stream` means the default stream."""
+    """Wraps a `cublasLtHandle_t` for the current device. As in C, a call without `stream` uses the default stream."""
 
     def __init__(self) -> None:
         cuda.driver()  # names the remedy when there is no GPU
@@ -105,7 +105,8 @@ class Handle(Resource):
         count: int = 8,
         stream: streams.StreamLike = None,
     ) -> list[HeuristicResult]:
-        """At most `count` algorithms, the fastest by estimate first; none if the problem is not supported.
+        """Returns at most `count` algorithms, with the fastest by estimate first, or none if the problem is
+        unsupported.
 
         With a `stream`, they keep to the limits of its context.
         """
@@ -153,7 +154,7 @@ class Handle(Resource):
         algo_id: int,
         **config: int,
     ) -> Algo:
-        """An algorithm by its id. Any of its attributes may be given as a keyword."""
+        """Returns an algorithm by its id. Any of its attributes may be given as a keyword."""
         algo, types = Algo(), _types(compute_type, scale_type, a_type, b_type, c_type, d_type)
         call("MatmulAlgoInit", self.address, *types, integer("algo_id", algo_id, ctypes.c_int), algo.address)
         algo._set_all(config)
@@ -169,7 +170,7 @@ class Handle(Resource):
         algo: Algo,
         stream: streams.StreamLike = None,
     ) -> HeuristicResult:
-        """What the algorithm needs for this problem. Raises `CublasLtError` if it cannot run it."""
+        """Returns what the algorithm needs for this problem, or raises `CublasLtError` if it cannot run it."""
         result, (name, further) = RawResult(), _for_stream("MatmulAlgoCheck", stream)
         call(
             name,
@@ -200,7 +201,7 @@ class Handle(Resource):
         workspace_size: int | None = None,
         stream: streams.StreamLike = None,
     ) -> None:
-        """`cublasLtMatmul`. The arrays must outlive the work, and their sizes are not checked against the layouts."""
+        """Calls `cublasLtMatmul`. As in C, the arrays must outlive the work, and be as large as their layouts say."""
         matrices = _interleave((a, b, c, d), _layouts(a_layout, b_layout, c_layout, d_layout))
         call(
             "Matmul",
@@ -231,7 +232,9 @@ class Handle(Resource):
         c_layout: MatrixLayout,
         stream: streams.StreamLike = None,
     ) -> None:
-        """`cublasLtMatrixTransform`: C = alpha * op(A) + beta * op(B). B and its layout may be None if beta is 0."""
+        """Calls `cublasLtMatrixTransform`: C = alpha * op(A) + beta * op(B). B and its layout may be None if beta
+        is 0.
+        """
         matrices = _interleave((a, b, c), _layouts(a_layout, b_layout or a_layout, c_layout))
         if b_layout is None:
             matrices[3] = 0
@@ -249,5 +252,5 @@ class Handle(Resource):
 
 
 def _interleave(arrays: Sequence[Array | int | None], layouts: list[int]) -> list[int]:
-    """Each matrix's address followed by its layout, as the C calls take them."""
+    """Returns each matrix's address followed by its layout, as the C functions take them."""
     return [item for name, array, layout in zip("abcd", arrays, layouts) for item in (pointer_of(name, array), layout)]

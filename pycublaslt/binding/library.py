@@ -123,7 +123,7 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def version() -> int:
-    """cuBLASLt's version, as major * 10000 + minor * 100 + patch."""
+    """Returns cuBLASLt's version, as major * 10000 + minor * 100 + patch."""
     return function("GetVersion")()
 
 

@@ -52,7 +52,7 @@ def set_file(file: IO[Any]) -> None:
 
 
 def set_level(level: int) -> None:
-    """0 off, 1 errors, 2 trace, 3 hints, 4 information, 5 every call."""
+    """Sets the log level: 0 is off, 1 errors, 2 trace, 3 hints, 4 information, and 5 every call."""
     if not 0 <= integer("level", level, ctypes.c_int) <= 5:
         raise ArgumentError(f"level: got {level}; use 0 (off) to 5 (every call)")
     call("LoggerSetLevel", level)

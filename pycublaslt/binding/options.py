@@ -20,7 +20,9 @@ def heuristics_cache_capacity() -> int:
 
 
 def set_heuristics_cache_capacity(capacity: int) -> None:
-    """The entries in cuBLASLt's own cache of heuristic results, which it may round up; 0 turns it off."""
+    """Sets the number of entries in cuBLASLt's own cache of heuristic results, which it may round up. 0 turns
+    it off.
+    """
     call("HeuristicsCacheSetCapacity", integer("capacity", capacity, ctypes.c_size_t))
 
 

@@ -19,7 +19,7 @@ Probe = Callable[[], object]
 
 
 def _probes(kind: str, array: Array) -> list[Probe]:
-    """They read whatever can change in place and would make a fixed launch wrong."""
+    """Returns functions that read whatever can change in an array and would make a bound launch wrong."""
     if kind == "torch":
         return [array.data_ptr, functools.partial(getattr, array, "shape"), array.stride]
     if kind == "numpy":

@@ -126,7 +126,9 @@ class Call:
             raise self.explained(error) from error.__cause__
 
     def explained(self, error: Exception) -> Exception:
-        """Our exception for a failure on the warm path, which has no time to look for its causes beforehand."""
+        """Returns the `lt.Error` for a failure on the warm path, which has no time to look for its
+        causes beforehand.
+        """
         ours = cuda.translate(error)
         if isinstance(ours, CudaError) and not self.device.is_host:
             with contextlib.suppress(CudaError):
@@ -146,7 +148,7 @@ class Call:
         return twin
 
     def resized(self, program: Program, results: Iterable[tuple[str, tuple[int, ...], DType]]) -> "Call":
-        """For arrays with other sizes but otherwise alike. `results` have their slots, shapes and types.
+        """Returns this call for arrays that differ only in size. `results` gives each result's slot, shape and dtype.
 
         If the caller gives any array that is written, `check_overlaps_of` must follow.
         """
@@ -156,18 +158,18 @@ class Call:
         return twin
 
     def check_overlaps_of(self, views: Mapping[str, View]) -> None:
-        """These take the place of their roles' views."""
+        """Makes the check for overlapping arrays use these views for their roles."""
         self.overlaps = self.overlaps.with_views(views)
         self._suspects = self.overlaps.suspects
 
     def guarded(self) -> "Call":
-        """The same call for tensors of which a guard has shown that no tracer watches them."""
+        """Returns the same call for tensors of which a guard has shown that no tracer watches them."""
         twin = self._copy()
         twin._tell_torch = torch_state.marker(self.written_tensors) if self._tell_torch else None
         return twin
 
     def settled(self) -> "Call":
-        """The same call for arrays that are already checked and allocated, whose owner reports to torch."""
+        """Returns the same call for arrays that are already checked and allocated, whose owner reports to torch."""
         twin = self._copy()
         twin._suspects, twin.allocators, twin._tell_torch = [], [], None
         return twin

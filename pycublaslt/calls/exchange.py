@@ -72,7 +72,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _export(role: str, array: Any, streams: list[int | None]) -> tuple[object, bool]:
-    """A capsule, on the first of `streams` that the producer takes, and whether it would only give a copy."""
+    """Returns a capsule, on the first of `streams` that the producer takes, and whether it would only give a copy."""
     failure: Exception | None = None
     for stream in streams:
         copied = False
@@ -86,7 +86,10 @@ def _export(role: str, array: Any, streams: list[int | None]) -> tuple[object, b
 
 
 def from_dlpack(role: str, array: Any) -> Foreign:
-    """The producer orders its writes before CuPy's current stream, as for `cupy.from_dlpack`."""
+    """Reads an array through DLPack.
+
+    The producer orders its writes before CuPy's current stream, as for `cupy.from_dlpack`.
+    """
     device_type, ordinal = map(int, array.__dlpack_device__())
     if device_type in _HOST_DEVICES:
         ordinal, stream = -1, None
@@ -126,7 +129,10 @@ def from_dlpack(role: str, array: Any) -> Foreign:
 
 
 def from_cuda_array_interface(role: str, array: Any) -> Foreign:
-    """A view of one of Numba's managed arrays has only NumPy's interface, whose address serves on the GPU too."""
+    """Reads an array through the CUDA array interface.
+
+    A view of one of Numba's managed arrays has only NumPy's interface, whose address is valid on the GPU too.
+    """
     interface = getattr(array, "__cuda_array_interface__", None) or array.__array_interface__
     if interface.get("mask") is not None:
         raise ArgumentError(f"{role} has a mask, which a matrix product would ignore; fill the masked elements first")

@@ -92,5 +92,5 @@ FRAMEWORKS = {
 
 
 def framework_of(kind: str, ordinal: int) -> Framework:
-    """The framework that makes the results of a call whose first operand is of this kind."""
+    """Returns the framework that makes the results of a call whose first operand is of this kind."""
     return FRAMEWORKS.get(kind) or FRAMEWORKS["numpy" if ordinal < 0 else "cupy"]

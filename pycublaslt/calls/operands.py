@@ -17,7 +17,7 @@ from ..views import View, alignment_of, dense_strides
 from . import exchange, torch_state
 
 Array: TypeAlias = Any
-# Role, kind, shape, strides, element type, device ordinal, the address's low bits, and whether it may be written.
+# Role, kind, shape, strides, element dtype, device ordinal, the address's low bits, and whether it may be written.
 # Each is left as its framework gives it.
 ArrayInfo: TypeAlias = tuple[str, str, Any, Any, Any, int, int, bool]
 Signature: TypeAlias = tuple[ArrayInfo, ...]
@@ -54,19 +54,19 @@ class Spec:
 
     @property
     def T(self) -> "Spec":
-        """With its axes reversed, as in NumPy."""
+        """The same array with its axes reversed, as in NumPy."""
         return Spec(self.shape[::-1], self.dtype, self.strides[::-1], self.device)
 
 
 @dataclass(frozen=True)
 class _Conjugate:
-    """Holds an array, or in an array's facts its element type."""
+    """Holds an array, or in an array's facts its element dtype."""
 
     of: Any
 
 
 def conjugated(array: Array) -> Array:
-    """The complex conjugate of an array or a `Spec`, as an operand of `matmul` or a plan. Nothing is copied.
+    """Returns the complex conjugate of an array or a `Spec`, as an operand of `matmul` or a plan. Nothing is copied.
 
     torch's own `conj()` and `mH` do as much.
 
@@ -176,7 +176,10 @@ READERS = _Readers({Spec: _read_spec, np.ndarray: _read_numpy, _Conjugate: _read
 
 @torch_state.hidden_from_compiler
 def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> Reading:
-    """For the arrays that are present: what keeps each alive, its address, and a hashable description of all."""
+    """Reads the arrays that are not None.
+
+    Returns what keeps each alive, its address, and a hashable description of all.
+    """
     held, pointers, signature = {}, {}, []
     for role, array in zip(roles, arrays):
         if array is None:
@@ -192,7 +195,7 @@ def read(roles: Iterable[str], arrays: Iterable[Array | None]) -> Reading:
 
 
 class Operand(NamedTuple):
-    """One array's facts in our own terms."""
+    """The parsed form of an array's `ArrayInfo`."""
 
     view: AnyView
     kind: str
@@ -201,7 +204,7 @@ class Operand(NamedTuple):
 
     @property
     def array(self) -> View:
-        """Its view, for a role that no quantized weight can have."""
+        """The operand's view, for a role that cannot be a quantized weight."""
         assert isinstance(self.view, View)
         return self.view
 
@@ -257,7 +260,7 @@ def common_device(operands: Mapping[str, Operand]) -> Device:
 
 
 def pointer_of(name: str, value: Array | int | None) -> int:
-    """The address of an array, or an address as it is; None is the null pointer."""
+    """Returns the address of an array, or an address as it is; None is the null pointer."""
     if value is None:
         return 0
     if isinstance(value, int | np.integer):

@@ -13,7 +13,10 @@ _MOST_PAIRED_WRITES = 16  # with more, sorting the arrays by address is quicker 
 
 
 def _check_pair(written: View, other: View, distance: int, may_coincide: bool) -> None:
-    """The exact test, for arrays whose extents meet. `distance` is from the other's address to the written one's."""
+    """Tests exactly whether two arrays overlap, once their extents meet.
+
+    `distance` is from the other's address to the written one's.
+    """
     alike = (written.dtype, written.shape, written.steps) == (other.dtype, other.shape, other.steps)
     if may_coincide and alike and distance == 0:
         return
@@ -64,7 +67,7 @@ class Overlaps:
             _check_pair(self._views[written], self._views[other], distance, (written, other) in self._in_place)
 
     def _meeting_in_order(self, pointers: Mapping[str, int]) -> list[tuple[str, str]]:
-        """The (written, other) pairs whose extents meet, by one sweep through memory."""
+        """Returns the (written, other) pairs whose extents meet, by one sweep through memory."""
         spans = [(pointers[role] + start, pointers[role] + end, role) for role, (start, end) in self._extents.items()]
         meeting: list[tuple[str, str]] = []
         reaching: list[tuple[int, str]] = []

@@ -26,7 +26,7 @@ class Shortcut:
         self._dispatch_modes, self._function_modes = private.dispatch_mode_count, private.function_mode_count
 
     def pointers(self, tensors: Sequence[Any]) -> dict[str, int] | None:
-        """None unless it serves these tensors."""
+        """Returns the tensors' addresses by role, or None if this shortcut does not fit the tensors."""
         if self._dispatch_modes() or (self._function_modes() and torch_state.private().is_watched()):
             return None
         if self.guard(*tensors):
@@ -39,7 +39,7 @@ class Shortcut:
 def with_shortcut(
     known: tuple[Shortcut, ...], call: Call, reading: Reading, tensors: Sequence[Any], note: Any = None
 ) -> tuple[Shortcut, ...]:
-    """With one more if the tensors, which gave that reading, allow it. The oldest makes way."""
+    """Returns the known shortcuts, with a new one for these tensors if they allow it. The oldest may be dropped."""
     _, pointers, signature = reading
     if torch_state.private().is_watched() or any(tensor.is_neg() for tensor in tensors):
         return known

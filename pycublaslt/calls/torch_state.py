@@ -1,4 +1,6 @@
-"""Our calls bypass torch's dispatcher. This tells torch what they write, and refuses where torch would record them."""
+"""pycublaslt's calls bypass torch's dispatcher. This tells torch what they write, and refuses where torch would record
+them.
+"""
 
 import functools
 import importlib
@@ -48,8 +50,10 @@ def differentiation_probe(tensors: Sequence[Any]) -> Callable[[], bool]:
 
 
 def as_they_are_now(tensors: tuple[Any, ...]) -> Callable[[], bool]:
-    """A quick check that the tensors keep their memory and layout, and that no tracer has started. It may say no to
-    harmless changes too, such as entering inference mode."""
+    """Returns a quick check that the tensors keep their memory and layout, and that no tracer has started.
+
+    It may say no to harmless changes too, such as entering inference mode.
+    """
     if private().is_watched():  # a further watcher would look the same
         return lambda: False
     guard, address_of = private().guard_for(tensors), sys.modules["torch"].Tensor.data_ptr
@@ -73,7 +77,10 @@ def version_of(array: object) -> int | None:
 
 
 def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
-    """`refuse_tracing` and `mark_written` for the warm path. `written` are the roles of the tensors that change."""
+    """Returns a quick form of `refuse_tracing` and `mark_written`.
+
+    `written` has the roles of the tensors that change.
+    """
     # Cheap questions, of which one at least is true whenever `refuse_tracing` could raise. torch.jit.trace needs
     # none: it gives sizes as tensors, so no call under it is ever warm.
     dispatch_modes, function_modes = private().dispatch_mode_count, private().function_mode_count
@@ -90,7 +97,7 @@ def reporter(written: Sequence[str]) -> Callable[[Mapping[str, object]], None]:
 
 
 def marker(written: Sequence[str]) -> Callable[[Mapping[str, object]], None] | None:
-    """`mark_written` alone."""
+    """Returns a quick form of `mark_written` for these roles, or None if there are none."""
     increment_version = private().increment_versions
 
     def mark(held: Mapping[str, object]) -> None:

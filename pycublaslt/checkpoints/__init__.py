@@ -1,1 +1,1 @@
-"""Published checkpoints, with one reader for each format, and our own saved ones."""
+"""Published checkpoints, with one reader for each format, and pycublaslt's own saved ones."""

@@ -34,7 +34,9 @@ def is_weights(name: str) -> bool:
 
 
 def files_in(folder: Path, but: Path | None = None) -> dict[str, Path]:
-    """At any depth, by relative name. The config, our shards, hidden folders and the folder `but` are left out."""
+    """Lists a folder's files at any depth, by relative name, except for the config, pycublaslt's shards, hidden folders
+    and the folder `but`.
+    """
     found: dict[str, Path] = {}
     for parent, children, names in os.walk(folder):
         paths = [Path(parent, name) for name in sorted(names) if not OUR_FILE.fullmatch(name)]

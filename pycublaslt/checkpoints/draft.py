@@ -25,7 +25,7 @@ _SHARD_BYTES = 1 << 29  # a shard is held in memory while it fills
 
 
 def layer_arrays(name: str, layer: Linear, store: Callable[[QuantizedWeight], dict[str, Values]]) -> dict[str, Values]:
-    """By their full names. `store` gives those of a quantized weight."""
+    """Returns a layer's arrays by their full names. `store` gives those of a quantized weight."""
     if not isinstance(layer, Linear):
         raise ArgumentTypeError(f"layers[{name!r}] is a {type(layer).__name__}; pass each lt.Linear in it by itself")
     if layer.norm:
@@ -90,7 +90,7 @@ class Draft:
         self._companions[name] = Path(file.name)
 
     def commit(self, config: Mapping[str, Any]) -> None:
-        """Only once the draft has been opened as a loader would open it."""
+        """Writes the config, which completes the save, after checking that the draft opens as a checkpoint."""
         with self.new_file("config.json") as file:
             file.write(json.dumps(config, indent=1).encode() + b"\n")
         try:
@@ -107,7 +107,10 @@ class Draft:
 
 @contextlib.contextmanager
 def exclusively(folder: Path) -> Iterator[int]:
-    """Two saves at once would remove each other's shards. A failure removes the folders that were made for it."""
+    """Locks a folder, since two saves at once would remove each other's shards.
+
+    A failure removes the folders that were made for it.
+    """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -34,7 +34,7 @@ _RUN_AS_ONE = (
 
 
 class Loading(NamedTuple):
-    """How transformers loads an export."""
+    """Describes how transformers loads an export."""
 
     module_names: Mapping[str, str] = {}  # by the layers' stored names. It looks a layer's scheme up by its module's
     must_dequantize: bool = False  # the model reads its layers' weights before their first call decompresses them
@@ -125,7 +125,10 @@ class _Export:
             raise refusal(name, "the config ties it to the embeddings, so it must stay dense; skip it")
 
     def settings(self, loading: Loading) -> dict[str, Any]:
-        """transformers reads all experts by one group: the first that has a pattern with "experts" in it."""
+        """Returns the export's `quantization_config`.
+
+        transformers reads all experts with the first group that has a pattern with "experts" in it.
+        """
         groups: dict[str, dict[str, Any]] = {}
         dense: list[str] = []
         for name, group in self.groups.items():
@@ -156,7 +159,10 @@ class _Export:
 
 
 def check_ties(tied: Mapping[str, str], known: Container[str] = ()) -> None:
-    """A tied tensor is stored once, so its reader must know of the tie. `known` are the names in such ties."""
+    """Raises for a tie that the reader would not know of, since a tied tensor is stored once.
+
+    `known` has the names in the ties that it knows.
+    """
     for name, stored in tied.items():
         if name not in known or stored not in known:
             raise UnsupportedError(f"{name} is tied to {stored}, which {METHOD} cannot say; give it a copy of its own")
@@ -171,7 +177,9 @@ def export(
     notes: Mapping[str, Any],
     inspect: Inspector,
 ) -> None:
-    """Into a new or empty folder, which a failure leaves so. config.json comes after the weights and their index.
+    """Writes an export into a new or empty folder, which a failure leaves as it was.
+
+    config.json is written after the weights and their index.
 
     `notes` are those of `CheckpointIndex`.
     """

@@ -46,7 +46,7 @@ def as_path(name: str, value: Any) -> Path:
 
 
 def locate(source: Any, revision: str | None, whole: bool = False, subfolder: str = "", **hub: Any) -> Path:
-    """A folder, or else text of the form of a model's name on the Hugging Face hub, to which `hub` goes.
+    """Returns the folder of a checkpoint. A name on the Hugging Face hub is downloaded, with the options in `hub`.
 
     `whole` fetches every file but weights in other formats.
     """
@@ -75,7 +75,10 @@ def locate(source: Any, revision: str | None, whole: bool = False, subfolder: st
 
 
 def list_files(folder: Path) -> dict[str, Path]:
-    """By name in lower case. Of two that differ in case alone, the lower wins."""
+    """Returns a folder's files by their names in lower case.
+
+    If two differ only in case, the lower-case one is taken.
+    """
     try:
         return {path.name.lower(): path for path in sorted(folder.iterdir())}
     except OSError as error:
@@ -88,7 +91,7 @@ def read_config(folder: Path, files: dict[str, Path]) -> Settings:
 
 
 def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's own part of a config."""
+    """Returns the model's own part of a config."""
     return {
         key: without_settings(value) if key == "text_config" and isinstance(value, Mapping) else value
         for key, value in config.items()
@@ -113,7 +116,7 @@ def _reader_class(settings: Settings) -> type[Reader] | None:
 
 
 def reader_for(config: Settings, files: dict[str, Path]) -> Reader | None:
-    """None for a dense checkpoint."""
+    """Returns the reader for a checkpoint's quantization format, or None for a dense checkpoint."""
     places = (each.section(key) for key in SETTINGS_KEYS for each in (config, config.section("text_config")))
     if settings := next((each for each in places if each.data), None):
         return (_reader_class(settings) or settings.refuse("quant_method is missing"))(settings)

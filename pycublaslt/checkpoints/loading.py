@@ -27,7 +27,7 @@ from .shards import Stored
 
 Value = TypeVar("Value")
 
-_DENSE_TYPES = (*WIDE, "F8_E4M3", "F8_E5M2", "I8")  # the narrow ones count as dense only in our own format
+_DENSE_TYPES = (*WIDE, "F8_E4M3", "F8_E5M2", "I8")  # the narrow ones count as dense only in pycublaslt's own format
 _CODES = ("qweight", "weight_packed", *BESIDE_WEIGHT)  # tensors that only a quantized layer has
 _SCALES = ("weight_scale", "weight_scale_inv")
 _BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", *_SCALES)
@@ -38,7 +38,7 @@ class MissingNameError(CheckpointError, KeyError):
 
 
 class Lazy(Mapping[str, Value]):
-    """Each lookup loads anew, and keeps nothing alive."""
+    """A mapping that loads a value at every lookup, and keeps none alive."""
 
     def __init__(self, names: Collection[str], load: Callable[[str], Value], owner: str) -> None:
         self._names, self._load, self._owner = names, load, owner
@@ -59,7 +59,7 @@ class Lazy(Mapping[str, Value]):
 
 
 def _natural(name: str) -> list[str]:
-    """So that layer 10 follows layer 9."""
+    """Returns a sort key by which layer 10 follows layer 9."""
     return [piece.zfill(20) if piece.isdigit() else piece for piece in name.split(".")]
 
 
@@ -72,13 +72,15 @@ def _module_and_part(name: str) -> tuple[str, str]:
 
 
 def is_quantized_tensor(name: str) -> bool:
-    """By its name alone, in any format that we read. "codes" is our own, and the blocks are MXFP4's."""
+    """Whether a tensor's name marks it as quantized, in any supported format. "codes" is pycublaslt's, and the blocks
+    are MXFP4's.
+    """
     module, part = _module_and_part(name)
     return bool(module) and (part in (*_CODES, *_SCALES, "codes") or part.endswith("_proj_blocks"))
 
 
 def around_number(argument: str, pattern: object) -> list[str]:
-    """The two ends of the names of a stack's layers."""
+    """Returns the two ends of the names of a stack's layers."""
     if not isinstance(pattern, str) or pattern.count("{}") != 1:
         raise ArgumentError(
             f"{argument}: a stack's name needs one \"{{}}\", where its weights' numbers go; got {pattern!r}"
@@ -94,7 +96,7 @@ class CheckpointIndex:
     """A checkpoint's tensors, sorted into linear layers and the rest. Nothing is read but the headers."""
 
     def __init__(self, source: Any, revision: str | None = None, config: Path | None = None) -> None:
-        """`config` stands in for the folder's config.json."""
+        """Reads the headers. If `config` is given, it is read in place of the folder's config.json."""
         self.folder = folders.locate(source, revision)
         files = folders.list_files(self.folder) | ({"config.json": config} if config else {})
         self.config = folders.read_config(self.folder, files)
@@ -130,7 +132,7 @@ class CheckpointIndex:
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What the settings of a saved copy must say too."""
+        """The settings that a saved copy of this checkpoint must keep."""
         tied = self.reader.tied if isinstance(self.reader, Own) else {}
         return {"published_names": self.has_published_names, "tied": tied}
 
@@ -170,7 +172,10 @@ class CheckpointIndex:
         return self._holds_dense(self.layers[name].tensors)
 
     def weight(self, name: str, device: Device, kind: str, dtype: DType | None = None) -> Array:
-        """A layer's weight [N, K]. A dense one is an array of the framework `kind`, cast to any `dtype` given."""
+        """Returns a layer's weight [N, K].
+
+        A dense one is an array of the framework `kind`, cast to any `dtype` given.
+        """
         layer = self.layers[name]
         if self.is_dense(name):
             weight = to_framework(_cast(layer.array("weight", _DENSE_TYPES, (None, None)), dtype), kind, device)
@@ -186,14 +191,14 @@ class CheckpointIndex:
         return name in self._k_first
 
     def parameters(self, name: str, device: Device, dtype: DType | None = None) -> tuple[Array, Array | None]:
-        """A layer's weight and bias, for `Linear`."""
+        """Returns a layer's weight and bias, for `Linear`."""
         layer, weight = self.layers[name], self.weight(name, device, "foreign", dtype)
         if "bias" not in layer.tensors:
             return weight, None
         return weight, to_framework(_cast(layer.array("bias", WIDE, (weight.shape[0],)), dtype), "foreign", device)
 
     def linear(self, name: str, weight: Array, bias: Array | None, options: dict[str, Any]) -> Linear:
-        """With the activation that it was saved with, unless the options have one."""
+        """Makes a layer with the activation that it was saved with, unless the options name one."""
         options = options | {"activation": options.get("activation") or self.activations.get(name), "name": name}
         return Linear(weight, bias, **options)
 
@@ -217,7 +222,9 @@ class Checkpoint(Lazy[Linear]):
         self._notes = contents.notes
 
     def stack(self, pattern: str) -> QuantizedWeight:
-        """The quantized weights of the layers that `pattern` names, with "{}" for 0, 1 and so on, as one stack."""
+        """Returns the quantized weights of the layers that `pattern` names, with "{}" for 0, 1 and so on, as
+        one stack.
+        """
         before, after = around_number("pattern", pattern)
         found = (re.fullmatch(rf"{re.escape(before)}(\d+){re.escape(after)}", name) for name in self)
         weights = []
@@ -243,7 +250,7 @@ def load_checkpoint(
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
 ) -> Checkpoint:
-    """Opens a quantized or dense checkpoint, published or our own, as `Linear`s by name.
+    """Opens a quantized or dense checkpoint, published or pycublaslt's own, as `Linear`s by name.
 
     Args:
         source: A folder of safetensors files, or a model's name on the Hugging Face hub.

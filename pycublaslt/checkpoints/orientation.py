@@ -23,12 +23,12 @@ def _has_conv1d(config: Mapping[str, Any]) -> bool:
 
 
 def is_conv1d(name: str, config: Mapping[str, Any]) -> bool:
-    """Going by the config alone."""
+    """Whether the config alone shows that the model has Conv1D layers."""
     return name.endswith(_NAMES) and _has_conv1d(config)
 
 
 def _by_bias(layer: StoredLayer) -> bool | None:
-    """None where the bias cannot tell."""
+    """Whether the bias's length shows that the weight is [K, N]. Returns None if it cannot tell."""
     shape, bias = layer.tensors["weight"].shape, layer.tensors.get("bias")
     if bias is None or len(shape) != 2 or shape[0] == shape[1]:
         return None
@@ -36,12 +36,14 @@ def _by_bias(layer: StoredLayer) -> bool | None:
 
 
 def _stack_of(name: str) -> str:
-    """The name up to its block's number: "decoder.h" for decoder.h.3.attn.c_proj."""
+    """Returns the name up to its block's number: "decoder.h" for decoder.h.3.attn.c_proj."""
     return re.split(r"(?:^|\.)\d+\.", name)[0]
 
 
 def stored_k_first(dense: Mapping[str, StoredLayer], config: Mapping[str, Any]) -> set[str]:
-    """By a layer's bias, else by those of its kind in the same stack of blocks, else by the config."""
+    """Returns the layers whose weight is stored as [K, N], judged by their bias, or else by the same layers of other
+    blocks, or else by the config.
+    """
     told = {name: verdict for name, layer in dense.items() if (verdict := _by_bias(layer)) is not None}
     by_stack = {_stack_of(name): verdict for name, verdict in told.items() if name.endswith(_NAMES)}
     by_config = _has_conv1d(config)

@@ -24,7 +24,7 @@ FORMATS = tuple(_LAYER_PARTS)
 
 
 class _Existing:
-    """What a folder holds before a save. Files that a killed save left behind count for nothing."""
+    """Describes what a folder holds before a save. Files that a killed save left behind are not counted."""
 
     def __init__(self, folder: Path) -> None:
         files = {name: path for name, path in folders.list_files(folder).items() if not OUR_FILE.fullmatch(name)}
@@ -41,7 +41,7 @@ class _Existing:
         self.files = reader.files if reader else {}
 
     def refuse_to_drop(self, argument: str) -> None:
-        """For `tensors` or `config`, where the caller has said nothing of it."""
+        """Raises if the save would drop the existing `tensors` or `config`, for which the caller has passed nothing."""
         names = list(self.config)
         if argument == "tensors":
             try:
@@ -135,7 +135,10 @@ def save(
     notes: Mapping[str, Any] | None = None,
     inspect: exporting.Inspector,
 ) -> None:
-    """`files` go beside the weights, and with `files_are_all` no other model's may stay. `notes` join the settings."""
+    """Writes a checkpoint. `files` go beside the weights, and with `files_are_all` no other model's files may stay.
+
+    `notes` are added to the quantization settings.
+    """
     _check_arguments(layers, {} if tensors is None else tensors, {} if config is None else config, format)
     model = json.loads(json.dumps(folders.without_settings(config or {})))
     try:

@@ -25,7 +25,9 @@ def patterns_of(skip: str | Iterable[str] | None) -> list[str]:
 
 
 def skipped(names: Collection[str], skip: str | Iterable[str] | None) -> set[str]:
-    """The names in which a pattern matches whole parts: "mlp", "layers.0" and "*_proj" match layers.0.mlp.up_proj."""
+    """Returns the names in which a pattern matches whole parts: "mlp", "layers.0" and "*_proj" match
+    layers.0.mlp.up_proj.
+    """
     found: set[str] = set()
     for pattern in patterns_of(skip):
         if not (matching := {name for name in names if _matches(name, pattern)}):

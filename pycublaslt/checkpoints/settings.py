@@ -47,10 +47,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Settings:
-    """One object of such a file. Keys and words are compared in lower case, and null counts as absent."""
+    """A JSON object from a config file. Keys and words are compared in lower case, and null counts as absent."""
 
     def __init__(self, path: Path, data: dict[str, Any], place: str = "") -> None:
-        """`place` starts each message, where the path does not say enough."""
+        """Wraps parsed JSON. `place` starts each error message, where the path alone does not say enough."""
         self.path, self.data, self._place = path, data, place
         self._values: dict[str, list[Any]] = {}
         for key, value in data.items():
@@ -63,7 +63,7 @@ class Settings:
         return any(self._values.get(name) for name in names)
 
     def get(self, kind: type, *names: str, default: Any = ...) -> Any:
-        """The value under any of these names for one setting. Without a default, it must be there."""
+        """Returns the value under any of these names for one setting. Without a default, it must be there."""
         found = [value for name in names for value in self._values.get(name, ())]
         if wrong := [value for value in found if type(value) is not kind]:
             self.refuse(f"{names[0]} is {repr(wrong[0])[:80]}; it must be {_KINDS[kind]}")
@@ -83,7 +83,7 @@ class Settings:
         return value
 
     def group_size(self, *names: str, default: Any = ...) -> int | None:
-        """None for a whole row."""
+        """Reads a group size, and returns None for one scale per row."""
         size = self.get(int, *names, default=default)
         if size != -1 and size < 1:
             self.refuse(f"{names[0]} is {size}; it must be positive, or -1 for whole rows")
@@ -99,7 +99,7 @@ class Settings:
         return sizes[0], sizes[1]
 
     def refuse_extras(self) -> None:
-        """GPTQModel's keys for parts that it adds to a layer of any format."""
+        """Raises for GPTQModel's settings that add parts to a layer of any format."""
         for name in ("adapter", "rotation"):
             if self.has(name):
                 self.refuse(f"{name} is set, so the layers need more than their weights, which is not supported")
@@ -109,11 +109,11 @@ class Settings:
         return Settings(self.path, kept | {key: value for key, value in other.data.items() if value is not None})
 
     def section(self, *names: str) -> "Settings":
-        """Empty if it is absent."""
+        """Returns a nested object, which is empty if it is absent."""
         return Settings(self.path, self.get(dict, *names, default={}))
 
     def sections(self) -> dict[str, "Settings"]:
-        """For an object whose keys are names, which keep their case."""
+        """Returns the members of an object whose keys are names, which keep their case."""
         for key, value in self.data.items():
             if not isinstance(value, dict | None):
                 self.refuse(f"{key!r} is {repr(value)[:80]}; it must be an object")

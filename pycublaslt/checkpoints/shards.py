@@ -55,7 +55,9 @@ def _identity(descriptor: int) -> tuple[int, ...]:
 
 
 class Shard:
-    """One file. It stays open while descriptors are plenty, and then outlives a deletion, as by a later save."""
+    """A safetensors file. While file descriptors are plentiful it stays open, and so survives a deletion by a later
+    save.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, None
@@ -101,7 +103,7 @@ def _fill(descriptor: int, start: int, content: Values) -> int:
 
 
 class Stored(NamedTuple):
-    """One tensor in its file."""
+    """Locates one tensor in its file."""
 
     path: Path
     name: str
@@ -112,7 +114,7 @@ class Stored(NamedTuple):
     nbytes: int
 
     def at(self, index: int) -> "Stored":
-        """Its part at this index of the first axis."""
+        """Returns the slice at this index of the first axis."""
         size = self.nbytes // self.shape[0]
         return self._replace(shape=self.shape[1:], start=self.start + index * size, nbytes=size)
 
@@ -147,7 +149,10 @@ def _open_shard(path: Path) -> dict[str, Stored]:
 
 
 def write_shard(file: BinaryIO, arrays: Mapping[str, Values]) -> None:
-    """From contiguous arrays, as they lie. The library would copy them all, and abort the process if it could not."""
+    """Writes contiguous arrays as a safetensors file, without copying them.
+
+    The safetensors library would copy them all, and abort the process if memory ran out.
+    """
     type_names = {dtype: name for name, dtype in TYPES.items()}
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # which keeps each one aligned
     header, end = {}, 0
@@ -166,7 +171,10 @@ def write_shard(file: BinaryIO, arrays: Mapping[str, Values]) -> None:
 
 
 def _shard_path(listing: Settings, name: Any) -> Path:
-    """Only the name must stay inside the folder: the hub's cache is made of links that lead out of it."""
+    """Returns a shard's path.
+
+    Only its name must stay inside the folder, since the hub's cache consists of links that lead out of it.
+    """
     if not isinstance(name, str) or not name.isprintable() or name.startswith("/") or ".." in PurePosixPath(name).parts:
         listing.refuse(f"the shard name {repr(name)[:80]} leaves the checkpoint's folder, or is no file name")
     return listing.path.parent / name
@@ -200,7 +208,7 @@ def _open_indexed(path: Path) -> dict[str, Stored]:
 
 
 def open_published(folder: Path, files: dict[str, Path], base_name: str) -> dict[str, Stored]:
-    """`files` are the folder's, by their names in lower case."""
+    """Opens the shards of a checkpoint that another library wrote. `files` is the result of `list_files`."""
     named = [f"{base}.safetensors{suffix}" for base in ("model", base_name) for suffix in ("", ".index.json")]
     others = [name for name in files if name.endswith(".safetensors.index.json")]
     others = others or [name for name in files if name.endswith(".safetensors")]

@@ -8,7 +8,7 @@ from typing import Any
 from ..planning import cache
 from ..runtime.store import DRAFT_NAME, cache_dir
 
-# The folder may be one that holds other things too, so only our own names count.
+# The folder may be one that holds other things too, so only pycublaslt's own names count.
 KINDS = {"plans": r"[0-9a-f]{32}\.json", "kernels": r"\w+-[0-9a-f]{32}\.cubin"}
 
 

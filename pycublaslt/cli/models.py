@@ -130,7 +130,7 @@ def _layers_of(
 
 
 def _not_skipped(slices: Mapping[str, Slice], left: set[str]) -> list[str]:
-    """A module's experts are quantized together or not at all."""
+    """Returns the experts' layers to quantize. A module's experts are quantized together or not at all."""
     modules = {name.rsplit(".", 2)[0] for name in slices.keys() & left}
     if remaining := [name for name in slices if name not in left and name.rsplit(".", 2)[0] in modules]:
         raise ArgumentError(
@@ -150,7 +150,7 @@ def _shaped_layers(options: argparse.Namespace, device: Device, dtype: DType, **
 
 
 def _distinct_layers(options: argparse.Namespace) -> Iterator[tuple[Linear, DType]]:
-    """The first of each kind that would share its plans, with the activations' type."""
+    """Yields one of each kind of layer that would share its plans, with the dtype of its activations."""
     settings, device = {"precision": options.precision, "activation": options.activation}, parse_device(options.device)
     Request.parse(options.activation, None, options.precision, None)
     contents = None if options.shape else CheckpointIndex(options.source, options.revision)

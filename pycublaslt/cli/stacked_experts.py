@@ -24,7 +24,7 @@ class Slice(NamedTuple):
 
 
 def _layouts(contents: CheckpointIndex, names: Collection[str]) -> dict[str, Any]:
-    """Only the model's own code says which way the matrices lie, and where the gate is."""
+    """Asks the model's own code how these expert weights are laid out, which nothing in the files says."""
     if not names or not has_transformers():
         return {}
     from ..torch.models.stock_loading import stack_layouts
@@ -36,7 +36,7 @@ def _layouts(contents: CheckpointIndex, names: Collection[str]) -> dict[str, Any
 
 
 def slices_in(contents: CheckpointIndex, can_split: bool) -> dict[str, Slice]:
-    """By the names of their layers. It warns of stacks that stay whole."""
+    """Returns each expert's slices of the 3-D weights, by layer name, and warns of the weights that stay whole."""
     stacks = {
         name: each
         for name, each in contents.others.items()

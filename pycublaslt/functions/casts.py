@@ -44,7 +44,7 @@ def run_op(
 
 
 def elementwise(views: Mapping[str, View], alpha_power: int = 0) -> Finish:
-    """A finish for arrays of one shape with any number of axes, which are merged where all allow it."""
+    """Returns a finish for arrays of one shape with any number of axes, which are merged where all allow it."""
     shape = views["out"].shape
     joined = {role: view.broadcast_to((1, 1, *shape)) for role, view in views.items()}
     for axis in reversed(range(1, len(shape) + 1)):
@@ -64,7 +64,7 @@ def cast(
     out: Array | None = None,
     stream: StreamLike = None,
 ) -> Array:
-    """`x / scale` in another type, rounded to nearest. FP8 and integers saturate; FP16 overflows to infinity.
+    """Returns `x / scale` in another dtype, rounded to nearest. FP8 and integers saturate; FP16 overflows to infinity.
 
     `scale` is a number, or a float32 array that broadcasts to `x`.
     """
@@ -106,7 +106,9 @@ def quantize_rows(x: Array, dtype: DTypeLike = "fp8_e4m3", *, stream: StreamLike
 def quantize_blocks(
     x: Array, dtype: DTypeLike = "fp8_e4m3", *, block: tuple[int, int] = (1, SCALE_BLOCK), stream: StreamLike = None
 ) -> tuple[Array, Array]:
-    """As `quantize_rows`, with a scale for each block of `x` [..., M, K]: (1, 128), or (128, 128) for a weight."""
+    """Quantizes `x` [..., M, K] like `quantize_rows`, but with a scale for each block: (1, 128), or (128, 128) for a
+    weight.
+    """
     if not isinstance(block, tuple | list) or tuple(block) not in ((1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK)):
         raise ArgumentError(f"block: got {block!r}; use (1, 128) or (128, 128)")
     return _quantize(x, dtype, (int(block[0]), SCALE_BLOCK), stream)

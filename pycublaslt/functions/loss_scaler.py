@@ -50,7 +50,7 @@ def _real(name: str, value: Any, low: float, high: float) -> float:
 class LossScaler:
     """Multiplies the loss's gradient so that small ones survive FP16, and finds the largest factor that is safe.
 
-    The scale never falls below 1. `device` defaults to the current GPU, or to the host without one.
+    The scale never falls below 1. `device` defaults to the current GPU, or to the CPU without one.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class LossScaler:
         return self._scale
 
     def scaled(self, dy: Array, *, stream: StreamLike = None) -> Array:
-        """`dy * scale` in `dy`'s type: the gradient with which to start the backward pass."""
+        """Returns `dy * scale` in `dy`'s dtype, which is the gradient with which to start the backward pass."""
 
         def prepare(operands: dict[str, Operand], device: Device) -> Call:
             source = self._float_view(operands["dy"])
@@ -130,7 +130,7 @@ class LossScaler:
         return clean
 
     def state_dict(self) -> dict[str, float | int]:
-        """Plain numbers. This waits for CuPy's current stream."""
+        """Returns the state as plain numbers. This waits for CuPy's current stream."""
         return dict(zip(_STATE, (self._scale.item(), self._clean_steps.item(), *self._schedule)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

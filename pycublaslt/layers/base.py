@@ -64,14 +64,14 @@ class BaseLayer:
         raise NotImplementedError
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
-        """The arrays to accumulate into, by slot."""
+        """Returns the arrays to accumulate into, by slot."""
         raise NotImplementedError
 
     def _grads(self, arrays: Mapping[str, Array], prefix: str = "") -> Grads:
         raise NotImplementedError
 
     def _slots(self, prefix: str = "") -> dict[str, Array]:
-        """Its parameters."""
+        """Returns the layer's parameters by slot."""
         return {prefix + slot: array for slot, array in zip(self._roles[len(self._call_roles) :], self._parameters)}
 
     def _saved(self, arrays: Mapping[str, Array]) -> Saved:
@@ -90,12 +90,12 @@ class BaseLayer:
 
     @property
     def dtype(self) -> DType:
-        """The weight's type; for a quantized one, FP16 if its scales are, else BF16."""
+        """The weight's dtype; for a quantized one, FP16 if its scales are, else BF16."""
         return next(iter(self._operands().values())).view.dtype
 
     @property
     def device(self) -> str:
-        """ "cpu" or "cuda:N": where the parameters are."""
+        """The device of the parameters: "cpu" or "cuda:N"."""
         return str(common_device(self._operands()))
 
     @property
@@ -118,9 +118,9 @@ class BaseLayer:
         out: Array | None = None,
         stream: StreamLike = None,
     ) -> Grads:
-        """The gradients named in `needs`, by default all. `out` receives the input's.
+        """Computes the gradients that `needs` names, by default all. `out` receives the input's.
 
-        The parameters' buffers in `accumulate_into`, of their own type or float32, are added to and returned.
+        The parameters' buffers in `accumulate_into`, of their own dtype or float32, are added to and returned.
         """
         if not isinstance(saved, Saved) or saved.layer is not self:
             raise ArgumentError(
@@ -161,7 +161,7 @@ class BaseLayer:
         return [product.plan() for product in work.products]
 
     def _other_inputs(self, rows: int) -> dict[str, View]:
-        """Of a call on so many rows, beside `x`."""
+        """Returns the inputs other than `x` of a call with this many rows."""
         return {}
 
     def _passes(
@@ -174,7 +174,9 @@ class BaseLayer:
         train: bool = False,
         accumulate: DTypeLike = None,
     ) -> list[Pass]:
-        """For contiguous arrays: inference, and with `train` also both passes of training."""
+        """Returns the passes for contiguous arrays: inference and, with `train`, the forward and backward passes of
+        training.
+        """
         operands = self._operands()
         device, parameters = common_device(operands), views_of(operands)
         element = next(iter(parameters.values())).dtype if dtype is None else dtypes.dtype(dtype)

@@ -37,14 +37,14 @@ class ClassPass:
         return self.work.program([resizer.program(rows) for resizer in self._resizers], rows=rows)
 
     def results(self, leading: Sequence[int]) -> list[tuple[str, tuple[int, ...], DType]]:
-        """The slot, shape and type of each array to allocate, for an `x` with these axes before its last."""
+        """Returns the slot, shape and type of each array to allocate, for an `x` with these axes before its last."""
         return [(slot, (*leading, columns), dtype) for slot, columns, dtype in self._results]
 
 
 def _class_key(
     operation: Operation, device: Device, views: Mapping[str, AnyView], out_dtype: DType, train: bool
 ) -> tuple[Hashable, ...]:
-    """It is the same for the arrays of every library."""
+    """Returns the cache key of a row class's pass, which is the same for the arrays of every library."""
     return operation.tune, operation, out_dtype, train, device, frozenset(views.items())
 
 
@@ -65,7 +65,7 @@ def _class_pass(
 
 
 def _spacing(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int] | None:
-    """The number of an array's rows and the stride between them, unless they are unevenly spaced."""
+    """Returns the number of an array's rows and the stride between them, unless they are unevenly spaced."""
     rows, pitch = 1, 0
     for size, stride in zip(shape[-2::-1], strides[-2::-1]):
         if size != 1:
@@ -78,7 +78,10 @@ def _spacing(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int] | 
 
 
 def _without_rows(signature: Signature) -> tuple[int, Signature] | None:
-    """The row count, and the signature of matrices with its class's largest. None if no class serves these arrays."""
+    """Returns the row count, and the signature of matrices with its class's largest.
+
+    None if no class serves these arrays.
+    """
     x_shape = signature[0][2]
     if not x_shape or type(x_shape[-1]) is not int:  # torch.jit.trace gives sizes as tensors
         return None
@@ -161,7 +164,10 @@ def backward_call(
     buffers: Collection[str],
     in_torch_operator: bool = False,
 ) -> Call:
-    """`buffers` are the slots of the gradients for which the caller gave arrays."""
+    """Returns the call for a backward pass.
+
+    `buffers` are the slots of the gradients for which the caller gave arrays.
+    """
     key = operation.tune, operation, needs, in_torch_operator, signature
     if call := warm_calls.get(key):
         return call

@@ -9,7 +9,7 @@ from .state import Grads
 
 
 class Composite(Layer):
-    """Its gradients are the input's and, under their names, those of each half that is not quantized."""
+    """A layer of two halves. It has the input's gradient and, under their names, those of each half that is dense."""
 
     _half_names: tuple[str, str]
     _halves: Mapping[str, Layer]  # those whose parameters it holds as they were given

@@ -1,4 +1,4 @@
-"""A mixture of experts."""
+"""The experts of a MoE layer."""
 
 import copy
 import math
@@ -61,7 +61,7 @@ def _check_parameters(views: Mapping[str, AnyView]) -> None:
 
 
 def with_halves_paired(parameters: Mapping[str, Array]) -> dict[str, Array]:
-    """With one "weight" for the gate's stack and the up projection's, where they allow it."""
+    """Returns the parameters with the gate and up stacks interleaved into one "weight", if they allow it."""
     gate, up = map(parameters.get, _HALVES)
     if isinstance(gate, Stack) and isinstance(up, Stack) and (both := paired_stacks(gate, up)):
         return {"weight": both} | {slot: each for slot, each in parameters.items() if slot not in _HALVES}
@@ -69,7 +69,10 @@ def with_halves_paired(parameters: Mapping[str, Array]) -> dict[str, Array]:
 
 
 class Experts(BaseLayer):
-    """`y[t] = sum over j of weights[t, j] * down[e](activation(gate[e](x[t])) * up[e](x[t]))`, with `e = ids[t, j]`.
+    """The experts of a MoE layer.
+
+    With `e = ids[t, j]`, it computes `y[t] = sum over j of weights[t, j] * down[e](activation(gate[e](x[t])) *
+    up[e](x[t]))`.
 
     The ids are read on the device, so a captured graph replays with other ones. An id outside [0, E) is skipped.
     Quantized gate and up weights are copied into one where they allow it; drop the originals to keep a single copy.
@@ -79,8 +82,8 @@ class Experts(BaseLayer):
             activation then applies to the up projection.
         down: [E, H, I].
         activation: A name, as in `plan_matmul`, or a `ClampedSwiglu`.
-        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H], of any float type.
-        precision: One that leaves the arrays' own type as it is; any other raises.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H], of any float dtype.
+        precision: One that leaves the arrays' own dtype as it is; any other raises.
         tune: As in `plan_matmul`.
         name: For messages.
 
@@ -126,7 +129,7 @@ class Experts(BaseLayer):
 
     @classmethod
     def _of(cls, operation: ExpertsOperation, parameters: Mapping[str, Array]) -> Self:
-        """From parameters by slot, with the weights first. Calls check their shapes."""
+        """Makes a layer from parameters by slot, with the weights first. Their shapes are checked when it is called."""
         layer = object.__new__(cls)
         layer._hold(None, parameters, parameters["down.weight"].shape)
         layer._operation = operation
@@ -161,7 +164,10 @@ class Experts(BaseLayer):
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> Array:
-        """The layer on `x` [..., H], with `ids` (int32 or int64) and `weights` [..., k]. The rest is as in `Linear`."""
+        """Runs the layer on `x` [..., H], with `ids` (int32 or int64) and `weights` [..., k].
+
+        The rest is as in `Linear`.
+        """
         held, pointers, signature = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
         forward_call(self._operation, signature, out_dtype, False).run(held, pointers, stream)
         return held["out"] if out is None else out
@@ -192,7 +198,10 @@ class Experts(BaseLayer):
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> tuple[Array, Saved]:
-        """The result, and what `backward` needs for the gradients "input" and "weights". The experts are frozen."""
+        """Returns the result, and what `backward` needs for the gradients "input" and "weights".
+
+        The experts are frozen.
+        """
         held, pointers, signature = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
         call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)
@@ -215,13 +224,13 @@ class Experts(BaseLayer):
         return {slot: View.dense(slot, *described) for slot, described in shapes.items()}
 
     def _choosing(self, top_k: int | None) -> Self:
-        """A twin that plans for so many experts a token."""
+        """Returns a copy of the layer that plans for this many experts per token."""
         twin = copy.copy(self)
         twin._top_k = self._top_k if top_k is None else count("top_k", top_k)
         return twin
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, top_k: int | None = None) -> list[Plan]:
-        """The plans of its grouped products for so many tokens, to be read. `top_k` is as in `build`."""
+        """Returns the plans of the grouped GEMMs for this many tokens, for inspection. `top_k` is as in `build`."""
         return self._choosing(top_k)._plans(rows, dtype, False, None)
 
     def build(

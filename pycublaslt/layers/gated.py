@@ -46,9 +46,9 @@ def _check_halves(gate: Linear, up: Linear) -> None:
 
 
 class Gated(Composite):
-    """`gate(norm(x)) * up(norm(x)) + residual`, as in SwiGLU and GeGLU. It has a `Linear`'s methods.
+    """Computes `gate(norm(x)) * up(norm(x)) + residual`, as in SwiGLU and GeGLU. It has a `Linear`'s methods.
 
-    Quantized weights are copied into one where they allow it, and one kernel then does both products and the gate.
+    Quantized weights are copied into one where they allow it, and one kernel then does both GEMMs and the gate.
     Drop the originals to keep a single copy. Dense weights, the biases and the gain stay the caller's own.
 
     Args:
@@ -120,14 +120,14 @@ class Gated(Composite):
 
     @property
     def norm(self) -> RMSNorm | None:
-        """What it applies to `x` first, if anything."""
+        """The norm that is applied to `x` first, if any."""
         return self._norm
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.in_features} -> {self.out_features}, {self.activation or 'plain'} gate>"
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None) -> Plan:
-        """The plan of the product that applies the gate, for a contiguous `x` of that many rows.
+        """Returns the plan of the GEMM that applies the gate, for a contiguous `x` of that many rows.
 
         It is there to be read, and for its choices. To run it, call the layer.
         """

@@ -27,10 +27,10 @@ class Layer(BaseLayer):
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> Array:
-        """The layer on `x` [..., K]. Returns `out`, or a new array of `x`'s kind, without waiting for the GPU.
+        """Runs the layer on `x` [..., K]. Returns `out`, or a new array of `x`'s kind, without waiting for the GPU.
 
         Args:
-            out, out_dtype: Where the result goes, and its type, by default `x`'s.
+            out, out_dtype: Where the result goes, and its dtype, by default `x`'s.
             residual: Added after the activation. `out` may be this array.
             stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `x`'s library.
         """
@@ -60,7 +60,7 @@ class Layer(BaseLayer):
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> tuple[Array, Saved]:
-        """The result, and what `backward` needs. Leave `x` and the weights unchanged until then."""
+        """Returns the result, and what `backward` needs. Leave `x` and the weights unchanged until then."""
         held, pointers, signature = read(self._roles, (x, out, residual, *self._parameters))
         call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)

@@ -19,14 +19,14 @@ from .state import Grads
 
 
 class Linear(Layer):
-    """`activation(norm(x) @ weight.T + bias) + residual`. Call it on `x` [..., K].
+    """Computes `activation(norm(x) @ weight.T + bias) + residual` when it is called on `x` [..., K].
 
     It refers to the caller's weight and bias, so an update in place takes effect at once. Each shape of `x` is planned
     at its first call, or ahead by `build`. `forward_train` and `backward` train it.
 
     Args:
         weight: [N, K]: a CuPy, torch, NumPy or DLPack array, or a `QuantizedWeight`.
-        bias: [N], of any float type.
+        bias: [N], of any float dtype.
         norm: An `RMSNorm` for `x`, if any. The layer then has no backward pass.
         activation, precision, tune, workspace_limit: As in `plan_matmul`.
         name: For messages.
@@ -82,19 +82,19 @@ class Linear(Layer):
 
     @property
     def norm(self) -> RMSNorm | None:
-        """What it applies to `x` first, if anything."""
+        """The norm that is applied to `x` first, if any."""
         return self._norm
 
     @property
     def activation(self) -> str | None:
-        """Its name, if any."""
+        """The name of the activation, if any."""
         return self._operation.request.activation
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.in_features} -> {self.out_features}, {self.activation or 'no activation'}>"
 
     def plan(self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None) -> Plan:
-        """The plan that a call on a contiguous `x` of that many rows would use."""
+        """Returns the plan that a call on a contiguous `x` of that many rows would use."""
         return self._plans(rows, dtype, residual, out_dtype)[0]
 
     def _gradient_names(self) -> tuple[str, ...]:
@@ -113,7 +113,7 @@ class Linear(Layer):
 
 
 class MatmulBiasGelu(Linear):
-    """`gelu(x @ weight + bias)`, for `weight` [K, N], whose gradient is [K, N] too."""
+    """Computes `gelu(x @ weight + bias)`, for `weight` [K, N], whose gradient is [K, N] too."""
 
     _stored_k_first = True
 
@@ -147,7 +147,7 @@ def linear(
     residual: Array | None = None,
     stream: StreamLike = None,
 ) -> Array:
-    """`activation(norm(x) @ weight.T + bias) + residual`, with the arguments of `Linear` and of its call.
+    """Returns `activation(norm(x) @ weight.T + bias) + residual`. It takes the arguments of `Linear` and of its call.
 
     Its plans are kept for the next call like this one. Keeping a `Linear` costs less host time.
     """

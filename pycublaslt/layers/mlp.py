@@ -15,7 +15,7 @@ from .operations.mlp import MlpOperation
 
 
 class MLP(Composite):
-    """`down(up(x)) + residual`, where `up` is a `Linear` or a `Gated`. Outside training, `out` may be `x`.
+    """Computes `down(up(x)) + residual`, where `up` is a `Linear` or a `Gated`. Outside training, `out` may be `x`.
 
     Training keeps `x` and the pre-activations, and forms the hidden activation again in `backward`. `keep_hidden`
     keeps that too, which is a little faster.
@@ -69,6 +69,6 @@ class MLP(Composite):
     def plan(
         self, rows: int, dtype: DTypeLike = None, *, residual: bool = False, out_dtype: DTypeLike = None
     ) -> tuple[Plan, Plan]:
-        """The halves' plans that a call on a contiguous `x` of that many rows would use."""
+        """Returns the halves' plans that a call on a contiguous `x` of that many rows would use."""
         *_, up, down = self._plans(rows, dtype, residual, out_dtype)
         return up, down

@@ -29,13 +29,13 @@ def _number(name: str, value: object, may_be_negative: bool) -> float:
 
 
 class RMSNorm:
-    """`x * rsqrt(mean(x**2) + eps) * (offset + gain)` over the last axis. Pass it to a layer as `norm=`, or call it.
+    """Computes `x * rsqrt(mean(x**2) + eps) * (offset + gain)` over the last axis. Pass it as `norm=`, or call it.
 
     The mean is taken in float32, or float64 for such an `x`, and the result is rounded to `x`'s type once. It refers to
     the caller's gain, so an update in place takes effect at once. It has no backward pass.
 
     Args:
-        gain: [K], of any float type.
+        gain: [K], of any float dtype.
         offset: 1 for Gemma, whose stored gain is the difference from 1.
 
     Example:
@@ -61,12 +61,12 @@ class RMSNorm:
 
     @property
     def eps(self) -> float:
-        """What is added to the mean square."""
+        """The constant that is added to the mean square."""
         return self._options.eps
 
     @property
     def offset(self) -> float:
-        """What is added to the gain."""
+        """The constant that is added to the norm's weight."""
         return self._options.offset
 
     def __getstate__(self) -> stored.State:
@@ -82,7 +82,7 @@ class RMSNorm:
         return f"<RMSNorm: {self._features} features, eps {self.eps:g}, offset {self.offset:g}>"
 
     def __call__(self, x: Array, *, out: Array | None = None, stream: StreamLike = None) -> Array:
-        """The norm alone, on `x` [..., K]. Returns `out`, or a new array like `x`, without waiting for the GPU."""
+        """Applies the norm to `x` [..., K]. Returns `out`, or a new array like `x`, without waiting for the GPU."""
         held = run_op(("norm", self._options), {"x": x, "out": out, "gain": self._gain}, self._prepare, stream)
         return held["out"] if out is None else out
 

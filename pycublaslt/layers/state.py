@@ -21,7 +21,7 @@ class Grads:
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """What `forward_train` keeps for `backward`: the caller's own `x`, and the other `arrays` by name."""
+    """Holds what `forward_train` keeps for `backward`: the caller's own `x`, and the other `arrays` by name."""
 
     layer: object
     arrays: Mapping[str, Array]

@@ -1,1 +1,1 @@
-"""From a problem to a core: the steps before it, the steps after it, and slices."""
+"""From a problem to a GEMM kernel: the steps before it, the steps after it, and slices."""

@@ -1,4 +1,4 @@
-"""Derives the copies, padding, casts and finish that bring a problem to a core. Plain data: it needs no GPU."""
+"""Derives the copies, padding, casts and finish that bring a problem to a GEMM kernel. Plain data: it needs no GPU."""
 
 import itertools
 import math
@@ -22,11 +22,11 @@ from .prologue import Preparation, is_small_and_shared, lines_of, usable
 
 class LoweringOptions(NamedTuple):
     pad: bool  # copy whatever is conjugated or not fully aligned, which the fast kernels refuse
-    fused: tuple[str, ...]  # the stages next to the product, which the core takes; small kernels take the rest
+    fused: tuple[str, ...]  # the stages next to the GEMM, which the GEMM kernel takes; small kernels take the rest
 
 
 class Lowered(NamedTuple):
-    """The core's operands each have one batch axis, and lines that `lines_of` can describe."""
+    """The GEMM kernel's operands each have one batch axis, and lines that `lines_of` can describe."""
 
     prepare: tuple[Step, ...]
     core: Problem
@@ -46,12 +46,18 @@ def _can_be_transposed(problem: Problem, bridge: LoweringOptions) -> bool:
 
 
 def _conjugate_needs_copy(factor: AnyView) -> bool:
-    """cuBLASLt conjugates only a factor that it also transposes, which is one that lies by columns."""
+    """Whether a conjugated operand must be copied.
+
+    cuBLASLt conjugates only one that it also transposes, which is a column-major one.
+    """
     return isinstance(factor, View) and factor.conjugated and not ((lines := lines_of(factor.T)) and lines.are_rows)
 
 
 def _gains_by_transposing(problem: Problem, bridge: LoweringOptions) -> bool:
-    """Reading a conjugate in place comes before writing the result in place."""
+    """Whether the transposed problem needs fewer copies.
+
+    Reading a conjugate in place counts for more than writing the result in place.
+    """
     copies, copies_then = (
         sum(map(_conjugate_needs_copy, factors)) for factors in ((problem.a, problem.b), (problem.a.T, problem.b.T))
     )
@@ -59,7 +65,7 @@ def _gains_by_transposing(problem: Problem, bridge: LoweringOptions) -> bool:
 
 
 def _transposed(problem: Problem) -> Problem:
-    """out.T = b.T @ a.T"""
+    """Returns the same problem as out.T = b.T @ a.T."""
     flipped = {role: view.T for role, view in problem.views.items()}
     flipped["a"], flipped["b"] = flipped["b"], flipped["a"]
     gradient = {"a": "b", "b": "a", None: None}[problem.gradient]
@@ -73,7 +79,7 @@ def _lies_by_rows(view: AnyView) -> bool:
 
 
 class _Lowering(Preparation):
-    """One bridge's work. Each method that may find the bridge inapplicable says so by returning None."""
+    """Lowers a problem under one set of options. A method that finds the options inapplicable returns None."""
 
     def __init__(self, problem: Problem, needs: Needs, bridge: LoweringOptions) -> None:
         super().__init__()
@@ -103,7 +109,7 @@ class _Lowering(Preparation):
     def lowered(self) -> Lowered | None:
         a, b = self._factors()
         problem, fused = self.problem, self.fused
-        if fused[-1:] == ("save",):  # the core's result is itself the pre-activation
+        if fused[-1:] == ("save",):  # the GEMM kernel's result is itself the pre-activation
             assert problem.preactivation
             result, fused = problem.preactivation, fused[:-1]
             if result.dtype not in self.needs.result_types or not self._usable(result, result.dtype):
@@ -159,7 +165,10 @@ class _Lowering(Preparation):
         return self.gather(x, weight) if weight.format.reordered else x, weight.T
 
     def _with_fp8_activations(self, weight: WeightView) -> tuple[View, AnyView]:
-        """Where the weight's codes are read in place, x takes on the order of their columns."""
+        """Quantizes x to FP8, and returns both operands.
+
+        If the weight is read in place, x takes on the order of its columns.
+        """
         x, own_kernel = self.a, self.needs.is_own_kernel
         in_place = own_kernel or weight.format.is_plain_fp8
         if in_place and weight.format.reordered:
@@ -223,20 +232,22 @@ class _Lowering(Preparation):
         return views | {role: core.operands[role] for role in ("amax_out", "bias_grad") if role in core.operands}
 
     def _can_norm_in_core(self, gain: View) -> bool:
-        """Only if the core sees the rows as the caller gave them."""
+        """Whether the GEMM kernel can apply the norm, which needs the rows exactly as the caller gave them."""
         problem = self.problem
         unchanged = problem.a.dtype is problem.factor_types[0] and self.k == problem.k
         is_reordered = problem.is_quantized and problem.weight.format.reordered
         return unchanged and not is_reordered and gain.dtype is not DType.FP64
 
     def _gate_biases(self, biases: Mapping[str, View]) -> dict[str, View]:
-        """Of one type."""
+        """Returns the gate's two biases in one dtype."""
         types = {bias.dtype for bias in biases.values()}
         dtype = types.pop() if len(types) == 1 and types <= set(self.needs.free_bias_types) else DType.FP32
         return {role: self.dense(bias.narrow(-2, 0, 1), (1, self.out_n), dtype) for role, bias in biases.items()}
 
     def _scales(self, core: Problem) -> dict[str, View] | None:
-        """Both of one kind, and laid out as cuBLASLt reads them: with M or N contiguous, or square blocks by N."""
+        """Returns both scales in one kind, laid out as cuBLASLt reads them: with M or N contiguous, or square blocks by
+        N.
+        """
         kind = core.scale_kind
         if kind not in self.needs.scale_kinds or (kind != "one" and math.prod(core.batch) > 1):
             return None
@@ -263,7 +274,7 @@ class _Lowering(Preparation):
 
 
 def lower(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -> Lowered | None:
-    """None if the bridge does not apply to this problem."""
+    """Derives the auxiliary kernels around a GEMM kernel. Returns None if the options do not apply to this problem."""
     stages = problem.stages
     if needs is None:
         return Lowered((), problem, (), 0) if bridge == (False, stages) else None
@@ -279,7 +290,7 @@ def lower(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -> Low
 
 
 def slices(problem: Problem, needs: Needs | None) -> Iterator[Problem]:
-    """The problem in parts that are within the core's limits."""
+    """Yields the problem in parts that are within the GEMM kernel's limits."""
     if needs is None:
         yield problem
         return
@@ -304,7 +315,7 @@ def _copies_result(lowered: Lowered | None) -> bool:
 
 
 def slices_for(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -> Iterator[Problem]:
-    """As `slices`, but narrower if this bridge would put too much in scratch."""
+    """Yields the problem's slices like `slices`, but narrower ones if these options would need too much workspace."""
     if (
         needs
         and needs.largest_copied_columns
@@ -315,11 +326,14 @@ def slices_for(problem: Problem, needs: Needs | None, bridge: LoweringOptions) -
 
 
 def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[LoweringOptions, Lowered]]:
-    """Every distinct way to the core, the rule's favourite first: the most fused, and padded if that should pay."""
+    """Yields every distinct lowering.
+
+    The heuristic's choice comes first: the most fused, and padded if that should pay.
+    """
     stages = problem.stages
     counts = list(range(len(stages), -1, -1)) if needs else [len(stages)]
     if needs and "activated" in problem.operands and "gradients" not in needs.fuses:
-        # Its kernel reads `saved` anyway, and applies the slope for less than a core does.
+        # Its kernel reads `saved` anyway, and applies the derivative for less than a GEMM kernel does.
         counts.sort(key=lambda count: "activation" in stages[:count])
     last_early = problem.stages_before[-1:]
     fuses_early = needs and last_early and last_early[0] in needs.fuses
@@ -333,7 +347,10 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[LoweringOpt
 
 
 def _padding_pays(plain: Lowered, padded: Lowered) -> bool:
-    """By an H100's rates: its kernels for unaligned operands reach 100 TFLOP/s, and the others six times that."""
+    """Whether padding is quicker.
+
+    On an H100, kernels for unaligned operands reach 100 TFLOP/s, and the others six times that.
+    """
 
     def microseconds(lowered: Lowered, flops_per_microsecond: float) -> float:
         views = [

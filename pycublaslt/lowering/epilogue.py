@@ -1,4 +1,4 @@
-"""The steps after a core, which apply the stages that it did not fuse."""
+"""The steps after a GEMM kernel, which apply the stages that it did not fuse."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ from .prologue import Preparation
 
 
 def finish_steps(problem: Problem, stages: tuple[str, ...], source: View | None, work: Preparation) -> tuple[Step, ...]:
-    """From what the core left in `source`, where None stands for zeros, to the result. `work` lends scratch."""
+    """Returns the kernels that turn the GEMM's output in `source` into the result.
+
+    None stands for zeros, and `work` provides workspace.
+    """
     # Neighbours that share the finish kernel form one group, and each stage with a kernel of its own another.
     groups = [tuple(group) for _, group in itertools.groupby(stages, lambda name: STAGE_NAMED[name].step)]
     if not groups or (source is None and STAGE_NAMED[stages[0]].step):
@@ -35,7 +38,7 @@ def finish_steps(problem: Problem, stages: tuple[str, ...], source: View | None,
         elif problem.saved or "bias_grad" in problem.operands:
             work.steps += _gradient_steps(problem, group, source, target, work.scratch.size)
         else:
-            takes_alpha = problem.sum_type is DType.INT32 and index == 0  # the core could not apply it
+            takes_alpha = problem.sum_type is DType.INT32 and index == 0  # the GEMM kernel could not apply it
             activation = problem.activation if "activation" in group else None
             work.steps.append(_finish(problem.operands_of(group), source, target, activation, takes_alpha))
         source = target

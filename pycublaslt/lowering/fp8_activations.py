@@ -5,8 +5,9 @@ from ..problem.rows import row_class
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
 _FEWEST_ROWS_BY_RULE = 97
-# On an H100, quantizing a row of x takes as long as FP8 saves on so many columns of the result, and its launch as long
-# as it saves on so many multiplications.
+# On an H100, quantizing a row of x takes as long as FP8 saves on this many columns of the result, and its launch as
+# long
+# as it saves on this many multiplications.
 _COLUMNS_TO_REPAY, _PRODUCTS_TO_REPAY = 1500, 4.2e9
 
 

@@ -1,4 +1,4 @@
-"""What a core asks of the steps around it."""
+"""What a GEMM kernel asks of the steps around it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Needs(NamedTuple):
     """The form to which the bridging steps must bring a problem."""
 
     result_types: tuple[DType, ...]  # the widest first
-    fuses: tuple[str, ...]  # the stages that it may take; the route can still refuse a case
+    fuses: tuple[str, ...]  # the stages that it may take; the backend can still refuse a case
     precision: Precision | None = None  # in place of the problem's
     is_own_kernel: bool = False  # it reads a quantized weight as it is, and asks alignment of the factors alone
     gains_from_padding: bool = False
@@ -23,7 +23,7 @@ class Needs(NamedTuple):
     scale_kinds: tuple[str, ...] = ()  # that it can fuse
     bias_types: Mapping[DType, DType] = {}  # by the result's type, where they differ
     free_bias_types: tuple[DType, ...] = ()  # that it takes whatever the result's
-    least_shared_bytes: int = 0  # a smaller matrix that a batch shares is copied for each of its products
+    least_shared_bytes: int = 0  # a smaller matrix that a batch shares is copied for each of its GEMMs
     largest_batch: int = 65535  # a grid's limit
     largest_rows: int = LARGEST_SIZE
     largest_columns: int = LARGEST_SIZE

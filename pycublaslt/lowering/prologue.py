@@ -1,4 +1,4 @@
-"""Which layouts a core can use in place, and the copies that give it the others."""
+"""Which layouts a GEMM kernel can use in place, and the copies that give it the others."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def lines_of(view: View) -> Lines | None:
 
 
 def usable(view: View, shape: tuple[int, int], dtype: DType, aligned: bool, rows_only: bool = True) -> bool:
-    """Whether a core can use the array in place. `aligned` asks full alignment of every line."""
+    """Whether a GEMM kernel can use the array in place. `aligned` asks full alignment of every line."""
     flat, lines = view.merge_leading(2), lines_of(view)
     if flat is None or lines is None or view.dtype is not dtype or view.shape[-2:] != shape or flat.strides[0] < 0:
         return False
@@ -51,25 +51,25 @@ def batch_overlaps(view: View) -> bool:
 
 
 def is_small_and_shared(view: View, least_bytes: int) -> bool:
-    """For a view with one batch axis."""
+    """Whether a view with one batch axis has small matrices that overlap each other."""
     _, rows, columns = view.shape
     return rows * columns * view.dtype.itemsize < least_bytes and batch_overlaps(view)
 
 
 def _shared(view: View) -> View:
-    """Without its batch axes, if one matrix serves them all."""
+    """Drops a view's batch axes if one matrix serves them all."""
     return view if any(view.steps[:-2]) else view._replace(shape=view.shape[-2:], strides=view.strides[-2:])
 
 
 class Preparation:
-    """Collects the steps around a core, and the scratch that they fill."""
+    """Collects the steps around a GEMM kernel, and the scratch that they fill."""
 
     def __init__(self) -> None:
         self.scratch = BumpAllocator()
         self.steps: list[Step] = []
 
     def copy(self, view: View, shape: tuple[int, ...], dtype: DType, by_rows: bool = True) -> View:
-        """A dense copy, padded with zeros."""
+        """Returns a dense copy, padded with zeros."""
         source = _shared(view)
         target = self.scratch.take(dtype, (*source.shape[:-2], *(shape if by_rows else shape[::-1])))
         target = target if by_rows else target.T
@@ -77,7 +77,7 @@ class Preparation:
         return target.broadcast_to((*view.shape[:-2], *shape))
 
     def expand(self, view: View) -> View:
-        """A copy for each product of a batch, which lies as the one matrix does."""
+        """Returns a copy for each product of a batch, which lies as the one matrix does."""
         lines = lines_of(view)
         by_rows = lines is None or lines.are_rows
         target = self.scratch.take(view.dtype, (view if by_rows else view.T).shape)
@@ -85,7 +85,7 @@ class Preparation:
         return target if by_rows else target.T
 
     def dense(self, view: View, shape: tuple[int, int], dtype: DType) -> View:
-        """A bias or scales, contiguous and aligned: the heuristic cannot be told of any other."""
+        """Returns a bias or scales as a contiguous and aligned array, since cuBLASLt's heuristic assumes that."""
         fits = view.dtype is dtype and view.shape[-2:] == shape and view.alignment == FULL_ALIGNMENT
         return view if fits and _shared(view).is_dense else self.copy(view, shape, dtype)
 
@@ -95,7 +95,7 @@ class Preparation:
         return target
 
     def quantize(self, view: View, shape: tuple[int, int], dtype: DType, **options: bool) -> tuple[View, View]:
-        """Padded codes, and a scale for each of their rows."""
+        """Returns padded codes, and a scale for each of their rows."""
         source, norm = _shared(view), self._take_back_norm(view)
         codes = self.scratch.take(dtype, (*source.shape[:-2], *shape))
         scales = self.scratch.take(DType.FP32, (*source.shape[:-2], shape[0], 1))
@@ -108,7 +108,9 @@ class Preparation:
         return codes.broadcast_to((*batch, *shape)), scales.broadcast_to((*batch, shape[0], 1))
 
     def _take_back_norm(self, view: View) -> Norm | None:
-        """The last step, if it is a norm that has just filled this scratch. Its kernel can be the quantizer too."""
+        """Removes and returns the last step if it is a norm that has just filled this workspace, since its kernel can
+        quantize too.
+        """
         last = self.steps[-1] if self.steps else None
         if not isinstance(last, Norm) or last.views["out"] != view.merge_leading(2):
             return None
@@ -127,13 +129,13 @@ class Preparation:
         self.steps.append(stage.step(views, problem.options[stage.option]) if stage.option else stage.step(views))
 
     def dequantize(self, weight: WeightView, shape: tuple[int, int], dtype: DType) -> View:
-        """A dense copy that lies as the weight does."""
+        """Returns a dense copy that lies as the weight does."""
         target = self.scratch.take(dtype, shape[::-1] if weight.transposed else shape)
         self.steps.append(Dequantize(weight._replace(transposed=False, batch=()), target))
         return (target.T if weight.transposed else target).broadcast_to((*weight.batch, *shape))
 
     def fp8_rows(self, weight: WeightView, shape: tuple[int, int]) -> tuple[View, View]:
-        """A quantized weight as E4M3, in place if its codes are that, and a scale for each row."""
+        """Returns a quantized weight as E4M3, in place if its codes are that, and a scale for each row."""
         first_row, scales = weight.rows.start, weight.section("units" if weight.format.policy.group_size else "factors")
         assert scales is not None
         scales = scales._replace(shape=(shape[0], 1), strides=(4, 4), offset=scales.offset + 4 * first_row)
@@ -144,7 +146,7 @@ class Preparation:
         return codes.broadcast_to((*weight.batch, *shape)), scales.broadcast_to((*weight.batch, shape[0], 1))
 
     def gather(self, x: View, weight: WeightView) -> View:
-        """x with its columns in the order in which a quantized weight stores its own."""
+        """Returns x with its columns in the order in which a quantized weight stores its own."""
         target, order = self.scratch.take(x.dtype, x.shape), weight.section("order")
         assert order is not None
         self.steps.append(GatherColumns({"source": x, "order": order, "out": target}, weight.format.k))

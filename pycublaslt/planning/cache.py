@@ -66,7 +66,7 @@ def _parse(document: dict[str, Any], key: dict[str, Any]) -> Entry | None:
 
 
 def stored(name: str) -> tuple[dict[str, Any], Entry] | None:
-    """An intact file's key and entry, whatever it is for."""
+    """Returns an intact file's key and entry, whatever it is for."""
     document = _read(name)
     key = document.get("key")
     entry = _parse(document, key) if isinstance(key, dict) and file_name(key) == name else None
@@ -74,7 +74,7 @@ def stored(name: str) -> tuple[dict[str, Any], Entry] | None:
 
 
 def load(problem: Problem) -> Entry | None:
-    """The caller must still check that the choice fits the problem."""
+    """Returns a problem's entry, if it has one. The caller must still check that the choice fits the problem."""
     key = key_for(problem)
     name = file_name(key)
     place = store.cache_dir(), name

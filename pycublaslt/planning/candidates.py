@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
         return self._replace(settings=tuple(sorted(settings.items())))
 
     def arithmetic(self, problem: Problem) -> Problem:
-        """The problem as this candidate computes it."""
+        """Returns the problem as this candidate computes it."""
         variant = problem.kept_wide() if self.wide and problem.has_fp8_activations else problem
         return ROUTES[self.route].arithmetic(variant)
 
@@ -90,12 +90,14 @@ def options(problem: Problem) -> list[Option]:
 
 
 def accepting(problem: Problem) -> list[Option]:
-    """In the default rule's order."""
+    """Returns the options that accept the problem, in the order of the default heuristic."""
     return sorted((each for each in options(problem) if not each.refusal), key=lambda each: bool(each.reservation))
 
 
 def ways(problem: Problem) -> Iterator[tuple[Candidate, Lowered]]:
-    """Each option that accepts the problem, with each of its bridges but no settings, lowered for the first slice."""
+    """Yields each accepting backend with each of its lowerings, without kernel settings, lowered for the
+    first slice.
+    """
     for route, variant, wide in accepting(problem):
         needs = route.needs(variant)
         for bridge, lowered in bridges(next(slices(variant, needs)), needs):
@@ -104,10 +106,10 @@ def ways(problem: Problem) -> Iterator[tuple[Candidate, Lowered]]:
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
-    """The first is the default rule's choice."""
+    """Yields the ways to run a problem, starting with the default heuristic's choice."""
     offered: set[tuple[str, bool, bool]] = set()
     for way, lowered in ways(problem):
-        # Our own kernels lose nothing by fusing an epilogue, and each of their settings costs a compilation.
+        # pycublaslt's own kernels lose nothing by fusing an epilogue, and each of their settings costs a compilation.
         kind = way.route, way.wide, bool(lowered.core.stages_before)
         if ROUTES[way.route].compiles and kind in offered:
             continue
@@ -146,13 +148,13 @@ def neighbours(problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
 
 
 def adapted(problem: Problem, candidate: Candidate) -> Candidate:
-    """For a candidate that was tuned at another row count of the problem's bucket."""
+    """Adapts a candidate that was tuned at another row count of the problem's bucket."""
     core = next(lowered_slices(problem, candidate)).core
     return candidate.having(ROUTES[candidate.route].adapt(core, dict(candidate.settings)))
 
 
 def build(problem: Problem, candidate: Candidate) -> Program:
-    """As plain data: nothing is compiled or loaded. Raises `UnsupportedError` if the candidate does not fit."""
+    """Returns a candidate's program without compiling or loading it. Raises `UnsupportedError` if it does not fit."""
     device, parts = problem.device, []
     if problem.batch_invariant and candidate.bridge.fused != by_rule(problem).bridge.fused:
         raise UnsupportedError("it fuses other stages than the one way that is batch-invariant")
@@ -176,7 +178,10 @@ def build(problem: Problem, candidate: Candidate) -> Program:
 
 
 def programs_to_compile(problem: Problem, wanted: Iterable[Candidate]) -> Iterator[tuple[Program, Device]]:
-    """Of the routes that compile. A candidate that does not fit is left for its own `build` to refuse."""
+    """Yields the programs of the candidates that need compiling.
+
+    One that does not fit is left for its `build` to report.
+    """
     for candidate in dict.fromkeys(wanted):
         if ROUTES[candidate.route].compiles:
             with contextlib.suppress(UnsupportedError):
@@ -188,7 +193,9 @@ def compile_all(problem: Problem, wanted: Iterable[Candidate]) -> None:
 
 
 def fallback_steps(problem: Problem, chosen: Candidate) -> Program:
-    """What other row counts of the bucket may need where a library multiplies: steps, and the most scratch."""
+    """Returns the auxiliary kernels and the largest workspace that other row counts of the bucket may need around
+    cuBLASLt.
+    """
     if ROUTES[chosen.route].compiles:
         return Program()
     parts, most = [], 0

@@ -39,7 +39,9 @@ _LEFT_OUT = {"adds_to_bias_grad"}  # it changes only the last step's store, so b
 
 
 def _operand_entry(view: AnyView, axes: str, sizes: dict[str, int]) -> list[Any]:
-    """Its type, alignment and strides, then any size along `axes` that the problem's do not imply."""
+    """Returns an operand's dtype, alignment and strides, and any size along `axes` that the problem's sizes do not
+    imply.
+    """
     if isinstance(view, View):
         other_sizes = [size for size, axis in zip(view.shape[-2:], axes) if size != sizes.get(axis, 1)]
         entry = [str(view.dtype), view.alignment, *view.strides, *other_sizes]
@@ -62,7 +64,7 @@ def _weight_entries(weight_format: Format) -> dict[str, Any]:
 def key_for(problem: Problem) -> dict[str, Any]:
     device, sizes = problem.device, problem.sizes
     bucketed = sizes | {problem.rows_axis: row_bucket(problem.rows, problem.is_quantized)}
-    # A grouped product's other sizes are its groups and its tokens, and token counts share a bucket.
+    # A grouped GEMM's other sizes are its groups and its tokens, and token counts share a bucket.
     axes = {role: "" if problem.groups else ROLES[role].axes for role in problem.views}
     key: dict[str, Any] = {
         "device": [device.model, *device.capability, device.multiprocessors],

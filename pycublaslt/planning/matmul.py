@@ -55,8 +55,8 @@ def plan_matmul(
         activation: "relu", "gelu" (the tanh form), "gelu_erf" or "silu".
         a_scale, b_scale: Float32: one value, or one for each row of `a` or column of `b`, or for each FP8 block.
         out_scale, amax_out: One float32 value each. The latter receives the largest magnitude before the former.
-        out, out_dtype: Where the result goes, and its type, by default the factors'.
-        precision: A `Precision`, its name, or an `AMPConfig`: the type in which the products are formed.
+        out, out_dtype: Where the result goes, and its dtype, by default the factors'.
+        precision: A `Precision`, its name, or an `AMPConfig`: the dtype in which the factors are multiplied.
         tune: "auto" takes a cached choice, or else picks one by rule. "heuristic" ignores the cache, and "cached"
             requires it. "measure" and "exhaustive" time the candidates, and cache the winner. A `Plan.choice` runs
             exactly that.
@@ -96,7 +96,7 @@ def matmul(
     stream: StreamLike = None,
     **operands: Array | None,
 ) -> Array:
-    """`plan_matmul` and `Plan.execute` in one call, with the arguments of both. Returns `out`, or a new array.
+    """Runs `plan_matmul` and `Plan.execute` in one call, with the arguments of both. Returns `out`, or a new array.
 
     The plan is kept for the next call like this one.
 

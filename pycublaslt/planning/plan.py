@@ -39,7 +39,7 @@ def views_of(operands: Mapping[str, Operand]) -> dict[str, AnyView]:
 
 
 class Plan:
-    """A product whose kernels are chosen and loaded. `plan_matmul` makes it.
+    """A GEMM whose kernels are chosen and loaded. `plan_matmul` makes it.
 
     `execute` runs it on any arrays of the planned shapes, types and device, and `bind` fixes them for the cheapest
     call. `describe` tells what runs, and why. It holds no operands, and may be shared by threads and streams.
@@ -69,27 +69,29 @@ class Plan:
 
     @property
     def source(self) -> str:
-        """Where the choice came from: "heuristic", "measured", "cache" or "given"."""
+        """The origin of the plan's choice: "heuristic", "measured", "cache" or "given"."""
         return self._decision.source
 
     @property
     def scratch_bytes(self) -> int:
-        """cuBLASLt's workspace and all copies, for arrays laid out as the planned ones."""
+        """The size of cuBLASLt's workspace and all temporary copies, for arrays that are laid out like the planned
+        ones.
+        """
         return self._decision.program.scratch_bytes
 
     @property
     def choice(self) -> dict[str, Any]:
-        """What the plan runs, as JSON-able data that `tune=` accepts."""
+        """The backend and kernel config that the plan runs, as plain JSON data that `tune=` accepts."""
         return self._decision.choice.to_json()
 
     def candidates(self) -> list[dict[str, Any]]:
-        """All that could run, the default rule's choice first."""
+        """Returns every choice that could run this problem, with the default heuristic's first."""
         with using(self._problem.device):
             found = dict.fromkeys([*candidates(self._problem), self._decision.choice])
         return [candidate.to_json() for candidate in found]
 
     def describe(self) -> str:
-        """A report for people: the steps, the scratch, the time, and why others lost."""
+        """Returns a readable report of the kernels, the workspace, the measured time, and why other candidates lost."""
         return report(self._decision)
 
     def __repr__(self) -> str:

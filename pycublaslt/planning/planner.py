@@ -94,7 +94,9 @@ def _loaded(decision: Decision) -> Decision:
 
 
 def _by_rule(problem: Problem, load: bool) -> Decision:
-    """The rule's choice or, where this GPU or library refuses it only when it is built or loaded, the next."""
+    """Returns the default heuristic's choice or, where this GPU or library refuses it only when it is built or loaded,
+    the next.
+    """
     try:
         return _resting_on(problem, None, load)
     except UnsupportedError:
@@ -113,13 +115,16 @@ def _measured(problem: Problem, effort: str) -> Decision:
 
 
 def usable_entry(problem: Problem, tune: Tune) -> cache.Entry | None:
-    """The cache's, if `tune` would take it."""
+    """Returns the cache's entry, if `tune` would take it."""
     entry = None if tune == "heuristic" or isinstance(tune, Candidate) else cache.load(problem)
     return entry if entry and (tune != "exhaustive" or entry.effort == "exhaustive") else None
 
 
 def decide(problem: Problem, tune: Tune, load: bool = True) -> Decision:
-    """Without `load` its kernels may not be compiled yet, and the GPU may still refuse it."""
+    """Chooses how to run a problem.
+
+    Without `load`, the kernels may not be compiled yet, and the GPU may still reject them.
+    """
     with using(problem.device):
         if isinstance(tune, Candidate):
             try:
@@ -145,12 +150,15 @@ def decide(problem: Problem, tune: Tune, load: bool = True) -> Decision:
 
 
 def can_run(problem: Problem, tune: Tune) -> bool:
-    """Whether there is any candidate or, for a given choice, any of its route."""
+    """Whether there is any candidate or, for a given choice, any of its backend."""
     return any(not isinstance(tune, Candidate) or each.route == tune.route for each in candidates(problem))
 
 
 def decide_like(problem: Problem, tune: Tune) -> Decision:
-    """For arrays laid out otherwise than those that were planned with `tune`. It never times anything."""
+    """Chooses how to run arrays whose layout differs from the one that was planned with `tune`.
+
+    It never times anything.
+    """
     if not isinstance(tune, Candidate):
         return decide(problem, "heuristic" if tune == "heuristic" else "auto")
     try:

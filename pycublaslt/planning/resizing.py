@@ -16,7 +16,10 @@ _log = logging.getLogger(__name__)
 
 
 class Resizer:
-    """`decision` is for the largest count of the class. A smaller one gets what `decide` would give it."""
+    """Derives the programs of a row class from `decision`, which is for its largest count.
+
+    A smaller count gets what `decide` would give it.
+    """
 
     def __init__(self, decision: Decision, tune: Tune) -> None:
         self._decision, self._tune = decision, tune

@@ -10,7 +10,7 @@ from ..steps.step import Step
 
 
 class Kind(enum.Enum):
-    """What an operand holds, which decides its type and the tuner's sample data."""
+    """Says what an operand holds, which decides its dtype and the tuner's sample data."""
 
     VALUE = "a float of 16 bits or more"
     SCALE = "a positive float32"
@@ -29,7 +29,7 @@ class Form(enum.Enum):
 class Role(NamedTuple):
     """An operand. Every operand has the batch axes and then two more, which `axes` names by what they run along:
 
-    m  the rows     k  the sum     n  the product's columns     o  the result's columns     -  none of these
+    m  the rows     k  the sum     n  the GEMM's columns     o  the result's columns     -  none of these
     """
 
     name: str
@@ -42,15 +42,16 @@ class Role(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Something that is done to `a` before the product, or to the product after it. Any of its operands asks for it."""
+    """Something that is done to `a` before the GEMM, or to its result after it. Any of its operands asks for it."""
 
     name: str
     roles: tuple[Role, ...]
     compute: Callable[[Values, Terms], Values]  # its NumPy form
-    # Its small kernel, for where a core does not fuse it. That takes the stage's operands, "source" and "out", each
+    # Its small kernel, for where a GEMM kernel does not fuse it. That takes the stage's operands, "source" and "out",
+    # each
     # with one batch axis, and then any option. None for the stages that share the finish and gradient kernels.
     step: Callable[..., Step] | None = None
     option: str | None = None  # a field of the problem and of the request, which asks for it too
     before_product: bool = False
-    columns_per_result: int = 1  # it turns so many neighbouring runs of columns into one
+    columns_per_result: int = 1  # it turns this many neighbouring runs of columns into one
     run: int = 1  # the columns in such a run

@@ -1,13 +1,13 @@
-"""The shapes of a grouped product: rows [M, K] that are sorted by group, and a matrix [G, K, N] for each group.
+"""The shapes of a grouped GEMM: rows [M, K] that are sorted by group, and a matrix [G, K, N] for each group.
 
 "offsets" has each group's end. A layer of experts has further operands:
 
     sources  for each sorted row, the row of `a` that it stands for
-    up_b     the up projection's matrices, laid out as `b`, which has the gate's. Their columns pair up in the product
+    up_b     the up projection's matrices, laid out as `b`, which has the gate's. Their columns pair up in the GEMM
     ids      each row's group, in place of offsets; the rows are then one token's slots
     shares   [1, M], with ids. The result is one row: the sum of each row times its share, and of any residual
 
-With `final_offsets`, the kernel before is another grouped product with these offsets, and there are no sources. The
+With `final_offsets`, the kernel before is another grouped GEMM with these offsets, and there are no sources. The
 offsets and the weights can then be read while that one still runs.
 """
 
@@ -35,7 +35,7 @@ def _check_factors(a: AnyView, b: AnyView) -> None:
 
 
 def grouped_views(views: Mapping[str, AnyView], out_dtype: DType, is_paired: bool) -> dict[str, View]:
-    """Checks them, and returns all but `b`, with an "out"."""
+    """Checks them, and returns all except `b`, with an "out"."""
     _check_factors(views["a"], views["b"])
     arrays = {role: view for role, view in views.items() if role != "b" and isinstance(view, View)}
     (groups, k, n), m = views["b"].shape, arrays.get("sources", arrays["a"]).shape[0]

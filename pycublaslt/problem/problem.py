@@ -31,7 +31,7 @@ class _Fields(NamedTuple):
     m: int
     n: int
     k: int
-    out_n: int  # the result's columns, which a stage may make fewer than the product's
+    out_n: int  # the result's columns, which a stage may make fewer than the GEMM's
     a: View
     b: AnyView
     out: View
@@ -46,7 +46,7 @@ class _Fields(NamedTuple):
     paired_gate_activation: str | None = None
     batch_invariant: bool = False
     groups: int = 0  # if any, `b` has a matrix for each, a bias has a row for each, and nothing has batch axes
-    clamps: Clamps | None = None  # of a grouped product's gate
+    clamps: Clamps | None = None  # of a grouped GEMM's gate
     final_offsets: bool = False  # groups.py explains it
 
 
@@ -93,7 +93,7 @@ class Problem(_Fields):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """By the letters of a role's axes."""
+        """The problem's sizes, by the letters that name a role's axes."""
         return {"m": self.m, "n": self.n, "k": self.k, "o": self.out_n}
 
     @property
@@ -114,13 +114,16 @@ class Problem(_Fields):
 
     @property
     def weight(self) -> WeightView:
-        """`b`, where it is known to be quantized."""
+        """The operand `b`, where it is known to be quantized."""
         assert isinstance(self.b, WeightView)
         return self.b
 
     @property
     def sums_along_weights_k(self) -> bool:
-        """As in a forward pass. A backward pass sums along a quantized weight's N."""
+        """Whether the GEMM reduces along the quantized weight's K, as a forward pass does.
+
+        A backward pass reduces along its N.
+        """
         return self.weight.transposed or self.n == self.k == 1
 
     @property
@@ -130,12 +133,12 @@ class Problem(_Fields):
 
     @property
     def stages_before(self) -> tuple[str, ...]:
-        """Those that apply to `a`."""
+        """The prologue ops, which apply to `a`."""
         return _stage_names((*self.operands, *self.options), True)
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """Those that apply to the product."""
+        """The epilogue ops, which apply to the GEMM's result."""
         asked_by = [*self.operands, *self.options]
         # Quantizing makes scales, and alpha cannot be applied to integer sums.
         if self.precision is Precision.FP8 or (self.a.dtype.is_integer and self.out.dtype.is_float):
@@ -158,7 +161,7 @@ class Problem(_Fields):
         return self.precision is Precision.FP8 and self.is_quantized
 
     def kept_wide(self) -> "Problem":
-        """With 16-bit activations in place of FP8 ones."""
+        """Returns the problem with 16-bit activations in place of FP8 ones."""
         precision = Precision.DEFAULT if self.a.dtype.bits == 16 else Precision.BF16
         return self._replace(precision=precision, fast_accumulation=False, gradient=None)
 
@@ -179,7 +182,7 @@ class Problem(_Fields):
         return "vector" if any(any(scale.steps) for scale in (a_scale, b_scale) if scale) else "one"
 
     def with_views(self, views: Mapping[str, Any], **fields: Any) -> "Problem":
-        """With these roles' views, and other fields, in place of its own."""
+        """Returns the problem with these views and other fields in place of its own."""
         operands = Operands(self.operands)
         for role, view in views.items():
             if role in ("a", "b", "out"):
@@ -193,12 +196,12 @@ class Problem(_Fields):
         return {role: self.operands[role] for role in roles if role in self.operands}
 
     def only(self, stages: tuple[str, ...]) -> "Problem":
-        """With the other stages left out."""
+        """Returns the problem with only these stages."""
         unset: dict[str, Any] = {stage.option: None for stage in STAGES if stage.option and stage.name not in stages}
         return self._replace(operands=Operands(self.operands_of(stages)), **unset)
 
     def part(self, axis: int | str, start: int, length: int) -> "Problem":
-        """At most `length` positions along a batch axis, "m" or "n"."""
+        """Returns the part of the problem that has at most `length` positions along a batch axis, "m" or "n"."""
         if isinstance(axis, int):
             return self.with_views({role: view.narrow(axis, start, length) for role, view in self.views.items()})
         length = min(length, self.sizes[axis] - start)

@@ -30,7 +30,7 @@ _LONGEST_INTEGER_SUM = (1 << 17) - 1  # 2^17 products of -128 and -128 overflow 
 
 
 class Request(NamedTuple):
-    """The options of a product that are not arrays."""
+    """The options of a GEMM that are not arrays."""
 
     activation: str | None
     out_dtype: DType | None
@@ -97,7 +97,7 @@ def coefficient(name: str, value: Any, problem: Problem) -> Any:
 
 
 def make_problem(views: Mapping[str, AnyView], device: Device, request: Request) -> tuple[Problem, View]:
-    """The problem, and its result as the caller sees it."""
+    """Returns the problem, and its result as the caller sees it."""
     arrays = {role: view for role, view in views.items() if isinstance(view, View)}
     a, b = arrays["a"], views["b"]
     out_dtype = _check_types(views, request)

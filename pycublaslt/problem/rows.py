@@ -7,14 +7,16 @@ _CLASSES_IN_AN_OCTAVE = 16
 
 
 def row_class(rows: int) -> int:
-    """The largest count of its class. The default rule tells no finer counts apart for our own kernels."""
+    """Returns the largest count of its class. The default heuristic tells no finer counts apart for pycublaslt's own
+    kernels.
+    """
     if rows <= 8:
         return rows if rows <= 1 else 8
     return round_up(rows, max(ROW_STEP, (1 << (rows - 1).bit_length()) // (2 * _CLASSES_IN_AN_OCTAVE)))
 
 
 def row_bucket(rows: int, quantized: bool = False) -> int:
-    """The largest count of its bucket."""
+    """Returns the largest count of its bucket."""
     if rows <= 1:
         return rows
     if quantized and rows <= 8:  # the decode kernel has faster forms for these than for 16
@@ -23,7 +25,7 @@ def row_bucket(rows: int, quantized: bool = False) -> int:
 
 
 def class_tops(max_rows: int) -> list[int]:
-    """The largest count of each class, as far as the one that has `max_rows`."""
+    """Returns the largest count of each class, as far as the one that has `max_rows`."""
     tops = [min(1, max_rows)]
     while tops[-1] < max_rows:
         tops.append(row_class(tops[-1] + 1))
@@ -31,7 +33,7 @@ def class_tops(max_rows: int) -> list[int]:
 
 
 def bucket_tops(max_rows: int, quantized: bool) -> list[int]:
-    """The largest count of each bucket, but none above `max_rows`."""
+    """Returns the largest count of each bucket, but none above `max_rows`."""
     tops = [min(1, max_rows)]
     while tops[-1] < max_rows:
         tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))

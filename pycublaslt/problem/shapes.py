@@ -43,7 +43,7 @@ class Shapes(NamedTuple):
         return cls(batch, sizes, len(a.shape) == 1, len(b.shape) == 1, a.dtype.is_fp8)
 
     def for_caller(self, columns_axis: str) -> tuple[int, ...]:
-        """The shape of the product ("n") or of the result ("o")."""
+        """Returns the shape of the GEMM's output ("n") or of the result ("o")."""
         rows = () if self.a_is_vector else (self.sizes["m"],)
         columns = () if self.b_is_vector else (self.sizes[columns_axis],)
         return (*self.batch, *rows, *columns)

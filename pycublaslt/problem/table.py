@@ -17,11 +17,11 @@ STAGES = (
     Stage("c", (Role("c", "mn", may_be_out=True),), epilogue.add_c),
     Stage("bias", (Role("bias", "mn", Form.VECTOR),), epilogue.add_bias),
     Stage("save", (Role("preactivation", "mn", written=True, public=False),), epilogue.save_preactivation),
-    # With a `saved` pre-activation, the product is multiplied by the activation's slope there.
+    # With a `saved` pre-activation, the result is multiplied by the activation's derivative there.
     Stage("activation", (Role("saved", "mn", public=False),), epilogue.apply_activation, option="activation"),
-    # The product is the up projection, and `gate` the gate's, from a product of its own.
+    # The GEMM's result is the up projection, and `gate` the gate's, from a product of its own.
     Stage("gate", (Role("gate", "mn", public=False),), gate.apply_gate, gate.separate, "gate_activation"),
-    # The product has both, in alternate runs of columns.
+    # The GEMM's result has both, in alternate runs of columns.
     Stage(
         "paired_gate",
         (Role("gate_bias", "-o", Form.VECTOR, public=False), Role("up_bias", "-o", Form.VECTOR, public=False)),
@@ -69,7 +69,7 @@ OPTIONS = tuple(stage.option for stage in STAGES if stage.option)
 
 
 def stages_asked_by(names: Collection[str]) -> list[Stage]:
-    """`names` are of operands and options."""
+    """Returns the stages that the operands and options with these names call for."""
     return [stage for stage in STAGES if stage.option in names or any(role.name in names for role in stage.roles)]
 
 
@@ -78,5 +78,5 @@ def columns_per_result(stages: Iterable[str]) -> int:
 
 
 def result_run(stages: Iterable[str]) -> int:
-    """The fewest neighbouring results that come from one unbroken range of the product's columns."""
+    """Returns the fewest neighbouring results that come from one unbroken range of the GEMM's columns."""
     return math.lcm(*[STAGE_NAMED[name].run for name in stages])

@@ -55,7 +55,7 @@ def _fetch(name: str, array: Array, device: Device) -> Values:
 
 
 def _small_integers(name: str, array: Array, limit: int) -> Values:
-    """On the host, from integers of any width, which other arguments may not have."""
+    """Returns an array of small integers on the CPU. Unlike other arguments, it may have any integer dtype."""
     try:
         values = array if isinstance(array, np.ndarray) else Source(name, array).fetch()
     except ArgumentTypeError:
@@ -73,7 +73,7 @@ def _small_integers(name: str, array: Array, limit: int) -> Values:
 
 
 def codes_source(policy: QuantPolicy, codes: Array) -> Source:
-    """The codes as bytes, on their own device."""
+    """Returns the codes as bytes, on their own device."""
     if not isinstance(policy, QuantPolicy):
         raise ArgumentTypeError(f"policy: got {policy!r}; pass a QuantPolicy, such as lt.PerGroupInt4()")
     if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu" and codes.itemsize > 1:
@@ -89,7 +89,10 @@ def codes_source(policy: QuantPolicy, codes: Array) -> Source:
 def checked_parameters(
     policy: QuantPolicy, size: tuple[int, ...], device: Device, given: tuple[Array, Array, Array, Any]
 ) -> Parameters:
-    """`given` has the fields of the result, which is for `policy._stored`. `device` is where the scales should be."""
+    """Validates scales, zero points, a column order and a global scale, and returns them for `policy._stored`.
+
+    `device` is where the scales are expected.
+    """
     (n, k), (scales, zero_points, column_order, global_scale) = check_shape("codes", size), given
     shape = (n, policy.groups(k))
 
@@ -138,7 +141,7 @@ def format_for(policy: QuantPolicy, shape: tuple[int, ...], parameters: Paramete
 
 
 def buffer_with(weight_format: Format, device: Device, parameters: Parameters) -> Buffer:
-    """A weight's buffer, complete but for its codes."""
+    """Returns a weight's buffer, complete except for its codes."""
     buffer = Buffer(device, weight_format.nbytes, "a quantized weight", lasting=True)
     for name, values in packing.pack_parameters(weight_format, parameters).items():
         buffer.write(weight_format.sections[name].offset, values)
@@ -154,7 +157,7 @@ def _pack_rows(
     words: View,
     fields: Fields,
 ) -> None:
-    """`words` hold the codes of `rows`, which start at a whole strip."""
+    """Packs the codes of `rows` from `words` into the buffer. The rows start at a whole strip."""
     policy, device, codes = weight_format.policy, buffer.device, weight_format.sections["codes"]
     row_bytes = codes.size // weight_format.padded_shape[0]
     target = codes._replace(slot="weight").narrow(0, rows.start * row_bytes, round_up(len(rows), STRIP) * row_bytes)
@@ -190,7 +193,7 @@ def _pack_rows(
 
 
 def assemble(weight_format: Format, parameters: Parameters, holder: Source | Buffer, codes: View) -> Buffer:
-    """A weight's buffer, on the device of the `holder` of its codes, which are one in a byte."""
+    """Returns a weight's buffer, on the device of the `holder` of its codes, which are one in a byte."""
     buffer = buffer_with(weight_format, holder.device, parameters)
     _pack_rows(weight_format, parameters, buffer, range(weight_format.n), holder, codes, ONE_A_BYTE)
     return buffer
@@ -199,7 +202,7 @@ def assemble(weight_format: Format, parameters: Parameters, holder: Source | Buf
 def assemble_from_host(
     weight_format: Format, parameters: Parameters, words: Values, fields: Fields, device: Device
 ) -> Buffer:
-    """The words go to the device as they are, a slice at a time, and are repacked there."""
+    """Assembles a weight's buffer from CPU words, which go to the device a slice at a time and are repacked there."""
     rows_in_word = 1 if fields.axis else 8 * words.itemsize // fields.bits
     step = STRIP * max(1, _SLICE_BYTES * rows_in_word // (STRIP * words[0].nbytes))
     buffer, holder = (
@@ -227,7 +230,7 @@ def _plain_view(weight_format: Format, per_byte: int) -> View:
 
 
 def plain_codes(weight_format: Format, buffer: Buffer, per_byte: int) -> Values:
-    """On the host. With two in a byte, the even column is the low half."""
+    """Returns the unpacked codes on the CPU. With two codes in a byte, the even column is the low half."""
     if not buffer.device.is_host:
         return plain_codes_on_gpu(weight_format, buffer, per_byte).read(_plain_view(weight_format, per_byte))
     codes = packing.HostWeight(weight_format, buffer.read()).codes()[: weight_format.n]
@@ -251,7 +254,7 @@ def plain_codes_on_gpu(weight_format: Format, buffer: Buffer, per_byte: int) -> 
 
 
 def join_strips(parts: Sequence[tuple[Format, Buffer]]) -> tuple[Format, Buffer]:
-    """For weights that end at whole strips, but for the last: each section is then theirs, one after another."""
+    """Concatenates weights section by section. All except the last must end at a whole strip."""
     first, device = parts[0][0], parts[0][1].device
     n, k = check_shape("the joined weight", (sum(weight_format.n for weight_format, _ in parts), first.k))
     ranges = ScaleLimits(*map(all, zip(*(weight_format.ranges for weight_format, _ in parts))))

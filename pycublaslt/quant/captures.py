@@ -28,7 +28,7 @@ def _assumed_by(problem: Problem) -> ScaleLimits:
 
 
 def recorder(assumptions: list[tuple[str, ScaleLimits]]) -> Recorder:
-    """A call's `on_capture`, from the roles of its weights and what it assumes of each."""
+    """Returns a call's `on_capture`, from the roles of its weights and what it assumes of each."""
 
     def record(capture: Capture, held: Mapping[str, Array]) -> None:
         for role, ranges in assumptions:

@@ -1,4 +1,4 @@
-"""How other programs, and our own files, put several codes in one word."""
+"""How other programs, and pycublaslt's own files, put several codes in one word."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ IN_ORDER = tuple(range(16))
 
 
 class Fields(NamedTuple):
-    """For a matrix of little-endian words with N before K. The default is one code in each byte."""
+    """Says how codes are packed into a matrix of little-endian words with N before K.
+
+    The default is one code per byte.
+    """
 
     bits: int = 8
     axis: int = 1  # along which a word's codes follow each other
@@ -20,7 +23,7 @@ class Fields(NamedTuple):
     unsorted: bool = False  # the columns are still to be put in the weight's `column_order`
 
     def unpack(self, words: Values, length: int) -> Values:
-        """One code a byte, `length` of them along the axis."""
+        """Returns one code per byte, and `length` of them along the packed axis."""
         lines = np.ascontiguousarray(words if self.axis else words.T)
         octets, per_byte = lines.view(np.uint8), 8 // self.bits
         codes = np.stack([octets >> self.bits * i & (1 << self.bits) - 1 for i in range(per_byte)], axis=-1)
@@ -31,7 +34,7 @@ class Fields(NamedTuple):
         return codes if self.axis else codes.T
 
     def constants(self, words: View) -> dict[str, int]:
-        """The member `fields` of pack_codes.cu's arguments."""
+        """Returns the member `fields` of pack_codes.cu's arguments."""
         shift = (words.dtype.bits // self.bits).bit_length() - 1
         return {
             "fields.row_step": words.strides[0],

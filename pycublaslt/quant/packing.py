@@ -22,7 +22,7 @@ _RECORD_ORDER = (0, 4, 1, 3, 2)
 
 
 class Parameters(NamedTuple):
-    """All of a weight but its codes, on the host."""
+    """Holds everything of a weight except its codes, on the CPU."""
 
     scales: Values  # [N, groups]
     zero_points: Bytes | None = None
@@ -30,22 +30,22 @@ class Parameters(NamedTuple):
     global_scale: float | None = None
 
     def with_records(self, change: Callable[[Values], Values]) -> "Parameters":
-        """With the same change to the scales and the zero points."""
+        """Applies the same change to the scales and the zero points."""
         zero_points = None if self.zero_points is None else change(self.zero_points)
         return self._replace(scales=change(self.scales), zero_points=zero_points)
 
     def regrouped(self, old_size: int, columns: range) -> "Parameters":
-        """For groups that start at each of `columns`, and lie inside the old ones."""
+        """Returns the parameters for smaller groups, which start at each of `columns` and lie inside the old ones."""
         return self.with_records(lambda records: records[:, np.array(columns) // old_size])
 
     def as_stored(self, policy: QuantPolicy, k: int) -> "Parameters":
-        """For `policy._stored`."""
+        """Returns the parameters for the group size in which the policy is stored."""
         given, stored = policy.group_size, policy._stored.group_size
         return self.regrouped(given, range(0, k, stored)) if given and stored and given != stored else self
 
 
 def pack_codes(weight_format: Format, codes: Bytes) -> Bytes:
-    """All the rows, or some that start at a whole strip."""
+    """Packs the codes of all the rows, or of some that start at a whole strip."""
     padded = extended(codes, (round_up(len(codes), STRIP), weight_format.padded_shape[1]))
     if weight_format.policy._code.bits == 8:
         return padded.reshape(-1, 2, 8).mT.ravel()
@@ -60,14 +60,14 @@ def _pack_records(weight_format: Format, values: Values) -> Values:
 
 
 def _unpack_records(weight_format: Format, packed: Values) -> Values:
-    """All the rows, or some whole strips."""
+    """Unpacks the scales or zero points of all the rows, or of some whole strips."""
     groups = weight_format.policy.groups(weight_format.padded_shape[1])
     rows = packed.reshape(-1, groups, 4, 8, 2).transpose(np.argsort(_RECORD_ORDER))
     return rows.reshape(-1, groups)[:, : weight_format.policy.groups(weight_format.k)]
 
 
 def pack_parameters(weight_format: Format, parameters: Parameters) -> dict[str, Values]:
-    """Every section but the codes."""
+    """Returns every section except the codes."""
     scales, zero_points, order, global_scale = parameters
     rows, columns = weight_format.padded_shape
     sections = {"scales": _pack_records(weight_format, scales)}
@@ -89,7 +89,7 @@ def pack_parameters(weight_format: Format, parameters: Parameters) -> dict[str, 
 
 
 def unpack_parameters(weight_format: Format, read: Callable[[View], Values], global_scale: float | None) -> Parameters:
-    """`read` fetches one section."""
+    """Unpacks everything of a weight except its codes. `read` fetches one section."""
 
     def records(name: str) -> Values:
         return _unpack_records(weight_format, read(weight_format.sections[name]))[: weight_format.n]
@@ -101,7 +101,7 @@ def unpack_parameters(weight_format: Format, read: Callable[[View], Values], glo
 
 
 class HostWeight(NamedTuple):
-    """A weight's buffer on the host. `strips` picks some strips of rows, or all."""
+    """A weight's buffer on the CPU. `strips` picks some strips of rows, or all."""
 
     weight_format: Format
     buffer: Bytes
@@ -148,7 +148,9 @@ class HostWeight(NamedTuple):
 
 
 def sample_sections(weight_format: Format, length: int) -> dict[str, Values]:
-    """For each section, a pattern to repeat through it: a random weight whose products are of moderate size."""
+    """Returns a pattern to repeat through each section, which makes a random weight whose products are of moderate
+    size.
+    """
     generator, policy = np.random.default_rng(0), weight_format.policy
     scale = 1 if weight_format.scale_type is DType.FP8_E4M3 else 2 / largest_value(policy) / weight_format.k**0.25
     scales = scale * generator.uniform(0.5, 1.5, 1021)

@@ -19,7 +19,10 @@ def _rows_in_turns(first: Values, second: Values) -> Values:
 
 
 def paired(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight | None:
-    """For weights of one shape, policy and device. None where no single weight could have exactly their values."""
+    """Interleaves two weights of one shape, policy and device.
+
+    Returns None if no single weight can hold exactly their values.
+    """
     halves, (n, k) = (gate._settled(), up._settled()), gate.shape
     if n % PAIRED_RUN or 2 * n >= SIZE_LIMIT or any(half._view.transposed for half in halves):
         return None
@@ -39,7 +42,7 @@ def paired(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight | None
 
 
 def paired_stacks(gate: Stack, up: Stack) -> Stack | None:
-    """As `paired`, weight by weight."""
+    """Interleaves two stacks weight by weight, like `paired`."""
     if gate._format.n % PAIRED_RUN or 2 * gate._format.n >= SIZE_LIMIT or gate._view.transposed or up._view.transposed:
         return None
     if any(first._shared_traits() != second._shared_traits() for first, second in zip(gate, up)):
@@ -48,7 +51,7 @@ def paired_stacks(gate: Stack, up: Stack) -> Stack | None:
 
 
 def _copy_codes(half: QuantizedWeight, holder: Buffer, index: int) -> None:
-    """Into every second run of the holder's rows, without leaving the device."""
+    """Copies one half's codes into every second run of the holder's rows, without leaving the device."""
     (n, k), device = half.shape, holder.device
     runs = View.dense("half", DType.UINT8, (n // PAIRED_RUN, PAIRED_RUN * k))
     target = View.dense(OWN, DType.UINT8, (n // PAIRED_RUN, 2 * PAIRED_RUN * k)).narrow(
@@ -62,7 +65,7 @@ def _copy_codes(half: QuantizedWeight, holder: Buffer, index: int) -> None:
 
 
 def half_of(both: QuantizedWeight, index: int) -> QuantizedWeight:
-    """A copy of the gate's weight, for 0, or of the up projection's."""
+    """Returns a copy of the gate's weight, for 0, or of the up projection's."""
     codes, parameters = both._on_host()
     rows = np.arange(len(codes)) // PAIRED_RUN % 2 == index
     return both._like(both.policy, codes[rows], parameters.with_records(lambda records: records[rows]))

@@ -1,4 +1,4 @@
-"""Quantizes a dense weight to the nearest codes. The host and quantize_weight.cu give the same bits."""
+"""Quantizes a dense weight to the nearest codes. The CPU and quantize_weight.cu give the same bits."""
 
 from typing import Any, NoReturn, overload
 
@@ -36,7 +36,10 @@ _HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the
 
 
 def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[View]) -> Program:
-    """`outputs` are the codes, the scales and the zero points, and last the emphasis, which a search reads."""
+    """Returns the program that quantizes.
+
+    `outputs` are the codes, the scales, the zero points, and the columns' emphasis, which a search reads.
+    """
     weight, scale_type = source.view, outputs[1].dtype
     n, k = weight.shape
     if not source.device.is_host:
@@ -104,7 +107,7 @@ def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING) -> A
     """Rounds a weight to the nearest codes, on its own device, and waits for that.
 
     Args:
-        weight: [N, K], of a float type, with finite values. [E, N, K] gives a stack, as of experts.
+        weight: [N, K], of a float dtype, with finite values. [E, N, K] gives a stack, as of experts.
         policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
         scaling: "best" searches for each group's scale with the least error. "absmax" maps the group's largest
             magnitude to the largest code, which is quicker. 8-bit policies always do that, since they gain nothing.

@@ -1,4 +1,4 @@
-"""Which arithmetic a weight's scales allow. The routes that round scaled codes decline outside these ranges."""
+"""Which arithmetic a weight's scales allow. The backends that round scaled codes decline outside these ranges."""
 
 import numpy as np
 
@@ -14,13 +14,13 @@ _WIDEST_SPREAD = 2.0**10  # beyond it, a row's smallest groups would fall among 
 
 
 def largest_value(policy: QuantPolicy) -> float:
-    """The largest magnitude that a code can stand for, before scaling."""
+    """Returns the largest magnitude that a code can stand for, before scaling."""
     code = policy._code
     return (1 << code.bits) - 1 if policy.zero_points else code.zero or code.largest
 
 
 def row_extremes(scales: Values) -> tuple[Values, Values]:
-    """Each row's least magnitude but zero, or infinity, and its largest, in float64."""
+    """Returns each row's least nonzero magnitude, or infinity, and its largest, in float64."""
     sizes = np.abs(scales.astype(np.float32))
     bits = sizes.view(np.uint32) - np.uint32(1)  # zeros wrap around, to above all else
     least = (bits.min(axis=1) + np.uint32(1)).view(np.float32)
@@ -48,6 +48,6 @@ def ranges_of(policy: QuantPolicy, scales: Values, global_scale: float | None) -
 
 
 def powers_to_fit_fp8(policy: QuantPolicy, scales: Values) -> Values:
-    """For each row, the least power of two of which all its values are multiples within E4M3's range."""
+    """Returns for each row the least power of two that scales all its values into E4M3's range."""
     fraction, exponent = np.frexp(row_extremes(scales)[1] * largest_value(policy) / DType.FP8_E4M3.max)
     return np.ldexp(1.0, exponent - (fraction == 0.5))

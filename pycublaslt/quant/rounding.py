@@ -1,4 +1,4 @@
-"""Chooses each group's scale, and rounds to its codes, on the host. quantize_weight.cu does the same, bit for bit."""
+"""Chooses each group's scale, and rounds to its codes, on the CPU. quantize_weight.cu does the same, bit for bit."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def search_for(policy: QuantPolicy) -> Search:
 
 
 def emphasis_of(sample: Values) -> Values:
-    """From some rows, the parts in which each column's errors are counted.
+    """Returns the weight that each column's errors get in the search for scales, from a sample of rows.
 
     A trained layer has small weights where its inputs are large, so an error counts in proportion to its column.
     """
@@ -46,14 +46,14 @@ def emphasis_of(sample: Values) -> Values:
 
 
 def _rounded_scales(exact: Values, scale_type: DType) -> Values:
-    """To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group."""
+    """Rounds scales to nearest, or upwards where a subnormal scale would be so coarse that it clipped the group."""
     scales = exact.astype(scale_type.numpy)
     clips = scales.astype(np.float32) < exact * np.float32(1 - 2**-7)
     return (scales.view(f"u{scales.itemsize}") + clips).view(scales.dtype).astype(np.float32)
 
 
 def _nearest(code: Code, steps: Values, zeros: Values) -> Values:
-    """The codes: floats of the code's own type, or whole numbers."""
+    """Returns the codes: floats of the code's own dtype, or whole numbers."""
     if code.table:
         values = np.array(sorted(code.table), np.float32)
         return np.array(code.ascending, np.uint8)[np.searchsorted((values[:-1] + values[1:]) / 2, steps)]
@@ -94,7 +94,7 @@ class _Groups:
         return np.where(is_turned, -scales, scales), self.fixed_zeros
 
     def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
-        """The sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
+        """Returns the sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
         steps = self.values / scales
         errors = np.abs(steps - (_values(self.policy._code, _nearest(self.policy._code, steps, zeros)) - zeros))
         parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
@@ -120,7 +120,7 @@ def _divisors(scales: Values) -> Values:
 
 
 def _grouped(rows: Values, policy: QuantPolicy) -> Values:
-    """Padded with zeros."""
+    """Returns the values in groups, padded with zeros."""
     n, k = rows.shape
     values = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
     values.reshape(n, -1)[:, :k] = rows
@@ -130,7 +130,7 @@ def _grouped(rows: Values, policy: QuantPolicy) -> Values:
 def quantize_rows(
     rows: Values, policy: QuantPolicy, scale_type: DType, search: Search, emphasis: Values
 ) -> tuple[Values, Values, Values]:
-    """Their codes, scales and zero points."""
+    """Returns the codes, scales and zero points of these rows."""
     code, (n, k), values = policy._code, rows.shape, _grouped(rows, policy)
     scales, zeros = _Groups(values, policy, scale_type).searched(search, _grouped(emphasis[None], policy))
     codes = _nearest(code, values / _divisors(scales), zeros)

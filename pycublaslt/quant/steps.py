@@ -68,7 +68,7 @@ class Dequantize(NamedTuple):
 
 
 class GatherColumns(NamedTuple):
-    """`views` are the 16-bit rows of "source", the weight's "order", and a dense "out", which may be wider."""
+    """Gathers the columns of the 16-bit "source" in the weight's "order" into a dense "out", which may be wider."""
 
     views: Mapping[str, View]
     columns: int

@@ -1,4 +1,4 @@
-"""Work on a weight that the host waits for: running a kernel at once, and moving bytes either way."""
+"""Work on a weight that the CPU waits for: running a kernel at once, and moving bytes either way."""
 
 import copy as copying
 import sys
@@ -29,7 +29,7 @@ weight_allocator: ContextVar[Callable[[Device, int], tuple[Any, int]] | None] = 
 
 
 class Buffer:
-    """Bytes on the host or a GPU. Copies use a stream of their own, and are complete when they return."""
+    """Bytes on the CPU or a GPU. Copies use a stream of their own, and are complete when they return."""
 
     def __init__(self, device: Device, size: int, purpose: str, lasting: bool = False) -> None:
         self.device, self.size = device, size
@@ -45,13 +45,13 @@ class Buffer:
 
     @classmethod
     def borrowed(cls, device: Device, address: int, size: int) -> "Buffer":
-        """Another's memory, only to be read. The borrower keeps it alive."""
+        """Returns a read-only buffer over memory that the caller keeps alive."""
         buffer = object.__new__(cls)
         buffer.device, buffer.address, buffer.size, buffer.owner = device, address, size, None
         return buffer
 
     def part(self, start: int, size: int) -> "Buffer":
-        """Some of its bytes, which keep all of it alive."""
+        """Returns a buffer over some of the bytes, which keeps all of them alive."""
         part = self.borrowed(self.device, self.address + start, size)
         part.owner = self.owner[start : start + size] if isinstance(self.owner, np.ndarray) else self
         return part
@@ -69,7 +69,7 @@ class Buffer:
             copy(self.device, self.address + offset, content.ctypes.data, content.nbytes)
 
     def read(self, view: View | None = None) -> Values:
-        """A dense array in it, or all its bytes."""
+        """Returns a dense array in it, or all its bytes."""
         view = view or View.dense("", DType.UINT8, (self.size,))
         if isinstance(self.owner, np.ndarray):
             return self.owner[slice(*view.extent)].view(view.dtype.numpy).reshape(view.shape)
@@ -78,7 +78,7 @@ class Buffer:
         return content
 
     def fetch(self, view: View) -> Values:
-        """Any array in a buffer on the host, in place."""
+        """Returns an array in a CPU buffer, without a copy."""
         return view.at(self.address)
 
     def run(self, program: Program, buffers: Mapping[str, "Buffer"]) -> None:
@@ -90,7 +90,7 @@ class Buffer:
 
 
 def copy(device: Device, target: int, source: int, size: int) -> None:
-    """`device` is the GPU among the two places, if either is on one."""
+    """Copies bytes, and waits for that. `device` is the GPU that either address is on, or else the CPU."""
     if device.is_host:
         view = View.dense("", DType.UINT8, (size,))
         view.at(target)[:] = view.at(source)
@@ -113,7 +113,7 @@ def copy_buffer(target: Buffer, source: Buffer) -> None:
 
 
 class Source:
-    """One of the caller's arrays, on its own device and stream."""
+    """Wraps one of the caller's arrays, with its device and stream."""
 
     def __init__(self, name: str, array: Array) -> None:
         if array is None:
@@ -128,7 +128,7 @@ class Source:
         self.index: tuple[int, ...] = ()  # in the caller's array
 
     def matrix(self, index: int) -> "Source":
-        """One of a stack's."""
+        """Returns one matrix of a 3-D array."""
         twin, view = copying.copy(self), self.view.narrow(0, index, 1)
         twin.view, twin.index = view._replace(shape=view.shape[1:], strides=view.strides[1:]), (index,)
         return twin
@@ -146,7 +146,7 @@ class Source:
                 cuda.runtime().streamSynchronize(call.current_stream())
 
     def fetch(self, part: View | None = None) -> Values:
-        """A copy on the host."""
+        """Returns a copy on the CPU."""
         part = part or self.view
         if self.device.is_host:
             refuse_specs(self._operands)
@@ -158,7 +158,7 @@ class Source:
 
 
 def to_framework(values: Values, kind: str, device: Device) -> Any:
-    """A copy of a host array of any type, as an array of a framework."""
+    """Returns a copy of a CPU array of any dtype, as an array of a framework."""
     if kind == "torch":
         torch_state.refuse_tracing()
     content, framework = np.ascontiguousarray(values), framework_of(kind, device.ordinal)
@@ -189,7 +189,7 @@ def _torch_to_host(name: str, tensor: Array) -> Values:
 
 
 def to_host(name: str, array: Array) -> Values:
-    """Unlike an operand, a NumPy, CuPy or torch array may have any type here."""
+    """Returns an array on the CPU. Unlike an operand, a NumPy, CuPy or torch array may have any dtype here."""
     if isinstance(array, np.ndarray):
         return array
     if _is_from("torch", "Tensor", array):

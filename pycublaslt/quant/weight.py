@@ -40,7 +40,7 @@ class Unpacked(NamedTuple):
 
 
 class QuantizedWeight:
-    """A weight [N, K] as 4- or 8-bit codes and their scales, packed for our kernels. It is never changed.
+    """A weight [N, K] as 4- or 8-bit codes and their scales, packed for pycublaslt's kernels. It is never changed.
 
     `lt.quantize`, `from_codes` and `lt.load_checkpoint` make one, which is then complete on every stream. Use it as a
     `Linear`'s weight, or as `lt.matmul(x, weight.T)`. `dequantize` gives its values, and `unpack` its codes.
@@ -63,7 +63,8 @@ class QuantizedWeight:
         column_order: Array | None = None,
         global_scale: float | None = None,
     ) -> "QuantizedWeight":
-        """`weight[n, column_order[j]] = (codes[n, j] - zero_points[n, g]) * scales[n, g] * global_scale`
+        """Makes the weight `weight[n, column_order[j]] = (codes[n, j] - zero_points[n, g]) * scales[n, g] *
+        global_scale`.
 
         `g` is the group of `j`. `codes` has one unsigned integer for each element, which for FP8 and FP4 is its bits.
         """
@@ -85,7 +86,7 @@ class QuantizedWeight:
         device: Device,
         kind: str,
     ) -> "QuantizedWeight":
-        """From host arrays, with the codes as a file has them."""
+        """Makes a weight from CPU arrays, with the codes packed as a file has them."""
         parameters = assembly.checked_parameters(policy, shape, HOST, given)
         weight_format = assembly.format_for(policy, shape, parameters)
         buffer = assembly.assemble_from_host(weight_format, parameters, words, fields, device)
@@ -93,7 +94,7 @@ class QuantizedWeight:
 
     @classmethod
     def concat(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
-        """The weights one below another, exactly, as for a fused projection."""
+        """Concatenates weights along N, exactly, as for a fused QKV projection."""
         parts = _listed(weights)
         first, *others = traits = [part._shared_traits() for part in parts]
         for name in first:
@@ -110,16 +111,16 @@ class QuantizedWeight:
 
     @classmethod
     def stack(cls, weights: Iterable["QuantizedWeight"]) -> "QuantizedWeight":
-        """The weights as one [E, N, K], exactly. Each keeps its own column order and global scale."""
+        """Stacks weights into one [E, N, K], exactly. Each keeps its own column order and global scale."""
         parts = _listed(weights)
         return stacked(of_one_layout(parts), len(parts))
 
     def _settled(self) -> "QuantizedWeight":
-        """The weight as it is now. Only a torch module's can change."""
+        """Returns the weight as it is now. Only a torch module's can change."""
         return self
 
     def _probes(self) -> list[Callable[[], object]]:
-        """What a bound call must watch."""
+        """Returns functions that read what a bound call must watch for changes."""
         return []
 
     def _shared_traits(self) -> dict[str, object]:
@@ -145,7 +146,7 @@ class QuantizedWeight:
 
     @property
     def policy(self) -> QuantPolicy:
-        """Its codes and groups."""
+        """The policy, which gives the kind of codes and the group size."""
         return self._format.policy
 
     @property
@@ -155,7 +156,7 @@ class QuantizedWeight:
 
     @property
     def device(self) -> str:
-        """ "cpu" or "cuda:N"."""
+        """The device of the weight: "cpu" or "cuda:N"."""
         return str(self._buffer.device)
 
     @property
@@ -167,11 +168,11 @@ class QuantizedWeight:
 
     @property
     def mT(self) -> "QuantizedWeight":
-        """As `T`, and for a stack too: the `b` of `lt.grouped_matmul(x, stack.mT, offsets)`."""
+        """The transpose of a matrix, or of each matrix of a stack, as in `lt.grouped_matmul(x, stack.mT, offsets)`."""
         return self.T
 
     def to(self, device: str) -> "QuantizedWeight":
-        """A copy on "cpu", "cuda" or "cuda:N", or the weight itself if it is there."""
+        """Returns a copy on "cpu", "cuda" or "cuda:N", or the weight itself if it is there."""
         target = parse_device(device)
         return self if target == self._buffer.device else self._settled()._copied_to(target)
 
@@ -188,11 +189,11 @@ class QuantizedWeight:
         return assembly.plain_codes(weight_format, self._buffer, per_byte), parameters
 
     def _like(self, policy: QuantPolicy, codes: Values, parameters: Parameters) -> "QuantizedWeight":
-        """Another weight on the same device, from host arrays."""
+        """Makes another weight on the same device, from CPU arrays."""
         return self._from_words(policy, codes.shape, codes, ONE_A_BYTE, parameters, self._buffer.device, self._kind)
 
     def narrow(self, axis: int, start: int, length: int) -> "QuantizedWeight":
-        """A copy of `length` rows (axis 0) or columns (axis 1), with exactly their values.
+        """Returns a copy of `length` rows (axis 0) or columns (axis 1), with exactly their values.
 
         Grouped columns must start at a multiple of 16, and the copy has smaller groups if that cuts one.
         """
@@ -212,7 +213,9 @@ class QuantizedWeight:
         return self._like(policy, codes[rows], parameters.with_records(lambda records: records[rows]))
 
     def _stored_columns(self, start: int, length: int) -> tuple["QuantizedWeight", Values | None]:
-        """Some columns in the order of the groups and, with a `column_order`, the columns that they stand for."""
+        """Returns some columns in the order of the groups and, with a `column_order`, the columns that they
+        stand for.
+        """
         (codes, parameters), policy, part = self._on_host(), self.policy, slice(start, start + length)
         if old := policy.group_size:
             new = math.gcd(old, start)
@@ -222,7 +225,7 @@ class QuantizedWeight:
         return self._like(policy, codes[:, part], parameters._replace(column_order=None)), columns
 
     def unpack(self) -> Unpacked:
-        """Its plain codes and scales, on its device: `from_codes(*qw.unpack())` is the same weight."""
+        """Returns the plain codes and scales, on the weight's device. `from_codes(*qw.unpack())` is the same weight."""
         plain, (*records, global_scale) = self._on_host()
         codes, scales, zero_points, column_order = (
             None if array is None else transfers.to_framework(array, self._kind, self._buffer.device)
@@ -231,7 +234,7 @@ class QuantizedWeight:
         return Unpacked(self.policy, codes, scales, zero_points, column_order, global_scale)
 
     def dequantize(self, *, stream: StreamLike = None) -> Array:
-        """The stored values, in float32."""
+        """Returns the stored values, in float32."""
         device, upright = self._buffer.device, self._view._replace(transposed=False)
         out = View.dense("out", DType.FP32, upright.shape)
         held: dict[str, Array] = {"weight": self}
@@ -276,7 +279,7 @@ def _read(role: str, weight: QuantizedWeight) -> tuple[Array, int, ArrayInfo]:
 
 
 class Stack(QuantizedWeight):
-    """Its format is that of each of its weights."""
+    """A 3-D weight [E, N, K] in one buffer, with a matrix for each expert. Its format is that of each matrix."""
 
     def __init__(self, weight_format: Format, buffer: Buffer, global_scales: Sequence[float | None], kind: str) -> None:
         super().__init__(weight_format, buffer, None, kind)
@@ -286,7 +289,7 @@ class Stack(QuantizedWeight):
         return len(self._global_scales)
 
     def __getitem__(self, index: int) -> QuantizedWeight:
-        """One of the weights, sharing the stack's memory."""
+        """Returns one of the weights, which shares the stack's memory."""
         if isinstance(index, bool) or not isinstance(index, numbers.Integral):
             raise ArgumentTypeError(f"a stack's index must be one integer; got {index!r}")
         if not -len(self) <= index < len(self):
@@ -334,7 +337,10 @@ def _traits(weight: QuantizedWeight) -> dict[str, object]:
 
 
 def of_one_layout(weights: Sequence[QuantizedWeight]) -> Iterator[QuantizedWeight]:
-    """If some have zero points, a column order or a global scale, the others get ones that change nothing."""
+    """Yields the weights in one layout.
+
+    If only some have zero points, a column order or a global scale, the others get neutral ones.
+    """
     first = _traits(weights[0])
     for index, weight in enumerate(weights):
         for name, found in _traits(weight).items():
@@ -358,7 +364,7 @@ def of_one_layout(weights: Sequence[QuantizedWeight]) -> Iterator[QuantizedWeigh
 
 
 def stacked(weights: Iterable[QuantizedWeight], count: int) -> Stack:
-    """For weights of one layout. Each is copied as it comes, so they need not all exist at once."""
+    """Stacks weights of one layout. Each is copied as it arrives, so they need not all exist at once."""
     formats, global_scales = [], []
     for index, weight in enumerate(weights):
         view, part = weight._format.stack_view("weight", count), weight._buffer

@@ -13,12 +13,12 @@ from .grouped.token import TokenDecode
 from .prefill.route import Prefill
 from .reference import Reference
 
-# In the order in which the default rule prefers them.
+# In the order in which the default heuristic prefers them.
 _PLAIN = Prefill(), Decode(), CublasLt(), Int8AsFp16(), Empty(), Reference()
 _GROUPED = TokenDecode(), GroupedPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
 ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 
 
 def registered_routes() -> dict[str, str]:
-    """Each route's name, and what it accepts."""
+    """Returns the name of each backend, with a description of what it accepts."""
     return {name: route.accepts for name, route in ROUTES.items()}

@@ -1,4 +1,4 @@
-"""What a core tells the engine about itself."""
+"""What a GEMM kernel tells the engine about itself."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ Settings: TypeAlias = Mapping[str, Any]  # JSON-able
 
 
 class MalformedSettingsError(UnsupportedError):
-    """The settings are not those of the route, so they serve no problem at all."""
+    """The settings are not those of the backend, so they serve no problem at all."""
 
 
 class Route:
@@ -20,7 +20,7 @@ class Route:
 
     name: str
     accepts: str
-    is_grouped = False  # it takes grouped products, and no others
+    is_grouped = False  # it takes grouped GEMMs, and no others
     can_be_invariant = False  # it can sum each row in one order, whatever the others
     compiles = False  # each of its settings is a kernel of its own, and its rule picks one for a whole class of rows
 
@@ -29,15 +29,15 @@ class Route:
         return problem
 
     def declines(self, problem: Problem) -> str | None:
-        """Why no bridge could bring this problem to the core, if so."""
+        """Returns why no lowering can bring this problem to the backend's GEMM kernel, or None if one can."""
         raise NotImplementedError
 
     def reservation(self, problem: Problem) -> str | None:
-        """Why the default rule should try the other routes first, if so."""
+        """Returns why the default heuristic should try the other backends first, or None."""
         return None
 
     def needs(self, problem: Problem) -> Needs | None:
-        """None for a core that takes any problem as it is."""
+        """Returns what the GEMM kernel requires of its operands, or None if it takes any problem as it is."""
         return None
 
     def offers(self, core: Problem) -> Iterator[Settings]:
@@ -45,11 +45,13 @@ class Route:
         yield {}
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
-        """Further valid settings near these, for an exhaustive search."""
+        """Returns further valid settings near these, for an exhaustive search."""
         yield from ()
 
     def adapt(self, core: Problem, settings: Settings) -> Settings:
-        """Settings that were tuned at another row count, unless the rule's are clearly better at this one."""
+        """Settings that were tuned at another row count, unless the default heuristic's are clearly better at
+        this one.
+        """
         return settings
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
@@ -57,11 +59,13 @@ class Route:
         raise NotImplementedError
 
     def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
-        """For fewer rows of the same class, from what `build` gave for a core that has no steps around it."""
+        """Derives the program for fewer rows of the same class, from what `build` gave for a GEMM without auxiliary
+        kernels.
+        """
         return self.build(core.part("m", 0, rows), settings, 0)
 
     def most_workspace(self, core: Problem) -> int:
-        """An upper bound over all settings."""
+        """Returns an upper bound on the workspace over all settings."""
         return 0
 
     def explain(self, settings: Settings) -> str:

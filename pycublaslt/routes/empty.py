@@ -1,4 +1,4 @@
-"""The route for products with nothing to multiply."""
+"""The backend for products with nothing to multiply."""
 
 from ..lowering.epilogue import finish_steps
 from ..lowering.prologue import Preparation

@@ -1,4 +1,6 @@
-"""What the routes of our own kernels share: they read a quantized or a dense weight in place, and have one epilogue."""
+"""What the backends of pycublaslt's own kernels share: they read a quantized or a dense weight in place, and have one
+epilogue.
+"""
 
 import math
 from collections.abc import Callable
@@ -48,7 +50,7 @@ def _is_in_place(view: View, dtype: DType, aligned: bool = True, rows_only: bool
 
 
 def _why_dense_is_left(problem: Problem) -> str | None:
-    """cuBLASLt takes what would need copies, or several launches."""
+    """Returns why a dense weight is left to cuBLASLt, which takes whatever would need copies or several launches."""
     assert isinstance(problem.b, View)
     dtype, weight = activation_type(problem), problem.b.T
     if problem.n * problem.k < FEWEST_DENSE_ELEMENTS:
@@ -78,7 +80,7 @@ def side_input(core: Problem) -> View | None:
 
 
 def can_fuse(core: Problem) -> bool:
-    """The cases of `_FUSED_STAGES` that both kernels' epilogues have, but for any further results."""
+    """Whether both kernels' epilogues have these stages of `_FUSED_STAGES`, leaving aside any further results."""
     sides = [role for role in _SIDES if role in core.operands]
     if is_gated(core):
         return not (core.preactivation or core.bias or core.activation or sides)
@@ -142,7 +144,7 @@ def epilogue_options(core: Problem) -> dict[str, int]:
 
 
 class TiledRoute(Route, Generic[TilingT]):
-    """Its settings are the fields of a tiling."""
+    """A backend whose kernel settings are the fields of a tiling."""
 
     compiles = True
     tiling_type: Callable[..., TilingT]

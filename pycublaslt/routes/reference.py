@@ -1,4 +1,4 @@
-"""The NumPy route for host arrays: float64 throughout, rounded once."""
+"""The NumPy route for CPU arrays: float64 throughout, rounded once."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ def _in_tf32(x: Values) -> Values:
 
 
 def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision) -> Values:
-    """A factor with K last, as the multiplication sees it. Broadcast batch axes are not expanded."""
+    """Returns a factor with K last, as the multiplication sees it. Broadcast batch axes are not expanded."""
     x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
     if precision is Precision.FP8:
         x, scale = host.quantize(x, dtype, (1, max(1, x.shape[-1])))
@@ -39,12 +39,12 @@ def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision)
 
 
 def _row_by_row(a: Values, b: Values) -> Values:
-    """BLAS orders a sum by the sizes of its matrices."""
+    """Multiplies one row at a time, since BLAS orders a sum by the sizes of its matrices."""
     return (np.ascontiguousarray(a)[..., None, :] @ b[..., None, :, :])[..., 0, :]
 
 
 def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta: float) -> dict[str, Values]:
-    """Each written role's value in float64, from arrays shaped as the problem's, or the same part of each.
+    """Computes each output in float64, from arrays that have the problem's shapes or are the same part of each.
 
     "product" is the value before the stages that follow it.
     """

@@ -44,7 +44,7 @@ def architecture(capability: tuple[int, int]) -> str:
 
 @functools.cache
 def _sources(file_name: str) -> dict[str, bytes]:
-    """A file, then every header of ours that it reaches."""
+    """Returns a file, then every header in kernels/ that it reaches."""
     found = {file_name: (SOURCE_DIR / file_name).read_bytes()}
     headers = [name.decode() for name in re.findall(rb'^#include "(.+)"', found[file_name], re.MULTILINE)]
     if b"#include HEADER_NAMED" in found[file_name]:  # a setting picks one of the files that are named after this one
@@ -75,7 +75,7 @@ def _include_dir() -> str:
 
 @functools.cache
 def toolchain() -> tuple[object, ...]:
-    """The versions of the compiler and of NVIDIA's headers."""
+    """Returns the versions of the compiler and of NVIDIA's headers."""
     with open(Path(_include_dir(), "cuda_runtime_api.h"), "rb") as header:
         headers = re.search(rb"define CUDART_VERSION +(\d+)", header.read(1 << 15))
     return *cuda.check(cuda.nvrtc().nvrtcVersion()), int(headers[1]) if headers else None
@@ -83,7 +83,10 @@ def toolchain() -> tuple[object, ...]:
 
 @functools.cache
 def _started_nvrtc() -> Any:
-    """Its first compilation opens another library, which can fail when two threads do so at once."""
+    """Returns NVRTC after a first compilation.
+
+    That opens another library, which can fail if two threads do so at once.
+    """
     nvrtc = cuda.nvrtc()
     program = cuda.check(nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], []))
     nvrtc.nvrtcCompileProgram(program, 0, [])
@@ -105,7 +108,7 @@ def _check_architecture(arch: str) -> None:
 
 
 def compile_cubin(kernel: Specialization, arch: str, *extra_options: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log."""
+    """Returns the cubin and the compiler's log."""
     with _start_lock:
         nvrtc = _started_nvrtc()
     (file_name, source), *headers = _kernel_sources(kernel.name).items()
@@ -134,7 +137,7 @@ class Cubin(NamedTuple):
 
 
 def cached_cubin(kernel: Specialization, arch: str) -> Cubin:
-    """From the cache folder if it is intact there, and otherwise compiled."""
+    """Returns a kernel's cubin from the cache folder if it is intact there, and otherwise compiles it."""
     inputs = source_hash(kernel.name), kernel.arguments.assertions, _options(kernel, arch), toolchain()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     name = f"kernels/{kernel.name}-{key[:32]}.cubin"

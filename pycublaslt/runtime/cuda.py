@@ -1,4 +1,4 @@
-"""Loads CuPy and cuda-python on first use, and turns their failures into ours."""
+"""Loads CuPy and cuda-python on first use, and turns their failures into `lt.Error`."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ def cupy() -> Any:
 
 @functools.cache
 def runtime() -> Any:
-    """CuPy's wrapper of the CUDA runtime, whose calls are the cheapest to make from Python."""
+    """Returns CuPy's wrapper of the CUDA runtime, whose calls are the cheapest to make from Python."""
     return cupy().cuda.runtime
 
 
@@ -94,7 +94,10 @@ def _also(other: type[Exception]) -> type[OutOfMemoryError]:
 
 
 def out_of_memory(text: str) -> OutOfMemoryError:
-    """Where torch is in use it is torch's error too, so that code which retries with less sees it."""
+    """Makes an out-of-memory error.
+
+    If torch is in use it is torch's error too, so that code which retries catches it.
+    """
     torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", None)
     return (_also(torchs) if torchs else OutOfMemoryError)(text)
 
@@ -127,7 +130,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 def translate(error: Exception) -> Exception:
-    """Our exception for one of CuPy's or torch's; any other is returned as it is."""
+    """Returns the `lt.Error` for an exception from CuPy or torch. Any other exception is returned as it is."""
     if isinstance(error, Error):
         return error
     name = type(error).__name__

@@ -1,4 +1,4 @@
-"""The host and the GPUs, as plain data."""
+"""The CPU and the GPUs, as plain data."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from . import cuda
 
 
 class Device(NamedTuple):
-    ordinal: int  # -1 for the host
+    ordinal: int  # -1 for the CPU
     model: str
     capability: tuple[int, int] = (0, 0)
     multiprocessors: int = 0
@@ -63,7 +63,7 @@ def get_device(ordinal: int) -> Device:
 
 
 def check_device_name(device: object) -> str:
-    """A device's name in its usual spelling. Needs no GPU."""
+    """Returns a device's name in its usual spelling. Needs no GPU."""
     name = str(device).lower()
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
         raise ArgumentError(f'device: got {device!r}; use "cpu", "cuda" or "cuda:N"')
@@ -71,7 +71,7 @@ def check_device_name(device: object) -> str:
 
 
 def parse_device(device: object) -> Device:
-    """The device called "cpu", "cuda" (the current GPU) or "cuda:N"."""
+    """Returns the device called "cpu", "cuda" (the current GPU) or "cuda:N"."""
     name = check_device_name(device)
     if name == "cpu":
         return HOST
@@ -84,7 +84,7 @@ def parse_device(device: object) -> Device:
 
 @functools.cache
 def _primary_context(ordinal: int) -> Any:
-    """The one that CuPy and torch use, and that holds our kernels and memory."""
+    """Returns the primary context, which CuPy and torch use, and which holds pycublaslt's kernels and memory."""
     cu = cuda.driver()
     return cuda.check(cu.cuDevicePrimaryCtxRetain(cuda.check(cu.cuDeviceGet(ordinal))))
 

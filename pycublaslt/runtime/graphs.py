@@ -1,4 +1,4 @@
-"""CUDA graphs of our own, for bound calls, timing and decoding."""
+"""CUDA graphs of pycublaslt's own, for bound calls, timing and decoding."""
 
 import contextlib
 import functools
@@ -23,10 +23,12 @@ def _destroy(device: Device, handle: int) -> None:
 
 
 class Graph:
-    """What `work` launches on the stream that it is given. `handle` can be launched on any stream."""
+    """A CUDA graph of what `work` launches on the stream that it is given. `handle` can be launched on any stream."""
 
     def __init__(self, device: Device, work: Callable[[int], None], stream: int | None = None) -> None:
-        """`stream` is an idle one of the caller's own to capture on. By default captures take turns on a shared one."""
+        """Captures the work. `stream` is an idle stream of the caller's; by default, captures take turns on a shared
+        one.
+        """
         runtime = cuda.runtime()
         with using(device), _capture_lock if stream is None else contextlib.nullcontext():
             stream = _capture_stream(device) if stream is None else stream

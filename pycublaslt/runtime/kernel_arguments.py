@@ -8,7 +8,8 @@ _CODES = {"u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 
 
 class Arguments:
-    """A kernel's `struct Arguments`: its `pointers`, the doubles alpha and beta, then its `constants` with their types.
+    """A kernel's `struct Arguments`: its `pointers`, the doubles alpha and beta, then its `constants` with their
+    dtypes.
 
     A name is as C++ spells it after `args.`, such as "options.bias_type" or "base[SOURCE]". The struct may have no
     gaps, so that no member can hide in one. `maps` are the members of a second parameter, `struct Maps`, for TMA.
@@ -26,7 +27,7 @@ class Arguments:
         return self._pack_constants(*map(values.__getitem__, self.constants))
 
     def _assertions(self) -> str:
-        """C++ for the end of the kernel's source, in the macros of common/arguments.cuh."""
+        """Returns C++ for the end of the kernel's source, in the macros of common/arguments.cuh."""
         lines = [f"ASSERT_POINTER({name}, {8 * index});" for index, name in enumerate(self.pointers)]
         offset = 8 * len(self.pointers)
         for name, kind in {"alpha": "double", "beta": "double", **self.constants}.items():
@@ -40,5 +41,5 @@ class Arguments:
 
 
 def of_type(kind: str, *names: str) -> dict[str, str]:
-    """Several constants of one type."""
+    """Declares several constants of one C type."""
     return dict.fromkeys(names, kind)

@@ -1,4 +1,4 @@
-"""A launch of one of our kernels as plain data, and loading it."""
+"""A launch of one of pycublaslt's kernels as plain data, and loading it."""
 
 import ctypes
 import functools
@@ -28,7 +28,7 @@ _loaded: dict[tuple[Specialization, Device], Any] = {}  # never unloaded: a call
 
 
 def load(kernel: Specialization, device: Device) -> Any:
-    """The kernel as a CuPy `RawKernel`."""
+    """Returns the kernel as a CuPy `RawKernel`."""
     if (kernel, device) not in _loaded:
         content, path = compiler.cached_cubin(kernel, compiler.architecture(device.capability))
         with using(device):
@@ -38,7 +38,10 @@ def load(kernel: Specialization, device: Device) -> Any:
 
 
 def _file_in_memory(name: str, content: bytes) -> Path:
-    """It stays open, because CuPy remembers a module by its path, which a closed descriptor would pass on."""
+    """Returns the path of a file in memory.
+
+    It stays open, because CuPy remembers a module by its path, which a closed descriptor would pass on to another file.
+    """
     descriptor = os.memfd_create(name)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
@@ -84,7 +87,7 @@ def _attributes(cluster: int, dependent: bool) -> tuple[Any, int]:
 
 @functools.cache
 def _clusters_at_once(kernel: Specialization, device: Device, threads: int, cluster: int, shared_bytes: int) -> int:
-    """Small GPUs and MIG slices have too few multiprocessors side by side for some clusters."""
+    """Returns how many clusters fit at once. Small GPUs and MIG slices have too few SMs side by side for some."""
     attributes, count = _attributes(cluster, False)
     config = _CONFIG.pack(cluster, 1, 1, threads, 1, 1, shared_bytes, 0, ctypes.addressof(attributes), count)
     found, query = ctypes.c_int(), ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveClusters

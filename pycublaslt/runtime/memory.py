@@ -1,4 +1,6 @@
-"""GPU memory of our own. It bypasses the frameworks' pools, so that what is freed really returns to the device."""
+"""GPU memory of pycublaslt's own. It bypasses the frameworks' pools, so that what is freed really returns to the
+device.
+"""
 
 import functools
 import sys
@@ -11,7 +13,10 @@ from .devices import Device, in_primary_context, using
 
 @functools.cache
 def own_stream(device: Device) -> int:
-    """For copies and allocations that the host waits for. It waits for no other stream, and is never captured."""
+    """Returns the stream for copies and allocations that the CPU waits for.
+
+    It is non-blocking, and is never captured.
+    """
     runtime = cuda.runtime()
     return runtime.streamCreateWithFlags(runtime.streamNonBlocking)
 

@@ -15,14 +15,14 @@ Run: TypeAlias = Callable[[dict[str, int], int, float, float], None]
 
 
 class Launch(Protocol):
-    """One kernel's launch, or its like."""
+    """A kernel launch, or something that acts like one."""
 
     def load(self, device: Device) -> Run:
         """Compiles and loads what it needs. Raises `UnsupportedError` if the device turns out to have no room."""
 
 
 class Ready(NamedTuple):
-    """A launch that has nothing to load: work on the host, or what is loaded already."""
+    """A launch that has nothing to load: work on the CPU, or what is loaded already."""
 
     run: Run
     origin: Launch | None = None  # that it was loaded from
@@ -37,7 +37,7 @@ class Program(NamedTuple):
 
     @classmethod
     def chain(cls, programs: Iterable["Program"]) -> "Program":
-        """One after another, in the same scratch."""
+        """Returns a program that runs these one after another, in the same workspace."""
         launches: list[Launch] = []
         scratch_bytes = 0
         for program in programs:
@@ -46,7 +46,7 @@ class Program(NamedTuple):
         return cls(tuple(launches), scratch_bytes)
 
     def needing(self, scratch_bytes: int) -> "Program":
-        """With at least this much scratch."""
+        """Returns the program with at least this much workspace."""
         return Program(self.launches, max(self.scratch_bytes, scratch_bytes))
 
     def with_temporaries(self, views: Collection[View]) -> "Program":
@@ -63,7 +63,7 @@ class Program(NamedTuple):
         return Program((Ready(place), *self.launches), scratch.size)
 
     def loaded(self, device: Device) -> "Program":
-        """The same work, which now costs nothing to load."""
+        """Returns the same work, which now costs nothing to load."""
         return Program(tuple([Ready(launch.load(device), launch) for launch in self.launches]), self.scratch_bytes)
 
     def load(self, device: Device) -> Run:

@@ -40,7 +40,10 @@ class Arena:
 
 
 class Capture:
-    """What a caller's graph points at. CUDA posts the semaphore when the graph and all its copies are gone."""
+    """Keeps alive the memory that a caller's graph uses.
+
+    CUDA posts the semaphore once the graph and its copies are gone.
+    """
 
     def __init__(self, graph: object) -> None:
         self.arenas: dict[int, Arena] = {}
@@ -58,7 +61,7 @@ class Capture:
             cuda.check(cu.cuGraphRetainUserObject(graph, token, 1, move))
 
     def ended(self) -> bool:
-        """True once, after which the object must be dropped."""
+        """Whether the graph is gone. This is true only once, after which the object must be dropped."""
         if self._libc.sem_trywait(self._semaphore):
             return False
         self._libc.free(self._semaphore)
@@ -114,7 +117,7 @@ class ScratchUsage(NamedTuple):
 
 
 def scratch_usage() -> ScratchUsage:
-    """The GPU memory held for eager calls, and for graphs that still exist."""
+    """Returns the GPU memory held for eager calls, and for graphs that still exist."""
     with _lock:
         drop_dead_captures()
         captured = [arena for capture in _captures.values() for arena in list(capture.arenas.values())]

@@ -20,13 +20,13 @@ _warned_folders: set[Path] = set()
 
 
 def cache_dir() -> Path:
-    """Where tuned choices and compiled kernels are kept: `PYCUBLASLT_CACHE_DIR`, or the user's cache folder."""
+    """Returns the folder for tuned choices and compiled kernels: `PYCUBLASLT_CACHE_DIR`, or the user's cache folder."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pycublaslt")
     return Path(os.path.expanduser(os.environ.get("PYCUBLASLT_CACHE_DIR") or default))
 
 
 def read(name: str, limit: int) -> bytes:
-    """At most `limit` bytes of a file in the folder; none if it cannot be read."""
+    """Returns at most `limit` bytes of a file in the cache folder, or no bytes if it cannot be read."""
     try:
         with open(cache_dir() / name, "rb") as file:
             return file.read(limit)
@@ -63,7 +63,7 @@ def publish(name: str, content: bytes) -> bool:
 
 
 def check_writable() -> None:
-    """For work that is pointless unless its results are kept. Raises `OSError`."""
+    """Raises `OSError` if the cache folder cannot be written, before work whose only purpose is to fill it."""
     (folder := cache_dir() / "plans").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         file.write(b"\0")

@@ -37,7 +37,7 @@ def _record(stream: int) -> int:
 
 
 def order(first: int, then: int) -> None:
-    """Makes later work on `then` wait for what `first` holds now, without blocking the host."""
+    """Makes later work on `then` wait for what `first` holds now, without blocking the CPU."""
     runtime = cuda.runtime()
     event = _record(first)
     runtime.streamWaitEvent(then, event)
@@ -51,7 +51,7 @@ def blocking_stream_captures() -> bool:
 
 
 def peers_of(stream: int, capturing: bool, producers: Iterable[int]) -> list[int]:
-    """Those of the arrays' own streams that work on `stream` can and must be ordered with."""
+    """Returns those of the arrays' own streams that the work on `stream` can and must be ordered with."""
     peers = []
     for producer in set(producers) - {stream}:
         # The default stream never captures, and asking it during a capture is itself an error.

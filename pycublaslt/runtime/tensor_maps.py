@@ -47,7 +47,7 @@ def _encode_function() -> Any:
 
 @functools.lru_cache(maxsize=2048)  # equal layers share one launch, each with a weight of its own
 def encoded(tensor_map: TensorMap, address: int) -> bytes:
-    """`address` is that of the matrix's slot."""
+    """Encodes a TMA tensor map. `address` is that of the matrix's slot."""
     rows, box_rows, _, offset, columns, itemsize, pitch, box_row_bytes, reads_ahead, (count, step) = tensor_map
     room = _Room()
     start = -ctypes.addressof(room) % MAP_BYTES

@@ -1,4 +1,4 @@
-"""What the finish and gradient kernels do to a product, term by term in NumPy. An absent term changes nothing."""
+"""What the finish and gradient kernels do to a GEMM's result, term by term in NumPy. An absent term changes nothing."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class Terms:
         return role in self._arrays
 
     def __getitem__(self, role: str) -> Values:
-        """In the type of the arithmetic."""
+        """Returns an operand in the dtype of the arithmetic."""
         return self._arrays[role].astype(self._dtype)
 
 
@@ -48,7 +48,7 @@ def save_preactivation(value: Values, terms: Terms) -> Values:
 
 
 def apply_activation(value: Values, terms: Terms) -> Values:
-    """Or, in a backward pass, its slope at the saved pre-activation."""
+    """Applies the activation or, in a backward pass, its derivative at the saved pre-activation."""
     if "saved" in terms and terms.activation:
         return value * slope(terms.activation, terms["saved"])
     return activate(terms.activation, value)

@@ -1,4 +1,4 @@
-"""The finish kernel: copies, casts, padding, and the part of an epilogue that a core did not fuse."""
+"""The finish kernel: copies, casts, padding, and the part of an epilogue that a GEMM kernel did not fuse."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ def _stride_members(role: str, axes: int) -> list[str]:
 
 @functools.cache
 def arguments(axes: int) -> Arguments:
-    """For arrays with so many axes before their columns."""
+    """Returns the kernel's arguments for arrays with this many axes before their columns."""
     names = [f"sizes[{axis}]" for axis in range(axes)]
     names += ["columns", "source_rows", "source_columns", "fill", "lines", "parts", "lane_bits", "downwards"]
     for role in ROLES:
@@ -40,7 +40,9 @@ def arguments(axes: int) -> Arguments:
 
 
 class Finish(NamedTuple):
-    """`views` are by role, and broadcast to the shape of "out", but for a smaller "source", which zeros extend.
+    """The elementwise epilogue kernel.
+
+    `views` are by role, and broadcast to the shape of "out", except that a smaller "source" is extended with zeros.
 
     "amax_out" only ever grows.
     """
@@ -76,7 +78,7 @@ class Finish(NamedTuple):
 
     @property
     def _runs(self) -> int:
-        """For each thread: enough loads in flight to fill the memory system, and few enough registers."""
+        """The runs for each thread: enough loads in flight to fill the memory system, within few enough registers."""
         return 1 if self._in_double else 2
 
     def _views_to_move(self) -> dict[str, View]:

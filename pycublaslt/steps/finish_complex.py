@@ -45,7 +45,7 @@ def _compute(arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[
 
 
 def program(views: Mapping[str, View], device: Device) -> Program:
-    """For the views of a `Finish`."""
+    """Returns the program of a `Finish` whose views are complex."""
     if device.is_host:
         return host.program(views, ["out"], _compute)
     if runs_down(views["out"]):

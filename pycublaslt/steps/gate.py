@@ -25,8 +25,8 @@ from .step import (
     values_of_matrices,
 )
 
-# A paired product has so many columns of the gate, then the same ones of the up projection, and so on. They are rows
-# r and r + 8 of a slab of the weight, whose sums our kernels hold in one thread.
+# A paired product has this many columns of the gate, then the same ones of the up projection, and so on. They are rows
+# r and r + 8 of a slab of the weight, whose sums pycublaslt's kernels hold in one thread.
 PAIRED_RUN = RUN
 IDENTITY = "identity"  # the option of a gate without an activation
 
@@ -37,20 +37,20 @@ _THREADS = 256
 
 
 class Clamps(NamedTuple):
-    """They make a SiLU gate the clamped SwiGLU."""
+    """The constants that turn a SiLU gate into the clamped SwiGLU."""
 
     limit: float
     alpha: float
 
 
 def gating_settings(activation: str | None, clamps: Clamps | None) -> dict[str, int | str]:
-    """Those of gating.cuh."""
+    """Returns the compile-time settings of gating.cuh."""
     constants = {f"clamp_{name}": float(value).hex() for name, value in clamps._asdict().items()} if clamps else {}
     return {"activation": ACTIVATIONS.index(activation), **constants}
 
 
 def gating(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values, Values]:
-    """The two factors of the result."""
+    """Returns the two factors of the result."""
     if clamps is None:
         return activate(activation, gate), up
     limit, alpha = clamps
@@ -58,7 +58,7 @@ def gating(activation: str | None, clamps: Clamps | None, gate: Values, up: Valu
 
 
 def _slopes(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values | int, ...]:
-    """Of those two."""
+    """Returns the derivatives of the gate's two factors."""
     if clamps is None:
         return slope(activation, gate) if activation else 1, 1
     return np.where(gate > clamps.limit, 0, slope("silu", clamps.alpha * gate)), ~(abs(up) > clamps.limit)
@@ -74,7 +74,7 @@ def unpaired(value: Values) -> tuple[Values, Values]:
 
 
 def in_turns(gate: Values, up: Values) -> Values:
-    """The inverse of `unpaired`."""
+    """Interleaves two halves, which is the inverse of `unpaired`."""
     runs = [half.reshape(-1, PAIRED_RUN) for half in (gate, up)]
     return np.hstack(runs).reshape(*gate.shape[:-1], 2 * gate.shape[-1])
 
@@ -95,7 +95,9 @@ def apply_paired_gate(value: Values, terms: Terms) -> Values:
 
 
 class Gate(NamedTuple):
-    """`views` are "gate" and "up", any biases, and what is wanted: "out", or with "dy" the two gradients, or all.
+    """The kernel that applies a gate or its derivative.
+
+    `views` are "gate", "up" and any biases, with "out", or "dy" and the two gradients, or all of those.
 
     They have at most one batch axis. If `paired`, "gate" and "gate_grad" stand for whole products with both halves.
     """
@@ -147,11 +149,11 @@ class Gate(NamedTuple):
 
 
 def separate(views: Mapping[str, View], option: str) -> Gate:
-    """The step of the stage "gate"."""
+    """Returns the step of the stage "gate"."""
     return Gate({"up" if role == "source" else role: view for role, view in views.items()}, activation_named(option))
 
 
 def paired(views: Mapping[str, View], option: str) -> Gate:
-    """The step of the stage "paired_gate"."""
+    """Returns the step of the stage "paired_gate"."""
     renamed = {"gate" if role == "source" else role: view for role, view in views.items()}
     return Gate(renamed, activation_named(option), paired=True)

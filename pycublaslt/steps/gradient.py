@@ -32,11 +32,14 @@ _MOST_BANDS = 1024
 
 
 class Gradient(NamedTuple):
-    """`views` are matrices: "source", and any of "saved", "out", "activated" and the one row of "bias_grad"."""
+    """The kernel for an activation's and a bias's gradient.
+
+    `views` are matrices: "source", and any of "saved", "out", "activated" and the single row of "bias_grad".
+    """
 
     views: Mapping[str, View]
     activation: str | None = None
-    derive: bool = True  # False if the source already includes the slope
+    derive: bool = True  # False if the source already includes the derivative
     accumulate: bool = False  # into "bias_grad"
     scratch_start: int = 0
 

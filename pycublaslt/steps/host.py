@@ -1,4 +1,4 @@
-"""The kernels' arithmetic in NumPy, for host arrays."""
+"""The kernels' arithmetic in NumPy, for CPU arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ Values: TypeAlias = NDArray[Any]
 
 
 def saturated(values: Values, dtype: DType) -> Values:
-    """FP8 and integers stop at their limits, and integers take NaN as 0."""
+    """Converts values to a dtype. FP8 and integers saturate at their limits, and integers take NaN as 0."""
     if dtype.is_fp8:
         return np.clip(values, -dtype.max, dtype.max)
     if not dtype.is_integer:
@@ -24,7 +24,7 @@ def saturated(values: Values, dtype: DType) -> Values:
 
 
 def widened(values: Values) -> Values:
-    """As float64 or complex128."""
+    """Returns the values as float64 or complex128."""
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
 
 
@@ -34,7 +34,7 @@ def integers(words: Values) -> Values:
 
 
 def extended(values: Values, shape: tuple[int, ...]) -> Values:
-    """With zeros. It is the same array if it has that shape already."""
+    """Pads an array with zeros to this shape. An array that has the shape already is returned as it is."""
     if values.shape == shape:
         return values
     result = np.zeros(shape, values.dtype)
@@ -60,7 +60,10 @@ def program(
     written: Iterable[str],
     compute: Callable[[dict[str, Values], float, float], Mapping[str, Values]],
 ) -> Program:
-    """`compute` takes every role's array, alpha and beta. Nothing is written until it has returned."""
+    """Returns a program for the CPU.
+
+    `compute` takes each role's array, alpha and beta, and its results are written once it has returned.
+    """
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         arrays = {role: view.at(pointers[view.slot]) for role, view in views.items()}

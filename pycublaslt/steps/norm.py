@@ -60,7 +60,7 @@ def check_gain(gain: AnyView, features: int) -> None:
 
 
 class Norm(NamedTuple):
-    """`views` are "source", "gain" and "out", with at most one batch axis.
+    """The RMS norm kernel. `views` are "source", "gain" and "out", with at most one batch axis.
 
     With "scales", each normed row is quantized too: "out" then takes FP8 codes, and may be wider than "source".
     """
@@ -72,7 +72,7 @@ class Norm(NamedTuple):
 
     @classmethod
     def of(cls, source: View, gain: View, out: View, options: NormOptions) -> "Norm":
-        """For two matrices."""
+        """Makes the norm from one matrix into another."""
         return cls({"source": source, "gain": gain.broadcast_to(source.shape), "out": out}, options)
 
     def __str__(self) -> str:

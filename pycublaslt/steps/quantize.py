@@ -44,12 +44,15 @@ class Codes(NamedTuple):
 
 
 class Quantize(NamedTuple):
-    """`views` have one batch axis. "codes" may be larger than "source", which zeros then extend."""
+    """The kernel that quantizes activations.
+
+    `views` have one batch axis. If "codes" is larger than "source", zeros fill it.
+    """
 
     views: Mapping[str, View]
     block: tuple[int, int] | None = None  # None for one scale a row
     interleaved: bool = False  # on a GPU, in the order of a quantized weight's 8-bit codes
-    releases: bool = False  # the next kernel is ours, and may start early
+    releases: bool = False  # the next kernel is pycublaslt's, and may start early
 
     def __str__(self) -> str:
         return f"quantize {self.views['source'].slot} to {self.views['codes'].dtype}"
@@ -129,7 +132,7 @@ def quantize_steps(
     block: tuple[int, int] | None = None,
     **options: bool,
 ) -> list[Step]:
-    """For any batch axes. `codes` and `scales` are dense."""
+    """Returns the kernels that quantize an array with any batch axes. `codes` and `scales` are dense."""
     steps: list[Step] = []
     if source.merge_leading(2) is None:
         steps.append(Finish({"source": source, "out": scratch.take(source.dtype, source.shape)}))
@@ -141,7 +144,7 @@ def quantize_steps(
 
 
 def _quantizers(program: Program) -> dict[int, KernelLaunch]:
-    """By position, those of a product's launches that quantize a caller's array into a place of its own."""
+    """Returns, by position, those of a GEMM's launches that quantize a caller's array into workspace of their own."""
     origins = (launch.origin if isinstance(launch, Ready) else launch for launch in program.launches)
     found = {
         i: each for i, each in enumerate(origins) if isinstance(each, KernelLaunch) and each.kernel.name in ARGUMENTS
@@ -152,7 +155,9 @@ def _quantizers(program: Program) -> dict[int, KernelLaunch]:
 
 
 def without_repeated_quantizing(program: Program, previous: Program) -> Program:
-    """For a product straight after another, as a gate's two are. What both would quantize is still in scratch."""
+    """Drops the quantizer launches whose results the GEMM just before has left in the workspace, as in a gate's two
+    GEMMs.
+    """
     done = list(_quantizers(previous).values())
     repeated = {position for position, launch in _quantizers(program).items() if launch in done} if done else ()
     return program._replace(launches=tuple(each for i, each in enumerate(program.launches) if i not in repeated))

@@ -26,7 +26,10 @@ _THREADS, _TILE = 256, 128
 
 
 class QuantizeGate(NamedTuple):
-    """`inputs` are "gate", "up" and "dy": vectorized matrices of one 16-bit type."""
+    """The kernel that applies a gate's derivative and quantizes the results.
+
+    `inputs` are "gate", "up" and "dy", which are vectorized matrices of one 16-bit dtype.
+    """
 
     inputs: Mapping[str, View]
     parts: Mapping[Part, Codes]

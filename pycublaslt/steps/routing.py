@@ -28,7 +28,9 @@ _THREADS, _MOST_SORTING_THREADS = 128, 1024
 
 
 class SortPairs(NamedTuple):
-    """From "ids" [tokens, top_k, words] to "places", and to a grouped product's dense "offsets" and "sources"."""
+    """The kernel that sorts "ids" [tokens, top_k, words] by expert, into "places" and a grouped GEMM's dense "offsets"
+    and "sources".
+    """
 
     views: Mapping[str, View]
 
@@ -99,7 +101,10 @@ class Combine(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """From "dy" and "weights" to the rows' gradient in any "out" and, with those "rows", to "weights_grad"."""
+    """The kernel that spreads "dy" over the experts' rows by "weights", into "out".
+
+    With "rows" it also gives "weights_grad".
+    """
 
     views: Mapping[str, View]
 

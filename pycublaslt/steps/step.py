@@ -12,7 +12,7 @@ RUN = 8  # as in vector.cuh
 
 
 class Step(Protocol):
-    """One small kernel's work, as plain data. `str` describes it."""
+    """The work of one auxiliary kernel, as plain data. `str` describes it."""
 
     @property
     def views(self) -> Mapping[str, View]:
@@ -48,7 +48,7 @@ def runs_down(view: View) -> bool:
 
 
 def lane_bits_for(columns: int) -> int:
-    """The fewest threads, as a power of two up to a warp, whose runs span a row."""
+    """Returns the fewest threads, as a power of two up to a warp, whose runs span a row."""
     return min(5, max(0, ceil_div(columns, RUN) - 1).bit_length())
 
 
@@ -57,7 +57,7 @@ def type_settings(roles: Iterable[str], views: Mapping[str, View]) -> dict[str, 
 
 
 def member(array: str, role: str) -> str:
-    """A role's element of one of the arrays in a kernel's struct, such as "base[SOURCE]"."""
+    """Returns a role's element of one of the arrays in a kernel's struct, such as "base[SOURCE]"."""
     return f"{array}[{role.upper()}]"
 
 
@@ -66,13 +66,13 @@ def base_pointers(views: Mapping[str, View]) -> dict[str, View]:
 
 
 def matrix_members(name: str) -> dict[str, str]:
-    """The declaration of a `Matrix` of runs.cuh."""
+    """Returns the declaration of a `Matrix` of runs.cuh."""
     fields = "batch", "row", "column", "vectorizable", "rows", "columns"
     return of_type("i64", *(f"{name}.{field}" for field in fields))
 
 
 def matrix_values(name: str, view: View | None) -> dict[str, int]:
-    """Its constants, for a view that has at most one batch axis."""
+    """Returns the kernel arguments that describe a view with at most one batch axis."""
     if view is None:
         return dict.fromkeys(matrix_members(name), 0)
     batch, row, column = (0, *view.steps)[-3:]
@@ -80,7 +80,7 @@ def matrix_values(name: str, view: View | None) -> dict[str, int]:
 
 
 def arguments_with_matrices(roles: Sequence[str], *integers: str) -> Arguments:
-    """For a kernel that takes `base[ROLES]`, some 64-bit integers, and `matrix[ROLES]`."""
+    """Declares the arguments of a kernel that takes `base[ROLES]`, some 64-bit integers, and `matrix[ROLES]`."""
     constants = of_type("i64", *integers)
     for role in roles:
         constants |= matrix_members(member("matrix", role))

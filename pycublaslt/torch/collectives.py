@@ -21,7 +21,7 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  #
 
 
 def _exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: str) -> Tensor:
-    """May overwrite x, or return a view of it."""
+    """Runs one collective. It may overwrite x, or return a view of it."""
     group = process_group_named(group_name)
     if kind == "split":
         return x.narrow(-1, sum(sizes[:rank]), sizes[rank])
@@ -59,7 +59,7 @@ exchange_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
 def exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: str) -> Tensor:
-    """For "sum", x must be a contiguous tensor that the caller no longer needs."""
+    """Runs one collective, differentiably. For "sum", x must be a contiguous tensor that the caller no longer needs."""
     if kind == "share" and not x.requires_grad:
         return x
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not is_unobserved(x):

@@ -57,20 +57,25 @@ def operand(weight: Tensor, weight_format: Format | None) -> Any:
 
 
 def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
-    """The `lt.Linear` that these arguments of an operator stand for."""
+    """Returns the `lt.Linear` that these arguments of an operator stand for."""
     settings = parse_spec(options)
     return Linear(operand(weight, settings.weight_format), bias, **settings.keywords)
 
 
 def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether nothing in torch, but for autograd and its compiler, would notice a call that bypasses the dispatcher."""
+    """Whether nothing in torch, except for autograd and its compiler, would notice a call that bypasses
+    the dispatcher.
+    """
     return not is_watched() and all(
         type(tensor) in PLAIN_CLASSES and has_own_memory(tensor) for tensor in tensors if tensor is not None
     )
 
 
 def find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
-    """By a shortcut, which only ever serves unobserved tensors."""
+    """Looks for a shortcut to the call for these tensors.
+
+    A shortcut only ever fits tensors that nothing is watching.
+    """
     for shortcut in recent_calls.get(key, ()):
         if pointers := shortcut.pointers(tensors):
             held: dict[str, Any] = dict(zip(shortcut.roles, tensors))
@@ -86,7 +91,7 @@ def find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
 def remember(
     key: tuple[Any, ...], call: Call, reading: Reading, tensors: Sequence[Tensor], formats: Mapping[str, Format | None]
 ) -> None:
-    """`formats` are those that the options give the weights, by role."""
+    """Keeps a shortcut to a call that is made for the second time. `formats` has the spec's weight formats, by role."""
     if call.was_seen and is_unobserved(*tensors):
         note = [(role, each, reading[0][role]._format) for role, each in formats.items() if each]
         recent_calls.keep(key, with_shortcut(recent_calls.get(key, ()), call, reading, tensors, note))
@@ -111,7 +116,7 @@ def forward(
     out_dtype: torch.dtype | None,
     found: Found | None = None,
 ) -> dict[str, Tensor]:
-    """The arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
+    """Returns the arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
     if found is None:
         options = options_for(options, x.dtype, x)
         operation, weight_format = operation_for(options)
@@ -137,7 +142,7 @@ def find_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bo
 def backward(
     dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...], found: Found | None = None
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, the weight and the bias, or None where `needs` says so."""
+    """Returns the gradients of x, the weight and the bias, or None where `needs` says so."""
     call, held, pointers = found or _prepare_backward(dy, saved, options_for(options, saved[0].dtype, dy), needs)
     call.run(held, pointers, None, 1.0, 1.0)
     return held.get("out"), held.get("weight_grad"), held.get("bias_grad")

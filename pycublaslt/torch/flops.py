@@ -25,7 +25,7 @@ def _linear_backward(
     needs: Sequence[bool],
     **_: object,
 ) -> int:
-    """The gradients of the input and of the weight each take one GEMM of the forward pass's size."""
+    """Counts one GEMM of the forward pass's size for each of the input's and the weight's gradients."""
     return 2 * math.prod(dy) * x[-1] * sum(needs[:2])
 
 
@@ -42,7 +42,7 @@ def _experts(x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], 
 def _experts_backward(
     dy: Shape, x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], spec: str, **_: object
 ) -> int:
-    """It repeats the forward pass, and then takes as much again for the input's gradient."""
+    """Counts the forward pass, which the backward pass repeats, and as much again for the input's gradient."""
     return 2 * _experts(x, ids, weights, parameters, spec)
 
 

@@ -29,7 +29,7 @@ class Part(NamedTuple):
         return in_order[sum(self.sizes[: self.position]) :][: self.sizes[self.position]]
 
     def split(self, joint: Tensor) -> Sequence[Tensor]:
-        """Every layer's columns of a product with the joint weight."""
+        """Returns every layer's columns of a GEMM with the joint weight."""
         if not self.paired:
             return joint.split(list(self.sizes), -1)
         halves = joint.unflatten(-1, (-1, 2, PAIRED_RUN)).transpose(-2, -3)
@@ -40,7 +40,7 @@ class Part(NamedTuple):
         return joint._like(joint.policy, codes[rows], parameters.with_records(lambda records: records[rows]))
 
     def replaced_in(self, joint: QuantizedWeight, weight: QuantizedWeight) -> QuantizedWeight | None:
-        """A copy of the joint weight with this part's new values, or None if it cannot hold them."""
+        """Returns a copy of the joint weight with this part's new values, or None if it cannot hold them."""
         if joint._shared_traits() != weight._shared_traits():
             return None
 
@@ -56,13 +56,13 @@ class Part(NamedTuple):
         return joint._like(joint.policy, patched(codes, new_codes), parameters)
 
 
-# By what a product depends on: its x, which keeps that id from being reused, and a part that is yet to be asked for.
+# By what a GEMM depends on: its x, which keeps that id from being reused, and a part that is yet to be asked for.
 _waiting: ContextVar[dict[tuple[object, ...], tuple[Tensor, Tensor]] | None] = ContextVar("waiting", default=None)
 
 
 @contextlib.contextmanager
 def sharing_products() -> Iterator[None]:
-    """Meanwhile, joined layers that are called on the same tensor compute the joint product once."""
+    """Makes concatenated layers that are called on the same tensor compute their shared GEMM only once."""
     token = _waiting.set({})
     try:
         yield
@@ -85,7 +85,7 @@ def _columns(x: Tensor, packed: Tensor, options: str, part: Part, out_dtype: tor
 def linear(
     x: Tensor, packed: Tensor, bias: Tensor | None, options: str, part: Part, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """One of the layers by itself. Its result is an array of its own, as any layer's is."""
+    """Runs one of the concatenated layers alone. Its result has its own memory, as any layer's has."""
     y = _columns(x, packed, options, part, out_dtype)
     return y.clone(memory_format=torch.contiguous_format) if bias is None else (y + bias).to(y.dtype)
 

@@ -15,7 +15,7 @@ from .experts.module import QuantizedExperts
 from .linear import Linear
 from .structure.interpreter import Interpreter, Place
 
-# What a subclass may define, and the operations that its forward may use, and still be replaced by ours.
+# What a subclass may define, and the operations that its forward may use, and still be replaced by `Linear`.
 _REPLACEABLE = {"__init__", "forward", "reset_parameters", "extra_repr", "__repr__"}
 _LINEAR_OPERATIONS = {"linear", "matmul", "add", "t", "T"}
 
@@ -29,7 +29,7 @@ def _adds_members(module: nn.Module) -> bool:
 
 
 def twin_of(module: nn.Module, **changes: Any) -> nn.Module:
-    """It shares all its attributes but these."""
+    """Returns a shallow copy of a module, with these attributes replaced."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), **changes)
     return twin
@@ -65,7 +65,7 @@ def is_stored_transposed(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether our module can take its place."""
+    """Whether pycublaslt's module can take its place."""
     if type(module) is nn.Linear or isinstance(module, Linear) or is_transposed(module):
         return True
     if not isinstance(module, nn.Linear) or type(module) is nn.modules.linear.NonDynamicallyQuantizableLinear:
@@ -74,7 +74,9 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def why_not_linear(name: str, module: nn.Module) -> str | None:
-    """For a module that is not `is_linear`, but that its user would count among the linear layers."""
+    """Returns why a module that looks like a linear layer to its user cannot be converted, or None for
+    other modules.
+    """
     if isinstance(module, nn.MultiheadAttention) or type(module) is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "part of a MultiheadAttention"
     if isinstance(module, (nn.Linear, _conv1d())):
@@ -94,7 +96,7 @@ def holds_codes(module: nn.Module) -> TypeGuard[Linear | QuantizedExperts]:
 
 
 def weight_of(module: DuckModule) -> Any:
-    """[N, K], without a gradient."""
+    """Returns a layer's weight as [N, K], detached from autograd."""
     if is_quantized(module):
         return module.weight
     return module.weight.detach().t() if is_transposed(module) else module.weight.detach()
@@ -106,7 +108,7 @@ def check_model(model: object) -> None:
 
 
 def linear_layers(model: nn.Module) -> dict[str, DuckModule]:
-    """A shared one comes under each of its names."""
+    """Returns a model's linear layers by name. A shared one comes under each of its names."""
     check_model(model)
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if is_linear(module)}
 

@@ -60,7 +60,9 @@ def _jagged_like(x: Any, values: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
-    """`activation(x @ weight.T + bias)`, with the arguments of `torch.nn.Linear` and the options of `lt.Linear`.
+    """Computes `activation(x @ weight.T + bias)`.
+
+    It takes the arguments of `torch.nn.Linear` and the options of `lt.Linear`.
 
     `weight` is a parameter, or a `QuantizedWeight` that is a view of the buffer `packed`.
     """
@@ -103,13 +105,13 @@ class Linear(nn.Linear):
         if bias is not None and (bias := as_parameter("bias", bias)).shape != weight.shape[:1]:
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}; this weight needs ({weight.shape[0]},)")
         module = cls(weight.shape[1], weight.shape[0], False, "meta", None, **options)
-        module.weight = None  # or its type would pass to a quantized weight
+        module.weight = None  # or its dtype would pass to a quantized weight
         module.bias, module.weight = bias, weight
         return module
 
     @property
     def activation(self) -> str | None:
-        """Its name, if any."""
+        """The name of the activation, if any."""
         return self.spec.activation
 
     @property
@@ -118,7 +120,7 @@ class Linear(nn.Linear):
         return "packed" in self._buffers
 
     def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
-        """The layer on `input` [..., K]. The result has its type, or `out_dtype`."""
+        """Runs the layer on `input` [..., K]. The result has the input's dtype, or `out_dtype`."""
         if type(input) is not Tensor and isinstance(input, Tensor) and input.layout is torch.jagged:
             return _jagged_like(input, Linear.forward(self, input.values(), out_dtype=out_dtype))
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
@@ -128,7 +130,7 @@ class Linear(nn.Linear):
         return operators.linear(input, self._operand(), self._parameter("bias"), self.spec.text, out_dtype)
 
     def _parameter(self, name: str) -> Any:
-        """The attribute, without the microsecond that a module's `__getattr__` takes."""
+        """Returns the attribute, without the microsecond that a module's `__getattr__` takes."""
         return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def _operand(self) -> Tensor:
@@ -290,7 +292,7 @@ class Linear(nn.Linear):
         )
 
     def _load(self, weight: QuantizedWeight) -> None:
-        """In place where the format allows, so that captured graphs see it."""
+        """Loads a weight, in place if the format allows, so that captured graphs see the new values."""
         self._check_shape(weight)
         old, weight_format = self._operand(), self.spec.weight_format
         if not (weight_format and joined.overwrite(old, weight_format, self._part, weight)):
@@ -316,7 +318,10 @@ class Linear(nn.Linear):
         return twin._restore(copy.deepcopy(super().__getstate__(), memo))
 
     def __getstate__(self) -> stored.State:
-        """The packed layout is private, so a pickle holds plain codes, and of a concatenated weight only its own."""
+        """Returns the state with plain codes, since the packed layout is private.
+
+        A concatenated layer stores only its own.
+        """
         attributes = super().__getstate__()
         part, spec, codes = attributes.pop("_part", None), attributes.pop("spec"), None
         attributes.pop("_weight_spec", None)
@@ -347,7 +352,10 @@ class Linear(nn.Linear):
 
 
 def _reduced_for_a_process(module: Linear) -> tuple[Any, ...]:
-    """torch shares the memory of plain tensors between processes, so the packed bytes are sent as they are."""
+    """Pickles a module for another process.
+
+    torch shares plain tensors' memory there, so the packed bytes go as they are.
+    """
     attributes = nn.Module.__getstate__(module)
     if module.is_quantized:
         attributes["_buffers"] = {**module._buffers, "packed": module._operand()}

@@ -12,12 +12,12 @@ def inside(parent: str, name: str) -> str:
 
 
 def without_numbers(name: str) -> str:
-    """What is common to the same layer of every block, as a pattern for `skip`."""
+    """Replaces the block numbers in a layer's name with "*", which gives a pattern for `skip`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def by_cause(causes: Mapping[str, str]) -> str:
-    """For a warning, from the cause for each name."""
+    """Formats names for a warning, grouped by their causes."""
     names = collections.defaultdict(list)
     for name, cause in causes.items():
         names[cause].append(name or "the model itself")

@@ -18,7 +18,7 @@ from .spec import parse_spec
 def forward_op(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    """The result and, with `keep` and an activation, the pre-activation; otherwise an empty tensor."""
+    """Returns the result and, with `keep` and an activation, the pre-activation; otherwise an empty tensor."""
     with torch.no_grad():
         found = direct.find_forward(x, weight, bias, options, keep, out_dtype)
         results = direct.forward(x, weight, bias, options, keep, out_dtype, found)
@@ -48,7 +48,7 @@ def backward_op(
     options: str,
     needs: Sequence[bool],
 ) -> list[Tensor]:
-    """Those of the gradients of x, the weight and the bias that `needs` marks."""
+    """Returns the gradients of x, the weight and the bias, leaving out those that `needs` does not mark."""
     with torch.no_grad():
         saved, wanted = (x, weight, bias, preactivation), tuple(needs)
         gradients = direct.backward(dy, saved, options, wanted, direct.find_backward(dy, saved, options, wanted))
@@ -90,7 +90,7 @@ forward_op.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 @torch.library.custom_op("pycublaslt::dequantize", mutates_args=())
 def dequantize_op(weight: Tensor, options: str, dtype: torch.dtype) -> Tensor:
-    """A quantized weight's values [N, K]."""
+    """Returns a quantized weight's values [N, K]."""
     return weight_bytes.as_weight(weight, parse_spec(options).quantized_format).dequantize().to(dtype)
 
 
@@ -131,7 +131,7 @@ def autocast(tensor: Tensor) -> Tensor: ...
 @overload
 def autocast(tensor: None) -> None: ...
 def autocast(tensor: Tensor | None) -> Tensor | None:
-    """As autocast converts the arguments of torch's own linear layer."""
+    """Casts a tensor as autocast does for the arguments of torch's own linear layer."""
     if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64 or tensor.is_meta:
         return tensor
     kind = tensor.device.type

@@ -18,7 +18,7 @@ from .watched import Watched, holds_tensors
 
 
 class Holding(NamedTuple):
-    """What the bytes are."""
+    """Describes the bytes of a `PackedBuffer`."""
 
     format: Format
     count: int = 0  # type: ignore[assignment]  # of the weights in a stack

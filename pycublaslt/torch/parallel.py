@@ -25,7 +25,9 @@ _ACTIVATIONS = {"relu": F.relu, "gelu": lambda z: F.gelu(z, approximate="tanh"),
 
 
 def default_sizes(size: int, ranks: int) -> list[int]:
-    """Equal parts where there are such, as attention heads need. Others end where a quantized weight can be cut."""
+    """Splits a size into equal parts if possible, as attention heads need, and otherwise where a quantized weight can
+    be cut.
+    """
     unit = GROUP_SIZES[0] if size % ranks and size >= ranks * GROUP_SIZES[0] else 1
     ends = [min(size, unit * (ceil_div(size, unit) * rank // ranks)) for rank in range(ranks + 1)]
     return [end - start for start, end in itertools.pairwise(ends)]
@@ -76,7 +78,10 @@ class _Parallel(nn.Module):
 
 
 class ColumnParallelLinear(_Parallel):
-    """This rank's share of a layer's output features, from the whole input. `gather_output` joins the shares."""
+    """Computes this rank's share of a layer's output features from the whole input.
+
+    `gather_output` joins the shares.
+    """
 
     def __init__(
         self,
@@ -101,7 +106,7 @@ class ColumnParallelLinear(_Parallel):
 class RowParallelLinear(_Parallel):
     """The whole output, from this rank's share of the input's features or, without `input_is_parallel`, all of them.
 
-    The ranks' parts are summed in float32, or with `wide_sums=False` in the input's type, which halves the traffic.
+    The ranks' parts are summed in float32, or with `wide_sums=False` in the input's dtype, which halves the traffic.
     """
 
     columns: Tensor | None  # under act-order, the input features that this rank's groups stand for

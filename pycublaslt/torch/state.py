@@ -43,7 +43,7 @@ def is_guard(entry: object) -> bool:
 
 
 def plain_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """On the CPU."""
+    """Returns a weight's codes, scales and other parts as CPU tensors."""
     with disable_dispatch_modes(), torch.inference_mode(False):
         return {
             name: torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
@@ -82,7 +82,10 @@ def _write_through(reference: "weakref.ref[Any]", name: str, entry: Tensor, copi
 
 
 def state_of(module: Any) -> dict[str, Tensor]:
-    """Writing into one of them changes the module, as with any other `state_dict`. torch's own loaders do so."""
+    """Returns a module's `state_dict` entries.
+
+    Writing into one changes the module, which torch's own loaders rely on.
+    """
     with disable_dispatch_modes():
         return {
             name: Watched.of(entry, functools.partial(_write_through, weakref.ref(module), name, entry))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..calls.torch_private import disable_subclasses, is_alias_of, tree_leaves, tree_map
 
-# Hears of each write afterwards, and whether it only copied in values of the same type.
+# Hears of each write afterwards, and whether it only copied in values of the same dtype.
 OnWrite: TypeAlias = Callable[[bool], None]
 
 _COPIES = {"copy_", "_foreach_copy_", "__setitem__", "broadcast", "scatter", "recv", "irecv"}
@@ -21,7 +21,7 @@ class Watched(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, on_write: OnWrite) -> "Watched":
-        """`tensor` needs a version counter, so it must not have been made in inference mode."""
+        """Wraps a tensor. That needs a version counter, so it must not have been made in inference mode."""
         with torch.inference_mode(False):
             watched = tensor.as_subclass(cls)
         watched._on_write = on_write
@@ -54,7 +54,7 @@ class Watched(Tensor):
 
 
 def _run(func: Any, args: Any, kwargs: Any, watched: list[Watched]) -> tuple[Any, list[Watched]]:
-    """The result, and the tensors that were written."""
+    """Returns the result, and the tensors that were written."""
     if not (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
         versions = [each._version for each in watched]
         result = func(*args, **kwargs)

@@ -80,7 +80,7 @@ class ModuleWeight(QuantizedWeight):
     def __init__(
         self, tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, flipped: bool, part: Part | None
     ) -> None:
-        """`options` have no activation, and `shape` is [N, K] even if the view is `flipped`."""
+        """Views a module's bytes. `options` have no activation, and `shape` is [N, K] even if the view is `flipped`."""
         self._tensor, self._options, self._shape, self._dtype, self._flipped = tensor, options, shape, dtype, flipped
         self._part = part
         self._copy: tuple[int, QuantizedWeight] | None = None  # of a part, with the version of the tensor then
@@ -124,7 +124,7 @@ class ModuleWeight(QuantizedWeight):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The float type that the dense weight would have."""
+        """The float dtype that the dense weight would have."""
         return self._dtype
 
     @property
@@ -171,13 +171,19 @@ class ModuleWeight(QuantizedWeight):
         return self
 
     def to(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """With only a device, a `QuantizedWeight` there. With a type, the dense values, as from `Tensor.to`."""
+        """Returns a `QuantizedWeight` if given only a device.
+
+        Given a dtype, it returns the dense values, as `Tensor.to` would.
+        """
         if isinstance(device, str | torch.device) and not args and not kwargs:
             return self if parse_device(device) == parse_device(self._tensor.device) else super().to(str(device))
         return self._values().to(*([] if device is None else [device]), *args, **kwargs)
 
     def mul_(self, factor: Any) -> "ModuleWeight":
-        """Only by a power of two, which the scales take exactly. RWKV rescales its weights so."""
+        """Multiplies the weight by a power of two, which the scales take exactly.
+
+        RWKV rescales its weights in this way.
+        """
         if not isinstance(factor, int | float) or math.frexp(factor)[0] != 0.5:
             _refuse_write()
         parts = state.plain_tensors(self.T if self._flipped else self)
@@ -272,7 +278,10 @@ _views: weakref.WeakValueDictionary[tuple[Any, ...], ModuleWeight] = weakref.Wea
 def view_of(
     tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, part: Part | None
 ) -> ModuleWeight:
-    """One object for one memory, as a parameter is. It keeps that memory when the module moves to other."""
+    """Returns the view of a module's bytes, which like a parameter is one object for one memory.
+
+    It keeps that memory if the module moves.
+    """
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or has_transforms():
         return ModuleWeight(tensor, options, shape, dtype, False, part)
     if dispatch_mode_count() or is_jit_tracing():  # a tracer must see the buffer itself

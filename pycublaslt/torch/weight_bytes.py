@@ -8,7 +8,7 @@ the tensor copies the weight:
     int64    a seal, which makes the tensor's 64-bit words add up to a digest of the format
 
 The seal tells a copy from the result of arithmetic on the bytes, or from the bytes of another format.
-Where a function takes a `count`, the tensor holds a stack of so many weights. Their global scales are not read.
+Where a function takes a `count`, the tensor holds a stack of this many weights. Their global scales are not read.
 """
 
 import contextlib
@@ -49,7 +49,9 @@ def _allocate(device: Device, size: int) -> tuple[Tensor, int]:
 
 
 def where_there_is_room(tensor: Tensor) -> Tensor:
-    """The tensor, to be read by a kernel of torch's, or a copy on the CPU if its GPU is too full to load one."""
+    """Returns the tensor, to be read by a kernel of torch's, or a copy on the CPU if its GPU is too full to
+    load one.
+    """
     is_full = tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < _ROOM_FOR_KERNELS
     return tensor.cpu() if is_full else tensor
 
@@ -73,7 +75,7 @@ def _digest(weight_format: Format) -> int:
 
 
 def _sum_of_words(tensor: Tensor) -> int:
-    """On a GPU this waits for the tensor's writers."""
+    """Sums a tensor's 64-bit words. On a GPU this waits for the tensor's writers."""
     with disable_dispatch_modes(), cuda.translated():
         return int(where_there_is_room(tensor).view(torch.int64).sum()) % 2**64
 
@@ -99,7 +101,10 @@ def _key(tensor: Tensor, weight_format: Format, count: int) -> tuple[object, ...
 
 
 def as_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> QuantizedWeight:
-    """For one call, during which the caller holds the tensor. On a GPU, it is checked only after a write."""
+    """Returns the weight in a tensor, for one call during which the caller holds the tensor.
+
+    On a GPU, the bytes are checked only after a write.
+    """
     known = getattr(tensor.untyped_storage(), "pycublaslt_weight", None)
     if known and known[0] == _key(tensor, weight_format, count):
         return known[1]
@@ -148,7 +153,10 @@ def seal_of(tensor: Tensor) -> int | None:
 
 
 def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
-    """The same object for as long as the memory is, since graphs are recorded against it."""
+    """Returns the buffer over a tensor's bytes.
+
+    It is the same object for as long as the memory is, since graphs are recorded against it.
+    """
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"the quantized weight is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
     nbytes = weight_format.stack_view("", count).memory.size if count else weight_format.nbytes
@@ -166,7 +174,10 @@ def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
 def check_no_graph_breaks(
     tensor: Tensor, weight_format: Format | None, ranges: ScaleLimits | None, count: int = 0
 ) -> None:
-    """Before a module's weight, dense or quantized, gets values with these `ranges`, or with None is replaced."""
+    """Raises if a live CUDA graph would go wrong once a weight has scales with these `ranges`.
+
+    None means that the weight is replaced.
+    """
     if tensor.is_cuda and would_break(
         _buffer_of(tensor, weight_format, count) if weight_format else tensor.untyped_storage(), ranges
     ):
@@ -178,7 +189,10 @@ def check_no_graph_breaks(
 
 
 def overwrite(tensor: Tensor, weight: QuantizedWeight) -> None:
-    """With a weight of the same format that was just made `in_torch_memory`. Captured graphs then see it."""
+    """Overwrites the bytes with a weight of the same format that was just made `in_torch_memory`.
+
+    Captured graphs then see it.
+    """
     check_no_graph_breaks(tensor, weight._format, weight._format.ranges)
     with torch.inference_mode(tensor.is_inference()):
         tensor.copy_(as_tensor(weight))

@@ -1,4 +1,4 @@
-"""Picks torch's best kernel for the attention of one new token, in a recorded step or beside our layers.
+"""Picks torch's best kernel for the attention of one new token, in a recorded step or beside pycublaslt's layers.
 
 Its wrapper around transformers' "sdpa" passes every other call on unchanged.
 """
@@ -28,7 +28,7 @@ def _groups_need_no_copies(heads: int, groups: int, widths: tuple[int, int], dty
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, known: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """As the numbers that attention adds, which torch would otherwise work out in every layer."""
+    """Converts a boolean mask into the numbers that attention adds, once, where torch would do so in every layer."""
     for given, converted in known:
         if given is mask:
             return converted
@@ -48,7 +48,10 @@ def _in_step(query: Tensor, key: Any, value: Tensor, mask: Tensor, scale: float 
 
 
 def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
-    """torch would prefer cuDNN, which takes tens of milliseconds to plan for each new length, and so for each token."""
+    """Runs flash attention for one token, if it applies.
+
+    torch would prefer cuDNN, which takes tens of milliseconds to plan for each new length, and so for each token.
+    """
     if torch.compiler.is_compiling() or not query.is_cuda or query.shape[-1] % 8:
         return None
     if not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):

@@ -61,14 +61,14 @@ class PycublasltConfig(QuantizationConfigMixin):
         return LayerSpec.checked(None, self.precision, self.tune)
 
     def _for_checkpoint(self, settings: Any) -> "PycublasltConfig":
-        """A copy that knows what a checkpoint of ours lists."""
+        """Returns a copy that knows what a pycublaslt checkpoint lists."""
         twin, settings = copy.copy(self), dict(settings)
         if settings.get("quant_method") == METHOD:
             twin._saved = {key: settings[key] for key in ("format_version", "shards", "layers") if key in settings}
         return twin
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain JSON."""
+        """Returns the config as plain JSON data."""
         policies = {name: each and dict(vars(each)) for name, each in (("policy", self.policy), ("head", self.head))}
         amp = self._spec().precision
         running = vars(amp) | {"precision": amp.precision.value}
@@ -80,7 +80,7 @@ class PycublasltConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        """From `to_dict`'s result, or from a saved checkpoint's settings."""
+        """Makes a config from the result of `to_dict`, or from a saved checkpoint's settings."""
         flags = {name: config_dict[name] for name in ("fast_accumulation", "batch_invariant") if name in config_dict}
         config = cls(
             _policy_from(config_dict.get("policy")),

@@ -48,7 +48,7 @@ class DecodeGraph:
     """Runs a model on one new token at a time. `may_change` says that the caller's code runs between the steps."""
 
     def __init__(self, modules: Sequence[DuckModule], cache: StepCache, compile_config: Any, may_change: bool) -> None:
-        """`modules` are all those of the model, which comes first."""
+        """Prepares a step. `modules` are all those of the model, starting with the model itself."""
         self._model, self._modules, self.cache, self._may_change = modules[0], modules, cache, may_change
         self._forward = _compiled(modules, compile_config) if compile_config else _forward
         self._must_compile = bool(compile_config)

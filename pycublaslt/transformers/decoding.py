@@ -115,14 +115,14 @@ class _Stepper:
         return DecodeGraph(self._modules, cache, self._compile_config, self._may_change)
 
     def finish(self, sequences: Tensor) -> None:
-        """The caller's cache then has all tokens but the last, as after `generate`."""
+        """Fills the caller's cache with all tokens except the last, as `generate` leaves it."""
         end = min(self._length, self._unseen + sequences.shape[1] - 1)
         if self._step and self._keeps_cache and end > self._prompt_length:
             self._step.cache.append_to(self.callers_cache, self._prompt_length, end)
 
 
 def _fetching(tokens: Tensor, unfinished: Tensor) -> Callable[[], tuple[Tensor, bool]]:
-    """Starts their copy to the host. The result waits for that alone, and tells whether all sequences have ended."""
+    """Starts their copy to the CPU. The result waits for that alone, and tells whether all sequences have ended."""
     on_host = torch.stack([tokens, unfinished.to(tokens.dtype)]).to("cpu", non_blocking=tokens.is_cuda)
     copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 

@@ -1,4 +1,4 @@
-"""The two ways to get our layers into a model that transformers is loading.
+"""The two ways to get pycublaslt's layers into a model that transformers is loading.
 
 Both install their weights last, since transformers replaces every buffer that no checkpoint holds, as `packed` is.
 """
@@ -36,7 +36,7 @@ from .config import PycublasltConfig
 
 
 def _placeholder(like: Tensor, device: Any) -> Tensor:
-    """One real element, which accelerate can move and transformers leaves alone."""
+    """Returns a tensor of one element, which accelerate can move and transformers leaves alone."""
     tensor: Any = torch.zeros([1] * like.dim(), dtype=like.dtype, device=device)
     tensor = nn.Parameter(tensor, like.requires_grad) if isinstance(like, nn.Parameter) else tensor
     tensor._is_hf_initialized = True
@@ -44,7 +44,7 @@ def _placeholder(like: Tensor, device: Any) -> Tensor:
 
 
 class DenseSource(ConversionOps):
-    """transformers reads a dense checkpoint, and hands each chosen layer's weight to `convert`."""
+    """Quantizes a dense checkpoint while transformers reads it, which passes each selected weight to `convert`."""
 
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
@@ -81,7 +81,7 @@ class DenseSource(ConversionOps):
         return self._policy._code.bits / 8 + 4 / (self._policy.group_size or k)
 
     def place(self, device_map: Mapping[str, Any] | None) -> None:
-        """transformers does."""
+        """Does nothing, since transformers itself places the tensors of a dense checkpoint."""
 
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Any]:
         results = dict(input_dict)
@@ -133,7 +133,9 @@ class DenseSource(ConversionOps):
 
 
 class QuantizedSource:
-    """We read all of a quantized checkpoint ourselves. Meanwhile transformers sees a model with nothing to load."""
+    """Reads all of a quantized checkpoint with pycublaslt's loader, while transformers sees a model with nothing to
+    load.
+    """
 
     def __init__(self, model: DuckModule, config: PycublasltConfig, contents: CheckpointIndex) -> None:
         self._model, self._spec, self._contents = model, config._spec(), contents
@@ -165,7 +167,7 @@ class QuantizedSource:
         return sum(each.nbytes for each in stored) / (module.in_features * module.out_features)
 
     def place(self, device_map: Mapping[str, Any] | None) -> None:
-        """Once the tensors' sizes have decided the devices, placeholders take their places."""
+        """Replaces the model's tensors with placeholders, once their sizes have decided the device map."""
         self._device_map, model = device_map, self._model
         for module, part in self._key_map.slots.values():
             self._undo.callback(setattr, module, part, original := getattr(module, part))

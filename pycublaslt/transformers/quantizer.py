@@ -55,7 +55,7 @@ def _refuse_offloading(device_map: Any) -> None:
 
 
 def _refuse_stray_codes(files: Sequence[str]) -> None:
-    """transformers would pass over them, and leave their layers random."""
+    """Raises for quantized tensors without a config. transformers would skip them, and leave their layers random."""
     for file in (file for file in files if file.endswith(".safetensors")):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
@@ -67,7 +67,10 @@ def _refuse_stray_codes(files: Sequence[str]) -> None:
 
 
 def _quantized_contents(files: Sequence[str]) -> CheckpointIndex | None:
-    """By our own reading of the folder, since transformers takes what it does not know for dense."""
+    """Opens the checkpoint if it is quantized.
+
+    transformers cannot be asked, since it takes formats that it does not know for dense.
+    """
     folder = Path(files[0]).parent
     listed = folders.list_files(folder)
     if folders.reader_for(folders.read_config(folder, listed), listed) is None:
@@ -87,7 +90,10 @@ class Quantizer(Saver):
         self._loader: DenseSource | QuantizedSource | None = None
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
-        """Called with the caller's map, and again once one such as "auto" has been worked out."""
+        """Checks the device map.
+
+        transformers passes the caller's, and calls again once one such as "auto" is worked out.
+        """
         _refuse_offloading(device_map)
         if self.pre_quantized:
             self._refuse_requantizing()
@@ -102,7 +108,10 @@ class Quantizer(Saver):
             )
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """The one call that has the config before the files are looked for. Those of `save_model` have other names."""
+        """Names the first shard of `save_model`'s files.
+
+        This is the only hook that has the config before the files are looked for.
+        """
         if shards := self.quantization_config._saved.get("shards"):
             config.transformers_weights = shards[0]
         return config
@@ -136,7 +145,7 @@ class Quantizer(Saver):
             self._loader.place(device_map)
 
     def _convert_model_for_quantization(self, model: nn.Module) -> None:
-        """No module is swapped for us."""
+        """Does nothing, since pycublaslt needs none of transformers' replacement modules."""
 
     def param_needs_quantization(self, model: nn.Module, param_name: str, **_: Any) -> bool:
         return bool(self._loader and self._loader.takes(param_name))

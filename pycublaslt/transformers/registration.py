@@ -1,4 +1,6 @@
-"""Tells transformers of us. Three of its functions are wrapped, and behave as before unless given an object of ours."""
+"""Tells transformers of us. Three of its functions are wrapped, and behave as before unless given an object of
+pycublaslt's.
+"""
 
 import functools
 import inspect
@@ -16,7 +18,9 @@ from .quantizer import Quantizer
 
 
 def _let_our_config_win() -> None:
-    """transformers refuses any config but a quantized checkpoint's own kind."""
+    """Lets a `PycublasltConfig` load another method's checkpoint, for which transformers accepts only that method's
+    config.
+    """
     merge = AutoHfQuantizer.merge_quantization_configs
 
     @functools.wraps(merge.__func__)
@@ -35,7 +39,9 @@ def _is_graph_decode(loop: Any) -> bool:
 
 
 def _pass_streamers_on() -> None:
-    """`generate` keeps the streamer, the tokenizer and the assistant from a custom loop, without a word."""
+    """Passes `graph_decode` the streamer, the tokenizer and the assistant, which `generate` withholds from a custom
+    loop.
+    """
     extract = GenerationMixin._extract_generation_mode_kwargs
 
     @functools.wraps(extract)

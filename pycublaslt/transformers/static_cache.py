@@ -38,7 +38,10 @@ def _extended(states: Tensor, length: int, capacity: int) -> Tensor:
 
 
 class _Layer(StaticLayer):
-    """It keeps every position, and leaves a sliding window to the mask. All layers share the count of past ones."""
+    """A layer's static KV cache.
+
+    It keeps every position, and leaves a sliding window to the mask. All layers share `past`.
+    """
 
     def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
         super().__init__(max_cache_len=capacity)
@@ -57,7 +60,10 @@ class _Layer(StaticLayer):
 
 
 class StepCache(StaticCache):
-    """For one token at a time. `past` says where its keys go, and a step does not advance it."""
+    """A static KV cache for one token at a time.
+
+    `past` says where that token's keys go, and a step does not advance it.
+    """
 
     def __init__(self, like: Cache, capacity: int, length: int) -> None:
         """Starts with the first `length` positions of `like`."""
@@ -67,7 +73,7 @@ class StepCache(StaticCache):
         self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=tensors[0].device)
         Cache.__init__(self, layers=[_Layer(layer, capacity, length, self.past) for layer in like.layers])
         self._additive_masks: list[tuple[Tensor, Tensor]] = []
-        for layer in self.layers:  # by which attention knows our keys, and where it keeps a step's masks
+        for layer in self.layers:  # by which attention knows pycublaslt's keys, and where it keeps a step's masks
             layer.keys.additive_masks = self._additive_masks
 
     def start_step(self) -> None:

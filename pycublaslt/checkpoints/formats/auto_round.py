@@ -36,7 +36,7 @@ class AutoRound(Reader):
         return [(self.settings.matcher(key, anywhere=True), extra) for key, extra in others]
 
     def _packing(self, extra: Settings) -> Reader:
-        """The reader of a layer that has this entry in `extra_config`."""
+        """Returns the reader of a layer that has this entry in `extra_config`."""
         given = self.settings.overridden(extra)
         given.one_of(("int",), "data_type", default="int")
         for key in _ROTATIONS:

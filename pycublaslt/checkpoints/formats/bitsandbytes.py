@@ -23,7 +23,7 @@ BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_
 
 
 def _state(layer: StoredLayer) -> tuple[str, Settings]:
-    """The kind of code, and the layer's own settings, which are JSON in a tensor of bytes."""
+    """Returns the kind of code, and the layer's own settings, which are JSON in a tensor of bytes."""
     part = layer.only(*_STATES)
     content = layer.array(part, ("U8",), (None,)).tobytes()
     try:

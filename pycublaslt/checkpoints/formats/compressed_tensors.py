@@ -22,7 +22,7 @@ _ANY_ZEROS = ("F8_E4M3", "I8", "U8", *FLOATS)
 
 
 def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
-    """The rows and columns that share a scale."""
+    """Returns the rows and columns that share a scale."""
     implied = "group" if scheme.has("group_size") else "tensor"
     strategy = scheme.one_of(("tensor", "channel", "group", "tensor_group", "block"), "strategy", default=implied)
     if strategy == "block":
@@ -33,7 +33,7 @@ def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
 
 
 def _zero_points(layer: StoredLayer, bits: int, shape: tuple[int, int], block: tuple[int, int]) -> Values:
-    """Unsigned, as the codes are."""
+    """Returns the zero points, unsigned like the codes."""
     part, (n, k) = "weight_zero_point", shape
     if part in layer.tensors and layer.tensors[part].dtype == "I32":
         words = layer.array(part, ("I32",), (ceil_div(n * bits, 32), groups_of(k, block[1])))
@@ -59,7 +59,9 @@ def _stored_codes(layer: StoredLayer, scheme: Settings) -> tuple[str, tuple[int,
 
 
 def _rounded(layer: Quantized) -> Quantized:
-    """From plain floats in place of its words, as compressed-tensors rounds them on each call, in their own type."""
+    """Quantizes a weight that is stored as floats, as compressed-tensors does on each call, in the weight's
+    own dtype.
+    """
     code, weight, k = CODES[layer.code], layer.words, layer.shape[1]
     groups = np.arange(k) // (layer.group_size or k) if layer.group_index is None else layer.group_index
     groups = np.clip(groups, 0, layer.scales.shape[1] - 1)  # a wrong index is refused later
@@ -104,7 +106,10 @@ class CompressedTensors(Reader):
         self._matchers: dict[str, Callable[[str], bool]] = {each: settings.matcher(each[3:]) for each in patterns}
 
     def _class_targets(self, name: str) -> list[str]:
-        """A class is not stored with its tensors, so without a model it is guessed, the likeliest first."""
+        """Returns the classes that a layer may have.
+
+        A file does not store them, so without a model they are guessed, the likeliest first.
+        """
         named = sorted(target for target in self._schemes if target[:1].isupper() and "." not in target)
         if known := [target for target in named if target in self.classes.get(name, ())]:
             return known
@@ -113,7 +118,10 @@ class CompressedTensors(Reader):
         return sorted(named, key=lambda target: (target.lower() != likeliest, likeliest not in target.lower()))
 
     def _scheme(self, layer: StoredLayer) -> Settings:
-        """A layer's name beats a pattern, which beats a class. Patterns are tried in the order of their text."""
+        """Returns a layer's scheme.
+
+        Its name takes precedence over a pattern, and that over a class. Patterns are tried in the order of their text.
+        """
         targets = [layer.name] if layer.name in self._schemes else []
         targets = targets or [pattern for pattern, matches in self._matchers.items() if matches(layer.name)]
         for target in targets or self._class_targets(layer.name):

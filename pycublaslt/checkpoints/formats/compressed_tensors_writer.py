@@ -22,7 +22,7 @@ class Written(NamedTuple):
 
 
 def _words(codes: Values, bits: int) -> Values:
-    """Each row packed into int32s, the first code lowest, and padded with zeros."""
+    """Packs each row into int32 words, with the first code in the lowest bits and zeros as padding."""
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (32 // bits))))
     octets = padded if bits == 8 else padded[:, 0::2] | padded[:, 1::2] << 4
     return np.ascontiguousarray(octets).view("<i4")

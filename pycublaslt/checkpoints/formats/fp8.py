@@ -13,7 +13,7 @@ _METHOD, _SEMANTICS, _BLOCK = "weight_scale_method", "weight_scale_semantics", "
 
 
 def _block(settings: Settings, n: int, k: int) -> tuple[int, int]:
-    """The rows and columns that share a scale."""
+    """Returns the rows and columns that share a scale."""
     method = settings.one_of(("tensor", "row", "block"), _METHOD, default="block" if settings.has(_BLOCK) else "tensor")
     return settings.block(_BLOCK) if method == "block" else (1 if method == "row" else n, k)
 
@@ -27,7 +27,10 @@ def _divides(settings: Settings) -> bool:
 def scaled_codes(
     layer: StoredLayer, block_of: Callable[[int, int], tuple[int, int]], part: str = "weight_scale"
 ) -> Quantized:
-    """E4M3 codes times the tensor `part`. `block_of` takes N and K, and gives the rows and columns of one scale."""
+    """Reads E4M3 codes that are scaled by the tensor `part`.
+
+    `block_of` takes N and K, and gives the rows and columns of one scale.
+    """
     codes = layer.array("weight", ("F8_E4M3",), (None, None))
     shape, block = (len(codes), codes.shape[1]), block_of(*codes.shape)
     scales = layer.by_block(part, FLOATS + EXPONENTS, shape, block)

@@ -10,7 +10,7 @@ _GROUP = 16
 
 
 def own_part(settings: Settings) -> Settings:
-    """hf_quant_config.json has the settings one level down, and so have configs that are copies of it."""
+    """Returns the quantization settings, which hf_quant_config.json and its copies keep one level down."""
     nested = any(key.lower() == "quantization" and isinstance(value, dict) for key, value in settings.data.items())
     return settings.section("quantization") if nested and not settings.has("quant_algo") else settings
 

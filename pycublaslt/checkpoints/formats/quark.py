@@ -13,7 +13,7 @@ _FOLDED_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothqua
 
 
 def _block(scheme: Settings, n: int, k: int) -> tuple[int, int]:
-    """The rows and columns that share a scale."""
+    """Returns the rows and columns that share a scale."""
     if scheme.has("bias"):
         scheme.refuse("bias is quantized, which is not supported")
     weight = scheme.section("weight")

@@ -1,4 +1,6 @@
-"""What the formats' readers share: checked access to a layer's tensors, and the step from a format's terms to ours."""
+"""What the formats' readers share: checked access to a layer's tensors, and the step from a format's terms to
+pycublaslt's.
+"""
 
 import math
 import re
@@ -28,12 +30,12 @@ _TABLE = re.compile(
 
 
 def is_table(name: str) -> bool:
-    """A file does not say which matrices belong to linear layers, so embeddings are told by their names."""
+    """Whether a matrix is an embedding table. A file does not say, so this goes by the name."""
     return bool(_TABLE.search(name.rpartition(".")[2].lower()))
 
 
 class StoredLayer(NamedTuple):
-    """One quantized layer's tensors, by the last part of their names."""
+    """The stored tensors of one layer, keyed by the last part of their names."""
 
     name: str
     tensors: Mapping[str, Stored]
@@ -43,14 +45,17 @@ class StoredLayer(NamedTuple):
         raise CheckpointError(f"{stored.path}: {self.name}{'.' + part if part else ':'} {cause}")
 
     def only(self, *parts: str) -> str:
-        """Which of these alternatives it has. With none it is the first, which `array` will report missing."""
+        """Returns the one of these parts that the layer has.
+
+        If it has none, `array` will report the first as missing.
+        """
         part, *others = [name for name in parts if name in self.tensors] or parts[:1]
         if others:
             self.refuse(f"it has both {part} and {others[0]}, which is ambiguous")
         return part
 
     def array(self, part: str, types: tuple[str, ...], *shapes: tuple[int | None, ...]) -> Values:
-        """None in a shape stands for any size but 0."""
+        """Reads one tensor, and checks its dtype and shape. None in a shape stands for any size except 0."""
         if part not in self.tensors:
             self.refuse("is missing", part)
         dtype, shape = self.tensors[part].dtype, self.tensors[part].shape
@@ -65,7 +70,7 @@ class StoredLayer(NamedTuple):
         return self.tensors[part].array()
 
     def by_block(self, part: str, types: tuple[str, ...], shape: tuple[int, int], block: tuple[int, int]) -> Values:
-        """A tensor with a value for each block of the weight, spread to [N, groups]."""
+        """Returns a tensor with a value for each block of the weight, spread to [N, groups]."""
         blocks = ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
         shapes: list[tuple[int, ...]] = [blocks]
         if blocks[1] == 1:
@@ -81,7 +86,7 @@ def groups_of(k: int, group_size: int | None) -> int:
 
 
 def as_floats(scales: Values) -> Values:
-    """BF16 holds every power of two that a byte of exponent can name."""
+    """Converts E8M0 exponents to BF16, which holds every power of two that they can name."""
     if scales.itemsize > 1 or scales.dtype == DType.FP8_E4M3.numpy:
         return scales
     powers = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(DType.BF16.numpy)
@@ -89,7 +94,10 @@ def as_floats(scales: Values) -> Values:
 
 
 class Quantized(NamedTuple):
-    """`weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g] * global_scale`, where g is `group_index[k]`."""
+    """A quantized weight as a file describes it.
+
+    With g = `group_index[k]`, its values are `weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g] * global_scale`.
+    """
 
     code: str
     shape: tuple[int, int]
@@ -102,7 +110,7 @@ class Quantized(NamedTuple):
     global_scale: float | None = None
 
     def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
-        """With exactly these values, in the simplest policy that holds them."""
+        """Returns a weight with exactly these values, in the simplest policy that holds them."""
         k, order = self.shape[1], None
         given = min(self.group_size or k, k)
         if self.group_index is not None:
@@ -136,7 +144,7 @@ class Overrides:
 
 
 class Reader:
-    """One format. Making it checks the settings that hold for all layers."""
+    """Reads one checkpoint format. The constructor checks the settings that apply to all layers."""
 
     parts: tuple[str, ...]  # the tensors that make up a weight
 
@@ -150,7 +158,9 @@ class Reader:
         return False
 
     def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, StoredLayer]:
-        """For a format whose tensors hold all of a module's experts: a layer for each projection of each."""
+        """Returns a layer for each projection of each expert, in a format whose tensors hold all of a
+        module's experts.
+        """
         return {}
 
     def read(self, layer: StoredLayer) -> Quantized:

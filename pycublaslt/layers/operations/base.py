@@ -8,9 +8,9 @@ from .passes import Pass
 
 
 class Operation:
-    """Stateless. A subclass says what its passes consist of."""
+    """A stateless description of a layer's work. Each subclass says what its passes consist of."""
 
-    tune: Tune  # "auto" if any of its products follows the cache
+    tune: Tune  # "auto" if any of its GEMMs follows the cache
     has_classes = True  # a forward pass is planned once for a class of row counts, and then resized
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:

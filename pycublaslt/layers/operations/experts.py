@@ -1,4 +1,4 @@
-"""What a mixture of experts does: sort the pairs by expert, multiply in groups, and add up each token's rows."""
+"""What a MoE does: sort the pairs by expert, multiply in groups, and add up each token's rows."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -46,7 +46,10 @@ def _combine(work: Pass, views: Mapping[str, View], out: View) -> None:
 
 
 def _needs_gate_product(work: Pass, train: bool) -> bool:
-    """One product can read a dense gate beside the up projection, where both lie alike along K."""
+    """Whether the gate needs a GEMM of its own.
+
+    One GEMM can read a dense gate and up projection if both have the same layout along K.
+    """
     gate, up = work.given.get("gate.weight"), work.given.get("up.weight")
     if not (isinstance(gate, View) and isinstance(up, View)):
         return gate is not None
@@ -56,7 +59,11 @@ def _needs_gate_product(work: Pass, train: bool) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class ExpertsOperation(Operation):
-    """Its weights' slots are "down.weight", and "up.weight" with any "gate.weight", or else a paired "weight"."""
+    """The work of a MoE layer.
+
+    Its weights' slots are "down.weight", and either an interleaved "weight", or "up.weight" with an optional
+    "gate.weight".
+    """
 
     request: Request  # with the gate's activation, or without a gate the up projection's
     clamps: Clamps | None
@@ -91,7 +98,10 @@ class ExpertsOperation(Operation):
             work.in_place = (*work.in_place, ("out", "x"))
 
     def _add_unsorted(self, work: Pass, ids: View, hidden: View, terms: Mapping[str, View]) -> bool:
-        """For one token, two products do it all. Returns False, having added nothing, unless a route takes both."""
+        """Adds the two GEMMs that serve one token without sorting.
+
+        Returns False, and adds nothing, unless a backend takes both.
+        """
         if ids.shape[0] != 1 or not ids.size or _needs_gate_product(work, False):
             return False
         x, ids = work.views["x"].flattened(1), ids.flattened(1)
@@ -166,7 +176,10 @@ class ExpertsOperation(Operation):
                 terms["residual"] = part
 
     def _input_gradient(self, work: Pass, dz: View, slot: str) -> View:
-        """Of the product with this weight. A given choice is for the forward pass."""
+        """Adds the GEMM for the input gradient of this weight.
+
+        A choice that the user gave applies only to the forward pass.
+        """
         weight = work.given[slot]
         result = work.temporary(f"before {slot}", dz.dtype, (dz.shape[0], weight.shape[2]))
         views = {"a": dz, "b": weight, "offsets": work.views["ends"], "out": result}
@@ -176,7 +189,7 @@ class ExpertsOperation(Operation):
         return result
 
     def _preactivation_gradients(self, work: Pass, rows_grad: View) -> dict[str, View]:
-        """By the slot of the weight that each belongs to."""
+        """Returns the gradients of the pre-activations, by the slot of the weight that each belongs to."""
         dy, saved = self._input_gradient(work, rows_grad, "down.weight"), work.views["preactivation"]
         activation, slots = (
             self.request.activation,

@@ -1,6 +1,6 @@
-"""What a gated layer does, and the products and small kernels that it adds to a pass.
+"""What a gated layer does, and the GEMMs and small kernels that it adds to a pass.
 
-Its halves are either paired, as alternate runs of one quantized weight's rows, or separate, with a product each.
+Its halves are either paired, as alternate runs of one quantized weight's rows, or separate, with a GEMM each.
 """
 
 import functools
@@ -32,7 +32,7 @@ class GatedOperation(Operation):
     @staticmethod
     @functools.cache
     def of(gate: LinearOperation, up: LinearOperation, norm: NormOptions | None) -> "GatedOperation":
-        # A given choice is for the product that applies the gate.
+        # A given choice is for the GEMM that applies the gate.
         return GatedOperation(gate if isinstance(gate.tune, str) else gate.retuned("auto"), up, norm, up.tune)
 
     def retuned(self, tune: Tune) -> "GatedOperation":
@@ -80,7 +80,10 @@ class Paired(NamedTuple):
         both.multiply(x, views, norm=self.norm, paired_gate_activation=self.activation or IDENTITY)
 
     def backward(self, dy: View, x: View, needs: Collection[str], hidden: View | None = None) -> None:
-        """`dy` is a matrix, and `hidden` one in which to form the forward pass's result again."""
+        """Adds the backward pass.
+
+        `dy` is a matrix, and `hidden` is a matrix in which to recompute the forward result.
+        """
         both, work = self.both, self.both.work
         saved = work.views[f"{both.prefix}preactivation"].flattened(1)
         views = {"gate": saved, **{role: bias.broadcast_to(dy.shape) for role, bias in self._biases().items()}}
@@ -104,7 +107,7 @@ class Separate(NamedTuple):
         return self.up.out_shape(x)
 
     def _normed(self, x: View, options: NormOptions) -> View:
-        """Once, for both products."""
+        """Adds the norm once for both GEMMs, and returns its result."""
         work = self.up.work
         normed = work.temporary(f"{self.prefix}normed x", x.dtype, x.shape)
         work.add(Norm.of(work.as_matrix(x), work.views[f"{self.prefix}gain"], normed.flattened(1), options))
@@ -145,7 +148,7 @@ class Separate(NamedTuple):
         gated_fp8.backward(self.halves, self.activation, self._saved() | {"dy": dy}, x, needs, down)
 
     def backward(self, dy: View, x: View, needs: Collection[str], hidden: View | None = None) -> None:
-        """As `Paired.backward`. `needs` may name the halves too."""
+        """Adds the backward pass, like `Paired.backward`. `needs` may also name the two halves."""
         if not hidden and self.quantizes_gradients(dy, x):
             self.backward_in_fp8(dy, x, needs)
             return
@@ -164,6 +167,6 @@ class Separate(NamedTuple):
         for name, half in halves.items():
             if name in needs:
                 half.weight_gradient(views[f"{name}_grad"], x)
-        for name, half in halves.items():  # afterwards, so that in FP8 both products find x quantized once
+        for name, half in halves.items():  # afterwards, so that in FP8 both GEMMs find x quantized once
             if name in needs and half.view("bias"):
                 half.bias_gradient({"source": views[f"{name}_grad"]})

@@ -1,6 +1,6 @@
 """A dense gated layer's backward pass in FP8, where the gate's kernel is also the quantizer of what it forms.
 
-The products then take codes and scales, which are those that they would have made themselves.
+The GEMMs then take codes and scales, which are those that they would have made themselves.
 """
 
 from collections.abc import Collection
@@ -23,7 +23,11 @@ def is_dense_fp8(layer: Projection, x: View) -> bool:
 
 
 def suits(halves: Collection[Projection], x: View, inputs: Collection[View]) -> bool:
-    """`inputs` are the two saved pre-activations, and the result's gradient. A bias's gradient needs 16 bits."""
+    """Whether the FP8 backward pass applies.
+
+    `inputs` are the two saved pre-activations and the result's gradient. A bias's gradient needs 16 bits, and so rules
+    it out.
+    """
     return (
         all(is_dense_fp8(half, x) and not half.view("bias") for half in halves)
         and x.dtype.bits == 16
@@ -34,7 +38,10 @@ def suits(halves: Collection[Projection], x: View, inputs: Collection[View]) -> 
 
 
 def _room(work: Pass, name: str, dtype: DType, shape: tuple[int, ...], along_rows: bool) -> Codes:
-    """For a factor whose sum runs along its last axis. Row counts that share a choice must share its strides too."""
+    """Reserves workspace for an FP8 operand that is reduced along its last axis.
+
+    Row counts that share a kernel config must also share its strides.
+    """
     lines, length = shape
     pitch = round_up(row_bucket(length) if along_rows else length, FULL_ALIGNMENT)
     codes = work.temporary(f"{name} codes", dtype, (lines, pitch)).narrow(1, 0, round_up(length, FULL_ALIGNMENT))
@@ -63,7 +70,10 @@ def backward(
     needs: Collection[str],
     down: tuple[Projection, View] | None,
 ) -> None:
-    """`down` is the layer after the gate and its pre-activation's gradient, if its weight's gradient is needed too."""
+    """Adds the FP8 backward pass of a gate.
+
+    `down` is the next layer and its pre-activation's gradient, if that layer's weight gradient is needed too.
+    """
     work, shape = halves["up"].work, inputs["dy"].shape
     parts: dict[Part, Codes] = {}
     for name, half in halves.items():

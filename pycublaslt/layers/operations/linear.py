@@ -18,7 +18,7 @@ from .projection import Projection
 
 @dataclass(frozen=True, eq=False)
 class LinearOperation(Operation):
-    """Its slots are "x", "weight", "bias", "gain", "residual" and "out"."""
+    """The work of a linear layer. Its slots are "x", "weight", "bias", "gain", "residual" and "out"."""
 
     request: Request
     tune: Tune

@@ -81,7 +81,10 @@ def _hidden_gradient(down: Projection, dz_down: View, hidden: View, is_read: boo
 def _back_through_linear(
     up: Projection, down: Projection, dz_down: View, hidden: View, to_form: View | None, needs: Collection[str]
 ) -> None:
-    """`to_form` is `hidden`, if that must be formed again. The down product takes on the activation's slope."""
+    """Adds the backward pass through a plain `up` layer.
+
+    `to_form` is `hidden` if that must be recomputed. The down GEMM applies the activation's derivative.
+    """
     work, activation, preactivation = up.work, up.request.activation, up.view("preactivation")
     x, saved = work.views["x"], preactivation.flattened(1) if preactivation else None
     if "input" in needs or "up" in needs:

@@ -14,7 +14,7 @@ from .passes import Pass
 
 @dataclass(frozen=True, eq=False)
 class NormOperation(Operation):
-    """Its slots are "x", "gain" and "out"."""
+    """The work of an RMS norm alone. Its slots are "x", "gain" and "out"."""
 
     options: NormOptions
     tune: Tune = "heuristic"  # it has no product to tune

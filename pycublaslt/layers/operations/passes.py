@@ -1,4 +1,4 @@
-"""Assembles one program from the products and small kernels of a whole forward or backward pass."""
+"""Assembles one program from the GEMMs and small kernels of a whole forward or backward pass."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from ...views import View
 
 
 class Product(NamedTuple):
-    """One matrix product of a pass, not yet decided."""
+    """A GEMM of a pass, for which no kernel has been chosen yet."""
 
     problem: Problem
     tune: Tune
@@ -29,7 +29,7 @@ class Product(NamedTuple):
     request: Request
 
     def plan(self) -> Plan:
-        """One object for equal layers."""
+        """Returns the GEMM's plan, which equal layers share."""
         key = self.tune, self.problem.device, self.request, *self.views.items()
         return warm_calls.get(key) or warm_calls.keep(
             key, Plan(self.views, self.problem.device, self.request, self.tune)
@@ -52,7 +52,7 @@ class Pass:
         self._parts: list[Step | None] = []  # None stands for the next product
 
     def result(self, slot: str, dtype: DType, shape: tuple[int, ...]) -> View:
-        """The caller's array for that slot, or a new one."""
+        """Returns the caller's array for that slot, or a new one."""
         if slot not in self.views:
             self.views[slot] = View.dense(slot, dtype, shape)
             self.results.append(self.views[slot])
@@ -78,7 +78,7 @@ class Pass:
         return self.temporaries[-1]
 
     def as_matrix(self, view: View, inner_axes: int = 1) -> View:
-        """With the axes before its inner ones as one, by a copy where it must."""
+        """Returns the view with its leading axes merged into one, and adds a copy if its strides do not allow that."""
         if view.merge_leading(inner_axes) is None:
             copy = self.temporary(f"dense {view.slot}", view.dtype, view.shape)
             self.add(elementwise({"source": view, "out": copy}))
@@ -89,7 +89,7 @@ class Pass:
         self._parts.append(step)
 
     def product(self, views: Mapping[str, AnyView | None], request: Request, tune: Tune) -> Product:
-        """It is not yet part of the pass."""
+        """Describes a GEMM, without adding it to the pass."""
         present = {role: view for role, view in views.items() if view}
         request = request._replace(out_dtype=present["out"].dtype, mixed_types=True)
         return Product(make_problem(present, self.device, request)[0], tune, present, request)
@@ -105,7 +105,10 @@ class Pass:
         return [decide(product.problem, product.tune, load) for product in self.products]
 
     def program(self, of_products: Iterable[Program], least_scratch: int = 0, rows: int | None = None) -> Program:
-        """With a program for each product. `rows` says that those are for fewer than a forward pass's own."""
+        """Assembles the pass from a program for each GEMM.
+
+        With `rows`, those are for fewer rows than the forward pass's own.
+        """
         products = iter(of_products)
         if self._parts == [None] and not (self.temporaries or least_scratch):
             return next(products)

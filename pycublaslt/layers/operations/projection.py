@@ -1,4 +1,4 @@
-"""The products and small kernels that one linear layer adds to a pass."""
+"""The GEMMs and small kernels that one linear layer adds to a pass."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -22,12 +22,12 @@ def refuse_to_train_a_norm() -> NoReturn:
 
 
 def saved_type(x: View, out: View) -> DType:
-    """Of a pre-activation: the result's, unless that is FP8."""
+    """Returns the dtype of a saved pre-activation, which is the result's unless that is FP8."""
     return out.dtype if out.dtype in WIDE_FLOATS else x.dtype
 
 
 class Projection(NamedTuple):
-    """One linear layer's settings, and its parameters in a pass. Its slots' names start with `prefix`."""
+    """Holds one linear layer's settings and its parameters in a pass. The names of its slots start with `prefix`."""
 
     work: Pass
     prefix: str
@@ -40,7 +40,7 @@ class Projection(NamedTuple):
 
     @property
     def weight(self) -> AnyView:
-        """[N, K]"""
+        """The weight, viewed as [N, K]."""
         stored = self.work.given[self.prefix + "weight"]
         return stored.T if self.stored_k_first else stored
 
@@ -51,7 +51,9 @@ class Projection(NamedTuple):
         return (*x.shape[:-1], n)
 
     def resolved(self, x: View) -> Request:
-        """With the precision that the forward pass really has, which the backward pass then shares."""
+        """Returns the request with the precision that the forward pass really has, which the backward pass
+        then shares.
+        """
         weight, asked = self.weight.dtype, self.request.precision
         if x.dtype not in WIDE_FLOATS:
             raise ArgumentTypeError(
@@ -66,12 +68,12 @@ class Projection(NamedTuple):
         return self.request._replace(precision=precision)
 
     def gradient_type(self, x: View) -> DType:
-        """In which the pre-activation's gradient is kept for the two products that read it."""
+        """Returns the dtype in which the pre-activation's gradient is kept for the two GEMMs that read it."""
         precision = self.resolved(x).precision
         return x.dtype if precision is Precision.FP8 else CONVERTED.get(precision, x.dtype)
 
     def multiply(self, x: View, views: Mapping[str, View | None], **options: Any) -> None:
-        """The forward product, with the layer's own operands and `views`. `options` change its request."""
+        """Adds the forward GEMM, with the layer's own operands and `views`. `options` change its request."""
         own = {"a": x, "b": self.weight.T, "gain": self.view("gain"), "bias": self.view("bias")}
         self.work.multiply({**own, **views}, self.resolved(x)._replace(**options), self.tune)
 
@@ -84,14 +86,14 @@ class Projection(NamedTuple):
         self.multiply(x, views)
 
     def parameter_gradient(self, name: str) -> tuple[View, bool]:
-        """Where a parameter's gradient goes, and whether it is added to what is there."""
+        """Returns where a parameter's gradient goes, and whether it is added to what is there."""
         parameter, slot = self.work.views[self.prefix + name], f"{self.prefix}{name}_grad"
         given = self.work.views.get(slot)
         dtype = DType.FP32 if given and given.dtype is DType.FP32 else parameter.dtype
         return self.work.result(slot, dtype, parameter.shape), given is not None
 
     def preactivation_gradient(self, dy: View, x: View, needs_bias: bool, needs_products: bool) -> View:
-        """Also sums it into the bias's gradient, if that is needed."""
+        """Adds the pre-activation's gradient to the pass, and reduces it into the bias's gradient if that is needed."""
         source, dtype, saved = self.work.as_matrix(dy), self.gradient_type(x), self.view("preactivation")
         views = {"source": source} | ({"saved": saved.flattened(1)} if saved else {})
         if needs_products and (saved or dtype is not source.dtype):
@@ -103,7 +105,7 @@ class Projection(NamedTuple):
         return views.get("out", source)
 
     def bias_gradient(self, views: dict[str, View]) -> None:
-        """`views` are the gradient kernel's other ones."""
+        """Adds the reduction for the bias's gradient. `views` are the gradient kernel's other arrays."""
         total, accumulate = self.parameter_gradient("bias")
         views = views | {"bias_grad": total.broadcast_to((1, *total.shape))}
         self.work.add(Gradient(views, self.request.activation, accumulate=accumulate))
@@ -118,7 +120,10 @@ class Projection(NamedTuple):
         self.work.multiply(views, self.backward_request(x)._replace(rows_axis="k"), self.tune)
 
     def input_gradient(self, dz: View, x: View, views: Mapping[str, View | None], **options: str | bool | None) -> None:
-        """`views` has "out", and whatever of the previous layer's gradient the product should take on."""
+        """Adds the GEMM for the input's gradient.
+
+        `views` has "out", and any part of the previous layer's gradient to fuse.
+        """
         request = self.backward_request(x)._replace(**options)  # type: ignore[arg-type]
         out = views["out"]
         assert out is not None

@@ -21,13 +21,13 @@ from ...runtime.memory import DeviceMemory
 from ...runtime.programs import SCRATCH, SCRATCH_ALIGNMENT, Program
 from ...views import View, ceil_div, round_up
 
-POISON = 0xFF  # a NaN in every float type
+POISON = 0xFF  # a NaN in every float dtype
 _PATTERN_LENGTH = 262_139  # a prime, so that no row or tile repeats another
 _MOST_CALLS = 24
 
 
 def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
-    """A pattern to repeat through an operand, of a size that keeps the result near 1."""
+    """Returns a pattern to repeat through an operand, of a size that keeps the result near 1."""
     low, high = view.extent
     generator = np.random.default_rng(list(role.encode()))
     length = min(_PATTERN_LENGTH, ceil_div(high - low, view.dtype.itemsize) + 1)
@@ -44,7 +44,7 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
 
 
 def _even_routing(role: str, view: View, problem: Problem, seed: int = 0) -> NDArray[np.uint8]:
-    """The bytes of the offsets, the ids or the sources, where each row has chosen a group at random."""
+    """Returns the bytes of the offsets, the ids or the sources, where each row has chosen a group at random."""
     generator, (low, high) = np.random.default_rng(seed), view.extent
     content = np.zeros(high - low, np.uint8)
     low_words = np.ndarray(view.shape[:1], np.int32, content, view.offset - low, view.strides[:1])
@@ -60,7 +60,7 @@ def _even_routing(role: str, view: View, problem: Problem, seed: int = 0) -> NDA
 
 
 class Bench:
-    """Holds one buffer for each operand. This class keeps them on the host, and `DeviceBench` on a GPU."""
+    """Holds one buffer for each operand. This class keeps them on the CPU, and `DeviceBench` on a GPU."""
 
     def __init__(self, problem: Problem) -> None:
         # A slot for each role, so that roles which share one in the caller's problem get separate arrays here.
@@ -110,7 +110,7 @@ class Bench:
         return View.dense("", DType.UINT8, (size,)).at(address)
 
     def array(self, role: str) -> NDArray[Any]:
-        """An operand's present content, on the host."""
+        """Returns an operand's present content, on the CPU."""
         view, (address, size) = self.problem.views[role], self.spans[role]
         if isinstance(view, WeightView):
             return self.fetch(address, size)
@@ -130,7 +130,7 @@ class Bench:
         program.load(self.problem.device)(self.pointers, 0, 1.0, self.beta)
 
     def timer(self, program: Program) -> Callable[[], float]:
-        """A function that times one burst, and returns microseconds for each call."""
+        """Returns a function that times one burst, and returns microseconds for each call."""
 
         def burst() -> float:
             start = time.perf_counter()

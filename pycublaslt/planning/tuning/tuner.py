@@ -17,7 +17,7 @@ from .verify import verifier_for
 SEARCH_SECONDS = 3.0  # what an exhaustive search may spend on timing; compiling comes on top
 _FINALISTS = 6
 _FINAL_ROUNDS = 7
-_LEAST_GAIN = 1.01  # below it the rule's choice stays, so that noise does not change the bits
+_LEAST_GAIN = 1.01  # below it the default heuristic's choice stays, so that noise does not change the bits
 
 _one_at_a_time = threading.Lock()  # threads tuning together would time each other
 
@@ -35,7 +35,7 @@ class _Contest:
         return self.bench.timer(build(self.problem, candidate))
 
     def screen(self, entrants: Iterable[Candidate], seconds: float = float("inf")) -> float:
-        """One burst each, for at most `seconds` once they are compiled. Returns what is left of those."""
+        """Times each candidate once, for at most `seconds` after compiling, and returns the seconds that are left."""
         entrants = [c for c in dict.fromkeys(entrants) if c not in self.times and c not in self.faults]
         self.progress.total = self.progress.n + len(entrants)
         compile_all(self.problem, entrants)
@@ -61,7 +61,10 @@ class _Contest:
             seconds = self.screen(neighbours(self.problem, centre), seconds)
 
     def final(self, favourite: Candidate) -> list[Candidate]:
-        """The leaders and the favourite, timed in turns so that drift touches all alike; the winner first."""
+        """Times the leaders and the heuristic's choice in turns, so that drift affects all alike.
+
+        The winner comes first.
+        """
         ranking = self.ranking()
         timers = {c: self.timer(c) for c in ranking if c in ranking[:_FINALISTS] or c == favourite}
         rounds = [[burst() for burst in timers.values()] for _ in range(_FINAL_ROUNDS if len(timers) > 1 else 1)]
@@ -71,7 +74,7 @@ class _Contest:
 
 
 def tune(problem: Problem, effort: str) -> Entry:
-    """The fastest candidate whose output is right."""
+    """Returns the fastest candidate whose output is right."""
     entrants = list(candidates(problem)) or [by_rule(problem)]  # which then says why there is none
     with (
         _one_at_a_time,

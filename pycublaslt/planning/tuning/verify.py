@@ -24,13 +24,13 @@ _SAMPLES = 48  # rows and columns; two matrices of a batch
 
 
 def _sample(size: int, count: int) -> NDArray[np.intp]:
-    """Both ends, and positions between them at every offset within a tile."""
+    """Returns sample positions: both ends, and positions between them at every offset within a tile."""
     between = np.random.default_rng(0).integers(size, size=count - 2)
     return np.arange(size) if size <= count else np.unique([0, size - 1, *between])
 
 
 def _tolerance(problem: Problem) -> float:
-    """For an element, as a share of its own size plus a typical one."""
+    """Returns the allowed error of an element, as a fraction of its own magnitude plus a typical one."""
     if problem.out.dtype is DType.INT32:
         return 0
     products = 32 * (problem.sum_type.eps or DType.FP32.eps) * math.sqrt(problem.k + 64)
@@ -82,7 +82,10 @@ class Verifier:
         return array[np.ix_(*indices)]
 
     def fault(self, program: Program, problem: Problem) -> str | None:
-        """`problem` is the bench's, with the program's own arithmetic."""
+        """Checks a program's result, and returns what is wrong with it.
+
+        `problem` is the bench's, with the program's arithmetic.
+        """
         exact = self._exact(problem)
         typical = 1 + np.sqrt(np.mean(np.abs(exact["product"]) ** 2))
         if problem.gate_activation or problem.paired_gate_activation:  # one factor's error is multiplied by the other

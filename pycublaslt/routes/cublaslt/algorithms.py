@@ -24,7 +24,7 @@ CLUSTER_SIZES = {int(shape): math.prod(map(int, shape.name[6:].split("x"))) for 
 
 
 def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | None:
-    """Why an algorithm would give wrong or needlessly rounded results. It applies whatever the library's version."""
+    """Returns why an algorithm would give wrong or needlessly rounded results in any version of cuBLASLt, or None."""
     split = config["splitk_num"]
     if split > 1 and config["reduction_scheme"] != ReductionScheme.COMPUTE_TYPE:
         return "it does not keep split-K partial sums in the compute type"
@@ -38,7 +38,7 @@ def known_fault(config: Settings, k: int, largest_pitch_bytes: int) -> str | Non
 
 
 def platform_fault(config: Settings, platform: Platform) -> str | None:
-    """As `known_fault`, for the faults of some versions on some GPUs."""
+    """Returns a fault that the algorithm has in this version of cuBLASLt on this GPU, or None."""
     if config["id"] != _HOPPER_ALGO:
         return None
     if known_faults.TENSOR_MEMORY.concerns(platform):
@@ -83,7 +83,10 @@ def preference_for(workspace_limit: int, forbidden_flags: int, *alignments: int)
 
 
 def suggestions(gemm: Gemm, preference: binding.Preference) -> Iterator[Algo]:
-    """The heuristic's, best first. The default rule mostly takes that one, so the others are asked for only later."""
+    """Yields the algorithms of cuBLASLt's heuristic, best first.
+
+    That one is usually taken, so the others are asked for only later.
+    """
     for first, count in ((0, 1), (1, HEURISTIC_COUNT)):
         for result in handle_for(gemm.core.device).heuristics(gemm.query_desc, *gemm.layouts, preference, count)[
             first:
@@ -134,7 +137,10 @@ def changed(algo: Algo, **config: int) -> Algo:
 
 
 def stand_ins(gemm: Gemm, refused: list[Algo], preference: binding.Preference) -> list[Algo]:
-    """For when each of the heuristic's favourites has a fault. Most lose it without their split or their cluster."""
+    """Finds replacements when all of the heuristic's algorithms have a fault.
+
+    Most lose it without their split-K or cluster.
+    """
     handle = handle_for(gemm.core.device)
     sources = (
         lambda: [changed(old, splitk_num=1) for old in refused],
@@ -149,13 +155,15 @@ def stand_ins(gemm: Gemm, refused: list[Algo], preference: binding.Preference) -
 
 
 def algo_for(gemm: Gemm, settings: Settings) -> Algo:
-    """Never to be changed, since equal settings share it."""
+    """Returns the algorithm with these settings. Equal settings share it, so it must not be changed."""
     return _algo_from(gemm.core.device, gemm.types, frozenset(settings.items()))
 
 
 @functools.lru_cache(maxsize=1024)
 def _algo_from(device: Device, types: tuple[Any, ...], settings: frozenset[tuple[str, Any]]) -> Algo:
-    """From its nine numbers, which gives the heuristic's bytes again and, unlike bytes, can be checked."""
+    """Builds an algorithm from its nine settings, which gives the heuristic's bytes again and, unlike bytes, can be
+    checked.
+    """
     config = dict(sorted(settings))
     if config.keys() != Algo.attributes().keys():
         raise UnsupportedError(f"the settings of cuBLASLt are {', '.join(Algo.attributes())}")

@@ -25,7 +25,7 @@ _EPILOGUES = {None: 0, "relu": Epilogue.RELU, "gelu": Epilogue.GELU}
 
 
 def _complex_scalar(part: Any) -> Any:
-    """A C type that is set through `value`, as ctypes' own are."""
+    """Returns a C type that is set through `value`, as ctypes' own are."""
 
     def assign(self: Any, value: complex) -> None:
         self.real, self.imag = value.real, value.imag
@@ -50,7 +50,7 @@ def handle_for(device: Device) -> binding.Handle:
 
 
 def epilogue_for(core: Problem) -> Epilogue | None:
-    """None if cuBLASLt cannot fuse the core's stages."""
+    """Returns the cuBLASLt epilogue for the problem's stages, or None if it cannot fuse them."""
     if core.sum_type is DType.INT32:
         return None if core.stages else Epilogue.DEFAULT
     if core.sum_type.is_complex and core.bias:
@@ -64,7 +64,7 @@ def epilogue_for(core: Problem) -> Epilogue | None:
     if core.out.dtype.is_fp8 and (core.c or core.residual or (core.amax_out and may_be_a_slice)):
         return None
     if auxiliary := core.preactivation or core.saved:
-        # ReLU's auxiliary array is a bit mask, which the other routes could not share.
+        # ReLU's auxiliary array is a bit mask, which the other backends could not share.
         lines = lines_of(auxiliary)
         if core.activation != "gelu" or auxiliary.alignment < FULL_ALIGNMENT or core.batch[0] > 1 or core.k == 1:
             return None
@@ -85,7 +85,7 @@ def _scale_modes(core: Problem) -> dict[str, MatrixScale]:
 
 
 class Matrix(NamedTuple):
-    """One of the library's four matrices."""
+    """Describes one of cuBLASLt's four matrices, A to D."""
 
     view: View
     layout: MatrixLayout
@@ -114,12 +114,15 @@ class Descriptor:
 def _descriptor(
     device: Device, compute_type: ComputeType, scale_type: DType, *attributes: tuple[str, Any]
 ) -> Descriptor:
-    """One for each device, so that a thread that waits for one GPU holds up no other."""
+    """Returns a shared descriptor.
+
+    Each device has its own, so that a thread which waits for one GPU holds up no other.
+    """
     return Descriptor(compute_type, scale_type, dict(attributes))
 
 
 def _column_major(view: View, k_first: bool = False) -> Matrix:
-    """The transpose of a row-major view, which is the same memory read as column-major."""
+    """Returns the transpose of a row-major view, which is the same memory read as column-major."""
     by_columns = k_first or view.conjugated  # preferred where an axis of length 1 leaves a choice
     lines = lines_of(view.T if by_columns else view)
     assert lines is not None
@@ -136,14 +139,14 @@ def _column_major(view: View, k_first: bool = False) -> Matrix:
 
 
 class Gemm:
-    """out.T = b.T @ a.T, so the library's A is our b, and its bias runs along N."""
+    """out.T = b.T @ a.T, so the library's A is pycublaslt's b, and its bias runs along N."""
 
     def __init__(self, core: Problem, epilogue: Epilogue) -> None:
         assert isinstance(core.b, View)
         self.core, self.epilogue = core, epilogue
         out, addend = _column_major(core.out), core.c or core.residual
         c = out if addend is None else _column_major(addend)
-        if core.out.dtype.is_fp8:  # C is never read, but its type decides the bias's
+        if core.out.dtype.is_fp8:  # C is never read, but its dtype decides the bias's
             c = _column_major(View.dense("", DType.BF16, core.out.shape))
         self.matrices = (_column_major(core.b, k_first=True), _column_major(core.a), c, out)
         self.layouts = (self.matrices[0].layout, self.matrices[1].layout, c.layout, out.layout)
@@ -170,7 +173,9 @@ class Gemm:
         self.workspaces: dict[bytes, int] = {}  # of the algorithms that the library has accepted for it
 
     def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Run:
-        """The hot path. Arguments are ctypes objects made once, which halves the cost of passing them."""
+        """Launches the GEMM. Its arguments are ctypes objects that were made once, which halves the cost of passing
+        them.
+        """
         desc, lock, owners = self._descriptor.for_launches, self._descriptor.lock, (self, algo)
         matmul, set_attribute = _unchecked("Matmul"), _unchecked("MatmulDescSetAttribute")
         a, b, c, d, workspace, queue = (ctypes.c_void_p() for _ in range(6))
@@ -232,7 +237,10 @@ class GemmLaunch(NamedTuple):
 
 @functools.cache
 def _unchecked(name: str) -> Any:
-    """The function without declared argument types. Every argument must then be a ctypes object of the right width."""
+    """Returns the function without declared argument types.
+
+    Every argument must then be a ctypes object of the right width.
+    """
     return library()[function(name).__name__]
 
 

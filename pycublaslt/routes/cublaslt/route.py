@@ -38,7 +38,7 @@ _FUSED_STAGES = ("scale", "c", "bias", "save", "activation", "residual", "output
 _SHARED_INPUT_BYTES, _MOST_EXPANDED = 1 << 20, 64  # the fault spares larger inputs; copies then stay within 64 MiB each
 # With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
 _DEQUANTIZED_BYTES, _DEQUANTIZED_WORKSPACE = 56 << 20, 7 << 20
-_DEQUANTIZED_ROWS = 1 << 14  # beside so many, dequantizing again costs little
+_DEQUANTIZED_ROWS = 1 << 14  # beside this many, dequantizing again costs little
 _LONGEST_SAFE_VECTOR = 3_145_600  # the last multiple of 128 that the fault LONG_VECTOR spares
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _CLUSTERS = [ClusterShape[f"SHAPE_{shape}x1"] for shape in ("1x1", "2x1", "1x2", "2x2", "4x1", "1x4", "4x2", "2x4")]
@@ -133,7 +133,7 @@ class CublasLt(Route):
         result_bytes = rows * needs.result_types[0].itemsize * (2 if problem.c or problem.residual else 1)
 
         def columns(bytes_each: int) -> int:
-            """Of even slices."""
+            """Returns the width of equal slices whose dequantized copy stays within the limit."""
             most = max(_DEQUANTIZED_BYTES // max(bytes_each, 1) // CHUNK, 1) * CHUNK
             return round_up(ceil_div(problem.n, ceil_div(problem.n, most)), CHUNK)
 
@@ -228,7 +228,7 @@ class CublasLt(Route):
 
 
 def _promising_tiles(core: Problem, tiles: tuple[int, ...], splits: tuple[int, ...]) -> list[tuple[int, int]]:
-    """Of the thousands of tiles and splits, those that should leave the busiest multiprocessor least to do."""
+    """Picks, from thousands of tiles and splits, those that should leave the busiest SM the least work."""
 
     def cost(option: tuple[int, int]) -> float:
         (along_n, along_m), split = _TILE_SIZES[option[0]], option[1]

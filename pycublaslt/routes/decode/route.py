@@ -103,7 +103,7 @@ class Decode(OwnKernelRoute[Tiling]):
             raise UnsupportedError("the decode kernel's settings do not fit these rows, stages, weight or GPU")
         blocks, shared_bytes = tiling.blocks(core.n), tiling.shared_bytes(weight_format, bool(core.norm))
         if not tiling.portable and device.multiprocessors // 2 < blocks <= device.multiprocessors:
-            # Under dependent launch, a grid meant as one block a multiprocessor lands two to one wherever two fit.
+            # Under dependent launch, a grid meant as one block an SM lands two to one wherever two fit.
             shared_bytes = max(shared_bytes, device.shared_bytes // 2 + 2048)
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
         pointers = weight_pointers(core, "codes", "scales", "zeros")

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
         return ceil_div(n, 16 * self.slabs * self.warps_n) * self.split
 
     def fixed_shared_bytes(self, weight_format: AnyFormat, normed: bool) -> int:
-        """The kernel's SHARED_BYTES."""
+        """Returns the kernel's SHARED_BYTES."""
         bits = weight_format.bits
         groups = CHUNK // weight_format.group_size if weight_format.group_size else 0
         records = groups * 16 * weight_format.record_bytes
@@ -65,7 +65,7 @@ class Tiling(NamedTuple):
         )
 
 
-# For one row, by the codes' bits: the most slabs for each multiprocessor, the most chunks, and then slabs,
+# For one row, by the codes' bits: the most slabs for each SM, the most chunks, and then slabs,
 # teams and depth. The first that applies is the rule. It favours blocks that all fit at once, with enough to do.
 _SINGLE_ROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = {
     4: [
@@ -91,7 +91,9 @@ _SINGLE_ROW_RULES: dict[int, list[tuple[float, float, tuple[int, int, int]]]] = 
 
 
 def _single_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
-    """With one row, x is too small to be worth sharing, so there are many blocks of one slab or two."""
+    """Yields tilings for one row. x is then too small to be worth sharing, so there are many blocks of one or two
+    slabs.
+    """
     slabs_each, chunks = ceil_div(weight_format.n, 16) / device.multiprocessors, ceil_div(weight_format.k, CHUNK)
     rules = _SINGLE_ROW_RULES[weight_format.bits]
     rule = next(shape for most_slabs, most_chunks, shape in rules if slabs_each <= most_slabs and chunks <= most_chunks)
@@ -101,18 +103,24 @@ def _single_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Til
 
 
 def _block_slabs(weight_format: AnyFormat, device: Device, split: int) -> int:
-    """The fewest that fill the GPU in whole waves. Clusters of 4 leave a tenth of the multiprocessors unused."""
+    """Returns the fewest slabs per block that fill the GPU in whole waves.
+
+    Clusters of 4 leave a tenth of the SMs unused.
+    """
     slabs, clusters = ceil_div(weight_format.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 
 def is_one_wave(weight_format: AnyFormat, device: Device) -> bool:
-    """Whether one wide block on each multiprocessor can take the whole weight."""
+    """Whether one wide block on each SM can take the whole weight."""
     return ceil_div(weight_format.n, 16) <= _MOST_BLOCK_SLABS * device.multiprocessors
 
 
 def _normed_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
-    """Every block repeats the norm, so even with one row each multiprocessor gets one wide block."""
+    """Yields tilings with a fused norm.
+
+    Every block repeats the norm, so even with one row each SM gets one wide block.
+    """
     per_block = _block_slabs(weight_format, device, split=1)
     teams = max(2, ceil_div(12, per_block))
     for more_teams, depth in ((1, 3), (1, 2), (2, 2), (2, 1), (1, 1)):
@@ -120,7 +128,7 @@ def _normed_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Til
 
 
 def _splits(weight_format: AnyFormat, device: Device) -> tuple[int, ...]:
-    """The better first. Splitting K lets fewer blocks read each part of x."""
+    """Returns the split-K factors to try, best first. Splitting K lets fewer blocks read each part of x."""
     slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
     if slabs_each > 2.5:
         return (1, 2) if slabs_each > 5 else (2, 4)
@@ -129,7 +137,10 @@ def _splits(weight_format: AnyFormat, device: Device) -> tuple[int, ...]:
 
 
 def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
-    """The best first, for blocks that take this many chunks; the later ones need less shared memory."""
+    """Returns teams and pipeline depths for blocks that take this many chunks, best first.
+
+    Later ones need less shared memory.
+    """
     smaller = [(2, 2), (2, 1), (1, 2), (1, 1)]
     if chunks >= 16:
         return [(4, 1 if split == 4 else 2), *smaller]
@@ -139,7 +150,10 @@ def _teams_and_depths(split: int, chunks: int) -> list[tuple[int, int]]:
 def _multi_row_blocks(
     max_rows: int, weight_format: AnyFormat, device: Device, splits: tuple[int, ...], normed: bool
 ) -> Iterator[Tiling]:
-    """With more rows, reading x again costs as much as the weight, so each multiprocessor gets one wide block."""
+    """Yields tilings for several rows.
+
+    Reading x again then costs as much as the weight, so each SM gets one wide block.
+    """
     for split in splits:
         per_block, chunks = _block_slabs(weight_format, device, split), ceil_div(weight_format.k, CHUNK * split)
         widths: tuple[int, ...] = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
@@ -156,7 +170,10 @@ def _multi_row_blocks(
 
 
 def _dense_blocks(max_rows: int, weight_format: AnyFormat, device: Device) -> Iterator[Tiling]:
-    """A dense weight outweighs x, so narrow blocks in many waves do better than one wide one on each multiprocessor."""
+    """Yields tilings for a dense weight.
+
+    It outweighs x, so narrow blocks in many waves beat one wide block on each SM.
+    """
     slabs_each = ceil_div(weight_format.n, 16) / device.multiprocessors
     if slabs_each > 1.5:
         yield from (Tiling(max_rows, 1, warps, 4, early=2) for warps in ((3, 2) if 2 < slabs_each <= 3 else (2, 3)))
@@ -165,7 +182,7 @@ def _dense_blocks(max_rows: int, weight_format: AnyFormat, device: Device) -> It
 
 
 def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = False) -> Iterator[Tiling]:
-    """The rule's choice, other good ones, and last the rule's choice for a GPU without clusters."""
+    """Yields the heuristic's tiling, other good ones, and last the heuristic's tiling for a GPU without clusters."""
     # A dense weight's buckets do not set 8 rows apart.
     max_rows = next(size for size in ROW_CLASSES if rows <= size and (size, weight_format.bits) != (8, 16))
 
@@ -188,7 +205,7 @@ def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = 
 
 
 def nearby(tiling: Tiling) -> Iterator[Tiling]:
-    """With one field changed by a step."""
+    """Yields the tilings that differ from this one by one step in one field."""
     for field in ("teams", "depth", "early", "warps_n", "min_blocks"):
         for step in (1, -1):
             yield tiling._replace(**{field: getattr(tiling, field) + step})

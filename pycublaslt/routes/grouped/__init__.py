@@ -1,1 +1,1 @@
-"""The routes of grouped products. They take a problem as it is, with all its stages."""
+"""The backends of grouped GEMMs. They take a problem as it is, with all its stages."""

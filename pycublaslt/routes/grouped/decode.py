@@ -1,4 +1,4 @@
-"""The grouped route on tensor cores, by the decode kernel's method."""
+"""The grouped backend on tensor cores, by the decode kernel's method."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ..own_kernels import TiledRoute, format_of
 from .launching import arrays_of, is_in_place, launch_of, most_row_tiles, why_not_tensor_cores, with_rows_ready
 
 _TILE_ROWS = (8, 16, 32)
-_BUSY_SLABS = 16  # so many for each multiprocessor keep it busy without splitting K among a block's warps
+_BUSY_SLABS = 16  # this many for each SM keep it busy without splitting K among a block's warps
 # The fastest slabs, warps_n, teams and depth on an H100, by the most chunks along K.
 _DEEP = (1, 2, 4, 2)
 _SHAPES_OF_4_BITS = {8: (2, 4, 1, 2), 16: (1, 4, 1, 3), 24: (2, 4, 1, 1), 64: (2, 2, 2, 2), math.inf: (2, 4, 2, 1)}
@@ -33,7 +33,10 @@ def _fits(tiling: Tiling, problem: Problem) -> bool:
 
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
-    """The rule's choice first. It supposes even routing, and sees the rows only to the next power of two."""
+    """Yields tilings, with the heuristic's first.
+
+    That assumes uniform routing, and rounds the rows up to a power of two.
+    """
     rows = max(_TILE_ROWS[0], 1 << (problem.m - 1).bit_length())
     max_rows = next((size for size in _TILE_ROWS if 2 * rows <= size * problem.groups), _TILE_ROWS[-1])
     slabs = max(min(rows, problem.groups), rows // max_rows) * ceil_div(problem.n, 16)
@@ -56,7 +59,7 @@ def why_not_streamed(problem: Problem) -> str | None:
 
 
 def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, **own: int) -> KernelLaunch:
-    """Of a kernel that includes streaming.cuh."""
+    """Returns the launch of a kernel that includes streaming.cuh."""
     weight_format = format_of(core)
     shared_bytes = tiling.shared_bytes(weight_format)
     settings = weight_format.kernel_settings() | tiling._asdict() | {"shared_bytes": shared_bytes, **own}

@@ -1,4 +1,4 @@
-"""The grouped route that takes any types and layouts."""
+"""The grouped backend that takes any dtypes and layouts."""
 
 from ...formats import DenseFormat, WeightView
 from ...problem.problem import Problem

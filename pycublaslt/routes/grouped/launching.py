@@ -28,14 +28,17 @@ _MOST_BLOCKS = (1 << 31) - 1
 
 
 def arrays_of(problem: Problem) -> dict[str, View]:
-    """All but the weight, by the kernels' names."""
+    """Returns all operands except the weight, by their names in the kernels."""
     operands = {"bias" if role == "gate_bias" else role: view for role, view in problem.operands.items()}
     operands.pop("up_b", None)
     return {"x": problem.a, "out": problem.out, **operands}
 
 
 def most_row_tiles(problem: Problem, tile_rows: int) -> int:
-    """Whatever the offsets. Each group, and what lies past the last, may end in a partial one."""
+    """Returns the most row tiles that any offsets can need.
+
+    Each group, and the rows past the last, may end in a partial one.
+    """
     return min(problem.m, (problem.m + (problem.groups + 1) * (tile_rows - 1)) // tile_rows)
 
 
@@ -59,7 +62,10 @@ def launch_of(
     column_section: str = "order",
     arguments: Arguments = ARGUMENTS,
 ) -> KernelLaunch:
-    """`tiles` are along the rows and along the columns, and `settings` the kernel's own."""
+    """Returns a grouped kernel's launch.
+
+    `tiles` counts the tiles along M and N, and `settings` are the kernel's own.
+    """
     if (blocks := tiles[0] * tiles[1]) > _MOST_BLOCKS:
         raise UnsupportedError("it would have more blocks than a grid holds")
     views, b = {**arrays, **_weight_pointers(problem, column_section)}, problem.b
@@ -89,7 +95,7 @@ def is_in_place(matrices: View) -> bool:
 
 
 def why_not_tensor_cores(problem: Problem) -> str | None:
-    """What all their grouped routes decline."""
+    """Returns why no grouped tensor-core kernel can run the problem, or None."""
     if problem.device.is_host:
         return "the arrays are on the host"
     if problem.device.capability < (8, 0):
@@ -106,7 +112,9 @@ def why_not_tensor_cores(problem: Problem) -> str | None:
 def with_rows_ready(
     problem: Problem, scratch_start: int, reordered: bool, scaled: bool = False
 ) -> tuple[Program, Problem]:
-    """Any copy of `a` that the tensor cores' kernels need, and what is left to do. gather_rows.cu has the flags."""
+    """Returns any copy of `a` that the tensor-core kernels need, and the problem that remains. gather_rows.cu has the
+    flags.
+    """
     if is_in_place(problem.a) and not (reordered or scaled):
         return Program(scratch_bytes=scratch_start), problem
     scratch = BumpAllocator(scratch_start)

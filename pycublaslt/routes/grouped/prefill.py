@@ -1,4 +1,4 @@
-"""The grouped route for many rows in each group, by the prefill kernel's method. See grouped_prefill/work.cuh."""
+"""The grouped backend for many rows in each group, by the prefill kernel's method. See grouped_prefill/work.cuh."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,14 +36,17 @@ def _is_k_first(problem: Problem) -> bool:
 
 
 def _may_scale_a(problem: Problem) -> bool:
-    """That rounds each term, so a group's scale must not: only NVFP4's scaled codes are exact in BF16."""
+    """Whether the scales may be applied before the MMA.
+
+    That rounds each term, so a group's scale rules it out, except in NVFP4, whose scaled codes are exact in BF16.
+    """
     weight = problem.weight.format
     is_exact = not weight.group_size or (weight.policy.code, weight.scale_type) == ("fp4_e2m1", DType.FP8_E4M3)
     return is_exact and problem.a.dtype is DType.BF16 and problem.precision is Precision.DEFAULT
 
 
 def _table_bytes(problem: Problem) -> int:
-    """Rounded up, so that the usual counts of groups share their kernels."""
+    """Returns the size of the table of groups, rounded up so that the usual numbers of groups share their kernels."""
     return 8 * (round_up(problem.groups, 256) + 1)
 
 
@@ -52,7 +55,7 @@ class GroupedTiling(NamedTuple):
     tile_m: int
 
     def ring(self, problem: Problem) -> Ring:
-        """Its bytes include the table's."""
+        """Returns the shared-memory ring, whose size includes the table of groups."""
         fixed = self.warpgroups * 2 * _PIECE_ROWS * 128 + _table_bytes(problem)
         arithmetic, slot = Arithmetic(format_of(problem), problem.a.dtype), (self.warpgroups, self.tile_m)
         whole, half = (ring_within(arithmetic, *slot, stage_k, fixed) for stage_k in (CHUNK, CHUNK // 2))
@@ -66,12 +69,12 @@ class GroupedTiling(NamedTuple):
 
 
 def _rows_per_group(problem: Problem) -> float:
-    """With even routing, and the rows only to the next power of two."""
+    """Estimates the rows in a group, assuming uniform routing and rounding M up to a power of two."""
     return (1 << (problem.m - 1).bit_length()) / problem.groups
 
 
 def _tilings(problem: Problem) -> Iterator[GroupedTiling]:
-    """The rule's choice first. Its tile leaves room for the scatter of a group's rows."""
+    """Yields tilings, with the heuristic's first. Its tile leaves room for the spread of the groups' sizes."""
     rows = _rows_per_group(problem)
     if rows <= 16:
         shapes = [(4, 8), (4, 32), (3, 32), (4, 96)] if rows <= 2 else [(4, 32), (3, 32), (4, 16), (4, 96)]
@@ -152,7 +155,7 @@ class GroupedPrefill(TiledRoute[GroupedTiling]):
         own |= {"piece_rows": _PIECE_ROWS, "band": _BAND, "kept_registers": 64 if tiling.warpgroups == 4 else 56}
         own["staged"] = all(map(is_vectorized, results)) and not own["scattered"]
         tiles = most_row_tiles(core, tiling.tile_m), ceil_div(core.n, STRIP * tiling.warpgroups)
-        # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
+        # A block takes a whole SM's shared memory, or dependent launch would place two on one.
         threads, shared_bytes = 128 * (tiling.warpgroups + 1), core.device.shared_bytes
         launch = launch_of(
             "grouped_prefill", core, arrays_of(core), tiles, threads, own, shared_bytes, arguments=WITH_MAPS

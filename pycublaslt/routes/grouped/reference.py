@@ -1,4 +1,4 @@
-"""The NumPy route of grouped products: float64 throughout, rounded once."""
+"""The NumPy route of grouped GEMMs: float64 throughout, rounded once."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,7 +17,7 @@ from ..own_kernels import epilogue_activation, is_gated
 
 
 def matrix_of(view: AnyView, arrays: Mapping[str, Values], group: int, columns: Values) -> Values:
-    """Some columns of a group's matrix [K, N]. For quantized weights, the array "b" is their buffer."""
+    """Returns some columns of a group's matrix [K, N]. For quantized weights, the array "b" is their buffer."""
     b = arrays["b"]
     if "up_b" in arrays:
         return in_turns(b[group], arrays["up_b"][group])[:, columns]
@@ -28,7 +28,7 @@ def matrix_of(view: AnyView, arrays: Mapping[str, Values], group: int, columns: 
 
 
 def _groups_of(arrays: Mapping[str, Values], rows: Values, count: int) -> Values:
-    """`count` stands for none."""
+    """Returns the group of each row. The value `count` stands for no group."""
     if "ids" in arrays:
         ids = host.integers(arrays["ids"])[rows]
         return np.where((ids >= 0) & (ids < count), ids, count)
@@ -38,7 +38,7 @@ def _groups_of(arrays: Mapping[str, Values], rows: Values, count: int) -> Values
 def evaluate_groups(
     problem: Problem, arrays: Mapping[str, Values], matrix: Callable[[int], Values], rows: Values, n: int, alpha: float
 ) -> dict[str, Values]:
-    """As `reference.evaluate`, for these rows of the result. `matrix` gives `n` columns for a group.
+    """Computes these rows of the result, like `reference.evaluate`. `matrix` gives `n` columns for a group.
 
     The biases, a residual and a gate have just those columns, and the gate just these rows.
     """

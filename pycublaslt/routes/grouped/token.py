@@ -1,4 +1,4 @@
-"""The grouped route for one token's slots, which need no sorting."""
+"""The grouped backend for one token's slots, which need no sorting."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -35,7 +35,7 @@ def _summed_slots(problem: Problem) -> int:
 
 
 def _tilings(problem: Problem) -> Iterator[TokenTiling]:
-    """The rule's choice first."""
+    """Yields tilings, with the heuristic's first."""
     chunks, slots = ceil_div(problem.k, CHUNK), _summed_slots(problem)
     if slots > 1:  # each team gets 8 chunks or more
         teams = max(1, min(1 << (chunks // 8).bit_length() >> 1, _MOST_SLOTS // slots))

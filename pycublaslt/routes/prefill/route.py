@@ -78,13 +78,17 @@ def _arithmetic(problem: Problem) -> Arithmetic:
 
 
 def _tiled_arrays(core: Problem) -> dict[str, View]:
-    """Those of the result's shape, by the names of their maps."""
+    """Returns the arrays that have the result's shape, by the names of their tensor maps."""
     views = {"out": core.out, "side": side_input(core), "second": core.preactivation or core.activated}
     return {name: view for name, view in views.items() if view}
 
 
 def _can_fuse(core: Problem) -> bool:
-    """Further results must be staged. That depends on the layout, so an invariant product leaves them to steps."""
+    """Whether the epilogue can fuse the stages.
+
+    Further results must be staged, which depends on the layout, so a batch-invariant GEMM leaves them to auxiliary
+    kernels.
+    """
     if not has_further_results(core):
         return can_fuse(core)
     is_backward = bool(core.activated or core.bias_grad)
@@ -93,7 +97,9 @@ def _can_fuse(core: Problem) -> bool:
 
 
 def _beats_the_library(problem: Problem) -> bool:
-    """For a dense weight: cuBLASLt would leave these stages to another pass over the result."""
+    """Whether the kernel should beat cuBLASLt on a dense weight, because cuBLASLt would need another pass over the
+    result.
+    """
     side = problem.gate or problem.saved
     if side:
         return side.dtype is problem.out.dtype and side.dtype.bits == 16
@@ -101,7 +107,7 @@ def _beats_the_library(problem: Problem) -> bool:
 
 
 def _can_be_staged(view: View) -> bool:
-    """TMA writes 16 bytes at a time."""
+    """Whether an array can be stored by TMA, which writes 16 bytes at a time."""
     return view.dtype.bits == 16 and alignment_of(view.alignment, view.steps[-2], 2 * view.shape[-1]) == FULL_ALIGNMENT
 
 
@@ -197,7 +203,7 @@ class Prefill(OwnKernelRoute[Tiling]):
             "wide_tiles": wide_tiles,
             "padding": 0,
         }
-        # A block takes a whole multiprocessor's shared memory, or dependent launch would place two on one.
+        # A block takes a whole SM's shared memory, or dependent launch would place two on one.
         grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
         kernel = specialization(arithmetic, tiling, Epilogue.of(core), epilogue_activation(core), "out" in maps)
         if not core.bias_grad:

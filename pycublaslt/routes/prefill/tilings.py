@@ -20,7 +20,7 @@ _LARGEST_TILES = {1: (128, 128, 128), 2: (256, 192, 160), 3: (192, 128, 112), 4:
 
 
 class Arithmetic(NamedTuple):
-    """All but the tiling that selects a kernel."""
+    """Holds everything that selects a kernel, except the tiling."""
 
     weight_format: AnyFormat
     activations: DType
@@ -63,7 +63,7 @@ class Ring(NamedTuple):
 
 
 def ring_within(arithmetic: Arithmetic, warpgroups: int, tile_m: int, stage_k: int, other_bytes: int) -> Ring:
-    """The longest that fits beside a block's other shared memory, which its bytes include."""
+    """Returns the longest ring that fits beside a block's other shared memory, which its size includes."""
     weight_format = arithmetic.weight_format
     records = ceil_div(stage_k, weight_format.group_size or stage_k) * weight_format.record_bytes
     strip = STRIP * (stage_k * arithmetic.bits // 8 + records)
@@ -78,7 +78,7 @@ class Tiling(NamedTuple):
     split: int = 1
 
     def ring(self, arithmetic: Arithmetic) -> Ring:
-        """As many stages as fit: whole chunks, unless only a few of those would."""
+        """Returns a ring with as many stages as fit. They are whole chunks, unless only a few of those would fit."""
         fp8, owned_rows = arithmetic.activations.is_fp8, self.tile_m // self.split
         for_each_strip = owned_rows * (128 * arithmetic.results + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
 
@@ -91,7 +91,10 @@ class Tiling(NamedTuple):
         return whole if fp8 or (whole.stages >= 4 and self.warpgroups * self.tile_m < 512) else with_stage(CHUNK // 2)
 
     def stored_rows(self, arithmetic: Arithmetic) -> int:
-        """How many a store takes. A dense weight's ring is short, and runs dry while TMA stores a whole tile."""
+        """Returns the rows in one TMA store.
+
+        A dense weight's ring is short, and would run dry during a whole tile's store.
+        """
         in_pieces = arithmetic.bits == 16 and self.split == 1 and self.tile_m % _PIECE_ROWS == 0
         return _PIECE_ROWS if in_pieces else self.tile_m // self.split
 
@@ -117,12 +120,15 @@ class Schedule(NamedTuple):
 
 
 def _clusters_at_once(split: int, device: Device) -> int:
-    """Clusters of 4 leave a tenth of the multiprocessors unused."""
+    """Clusters of 4 leave a tenth of the SMs unused."""
     return device.multiprocessors * (10 if split == 4 else 11) // 11 // split
 
 
 class _Costs(NamedTuple):
-    """Of one tile on an H100, in nanoseconds. The first two are for each 1024 columns of K, and the larger decides."""
+    """The costs of one tile on an H100, in nanoseconds.
+
+    The first two are per 1024 columns of K, and the larger decides.
+    """
 
     multiplying: tuple[float, float]  # each strip: for each row, and whatever the rows
     feeding: tuple[float, float, float]  # for each strip, for each row, and whatever the tile
@@ -181,7 +187,7 @@ def _fitting(arithmetic: Arithmetic) -> list[Tiling]:
 
 
 def schedules(arithmetic: Arithmetic, rows: int, device: Device) -> list[Schedule]:
-    """The rule's choice first."""
+    """Yields schedules, with the heuristic's first."""
     found = (schedule(tiling, arithmetic, rows, device) for tiling in _fitting(arithmetic))
     return sorted(
         each for each in found if each.blocks <= _clusters_at_once(each.tiling.split, device) * each.tiling.split

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def by_flags(cls, module: DuckModule) -> "Layout":
-        """Without its gate."""
+        """Reads the layout from the module's flags, and leaves the gate unknown."""
         return cls(module.has_gate, module.is_transposed, module.has_bias, getattr(module, "is_concatenated", True))
 
     @property
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
         return ("gate", "up", "down") if self.has_gate else ("up", "down")
 
     def halves(self, both: Any) -> tuple[Any, Any]:
-        """The gate's and the up projection's, of an array whose second axis has their outputs."""
+        """Splits an array whose second axis has the outputs of both the gate and the up projection."""
         inner = both.shape[1] // 2
         return (both[:, :inner], both[:, inner:]) if self.is_concatenated else (both[:, ::2], both[:, 1::2])
 
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         return {name.partition("_")[0]: upright}
 
     def by_slot(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The same for several, by the slots of `lt.Experts`."""
+        """Returns such views of several parameters, by the slots of `lt.Experts`."""
         return {
             f"{projection}.weight" if name in self.weight_names else f"{projection}_bias": view
             for name, tensor in tensors.items()
@@ -69,7 +69,7 @@ class Layout(NamedTuple):
         return getattr(module, self.weight_names[0]).shape[2 if self.is_transposed else 1]
 
     def shapes_in(self, module: nn.Module) -> dict[str, tuple[int, ...]]:
-        """Of each projection's weights in a dense module."""
+        """Returns the shape of each projection's weights in a dense module."""
         views = self.by_slot({name: getattr(module, name) for name in self.weight_names})
         return {slot.removesuffix(".weight"): tuple(view.shape) for slot, view in views.items()}
 
@@ -107,7 +107,7 @@ def _with_its_gate(module: nn.Module, kind: type, layout: Layout, width: int) ->
 
 
 def layout_of(module: nn.Module) -> Layout | None:
-    """Returns None unless our layer computes what this dense module does."""
+    """Returns None unless pycublaslt's layer computes what this dense module does."""
     if not has_stacked_experts(module) or getattr(module, "has_post_expert_norm", False):
         return None
     layout = Layout.by_flags(module)

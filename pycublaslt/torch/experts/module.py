@@ -47,7 +47,7 @@ class Packed(NamedTuple):
 
 
 def pack(stacks: Mapping[str, QuantizedWeight]) -> dict[str, Packed]:
-    """From a stack for each projection, to the slots of `lt.Experts`."""
+    """Copies a stack for each projection into torch's memory, keyed by the slots of `lt.Experts`."""
     packed = {}
     for slot, stack in with_halves_paired({f"{name}.weight": each for name, each in stacks.items()}).items():
         with weight_bytes.in_torch_memory():
@@ -65,7 +65,7 @@ def _refuse_write(*_: object) -> None:
 
 
 class QuantizedExperts(nn.Module):
-    """It keeps the attributes, hooks and biases of the module that it was.
+    """The quantized form of a transformers experts module, which keeps that module's attributes, hooks and biases.
 
     Its state is a layer for each projection of each expert, such as "3.gate_proj".
     """
@@ -96,7 +96,7 @@ class QuantizedExperts(nn.Module):
         module._trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
 
     def hold(self, packed: Mapping[str, Packed]) -> None:
-        """In place of its dense weights."""
+        """Installs quantized weights in place of the dense ones."""
         for name in self._layout.weight_names:
             self._parameters.pop(name, None)
         for slot, each in packed.items():
@@ -138,7 +138,7 @@ class QuantizedExperts(nn.Module):
         return self._layout.by_slot({name: getattr(self, name) for name in self._layout.bias_names})
 
     def operands(self) -> list[Tensor]:
-        """In the recipe's order."""
+        """Returns the tensors that the operator takes, in the order of its spec."""
         return [*(self._packed(slot) for slot in self._global_scales), *self._biases().values()]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class QuantizedExperts(nn.Module):
         return operators.experts(hidden_states, top_k_index, top_k_weights, self.operands(), self._recipe)
 
     def stacks(self) -> dict[str, Stack]:
-        """By slot, for as long as the module holds them."""
+        """Returns the quantized stacks by slot. They are valid for as long as the module holds them."""
         formats = ExpertsSpec.of(self._recipe).formats
         return {
             slot: Stack(found._format, found._buffer, scales, "torch")
@@ -238,7 +238,7 @@ class QuantizedExperts(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
 
     def _load(self, packed: Mapping[str, Packed]) -> None:
-        """In place, so that captured graphs see it."""
+        """Overwrites the weights in place, so that captured graphs see the new values."""
         formats = {slot: each for slot, each in ExpertsSpec.of(self._recipe).formats.items() if each}
         if {slot: each.format.with_ranges(NO_GUARANTEES) for slot, each in packed.items()} != formats:
             raise state.refusal("the stored experts have another format than the module's; convert with their policy")
@@ -257,7 +257,10 @@ class QuantizedExperts(nn.Module):
         return twin
 
     def __getstate__(self) -> stored.State:
-        """The packed layout is private, so a pickle holds plain codes. An empty tensor carries the device."""
+        """Returns the state with plain codes, since the packed layout is private.
+
+        An empty tensor carries the device.
+        """
         attributes, codes = super().__getstate__() | {"_buffers": {}}, dict(self._plain_tensors())
         for derived in ("_recipe", "_gate_reads", "_global_scales", "_layout"):
             del attributes[derived]

@@ -1,4 +1,4 @@
-"""The custom operators of a mixture of experts."""
+"""The custom operators of a MoE."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ from ..weight_bytes import as_weight
 
 
 class ExpertsSpec(NamedTuple):
-    """All but the tensors, which an operator takes as text."""
+    """Everything about a call of experts except its tensors. The operator takes it as text."""
 
     operation: ExpertsOperation
     experts: int
@@ -58,7 +58,7 @@ def layer_of(parameters: Sequence[Tensor], text: str) -> Experts:
 
 
 def _forward(layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, train: bool) -> dict[str, Any]:
-    """All the call's arrays, by slot."""
+    """Runs the forward pass, and returns all of the call's arrays by slot."""
     held, pointers, signature = read(layer._roles, (x, None, None, ids, weights, *layer._parameters))
     forward_call(layer._operation, signature, None, train, in_torch_operator=True).run(held, pointers)
     return held
@@ -79,7 +79,10 @@ def _forward_fake(x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[
 def backward_op(
     dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x and the routing weights. It repeats the forward pass, whose rows are k times x's size."""
+    """Returns the gradients of x and the routing weights.
+
+    It repeats the forward pass, whose rows are k times x's size.
+    """
     with torch.no_grad():
         layer = layer_of(parameters, recipe)
         saved = _forward(layer, x, ids, weights, True)

@@ -1,1 +1,1 @@
-"""`fuse`: a model's blocks with their gates, norms and residual additions inside our layers."""
+"""`fuse`: a model's blocks with their gates, norms and residual additions inside pycublaslt's layers."""

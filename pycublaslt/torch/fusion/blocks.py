@@ -86,7 +86,10 @@ def fused_calls(model: nn.Module) -> Iterator[Described]:
 
 @functools.cache
 def _fused_class(kind: Any) -> type:
-    """A subclass of the same name. An attribute would tie the forward to one object, where copies need their own."""
+    """Returns a fused subclass with the same name.
+
+    An attribute would tie the forward to one object, where copies need their own.
+    """
 
     @functools.wraps(kind.forward)
     def forward(self: DuckModule, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +102,7 @@ def _fused_class(kind: Any) -> type:
             return kind.forward(self, *args, **kwargs)
 
     def pickled(self: nn.Module, protocol: int) -> Any:
-        """As it was before fusing, like the layers in it."""
+        """Pickles the block in its unfused form, as the layers in it are pickled."""
         unfuse(twin := twin_of(self))
         return object.__new__, (kind,), twin.__getstate__()
 

@@ -33,7 +33,7 @@ def _our_layers(module: nn.Module) -> list[Linear]:
 
 
 def _blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules with several layers of ours that hold no list of such modules."""
+    """Yields the outermost modules that have several converted layers and hold no list of such modules."""
     lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential | nn.ModuleDict)]
     if module in lists or any(len(_our_layers(item)) > 1 for each in lists for item in each.children()):
         for part, child in module.named_children():
@@ -90,7 +90,7 @@ def _check_same(block: nn.Module, given: Arguments, found: Any, expected: Any) -
 
 
 def _fuse_block(block: nn.Module, arguments: Arguments | None, tied: Collection[nn.Module]) -> None:
-    """With `arguments`, the block stays as it is unless fusing keeps its result for them."""
+    """Fuses one block. With `arguments`, it stays as it is unless fusing keeps its result for them."""
     if any(has_hooks(module) for module in block.modules() if module is not block) or "forward" in vars(block):
         raise NotFusedError("it has a hook inside")
     if arguments:
@@ -116,7 +116,8 @@ def _tied_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = None) -> nn.Module:
-    """Joins projections that share an input, and moves gates, RMS norms and residual additions into our layers.
+    """Joins projections that share an input, and moves gates, RMS norms and residual additions into pycublaslt's
+    layers.
 
     It changes a converted model in place, and returns it. It reads each block's source code, and does not run the
     model. A warning names the blocks that stay as they are. A block runs fused in evaluation mode, under

@@ -26,7 +26,10 @@ def _joint_weight(weights: list[QuantizedWeight], paired: bool) -> QuantizedWeig
 
 
 def join(layers: Sequence[Linear], paired: bool) -> None:
-    """Where one weight can hold exactly their values. `paired` is for a gate and up, or one layer that is both."""
+    """Concatenates the layers' weights, if one weight can hold exactly their values.
+
+    `paired` interleaves a gate and an up projection, which may be one layer.
+    """
     if _can_join(layers):
         for layer in layers:
             weight_bytes.check_no_graph_breaks(layer._operand(), layer.spec.quantized_format, None)

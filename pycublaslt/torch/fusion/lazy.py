@@ -10,7 +10,7 @@ from .operations import FusedSpec
 
 
 class LazyResult:
-    """A fused call that has not run yet. `parameters` are its tensors but for `x` and the residual.
+    """A fused call that has not run yet. `parameters` are its tensors except for `x` and the residual.
 
     It lives only in the variables of rewritten code, and only where the walk through that code has shown that every
     use goes through the `Run` or asks for its shape, and that nothing can write to `x` before it is read.
@@ -24,7 +24,7 @@ class LazyResult:
         self._value: Tensor | None = None
 
     def is_pending(self) -> bool:
-        """Once its value exists, that may have been written to."""
+        """Whether the result is still uncomputed. Once its value exists, the model's code may have written to it."""
         return self._value is None
 
     def value(self) -> Tensor:

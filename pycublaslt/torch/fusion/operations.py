@@ -1,4 +1,4 @@
-"""One fused call on tensors: a norm, a product, or a gated product. It is the operator `pycublaslt::fused` too."""
+"""One fused call on tensors: a norm, a GEMM, or a gated GEMM. It is the operator `pycublaslt::fused` too."""
 
 import functools
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ from ..spec import parse_spec
 
 
 class FusedSpec(NamedTuple):
-    """What to do with the tensors, whose roles are the slots of the layer's operation. An operator takes each field."""
+    """Describes a fused call, whose tensors are named by the slots of a layer's operation.
+
+    The operator takes each field.
+    """
 
     options: str = ""  # of the module with the weight, or with up's. Without any, the call is a norm alone
     gate_options: str = ""  # where the gate has a weight of its own
@@ -33,7 +36,7 @@ class FusedSpec(NamedTuple):
 
 @functools.lru_cache(4096)
 def _operation_for(recipe: FusedSpec) -> tuple[Operation, dict[str, Format | None]]:
-    """With the formats of its weights, by role."""
+    """Returns the operation that a fused call runs, and the formats of its weights by role."""
     norm = NormOptions(recipe.eps, recipe.offset) if recipe.normed else None
     if norm and not recipe.options:
         return NormOperation.of(norm), {}
@@ -84,7 +87,7 @@ def fused_op(
     eps: float,
     offset: float,
 ) -> Tensor:
-    """`roles` names the tensors, with spaces between. It has no derivative."""
+    """Runs a fused call, which has no derivative. `roles` names the tensors, separated by spaces."""
     with torch.no_grad():
         recipe = FusedSpec(options, gate_options, gate_activation, normed, eps, offset)
         return _run_directly(recipe, dict(zip(roles.split(), tensors)))
@@ -97,7 +100,7 @@ def _fused_fake(tensors: list[Tensor], roles: str, *fields: Any) -> Tensor:
 
 
 def _features(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
-    """Of the result, and of x."""
+    """Returns the number of features of the result and of x."""
     if not recipe.options:
         return len(tensors["gain"]), len(tensors["gain"])
     packed = parse_spec(recipe.options).weight_format
@@ -106,7 +109,7 @@ def _features(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> tuple[int, in
 
 
 def run(recipe: FusedSpec, tensors: Mapping[str, Tensor]) -> Tensor:
-    """`tensors` start with "x" and any "residual", and end with a weight if there is one."""
+    """Runs a fused call. `tensors` start with "x" and any "residual", and end with a weight if there is one."""
     if torch.compiler.is_compiling():
         return fused_op(list(tensors.values()), " ".join(tensors), *recipe)
     return _run_directly(recipe, tensors)

@@ -42,7 +42,7 @@ def _units_of(modules: Mapping[str, nn.Module], reads: Reads) -> dict[str, Unit]
 
 
 def _as_one_step(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The forward pass of a block that is itself a gated MLP."""
+    """Returns the forward pass of a block that is itself a gated MLP."""
     run = kwargs.pop(RUN)
     return run.take(0, args[0]) if len(args) == 1 and not kwargs else NotImplemented
 

@@ -19,7 +19,10 @@ FusedCall: TypeAlias = tuple[FusedSpec, Parameters, int]  # with the features of
 
 @dataclass
 class FusionPlan:
-    """All that a block needs to run fused. It refers to modules by their paths, so copies of the block can share it."""
+    """Holds what a block needs to run fused.
+
+    It refers to modules by their paths, so copies of the block can share it.
+    """
 
     kinds: Mapping[str, Any]  # the class of each module that it relies on, parents first
     forward: Callable[..., Any]
@@ -29,7 +32,7 @@ class FusionPlan:
 
 
 class Run:
-    """One call of a block. The rewritten code calls these methods."""
+    """The state of one call of a fused block. The rewritten code calls these methods."""
 
     def __init__(self, plan: FusionPlan, modules: Mapping[str, Any]) -> None:
         self.plan, self.modules = plan, modules
@@ -56,7 +59,7 @@ class Run:
 
 @dataclass
 class Rewrite:
-    """One call of the module with this path."""
+    """Replaces one call of the module with this path."""
 
     path: str
 

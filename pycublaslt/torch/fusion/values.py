@@ -18,7 +18,7 @@ def unknown() -> Values:
 
 
 class Use(enum.Enum):
-    """What happens to a result, other than being given to a norm, a layer or an MLP."""
+    """Says what happens to a result, other than being passed to a norm, a layer or an MLP."""
 
     ADDITION = enum.auto()
     RESHAPE = enum.auto()
@@ -56,7 +56,7 @@ class Items(NamedTuple):
 
 @dataclass
 class State:
-    """What holds at one point of the code, whichever branches have led there."""
+    """Holds what is known at one point of the code, whichever branches have led there."""
 
     variables: dict[str, Values]
     fresh: frozenset[Site] = frozenset()  # they have surely run, with nothing since that could write to a tensor

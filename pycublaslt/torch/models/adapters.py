@@ -20,7 +20,7 @@ from .conversion import assign_dense, convert_layer, finish_conversion
 
 
 def _pending(layer: Any) -> list[str]:
-    """The names of its active adapters that are not merged yet."""
+    """Returns the names of its active adapters that are not merged yet."""
     return [name for name in layer.active_adapters if name in layer.lora_A and name not in layer.merged_adapters]
 
 
@@ -44,7 +44,7 @@ def _check_layer(name: str, layer: Any, policy: QuantPolicy | None) -> None:
 
 
 def _update(layer: Any) -> Tensor:
-    """What the adapters add to the weight [N, K]. In float64, which no setting of torch's can narrow."""
+    """Returns what the adapters add to the weight [N, K]. It is in float64, which no setting of torch's downcasts."""
     factors = [(layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]) for name in _pending(layer)]
     return functools.reduce(torch.add, ((scaling * b.double()) @ a.double() for b, a, scaling in factors))
 
@@ -75,7 +75,7 @@ def merge_lora(model: nn.Module, policy: QuantPolicy | NoWeightQuant | None = No
     """Adds a PEFT model's active LoRA adapters into its weights, in place, and returns the model without PEFT.
 
     Args:
-        policy: Without one, the layers that had an adapter become dense, and lose only one rounding to their type.
+        policy: Without one, the layers that had an adapter become dense, and lose only one rounding to their dtype.
             With one they are quantized again, and a warning says how that error compares with the adapters' effect.
     """
     peft = sys.modules.get("peft")

@@ -1,4 +1,4 @@
-"""Turns a model's linear layers into ours, in place."""
+"""Turns a model's linear layers into `Linear`, in place."""
 
 import collections
 import contextlib
@@ -99,7 +99,7 @@ def _mark_for_peft(model: DuckModule) -> None:
 
 
 def finish_conversion(model: DuckModule) -> None:
-    """Adapts a model to those of its layers that are ours, and them to it."""
+    """Adapts a model to those of its layers that are converted, and them to it."""
     for module in model.modules():
         # In evaluation, torch's own encoders read their linear layers' weights instead of calling them.
         for kind, switch in _FUSED_PATHS.items():
@@ -117,7 +117,7 @@ def finish_conversion(model: DuckModule) -> None:
 
 
 def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> None:
-    """Another `part` is a stack of weights."""
+    """Raises unless a tensor can be quantized. Any `part` other than "weight" is a 3-D weight of experts."""
     name = f"{name}.{part}"
     if weight.device.type not in ("cpu", "cuda") or type(weight.data) is not torch.Tensor:
         raise ArgumentError(f"model: {name} is on {weight.device}, or is no plain tensor; load it, or use fill")
@@ -166,14 +166,17 @@ def _quantize(modules: list[nn.Module], policy: QuantPolicy, scaling: str) -> No
     except OutOfMemoryError:
         if device.type == "cpu" or modules[0].is_quantized:
             raise
-    with _dense_on_host(modules):  # the host gives the same bits, and the result takes the dense weight's place
+    with _dense_on_host(modules):  # the CPU gives the same bits, and the result takes the dense weight's place
         on_host = quantize(weight_of(modules[0]), policy, scaling=scaling)
         with weight_bytes.in_torch_memory():
             _give(modules, on_host.to(str(device)))
 
 
 def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: str) -> None:
-    """One weight at a time, so that each dense one is freed before the next is packed. A group shares its weight."""
+    """Quantizes one weight at a time, so that each dense one is freed before the next is packed.
+
+    A group shares its weight.
+    """
     for done, modules in enumerate(groups):
         try:
             with cuda.translated():

@@ -26,7 +26,7 @@ _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 def check_spec(spec: LayerSpec) -> None:
-    """Experts run in their input's own type."""
+    """Experts run in their input's own dtype."""
     if spec.precision.batch_invariant:
         raise UnsupportedError("precision: experts are not batch-invariant; name them in skip, or leave that out")
     if spec.precision.precision is not Precision.DEFAULT:
@@ -34,13 +34,13 @@ def check_spec(spec: LayerSpec) -> None:
 
 
 def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, scaling: str) -> dict[str, Packed]:
-    """One of the module's two weights. The first holds the gate and the up projection."""
+    """Quantizes one of the module's two 3-D weights, of which the first holds both the gate and the up projection."""
     views = layout.by_projection(name, dense.detach())
     return pack({projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()})
 
 
 def quantize_in_place(module: DuckModule, layout: Layout, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
-    """After a failure the module is as it was."""
+    """Quantizes a module of experts. After a failure the module is as it was."""
     packed: dict[str, Packed] = {}
     with cuda.translated():
         for name in layout.weight_names:
@@ -50,7 +50,7 @@ def quantize_in_place(module: DuckModule, layout: Layout, policy: QuantPolicy, s
 
 
 class StoredExperts(NamedTuple):
-    """One module's, which a checkpoint has as quantized layers."""
+    """Names the quantized layers in a checkpoint that make up one module of experts."""
 
     layout: Layout
     layers: Mapping[str, list[str]]  # their names, by projection
@@ -75,7 +75,10 @@ class StoredExperts(NamedTuple):
 def stored_experts(
     contents: CheckpointIndex, modules: Mapping[str, DuckModule], module_named: Callable[[str], str | None]
 ) -> dict[str, StoredExperts]:
-    """By their module's name, which `module_named` gives for the checkpoint's. Dense ones are only checked."""
+    """Finds a checkpoint's quantized experts, keyed by their module's name in the model, which `module_named` gives.
+
+    Dense experts are only checked.
+    """
     found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
     for match in filter(None, map(EXPERT_LAYER.fullmatch, contents.layers)):
         found[match[1]][_OLDER_NAMES.get(match[3], match[3].removesuffix("_proj")), int(match[2])] = match[0]
@@ -110,7 +113,7 @@ def _check_complete(
 
 
 def published_layers(model: nn.Module, name: str, module: QuantizedExperts) -> dict[str, str]:
-    """For a module's layers, the names inside it from which transformers would stack them."""
+    """Returns, for each of a module's layers, the name under which transformers would find it and stack it."""
     wanted = [f"{name}.{each}" for each in module._layout.weight_names]
     for spelling in ({}, {f"{new}_proj": old for old, new in _OLDER_NAMES.items()}):
         parts = (layer.partition(".") for layer in module.layer_names())

@@ -47,7 +47,7 @@ class ScaledActivation(nn.Module):
 
 @contextlib.contextmanager
 def as_our_errors(folder: Path, action: str) -> Iterator[None]:
-    """The failures of torch and transformers have no common class."""
+    """Turns any failure of torch or transformers, which have no common class, into a `CheckpointError`."""
     try:
         with machine_limits(folder, "loading"), cuda.translated():
             yield
@@ -66,7 +66,7 @@ class Loader:
     """The model changes only in `commit`, once everything has been read."""
 
     def __init__(self, key_map: KeyMap, device_of: Callable[[str], Device]) -> None:
-        """`device_of` places each of the model's tensors, by its name."""
+        """Prepares to load. `device_of` gives the device for each of the model's tensors, by its name."""
         self.key_map, self.contents, self.slots = key_map, key_map.contents, key_map.slots
         self.device_of = device_of
         self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
@@ -83,13 +83,13 @@ class Loader:
         return torch.float32 if name in self._kept.get(dtype, ()) else dtype
 
     def _dense(self, device: Device, source: str, transposed: bool = False) -> Tensor:
-        """`transposed` asks for a linear layer's weight as [K, N]."""
+        """Reads a tensor as dense values. `transposed` asks for a linear layer's weight as [K, N]."""
         if source in self.key_map.quantized:
             self.made_dense.append(self.key_map.quantized[source])
             values = self.contents.weight(self.key_map.quantized[source], device, "torch").dequantize()
             return values.t().contiguous() if transposed else values
         array = self.contents.stored[source].array()
-        # Our own format has N first in every layer, where a published one has whatever the model has.
+        # pycublaslt's own format has N first in every layer, where a published one has whatever the model has.
         owner, _, part = source.rpartition(".")
         flipped = transposed and part == "weight" and owner in self.contents.activations
         return to_framework(array.T if flipped else array, "torch", device)

@@ -33,7 +33,9 @@ class KeyMap:
     """
 
     def __init__(self, model: DuckModule, contents: CheckpointIndex, buffers_are_made: bool = True) -> None:
-        """`buffers_are_made` is false while transformers has yet to compute those that no checkpoint holds."""
+        """Matches the names. `buffers_are_made` is false while transformers has yet to compute the buffers that no
+        checkpoint holds.
+        """
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():
             if holds_codes(module):
@@ -67,7 +69,7 @@ class KeyMap:
         self._check_unused(sorted(stored - used))
 
     def _check_no_codes(self, used: set[str]) -> None:
-        """Outside a layer, FP8 would be read as values, without its scales."""
+        """Raises for an FP8 tensor that belongs to no layer, since it would be read without its scales."""
         others, is_published = self.contents.others, not isinstance(self.contents.reader, Own | None)
         for name in sorted(used & others.keys()):
             if is_published and others[name].dtype.startswith("F8"):
@@ -90,7 +92,7 @@ class KeyMap:
         return (self.contents.stored.keys() - parts | self.quantized.keys()) - taken
 
     def _module_named(self, stored: str) -> str | None:
-        """For the checkpoint's name of a module of stacked experts."""
+        """Returns the model's name for a module of experts, given the checkpoint's."""
         source, wanted = inside(stored, "down_proj"), [name for name in self.slots if name.endswith("down_proj")]
         found = [name for name in wanted if self._plain_source(name, [source])]
         if not found and is_transformers_model(self.model):
@@ -134,13 +136,13 @@ class KeyMap:
                     check_convertible(name, module)
 
     def quantized_layers(self) -> dict[DuckModule, str]:
-        """The modules that become quantized ones, each with the name of its layer in the checkpoint."""
+        """Returns the modules that become quantized ones, each with the name of its layer in the checkpoint."""
         slots = ((self.slots[name], source) for name, source in self.sources.items() if name in self.slots)
         found = ((module, source) for (module, part), source in slots if part == "weight" and source in self.quantized)
         return {module: self.quantized[source] for module, source in found if is_linear(module)}
 
     def check_complete(self, found: Collection[str]) -> None:
-        """A tensor that is tied to one of `found` is there too."""
+        """Raises unless all of the model's tensors are among `found`, or are tied to one that is."""
         present = {id(getattr(*self.slots[name])) for name in (*found, *self.expert_slots) if name in self.slots}
         absent = [name for name, slot in self.slots.items() if id(getattr(*slot)) not in present]
         optional = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()

@@ -75,5 +75,5 @@ def _notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 
 def register() -> None:
-    """PEFT takes seconds to import, so this waits until one of its classes takes hold of a module."""
+    """Wraps PEFT once one of its classes takes hold of a module. Importing it here would take seconds."""
     nn.modules.module.register_module_module_registration_hook(_notice_peft)

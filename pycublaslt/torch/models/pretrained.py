@@ -101,7 +101,9 @@ def _write_config(settings: Settings, folder: Path) -> None:
 
 
 def _architecture(settings: Settings, config: Any) -> Any:
-    """The class that the config names or, where transformers reads the config as another kind's, that kind's."""
+    """Returns the class that the config names or, where transformers reads the config as another kind's,
+    that kind's.
+    """
     import transformers
     from transformers.models.auto import modeling_auto
 

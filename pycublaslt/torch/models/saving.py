@@ -49,7 +49,9 @@ def _extra_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _dtype_of(model: DuckModule) -> torch.dtype:
-    """The one to load it in: that of most of its values, apart from those that it would keep in float32 anyway."""
+    """Returns the dtype to load a model in: that of most of its values, apart from those that stay in
+    float32 anyway.
+    """
     parameters, sizes = dict(model.named_parameters()), collections.Counter[torch.dtype]()
     for name in parameters.keys() - kept_names(model, torch.float16, parameters):
         sizes[parameters[name].dtype] += parameters[name].numel() * parameters[name].is_floating_point()
@@ -57,7 +59,7 @@ def _dtype_of(model: DuckModule) -> torch.dtype:
 
 
 def _configs(model: DuckModule) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The model's config, and the files that go beside it."""
+    """Returns the model's config, and the files that go beside it."""
     config, files = {}, {}
     try:
         if hasattr(getattr(model, "config", None), "to_json_string"):
@@ -75,7 +77,7 @@ def _configs(model: DuckModule) -> tuple[dict[str, Any], dict[str, bytes]]:
 def _as_published(
     model: nn.Module, layers: Mapping[str, linear.Linear], tensors: Mapping[str, Tensor]
 ) -> tuple[Lazy[linear.Linear], dict[str, Tensor]]:
-    """Returns the layers and the tensors under the names by which other engines know a mixture's parts."""
+    """Returns the layers and the tensors under the names by which other engines know a MoE's parts."""
     names = published_names(model, [*tensors, *(f"{name}.weight" for name in layers)])
     own = {names[f"{name}.weight"].removesuffix(".weight"): name for name in layers}
     renamed = Lazy(own, lambda name: layers[own[name]], "there is no layer")

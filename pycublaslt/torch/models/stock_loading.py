@@ -38,7 +38,7 @@ def layers_by_role(contents: CheckpointIndex) -> tuple[set[str], set[str]]:
 
 
 def stack_layouts(contents: CheckpointIndex, stored: Collection[str]) -> dict[str, Layout]:
-    """For those of these tensors that hold all of a module's experts as it does, where ours can take its place."""
+    """Returns the layouts of those tensors that hold all the experts of a module which can be quantized."""
     model, layouts = empty_model(contents.config), {}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, source in match_names(model, stored, parameters)[0].items():

@@ -64,7 +64,9 @@ def _table(rows: list[tuple[str, ...]]) -> str:
 
 
 def summary(model: nn.Module) -> str:
-    """A table by kind of linear layer: its format and bytes, what is fused into it, and why it is dense if it is."""
+    """Returns a table by kind of linear layer: its format and bytes, what is fused into it, and why it is dense if it
+    is.
+    """
     layers, names = set(linear_layers(model).values()), {module: name for name, module in model.named_modules()}
     fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}
     sizes = collections.defaultdict(list)

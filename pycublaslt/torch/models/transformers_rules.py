@@ -17,7 +17,7 @@ def is_transformers_model(module: nn.Module) -> bool:
 
 
 def kept_names(model: DuckModule, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
-    """Those of its tensors that a model keeps in float32 when the rest are of `dtype`."""
+    """Returns the names of the tensors that a model keeps in float32 when the rest are in `dtype`."""
     if not is_transformers_model(model) or not (plan := model._get_dtype_plan(dtype)):
         return set()
     from transformers.core_model_loading import build_glob_alternation
@@ -26,7 +26,7 @@ def kept_names(model: DuckModule, dtype: torch.dtype, names: Iterable[str]) -> s
 
 
 def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
-    """The modules, in any transformers model inside this one, whose weight is kept so among FP16 ones."""
+    """Yields the modules whose weight a transformers model keeps in float32 among FP16 ones."""
     for inner in filter(is_transformers_model, model.modules()):
         modules = {f"{name}.weight": module for name, module in inner.named_modules()}
         yield from (modules[name] for name in kept_names(inner, torch.float16, modules))
@@ -53,7 +53,7 @@ def declared_ties(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def prepare_saving() -> None:
-    """Lets `save_pretrained` write our format for any transformers model that has a quantized weight."""
+    """Lets `save_pretrained` write pycublaslt's format for any transformers model that has a quantized weight."""
     if "transformers.modeling_utils" in sys.modules:
         importlib.import_module(f"{__package__}.transformers_saving")
 
@@ -65,7 +65,7 @@ class Conversion(NamedTuple):
     sources: list[tuple[str, str]]  # each one's name, and the converter's pattern that it matches
 
     def run(self, model: nn.Module, target: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """By the model's names. `target` is the first of them."""
+        """Converts the stored tensors, and returns the results by the model's names, of which `target` is the first."""
         converter = copy.deepcopy(self.converter)
         for source, pattern in self.sources:
             converter.add_tensor(target, source, pattern, lambda source=source: read(source))
@@ -76,7 +76,9 @@ class Conversion(NamedTuple):
 def match_names(
     model: nn.Module, stored: Iterable[str], wanted: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Conversion]]:
-    """By the model's names: the stored tensors that only change their name, and the conversions."""
+    """Returns, by the model's names, the stored tensors that only change their name, and those that need
+    a conversion.
+    """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -98,7 +100,7 @@ def match_names(
 
 
 def published_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
-    """For the names of its tensors, those under which `save_pretrained` would store them."""
+    """Returns the names under which `save_pretrained` would store these tensors."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 

@@ -1,4 +1,7 @@
-"""Makes a transformers model's `save_pretrained` write a checkpoint of ours. Importing this needs transformers."""
+"""Makes a transformers model's `save_pretrained` write a pycublaslt checkpoint.
+
+Importing this needs transformers.
+"""
 
 import collections
 import functools

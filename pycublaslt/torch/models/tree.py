@@ -27,7 +27,7 @@ def unwrapped(module: DuckModule) -> nn.Module:
 
 
 def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, DuckModule]]:
-    """As if it had no wrappers. A shared module comes under each of its names."""
+    """Yields a model's modules as if it had no wrappers. A shared module comes under each of its names."""
     yield name, (module := unwrapped(model))
     for part, child in module._modules.items():
         if child is not None:
@@ -47,7 +47,9 @@ def _has_own_state(module: nn.Module) -> bool:
 
 
 def extra_state(model: nn.Module) -> dict[str, tuple[nn.Module, str, Any]]:
-    """What `state_dict` holds beside parameters, buffers and quantized weights, as (module, key there, value)."""
+    """Returns what `state_dict` holds besides parameters, buffers and quantized weights, as (module, key
+    there, value).
+    """
     found: dict[str, tuple[nn.Module, str, Any]] = {}
     for name, module in named_modules(model):
         if _has_own_state(module):

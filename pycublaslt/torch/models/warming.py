@@ -26,7 +26,7 @@ from ..parallel import RowParallelLinear
 
 
 def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, DType]:
-    """Of its input and of its result."""
+    """Returns the dtypes of a layer's input and of its result."""
     own = module.weight.dtype
     element = own if dtype is None else torch_dtype(dtypes.dtype(dtype))
     device_type = module._operand().device.type

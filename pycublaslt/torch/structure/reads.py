@@ -21,7 +21,7 @@ def _differs(found: Any, value: Any) -> bool:
 
 
 class Reads:
-    """Each read is an owner, a key and the value that was found. A method's value is its function.
+    """Records what interpreted code has read, as an owner, a key and the value found. A method's value is its function.
 
     A module is named by its path, so that the reads also serve a replica of the module.
     """
