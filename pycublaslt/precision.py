@@ -170,7 +170,7 @@ def resolve(precision: Precision, a: DType, b: DType, capability: Capability) ->
     if sum_type(a) is not DType.FP32:
         kept = "are multiplied exactly" if a.is_integer else "stay double" if a is DType.FP64 else "keep their type"
         raise ArgumentError(
-            f"precision: {precision.value} would narrow {a} operands, which {kept}; cast them, or leave precision out"
+            f"precision: {precision.value} would downcast {a} operands, which {kept}; cast them, or leave precision out"
         )
     if precision is Precision.TF32:
         return precision if DType.FP32 in (a, b) else Precision.DEFAULT

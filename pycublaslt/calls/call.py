@@ -177,7 +177,7 @@ class Call:
     def check_stream(self, stream: StreamLike) -> None:
         if stream is not None:
             if self.device.is_host:
-                raise ArgumentError("stream: host arrays are computed at once, on no stream; leave it out")
+                raise ArgumentError("stream: CPU arrays are computed at once, on no stream; leave it out")
             streams.handle_of(stream)
 
     def with_aligned_scratch(self, pointers: dict[str, int]) -> dict[str, int]:

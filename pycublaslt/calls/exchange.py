@@ -100,7 +100,7 @@ def from_dlpack(role: str, array: Any) -> Foreign:
         capturing = cuda.runtime().streamIsCapturing(stream)
         capsule, copied = _export(role, array, [-1, None] if capturing else [stream or LEGACY_STREAM])
     else:
-        raise ArgumentError(f"{role} is on DLPack device type {device_type}; move it to the host or to an NVIDIA GPU")
+        raise ArgumentError(f"{role} is on DLPack device type {device_type}; move it to the CPU or to an NVIDIA GPU")
 
     # The capsule stays unconsumed, so that its own destructor releases the tensor.
     name = _capsule_name(capsule)

@@ -54,7 +54,7 @@ def refusal(name: str, cause: object) -> UnsupportedError:
 
 
 def conv1d_refusal(name: str) -> UnsupportedError:
-    return refusal(name, "its readers take no Conv1D layers, such as GPT-2's; save it in our own format")
+    return refusal(name, "its readers take no Conv1D layers, such as GPT-2's; save it in pycublaslt's format")
 
 
 def _is_expert(name: str) -> bool:

@@ -61,7 +61,7 @@ def locate(source: Any, revision: str | None, whole: bool = False, subfolder: st
         from huggingface_hub import snapshot_download
     except ImportError:
         raise UnavailableError(
-            f"{source} is no folder, and names on the hub need pycublaslt[hub]; install it"
+            f"{source} is not a folder, and names on the hub need pycublaslt[hub]; install it"
         ) from None
     inside = f"{Path(subfolder).as_posix()}/" if subfolder else ""
     wanted, unwanted = ["*.json", "*.safetensors", *companions.INFLUENTIAL], ["*/*", "consolidated*"]

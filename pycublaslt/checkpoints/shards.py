@@ -43,7 +43,7 @@ def machine_limits(path: Path, action: str) -> Iterator[None]:
         if isinstance(error, OutOfMemoryError):
             raise
         if isinstance(error, MemoryError) or number == errno.ENOMEM or os.strerror(errno.ENOMEM) in text:
-            raise OutOfMemoryError(f"out of host memory while {action} {path}") from None
+            raise OutOfMemoryError(f"out of CPU memory while {action} {path}") from None
         if number in (errno.EMFILE, errno.ENFILE):
             raise CheckpointError(f"too many files are open for {action} {path}; raise `ulimit -n`") from None
         raise
@@ -176,7 +176,7 @@ def _shard_path(listing: Settings, name: Any) -> Path:
     Only its name must stay inside the folder, since the hub's cache consists of links that lead out of it.
     """
     if not isinstance(name, str) or not name.isprintable() or name.startswith("/") or ".." in PurePosixPath(name).parts:
-        listing.refuse(f"the shard name {repr(name)[:80]} leaves the checkpoint's folder, or is no file name")
+        listing.refuse(f"the shard name {repr(name)[:80]} leaves the checkpoint's folder, or is not a file name")
     return listing.path.parent / name
 
 

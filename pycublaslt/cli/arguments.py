@@ -78,7 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     added = command(commands, "quantize", models.quantize, "quantize a checkpoint, and save it")
     added.add_argument("source", help="a checkpoint's folder, or its name on the Hugging Face hub")
-    added.add_argument("target", help="a new or empty folder, or a checkpoint of ours to replace")
+    added.add_argument("target", help="a new or empty folder, or a pycublaslt checkpoint to replace")
     _add_policy(added, required=True)
     added.add_argument(
         "--format",

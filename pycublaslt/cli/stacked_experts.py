@@ -52,7 +52,7 @@ def slices_in(contents: CheckpointIndex, can_split: bool) -> dict[str, Slice]:
     if stacks:
         warnings.warn(
             f"{len(stacks)} tensors of stacked experts, such as {min(stacks)}, stay dense. Quantizing them needs our "
-            "own format, torch and transformers, and experts of a kind that we have",
+            "own format, torch and transformers, and experts of a supported kind",
             stacklevel=2,
         )
     return slices

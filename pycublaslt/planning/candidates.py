@@ -70,7 +70,7 @@ class Option(NamedTuple):
     @property
     def refusal(self) -> str | None:
         if self.route.is_grouped != bool(self.problem.groups):
-            return "it is for grouped products" if self.route.is_grouped else "it takes no grouped product"
+            return "it is for grouped GEMMs" if self.route.is_grouped else "it takes no grouped GEMM"
         if self.problem.batch_invariant and (self.wide or not self.route.can_be_invariant):
             return "its bits depend on the number of rows"
         return fp8_activations.declines(self.problem) or self.route.declines(self.problem)

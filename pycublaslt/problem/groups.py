@@ -27,7 +27,7 @@ def _check_factors(a: AnyView, b: AnyView) -> None:
         check_type(view.slot, view.dtype)
     if len(a.shape) != 2 or len(b.shape) != 3 or not b.shape[0]:
         raise ArgumentError(
-            f"a has shape {a.shape} and b has {b.shape}; a grouped product takes [M, K] and [G, K, N], with G above 0"
+            f"a has shape {a.shape} and b has {b.shape}; a grouped GEMM takes [M, K] and [G, K, N], with G above 0"
         )
     if a.shape[1] != b.shape[1]:
         hint = "; for weights stored as [G, N, K], pass b.mT" if a.shape[1] == b.shape[2] else ""
@@ -41,7 +41,7 @@ def grouped_views(views: Mapping[str, AnyView], out_dtype: DType, is_paired: boo
     (groups, k, n), m = views["b"].shape, arrays.get("sources", arrays["a"]).shape[0]
     n *= 1 + ("up_b" in views)
     if max(groups, m, n, k) > LARGEST_SIZE:
-        raise UnsupportedError(f"a grouped product's sizes are limited to 2**30; got {groups} groups of {m, n, k}")
+        raise UnsupportedError(f"a grouped GEMM's sizes are limited to 2**30; got {groups} groups of {m, n, k}")
     out_n = n // 2 if is_paired else n
     arrays.setdefault("out", View.dense("out", out_dtype, (m, out_n)))
     shapes = {"a": views["a"].shape, "offsets": (groups,), "sources": (m, 1), "preactivation": (m, n)}
@@ -52,7 +52,7 @@ def grouped_views(views: Mapping[str, AnyView], out_dtype: DType, is_paired: boo
         shapes |= {"shares": (1, m), "out": (1, out_n), "residual": (1, out_n)}
     for role, view in arrays.items():
         if role not in shapes:
-            raise UnsupportedError(f"{role}: a grouped product takes only a bias and an activation; leave it out")
+            raise UnsupportedError(f"{role}: a grouped GEMM takes only a bias and an activation; leave it out")
         if (found := view.shape[:-1] if role in INDEX_ROLES else view.shape) != shapes[role]:
             raise ArgumentError(f"{role} has shape {found}; for {m} rows and b {views['b'].shape}, pass {shapes[role]}")
     check_type("out", arrays["out"].dtype)

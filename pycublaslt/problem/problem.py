@@ -241,7 +241,7 @@ class Problem(_Fields):
         parts += [text for text, applies in traits.items() if applies]
         names = {
             "scale": f"{self.scale_kind or 'no'} scale",
-            "activation": f"{self.activation} slope" if self.saved else str(self.activation),
+            "activation": f"{self.activation} derivative" if self.saved else str(self.activation),
             "gate": f"{self.gate_activation} gate",
             "paired_gate": f"{self.paired_gate_activation} gate",
         }

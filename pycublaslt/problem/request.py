@@ -159,7 +159,7 @@ def grouped_precision(request: Request, a: View, b: AnyView, device: Device) -> 
     is_exact = resolved is Precision.DEFAULT or (resolved in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16)
     if not is_exact or request.fast_accumulation or request.batch_invariant:
         raise UnsupportedError(
-            "precision: grouped products are formed in their operands' own type, without fast accumulation or batch "
+            "precision: grouped GEMMs are formed in their operands' own dtype, without fast accumulation or batch "
             "invariance; cast the arrays, and leave precision out"
         )
     return resolved if isinstance(b, WeightView) else Precision.DEFAULT
@@ -205,7 +205,7 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
         if inexact:
             raise ArgumentError(f"{inexact[0]} cannot apply to an int32 result, which is exact; pass a float out_dtype")
     elif not out_dtype.is_float:
-        raise ArgumentTypeError(f"out_dtype is {out_dtype}; it must be a float type, or int32 for int8 operands")
+        raise ArgumentTypeError(f"out_dtype is {out_dtype}; it must be a float dtype, or int32 for int8 operands")
     allowed = {Kind.VALUE: WIDE_FLOATS if out_dtype.is_float else (DType.INT32,), Kind.SCALE: (DType.FP32,)}
     for role, view in views.items():
         if role not in ("a", "b", "out") and ROLES[role].kind in allowed:
@@ -217,13 +217,13 @@ def _check_complex(views: Mapping[str, AnyView], request: Request) -> DType:
     dtype = views["a"].dtype if views["a"].dtype.is_complex else views["b"].dtype
     extras = sorted(views.keys() - {"a", "b", "c", "bias", "residual", "out"})
     if names := extras + [option for option in OPTIONS if getattr(request, option)]:
-        raise ArgumentError(f"{names[0]} cannot apply to a complex product, which takes only c, bias and residual")
+        raise ArgumentError(f"{names[0]} cannot apply to a complex GEMM, which takes only c, bias and residual")
     for name, found in {
         "out_dtype": request.out_dtype or dtype,
         **{role: v.dtype for role, v in views.items()},
     }.items():
         if found is not dtype:
-            raise ArgumentTypeError(f"{name} is {found}, but all of a {dtype} product must have that type; cast it")
+            raise ArgumentTypeError(f"{name} is {found}, but all of a {dtype} product must have that dtype; cast it")
     return dtype
 
 
@@ -231,11 +231,11 @@ def _check_arithmetic(problem: Problem) -> None:
     in_fp8, blocks = problem.factor_types[0].is_fp8, problem.scale_kind == "block"
     if problem.fast_accumulation and (blocks or not in_fp8):
         raise ArgumentError(
-            "precision: fast_accumulation applies only to FP8 products without block scales; leave it out here"
+            "precision: fast_accumulation applies only to FP8 GEMMs without block scales; leave it out here"
         )
     if blocks and not in_fp8:
         raise UnsupportedError(
-            "a_scale, b_scale: block scales need FP8 products; leave precision out, and keep one operand in E4M3"
+            "a_scale, b_scale: block scales need FP8 GEMMs; leave precision out, and keep one operand in E4M3"
         )
     if problem.precision is Precision.FP8 and (problem.a_scale or problem.b_scale):
         raise ArgumentError('a_scale, b_scale: precision="fp8" makes its own scales; pass FP8 operands to use yours')

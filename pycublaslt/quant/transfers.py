@@ -185,7 +185,7 @@ def _torch_to_host(name: str, tensor: Array) -> Values:
     except (RuntimeError, TypeError, ValueError) as error:
         if (ours := cuda.translate(error)) is not error:
             raise ours from None
-        raise ArgumentTypeError(f"{name} is no plain tensor with values of its own ({error}); make it one") from None
+        raise ArgumentTypeError(f"{name} is not a plain tensor with values of its own ({error}); make it one") from None
 
 
 def to_host(name: str, array: Array) -> Values:

@@ -15,7 +15,7 @@ class Empty(Route):
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
-            return "the arrays are on the host"
+            return "the arrays are on the CPU"
         return "there is a product to form" if problem.flops else None
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:

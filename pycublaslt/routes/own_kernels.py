@@ -56,9 +56,9 @@ def _why_dense_is_left(problem: Problem) -> str | None:
     if problem.n * problem.k < FEWEST_DENSE_ELEMENTS:
         return "the dense weight is small"
     if math.prod(problem.batch) > 1:
-        return "it takes no batch of dense products"
+        return "it takes no batch of dense GEMMs"
     if not set(problem.stages) <= set(_FUSED_STAGES[1:]):
-        return "it would not fuse the stages of this dense product"
+        return "it would not fuse the stages of this dense GEMM"
     factors_fit = problem.k % 8 == 0 and _is_in_place(problem.a, dtype) and _is_in_place(weight, dtype, rows_only=False)
     if not (factors_fit and _is_in_place(problem.out, problem.out.dtype, aligned=False)):
         return "the dense arrays are strided, unaligned, or of different types"
@@ -162,7 +162,7 @@ class TiledRoute(Route, Generic[TilingT]):
 class OwnKernelRoute(TiledRoute[TilingT]):
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
-            return "the arrays are on the host"
+            return "the arrays are on the CPU"
         if activation_type(problem).bits > 16:
             return "the activations are wider than 16 bits"
         if problem.is_quantized:

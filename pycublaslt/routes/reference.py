@@ -71,10 +71,10 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
 class Reference(Route):
     name = "reference"
     can_be_invariant = True
-    accepts = "host arrays, of every type, layout and epilogue"
+    accepts = "CPU arrays, of every type, layout and epilogue"
 
     def declines(self, problem: Problem) -> str | None:
-        return None if problem.device.is_host else "GPU arrays never fall back to the host"
+        return None if problem.device.is_host else "GPU arrays never fall back to the CPU"
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         self.refuse_settings(settings)

@@ -19,7 +19,7 @@ _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3  # the same codes in the driver and the 
 _TORCH_OOM = ("DefaultCPUAllocator", "CUDA error: out of memory")  # in errors that have no class of their own
 _FORKED = (
     "CUDA cannot be used in a process that was forked after its parent had used it; start workers with "
-    'multiprocessing.get_context("spawn"), or pass host arrays'
+    'multiprocessing.get_context("spawn"), or pass CPU arrays'
 )
 
 
@@ -71,7 +71,7 @@ def driver() -> Any:
     except (RuntimeError, OSError) as error:
         raise UnavailableError(
             f"no NVIDIA driver with a GPU was found ({error}); install one and {INSTALL_HINT}, "
-            "or pass host arrays, which need neither"
+            "or pass CPU arrays, which need neither"
         ) from error
     return module
 

@@ -96,8 +96,8 @@ def refuse_foreign_context(device: Device) -> None:
         return
     if int(cuda.check(cu.cuCtxGetDevice())) == device.ordinal:
         raise UnsupportedError(
-            f"a CUDA context of the caller's own is current on {device}, whose streams and memory our kernels cannot "
-            "use; work in the primary context (cuDevicePrimaryCtxRetain), as CuPy and torch do"
+            f"a CUDA context of the caller's own is current on {device}, whose streams and memory pycublaslt "
+            "cannot use; work in the primary context (cuDevicePrimaryCtxRetain), as CuPy and torch do"
         )
 
 

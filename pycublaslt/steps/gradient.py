@@ -46,7 +46,7 @@ class Gradient(NamedTuple):
     def __str__(self) -> str:
         terms = [role for role in ("activated", "bias_grad") if role in self.views]
         if self.derive and "saved" in self.views:
-            terms.insert(0, f"{self.activation} slope")
+            terms.insert(0, f"{self.activation} derivative")
         return f"gradient kernel: {', '.join(terms)}"
 
     @property

@@ -84,7 +84,7 @@ def why_not_linear(name: str, module: nn.Module) -> str | None:
     matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
     if not matrices or "expert" not in f"{name} {type(module).__name__}".lower():
         return None
-    return "stacked experts" if layout_of(module) else "stacked experts of a kind that we lack"
+    return "stacked experts" if layout_of(module) else "stacked experts of an unsupported kind"
 
 
 def is_quantized(module: nn.Module) -> TypeGuard[Linear]:
@@ -117,4 +117,4 @@ def check_convertible(name: str, module: nn.Module) -> None:
     computed = "weight" not in module._parameters and not is_quantized(module)
     if computed or "forward" in vars(module):
         cause = "computes its weight in a hook" if computed else "has had its forward replaced, as by offloading"
-        raise ArgumentError(f"model: the layer {name!r} {cause}; undo that, or name it in skip")
+        raise ArgumentError(f"model: the layer {name!r} {cause}; undo that, or pass it in skip=")

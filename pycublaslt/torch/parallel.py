@@ -43,7 +43,9 @@ class _Parallel(nn.Module):
     def __init__(self, layer: DuckModule, axis: int, group: Any, sizes: Sequence[int] | None) -> None:
         super().__init__()
         if not is_linear(layer):
-            raise ArgumentTypeError(f"layer: got {type(layer).__name__}; pass a Linear, torch's or ours, or a Conv1D")
+            raise ArgumentTypeError(
+                f"layer: got {type(layer).__name__}; pass a Linear, torch's or pycublaslt's, or a Conv1D"
+            )
         check_convertible("layer", layer)
         if not dist.is_initialized() or dist.get_rank(group) < 0:
             raise ArgumentError("group: this process is in none; call torch.distributed.init_process_group first")

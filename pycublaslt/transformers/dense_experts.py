@@ -14,7 +14,7 @@ def _new_recipe(module: DuckModule) -> str:
     """Returns the recipe for the module's gate as it now is. The module keeps it until that gate changes."""
     if (layout := layout_of(module)) is None:
         raise UnsupportedError(
-            f"{type(module).__name__} has a gate or parts that our experts lack; use another experts_implementation"
+            f"{type(module).__name__} has a gate or parts that pycublaslt lacks; use another experts_implementation"
         )
     layout = current_layout(module, type(module), layout, layout.width_in(module))
     slots = dict.fromkeys(_operands(module))

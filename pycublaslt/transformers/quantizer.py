@@ -49,8 +49,8 @@ def _refuse_offloading(device_map: Any) -> None:
     }
     if "disk" in kinds or kinds > {"cpu"}:
         raise UnsupportedError(
-            "device_map: it offloads a part of the model to the CPU or the disk, which our layers cannot do; put all "
-            "of it on GPUs, if need be with fewer bits or a larger max_memory"
+            "device_map: it offloads a part of the model to the CPU or the disk, which pycublaslt does not support; "
+            "put all of it on GPUs, if need be with fewer bits or a larger max_memory"
         )
 
 
@@ -123,7 +123,7 @@ class Quantizer(Saver):
     ) -> None:
         config = self.quantization_config
         if getattr(model.config, "distributed_config", None):
-            raise UnsupportedError("distributed_config: our layers are not split by transformers; use device_map")
+            raise UnsupportedError("distributed_config: transformers cannot split pycublaslt's layers; use device_map")
         vars(model.config).pop("transformers_weights", None)
         heads_of(model, must_exist=isinstance(config.head, QuantPolicy))
         if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
@@ -131,13 +131,13 @@ class Quantizer(Saver):
             self._loader = QuantizedSource(model, config, contents)
         elif self.pre_quantized:
             raise CheckpointError(
-                "the config says that the weights are quantized, but none beside them does; pass their folder"
+                "config has a quantization_config, but the checkpoint's config.json has none; pass the quantized folder"
             )
         else:
             if config.policy is None and config.head is None:
                 warnings.warn(
                     "this checkpoint is dense, and stays so without a policy; pass one, such as lt.PerGroupInt4(), or "
-                    "lt.NoWeightQuant() to agree",
+                    "lt.NoWeightQuant() to silence this warning",
                     stacklevel=4,
                 )
             self._loader = DenseSource(model, config)

@@ -1,6 +1,4 @@
-"""Tells transformers of us. Three of its functions are wrapped, and behave as before unless given an object of
-pycublaslt's.
-"""
+"""Registers the plug-in with transformers. The functions that it wraps behave as before for every other caller."""
 
 import functools
 import inspect

@@ -179,10 +179,10 @@ def test_offsets_from_torch_and_dlpack(backend, torch):
         ({"bias": random((5,))}, r"^bias has shape .* pass \(3, 5\)"),
         ({"out": random((5, 5))}, "^out has shape"),
         ({"out_dtype": "fp8_e4m3"}, "^out is fp8"),
-        ({"residual": random((6, 5))}, "^residual: a grouped product takes only"),
+        ({"residual": random((6, 5))}, "^residual: a grouped GEMM takes only"),
         ({"precision": "bf16"}, "^precision"),
         ({"precision": lt.AMPConfig("default", batch_invariant=True)}, "^precision"),
-        ({"tune": lt.plan_matmul(random((2, 2)), random((2, 2))).choice}, "takes no grouped product"),
+        ({"tune": lt.plan_matmul(random((2, 2)), random((2, 2))).choice}, "takes no grouped GEMM"),
     ],
 )
 def test_refusals(changes, message):

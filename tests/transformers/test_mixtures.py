@@ -292,7 +292,7 @@ def test_a_gate_that_we_lack_stays_dense(gate):
     experts = model.model.layers[0].mlp.experts
     assert layout_of(experts).activation == "silu"
     experts._apply_gate = lambda both: gate(*both.chunk(2, -1))
-    with pytest.warns(UserWarning, match="stacked experts of a kind that we lack"):
+    with pytest.warns(UserWarning, match="stacked experts of an unsupported kind"):
         assert not mixtures_in(ltt.convert(model, INT4))
 
 

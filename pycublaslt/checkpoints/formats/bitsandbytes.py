@@ -37,7 +37,7 @@ def _state(layer: StoredLayer) -> tuple[str, Settings]:
 
 def _positive(state: Settings, name: str) -> int:
     if not 0 < (value := state.get(int, name)) < 1 << 32:
-        state.refuse(f"{name} is {value}, which is no size")
+        state.refuse(f"{name} is {value}, which is not a size")
     return value
 
 
@@ -68,7 +68,9 @@ class BitsAndBytes(Reader):
             layer.refuse(f"is not the table of {kind}, and no other is supported", "weight.quant_map")
         (n, k), block = state.block("shape"), _positive(state, "blocksize")
         if (group := math.gcd(block, k)) % GROUP_SIZES[0]:
-            layer.refuse(f"its blocks of {block} cut rows of {k} into pieces that are no multiple of {GROUP_SIZES[0]}")
+            layer.refuse(
+                f"its blocks of {block} cut rows of {k} into pieces that are not a multiple of {GROUP_SIZES[0]}"
+            )
         # `bnb_4bit_quant_storage` gives the same bytes a float's type.
         words = layer.array("weight", ("U8", "I8", *FLOATS), (None, 1), (1, None), (None,)).reshape(-1).view(np.uint8)
         if 2 * len(words) != n * k:

@@ -9,7 +9,7 @@ from .reader import Reader, StoredLayer
 
 METHOD = "pycublaslt"
 VERSION = 1
-# Of the `weight` that a `state_dict` has beside a layer's codes. No layer has it, so a loader without us raises.
+# Of the `weight` that a `state_dict` has beside a layer's codes. No layer has it, so any other loader raises.
 GUARD_SHAPE = (1,)
 
 

@@ -39,7 +39,7 @@ class Int8AsFp16(Route):
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host or problem.a.dtype is not DType.INT8 or not problem.flops:
-            return "it takes only INT8 products on a GPU"
+            return "it takes only INT8 GEMMs on a GPU"
         return None if known_faults.INT8.concerns(Platform.of(problem.device)) else "cuBLASLt's INT8 kernels are right"
 
     def needs(self, problem: Problem) -> Needs:

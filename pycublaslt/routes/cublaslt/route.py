@@ -64,7 +64,7 @@ class CublasLt(Route):
     name = "cublaslt"
     accepts = (
         "GPU arrays of any float or complex type or INT8, or a quantized weight, dequantized in slices; "
-        "fuses FP8 scales, c, bias, ReLU, GELU and its slope, or a residual"
+        "fuses FP8 scales, c, bias, ReLU, GELU and its derivative, or a residual"
     )
 
     def arithmetic(self, problem: Problem) -> Problem:
@@ -79,7 +79,7 @@ class CublasLt(Route):
 
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
-            return "the arrays are on the host"
+            return "the arrays are on the CPU"
         if not problem.flops:
             return "there is nothing to multiply"
         if problem.k > (1 << 31) - 16:
@@ -88,7 +88,7 @@ class CublasLt(Route):
         if factor is DType.BF16 and capability < LEAST_CAPABILITY[Precision.BF16]:
             return "BF16 needs compute capability 8.0; use FP16 or FP32"
         if factor.is_fp8 and capability < LEAST_CAPABILITY[Precision.FP8]:
-            return 'FP8 products need compute capability 8.9; pass precision="bf16" to widen the operands'
+            return 'FP8 GEMMs need compute capability 8.9; pass precision="bf16" to widen the operands'
         if factor is DType.INT8 and known_faults.INT8.concerns(Platform.of(problem.device)):
             return f"in this version, {known_faults.INT8.effect}"
         if _has_faulty_fp8(problem):

@@ -70,7 +70,7 @@ def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, *
 
 class GroupedDecode(TiledRoute[Tiling]):
     name = "grouped decode"
-    accepts = "grouped products of FP16 or BF16 with quantized weights, or dense ones that are contiguous along K"
+    accepts = "grouped GEMMs of FP16 or BF16 with quantized weights, or dense ones that are contiguous along K"
     is_grouped = True
     fields = ("max_rows", "slabs", "warps_n", "teams", "depth")
     tiling_type = staticmethod(_tiling)

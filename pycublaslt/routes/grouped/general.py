@@ -13,13 +13,13 @@ _THREADS, _TILE_M, _TILE_N = 256, 32, 64  # as in grouped_general.cu
 
 class GroupedGeneral(Route):
     name = "grouped general"
-    accepts = "grouped products of any float types and layouts, on any GPU, without tensor cores"
+    accepts = "grouped GEMMs of any float dtypes and layouts, on any GPU, without tensor cores"
     is_grouped = compiles = True
 
     def declines(self, problem: Problem) -> str | None:
         if "ids" in problem.operands:
             return "it needs sorted rows"
-        return "the arrays are on the host" if problem.device.is_host else None
+        return "the arrays are on the CPU" if problem.device.is_host else None
 
     def reservation(self, problem: Problem) -> str | None:
         return "it does not use tensor cores"

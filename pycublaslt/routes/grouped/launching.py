@@ -97,7 +97,7 @@ def is_in_place(matrices: View) -> bool:
 def why_not_tensor_cores(problem: Problem) -> str | None:
     """Returns why no grouped tensor-core kernel can run the problem, or None."""
     if problem.device.is_host:
-        return "the arrays are on the host"
+        return "the arrays are on the CPU"
     if problem.device.capability < (8, 0):
         return "it needs compute capability 8.0"
     if problem.a.dtype.bits != 16:

@@ -112,7 +112,7 @@ def _why_dense_is_left(problem: Problem, b: View) -> str | None:
 
 class GroupedPrefill(TiledRoute[GroupedTiling]):
     name = "grouped prefill"
-    accepts = "grouped products of FP16 or BF16 with quantized or dense weights, on compute capability 9.0"
+    accepts = "grouped GEMMs of FP16 or BF16 with quantized or dense weights, on compute capability 9.0"
     is_grouped = True
     tiling_type, fields = GroupedTiling, GroupedTiling._fields
 

@@ -72,11 +72,11 @@ def evaluate_groups(
 
 class GroupedReference(Route):
     name = "grouped reference"
-    accepts = "grouped products of host arrays"
+    accepts = "grouped GEMMs of CPU arrays"
     is_grouped = True
 
     def declines(self, problem: Problem) -> str | None:
-        return None if problem.device.is_host else "GPU arrays never fall back to the host"
+        return None if problem.device.is_host else "GPU arrays never fall back to the CPU"
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         self.refuse_settings(settings)

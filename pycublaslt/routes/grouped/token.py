@@ -48,7 +48,7 @@ def _tilings(problem: Problem) -> Iterator[TokenTiling]:
 
 class TokenDecode(TiledRoute[TokenTiling]):
     name = "token decode"
-    accepts = f"the products of a layer of experts for one token, with up to {_MOST_SLOTS} ids"
+    accepts = f"the GEMMs of a layer of experts for one token, with up to {_MOST_SLOTS} ids"
     is_grouped = True
     tiling_type, fields = TokenTiling, TokenTiling._fields
 

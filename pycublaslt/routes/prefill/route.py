@@ -131,7 +131,7 @@ class Prefill(OwnKernelRoute[Tiling]):
     name = "prefill"
     accepts = (
         f"{_FEWEST_ROWS} rows or more of FP16, BF16 or, with a quantized weight, FP8, on compute capability 9.0; fuses "
-        "bias, activation or its slope, a saved pre-activation, and a gate or a residual"
+        "bias, activation or its derivative, a saved pre-activation, and a gate or a residual"
     )
     can_be_invariant = True
     tiling_type, fields = Tiling, Tiling._fields

@@ -118,8 +118,8 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, parameters: list[Tensor], r
         raise UnsupportedError("forward-mode differentiation is not supported; use backward")
     if torch.is_grad_enabled() and any(each.requires_grad for each in parameters):
         raise UnsupportedError(
-            "our experts give no gradient for their own parameters; freeze those with requires_grad_(False), use "
-            "torch.no_grad(), or train with another experts_implementation"
+            "pycublaslt's experts give no gradient for their own parameters; freeze those with "
+            "requires_grad_(False), use torch.no_grad(), or train with another experts_implementation"
         )
     if is_any_autocast_enabled():
         return forward_op(autocast(x), ids, weights, [*map(autocast, parameters)], recipe).to(x.dtype)

@@ -131,7 +131,7 @@ def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = 
     if not isinstance(inputs, tuple | Mapping | None):
         raise ArgumentTypeError(f"inputs: got {type(inputs).__name__}; pass the model's arguments as a tuple or a dict")
     if not _our_layers(model):
-        raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
+        raise ArgumentError("model has no converted layers; call convert or from_pretrained first")
     blocks, tied = {block: name for name, block in _blocks(model)}, _tied_layers(model)
     left = {}
     with (

@@ -120,13 +120,13 @@ def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> 
     """Raises unless a tensor can be quantized. Any `part` other than "weight" is a 3-D weight of experts."""
     name = f"{name}.{part}"
     if weight.device.type not in ("cpu", "cuda") or type(weight.data) is not torch.Tensor:
-        raise ArgumentError(f"model: {name} is on {weight.device}, or is no plain tensor; load it, or use fill")
+        raise ArgumentError(f"model: {name} is on {weight.device}, or is not a plain tensor; load it, or use fill")
     check_shape(name, tuple(weight.shape if part == "weight" else weight.shape[1:]))
     check_type(name, dtype(weight.dtype, name))
     with cuda.translated():
         extremes = torch.stack(weight_bytes.where_there_is_room(weight.detach()).aminmax()).cpu()
     if not extremes.float().isfinite().all():
-        raise ArgumentError(f"model: {name} is not finite, so it cannot be quantized; name it in skip")
+        raise ArgumentError(f"model: {name} is not finite, so it cannot be quantized; pass it in skip=")
 
 
 def _give(modules: list[DuckModule], weight: QuantizedWeight) -> None:

@@ -28,9 +28,9 @@ _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 def check_spec(spec: LayerSpec) -> None:
     """Experts run in their input's own dtype."""
     if spec.precision.batch_invariant:
-        raise UnsupportedError("precision: experts are not batch-invariant; name them in skip, or leave that out")
+        raise UnsupportedError("precision: experts are not batch-invariant; pass them in skip=, or leave that out")
     if spec.precision.precision is not Precision.DEFAULT:
-        warnings.warn("precision does not apply to experts, which run in their input's type", stacklevel=4)
+        warnings.warn("precision does not apply to experts, which run in their input's dtype", stacklevel=4)
 
 
 def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, scaling: str) -> dict[str, Packed]:
@@ -94,7 +94,9 @@ def stored_experts(
             count = len(module.down_proj)
             results[name] = StoredExperts(layout, {p: [layers[p, e] for e in range(count)] for p in layout.projections})
         else:
-            raise CheckpointError(f"{contents.folder}: {name} is quantized, but has a gate or parts that ours lack")
+            raise CheckpointError(
+                f"{contents.folder}: {name} is quantized, but has a gate or parts that pycublaslt lacks"
+            )
     return results
 
 
@@ -123,5 +125,5 @@ def published_layers(model: nn.Module, name: str, module: QuantizedExperts) -> d
             return names
     raise UnsupportedError(
         f"format: this model's readers take {name} only as whole stacks, which compressed-tensors cannot hold; "
-        "save it in our own format, or leave the experts dense with skip"
+        "save it in pycublaslt's format, or leave the experts dense with skip"
     )

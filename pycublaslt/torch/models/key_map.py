@@ -74,7 +74,7 @@ class KeyMap:
         for name in sorted(used & others.keys()):
             if is_published and others[name].dtype.startswith("F8"):
                 raise CheckpointError(
-                    f"{self.contents.folder}: {name} is quantized but is no layer's weight; stacked experts are not "
+                    f"{self.contents.folder}: {name} is quantized but is not a layer's weight; stacked experts are not "
                     "supported in this format"
                 )
 

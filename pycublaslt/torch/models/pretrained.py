@@ -64,7 +64,7 @@ def _chosen_dtype(dtype: Any, config: Any, contents: CheckpointIndex) -> torch.d
         dtype = config.dtype or (TYPES[first.dtype].name if first else torch.float32)
     chosen = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
     if chosen not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise ArgumentError(f'dtype: got {dtype!r}; pass a float type such as torch.bfloat16, its name, or "auto"')
+        raise ArgumentError(f'dtype: got {dtype!r}; pass a float dtype such as torch.bfloat16, its name, or "auto"')
     return chosen
 
 

@@ -59,7 +59,7 @@ class Selection:
             check_convertible(name, module)
         for module, (name, _) in self.experts.items():
             if "forward" in vars(module):
-                raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; pass it in skip")
+                raise ArgumentError(f"model: {name!r} has had its forward replaced, as by offloading; pass it in skip=")
 
     @staticmethod
     def _tied_outside(model: nn.Module, group: list[DuckModule]) -> list[DuckModule]:

@@ -62,7 +62,7 @@ def loading_of(config: Mapping[str, Any], layers: Mapping[str, bool], others: Co
         if layer in parts and not has_stacked_experts(model.get_submodule(parts[layer])):
             raise exporting.refusal(layer, "transformers splits or joins it on loading, so it must stay dense; skip it")
         if layer in whole and not isinstance(model.get_submodule(whole[layer]), nn.Linear):
-            raise exporting.refusal(layer, "its module is no linear layer, so it must stay dense; skip it")
+            raise exporting.refusal(layer, "its module is not a linear layer, so it must stay dense; skip it")
     _check_complete(model, [*others, *(f"{layer}.weight" for layer in layers)])
     return exporting.Loading(whole, _reads_weights(model, [whole[layer] for layer in quantized if layer in whole]))
 

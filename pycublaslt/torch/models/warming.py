@@ -72,7 +72,7 @@ def warm_up(
     modules = [module for module in model.modules() if isinstance(module, Linear)]
     mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     if not modules and not mixtures:
-        raise ArgumentError("model has none of our layers; call convert or from_pretrained first")
+        raise ArgumentError("model has no converted layers; call convert or from_pretrained first")
     summing_widely = {each.local for each in model.modules() if isinstance(each, RowParallelLinear) and each.wide_sums}
     kinds: dict[Hashable, Layer] = {}  # one layer stands for its equals, since under autocast each has a copy
     wanted: list[tuple[Layer, WarmupSpec]] = []
