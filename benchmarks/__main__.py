@@ -24,7 +24,12 @@ def main():
     if not in_a_new_process(lt.gpu_available):
         sys.exit("The benchmarks need an NVIDIA GPU, and none was found.")
     results, failed = {"versions": in_a_new_process(versions)}, []
-    print(", ".join(f"{name} {version}" for name, version in results["versions"].items()))
+    setup = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    print(setup)
+    sections = [
+        "# Benchmark tables",
+        f"`make bench` wrote this page, with {setup}. [Benchmarks](benchmarks.md) has the method.",
+    ]
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for suite in options.suites or SUITES:
         start = time.perf_counter()
@@ -37,6 +42,8 @@ def main():
         print(f"\n{report}\n\n{suite} took {time.perf_counter() - start:.0f} s", flush=True)
         results[suite] = dataclasses.asdict(report)
         options.json.write_text(json.dumps(results, indent=1))
+        sections.append(str(report))
+        (options.json.parent / "benchmark-tables.md").write_text("\n\n".join(sections) + "\n")
     picture.draw(results, options.json.parent)
     if failed:
         sys.exit(f"These suites failed: {', '.join(failed)}")
