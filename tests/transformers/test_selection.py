@@ -48,6 +48,13 @@ def test_the_three_entry_points_agree(backend, tmp_path, name, head):
     assert_same_bits(load(tmp_path / "new", device_map=device), converted)
 
 
+def test_a_head_that_is_not_the_output_embeddings_stays_dense():
+    sizes = {"src_vocab_size": 32, "tgt_vocab_size": 32, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    model = transformers.FSMTForConditionalGeneration(transformers.FSMTConfig(**sizes, langs=["en", "de"]))
+    decoder = ltt.convert(model, INT8).model.decoder
+    assert decoder.layers[0].fc2.is_quantized and not decoder.output_projection.is_quantized
+
+
 def test_a_tied_head_is_quantized_and_its_embedding_stays(backend, tmp_path):
     (dense := made(LLAMA, tie_word_embeddings=True)).save_pretrained(tmp_path / "dense")
     load, config = type(dense).from_pretrained, PycublasltConfig(INT4, head=INT8)

@@ -35,14 +35,16 @@ def kept_in_float32(model: nn.Module) -> Iterator[nn.Module]:
 def output_heads(model: DuckModule) -> Iterator[nn.Module]:
     """Yields the output heads of the transformers models inside this one.
 
-    They are the output embeddings or, as in a classifier, the last linear layer outside the base model.
+    A head is the output embeddings. If those are not a layer, it is the last linear layer of a model that generates,
+    or in a classifier the last one outside the base model.
     """
     for inner in filter(is_transformers_model, model.modules()):
-        if isinstance(embeddings := inner.get_output_embeddings(), nn.Module):
+        embeddings = inner.get_output_embeddings()
+        if isinstance(embeddings, nn.Module) and not isinstance(embeddings, nn.Embedding):
             yield embeddings
         else:
-            base = set(inner.base_model.modules())
-            yield from [each for each in inner.modules() if isinstance(each, nn.Linear) and each not in base][-1:]
+            body = set() if inner.can_generate() else set(inner.base_model.modules())
+            yield from [each for each in inner.modules() if isinstance(each, nn.Linear) and each not in body][-1:]
 
 
 def declared_ties(model: nn.Module) -> Iterator[nn.Module]:
