@@ -67,6 +67,11 @@ def current(state: State, upgrade: Callable[[State], State]) -> State:
     return state
 
 
+def tune_to_json(tune: Any) -> str | State:
+    """Returns a tuning mode as it is, and a given choice as plain data."""
+    return tune if isinstance(tune, str) else tune.to_json()
+
+
 def settings_of(request: Any, tune: Any) -> State:
     """Returns a GEMM's `Request` and its tuning mode or given choice as plain data."""
     return {
@@ -75,7 +80,7 @@ def settings_of(request: Any, tune: Any) -> State:
         "fast_accumulation": request.fast_accumulation,
         "batch_invariant": request.batch_invariant,
         "workspace_limit": request.workspace_limit,
-        "tune": tune if isinstance(tune, str) else tune.to_json(),
+        "tune": tune_to_json(tune),
     }
 
 
@@ -101,7 +106,7 @@ def upgrade_gated(old: State) -> State:
 
 
 def upgrade_mlp(old: State) -> State:
-    tunes = [tune if isinstance(tune, str) else tune.to_json() for tune in old.pop("_tunes")]
+    tunes = [tune_to_json(tune) for tune in old.pop("_tunes")]
     return _upgrade_layer(old, "halves", tunes=tunes, keeps_hidden=old.pop("_keeps_hidden"))
 
 

@@ -7,7 +7,7 @@ from ..calls.operands import common_device
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
 from ..planning.plan import Plan
-from ..planning.planner import parse_tune, tune_to_json
+from ..planning.planner import parse_tune
 from .composite import Composite
 from .gated import Gated
 from .linear import Linear
@@ -57,7 +57,7 @@ class MLP(Composite):
         return self._halves["down"]
 
     def __getstate__(self) -> stored.State:
-        tunes = [tune_to_json(half.tune) for half in (self._operation.up, self._operation.down)]
+        tunes = [stored.tune_to_json(half.tune) for half in (self._operation.up, self._operation.down)]
         return self._pickled(tunes=tunes, keeps_hidden=self._operation.keeps_hidden)
 
     def __setstate__(self, state: stored.State) -> None:

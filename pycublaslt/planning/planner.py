@@ -59,10 +59,6 @@ def parse_tune(tune: Any) -> Tune:
     raise ArgumentError(f"tune: got {tune!r}; use one of {TUNE_MODES}, or one of plan.candidates()")
 
 
-def tune_to_json(tune: Tune) -> str | dict[str, Any]:
-    return tune if isinstance(tune, str) else tune.to_json()
-
-
 def _decided(problem: Problem, choice: Candidate, source: str, entry: cache.Entry | None = None) -> Decision:
     decision = Decision(problem, choice, source, entry, build(problem, choice))
     _log.info("%s on %s: %s (%s)", problem, problem.device, choice, source)

@@ -16,7 +16,6 @@ from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ..formats import Format
 from ..planning.matmul import TuneLike
-from ..planning.planner import tune_to_json
 from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
@@ -150,7 +149,7 @@ class Linear(nn.Linear):
         return self
 
     def _tune_as(self, layer: Any) -> None:
-        self.spec = replace(self.spec, tune=tune_to_json(layer._operation.tune))
+        self.spec = replace(self.spec, tune=stored.tune_to_json(layer._operation.tune))
 
     def reset_parameters(self) -> None:
         if self.is_quantized:

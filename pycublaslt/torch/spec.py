@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import dtypes
+from .. import dtypes, stored
 from ..errors import ArgumentError
 from ..formats import Format, ScaleLimits
 from ..planning.matmul import TuneLike
-from ..planning.planner import parse_tune, tune_to_json
+from ..planning.planner import parse_tune
 from ..policies import QuantPolicy
 from ..precision import AMPConfig, Precision, PrecisionLike
 from ..problem.request import Request
@@ -62,7 +62,7 @@ class LayerSpec:
     ) -> "LayerSpec":
         """Validates the user's arguments, and fills in their defaults."""
         request, mode = Request.parse(activation, None, precision, workspace_limit), parse_tune(tune)
-        return cls(request.activation, request.amp, tune_to_json(mode), request.workspace_limit, weight_format)
+        return cls(request.activation, request.amp, stored.tune_to_json(mode), request.workspace_limit, weight_format)
 
     @property
     def keywords(self) -> dict[str, Any]:

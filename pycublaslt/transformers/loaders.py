@@ -49,7 +49,7 @@ class DenseSource(ConversionOps):
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
         self._model, selection = model, Selection(model, config.skip, self._policy is not None)
-        heads = heads_of(model)
+        heads, spec = heads_of(model), config._spec()
         if isinstance(config.head, QuantPolicy):
             selection.check_not_skipped(heads)
         # The head and tied layers keep their class, since transformers has yet to tie them.
@@ -61,14 +61,14 @@ class DenseSource(ConversionOps):
         self._error: Error | None = None
         selection.report("PycublasltConfig")
         for module in converted:
-            convert_layer(module, config._spec())
+            convert_layer(module, spec)
         for module in self._transposed:
             module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
         self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
         self._stacks: dict[str, dict[str, Packed]] = {}
         for module, (name, layout) in selection.experts.items():
-            experts.check_spec(config._spec())
-            QuantizedExperts.take_over(module, layout, config._spec().tune)
+            experts.check_spec(spec)
+            QuantizedExperts.take_over(module, layout, spec.tune)
             self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:

@@ -125,7 +125,8 @@ class Quantizer(Saver):
         if getattr(model.config, "distributed_config", None):
             raise UnsupportedError("distributed_config: transformers cannot split pycublaslt's layers; use device_map")
         vars(model.config).pop("transformers_weights", None)
-        heads_of(model, must_exist=isinstance(config.head, QuantPolicy))
+        if isinstance(config.head, QuantPolicy):
+            heads_of(model, must_exist=True)  # so that it raises before any weight is read
         if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
             self._refuse_requantizing()
             self._loader = QuantizedSource(model, config, contents)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import nn
 
-from ... import dtypes
+from ... import dtypes, stored
 from ...calls.frameworks import torch_dtype
 from ...calls.torch_private import is_any_autocast_enabled
 from ...dtypes import DType, DTypeLike
@@ -14,7 +14,6 @@ from ...layers.experts import Experts
 from ...layers.layer import Layer
 from ...layers.warming import WarmupSpec, warm
 from ...planning.matmul import TuneLike
-from ...planning.planner import tune_to_json
 from .. import direct, operators
 from ..experts.module import QuantizedExperts
 from ..experts.operators import layer_of
@@ -97,7 +96,7 @@ def warm_up(
         built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
         warm([*wanted, *built])
     for mixture, (experts, _) in zip(mixtures, built):
-        mixture.retune(tune_to_json(experts._operation.tune))
+        mixture.retune(stored.tune_to_json(experts._operation.tune))
     for module, layer in warmed.items():
         module._tune_as(layer)
     return model
