@@ -30,8 +30,8 @@ from ..torch.models.conversion import check_quantizable, convert_layer, finish_c
 from ..torch.models.filling import Loader, as_our_errors
 from ..torch.models.key_map import KeyMap
 from ..torch.models.selection import Selection, heads_of
-from ..torch.models.transformers_rules import declared_ties
 from ..torch.names import by_cause
+from ..torch.transformers_private import declared_ties
 from .config import PycublasltConfig
 
 

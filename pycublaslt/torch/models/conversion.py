@@ -33,9 +33,9 @@ from ..layer_types import (
 )
 from ..linear import Linear, transpose_in_place
 from ..spec import LayerSpec
+from ..transformers_private import is_transformers_model, kept_in_float32, prepare_saving
 from . import experts
 from .selection import Selection, heads_of
-from .transformers_rules import is_transformers_model, kept_in_float32, prepare_saving
 
 _FUSED_PATHS: dict[type[nn.Module], str] = {
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",

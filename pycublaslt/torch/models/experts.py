@@ -20,7 +20,7 @@ from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..experts.module import Packed, QuantizedExperts, pack
 from ..spec import LayerSpec
-from .transformers_rules import is_transformers_model, match_names
+from ..transformers_private import is_transformers_model, match_names
 
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 

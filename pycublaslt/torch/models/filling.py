@@ -26,11 +26,11 @@ from ..layer_types import check_model, is_linear, is_quantized, is_stored_transp
 from ..linear import Linear
 from ..names import inside
 from ..spec import LayerSpec
+from ..transformers_private import initialise, is_transformers_model, kept_names
 from . import tree
 from .conversion import convert_layer, finish_conversion
 from .experts import check_spec
 from .key_map import KeyMap
-from .transformers_rules import initialise, is_transformers_model, kept_names
 
 
 class ScaledActivation(nn.Module):

@@ -15,9 +15,9 @@ from ...errors import ArgumentError, CheckpointError
 from ..annotations import DuckModule
 from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
+from ..transformers_private import Conversion, is_transformers_model, match_names
 from . import tree
 from .experts import stored_experts
-from .transformers_rules import Conversion, is_transformers_model, match_names
 
 # Scales of activations and caches, which stay in 16 bits here, and tables that a model now computes for itself.
 _NOT_NEEDED = re.compile(

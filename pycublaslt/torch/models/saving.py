@@ -20,10 +20,10 @@ from ..layer_types import check_model, is_linear, is_quantized, is_stored_transp
 from ..linear import Linear
 from ..names import inside
 from ..parallel import ColumnParallelLinear, RowParallelLinear
+from ..transformers_private import is_transformers_model, kept_names, published_names
 from . import tree
 from .experts import published_layers
 from .stock_loading import loading_of
-from .transformers_rules import is_transformers_model, kept_names, published_names
 
 
 def _check_whole(name: str, module: nn.Module) -> None:

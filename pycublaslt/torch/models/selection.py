@@ -12,7 +12,7 @@ from ..experts.layout import layout_of
 from ..experts.module import QuantizedExperts
 from ..layer_types import check_convertible, is_linear, is_transposed, linear_layers, why_not_linear
 from ..names import by_cause
-from .transformers_rules import declared_ties, output_heads
+from ..transformers_private import declared_ties, output_heads
 
 
 def heads_of(model: nn.Module, must_exist: bool = False) -> list[DuckModule]:

@@ -10,9 +10,9 @@ from ...checkpoints.loading import CheckpointIndex
 from ...errors import CheckpointError, UnsupportedError
 from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
+from ..transformers_private import match_names
 from .pretrained import empty_model
 from .selection import Selection, heads_of
-from .transformers_rules import match_names
 
 
 def _targets(model: nn.Module, layers: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..annotations import DuckModule
+from .annotations import DuckModule
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -57,7 +57,7 @@ def declared_ties(model: nn.Module) -> Iterator[nn.Module]:
 def prepare_saving() -> None:
     """Lets `save_pretrained` write pycublaslt's format for any transformers model that has a quantized weight."""
     if "transformers.modeling_utils" in sys.modules:
-        importlib.import_module(f"{__package__}.transformers_saving")
+        importlib.import_module(f"{__package__}.models.transformers_saving")
 
 
 class Conversion(NamedTuple):
