@@ -85,7 +85,7 @@ $(VENV)/with-torch: $(VENV)/base
 
 # Our extras come after torch, so that theirs are the CUDA packages that stay.
 $(VENV)/with-models: $(VENV)/with-torch
-	$(VENV)/bin/python -m pip install --quiet transformers==5.27.1 accelerate peft compressed-tensors
+	$(VENV)/bin/python -m pip install --quiet transformers==5.27.1 accelerate peft compressed-tensors diffusers trl
 	$(VENV)/bin/python -m pip install --quiet --editable '.[$(CUDA),test]'
 	touch $@
 

@@ -59,12 +59,16 @@ def current(state: State, upgrade: Callable[[State], State]) -> State:
     """Returns an unpickled state in the current format."""
     if "pickle_version" not in state:
         return upgrade(dict(state))
+    check_version(state)
+    return state
+
+
+def check_version(state: State) -> None:
     if state["pickle_version"] > PICKLE_VERSION:
         raise CheckpointError(
             f"this pickle has format version {state['pickle_version']}, but this pycublaslt reads only up to "
             f"{PICKLE_VERSION}; upgrade pycublaslt"
         )
-    return state
 
 
 def tune_to_json(tune: Any) -> str | State:
@@ -128,21 +132,24 @@ def upgrade_loss_scaler(old: State) -> State:
 
 
 def upgrade_torch_linear(old: State) -> State:
-    """Upgrades a module's state.
+    """Upgrades a module's state. A quantized weight becomes "former_codes", which the module packs.
 
     A former Conv1D kept its dense weight as [K, N], which "weight_is_k_first" tells its loader.
     """
     old.pop("_bare_options", None)
     old["_was_conv1d"] = k_first = old.pop("transposed", False)
-    fields = {"spec": old.pop("options"), "codes": old.pop("weight", None), "checksum": old.pop("checksum", None)}
-    private = "was_conv1d weight_dtype answers_in_weight_dtype why_dense"
-    return _upgraded(old, private, weight_is_k_first=k_first, **fields)
+    fields = {"spec": old.pop("options"), "weight_is_k_first": k_first}
+    codes, checksum, dtype = old.pop("weight", None), old.pop("checksum", None), old.pop("_weight_dtype", None)
+    if codes is not None:  # tied layers share the empty tensor that marks the device
+        fields["former_codes"] = codes, checksum, old["_buffers"].pop("packed"), dtype
+    return _upgraded(old, "was_conv1d answers_in_weight_dtype why_dense", **fields)
 
 
 def upgrade_torch_experts(old: State) -> State:
-    codes, checksum, device_marker = old.pop("plain")
     layout = old.pop("_layout")
-    del old["_global_scales"]
-    fields = {"layout": layout._asdict() | {"clamps": layout.clamps and tuple(layout.clamps)}, "codes": codes}
-    private = "tune shapes dense_class dense_shapes dense_dtype trained"
-    return _upgraded(old, private, checksum=checksum, device_marker=device_marker, **fields)
+    fields = {
+        "layout": layout._asdict() | {"clamps": layout.clamps and tuple(layout.clamps)},
+        "former_codes": (*old.pop("plain"), old.pop("_dense_dtype")),
+    }
+    del old["_global_scales"], old["_dense_shapes"]
+    return _upgraded(old, "tune shapes dense_class trained", **fields)

@@ -41,6 +41,12 @@ def test_the_private_names_of_torch_are_in_one_file():
     assert users == ["torch_private.py"]
 
 
+def test_the_private_names_of_transformers_are_in_one_file():
+    private = re.compile(r"core_model_loading|conversion_mapping|MAPPING_NAMES|\b_(\w*_)?hf_|_keys_to_|\._attn_")
+    sources = {path.name: path.read_text() for path in (ROOT / "pycublaslt").rglob("*.py")}
+    assert [name for name, text in sources.items() if private.search(text)] == ["transformers_private.py"]
+
+
 @pytest.mark.parametrize(
     ("row", "before"),
     [

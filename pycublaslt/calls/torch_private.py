@@ -29,6 +29,7 @@ empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
 
 # Tensor subclasses and nested arguments cannot be handled without these.
 disable_subclasses = _C.DisableTorchFunctionSubclass
+no_torch_function = _C._disabled_torch_function_impl
 is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
@@ -62,11 +63,6 @@ def has_global_hooks() -> bool:
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether the tensor's values are in memory, unlike those of a meta tensor, a wrapper or a lazy zero tensor."""
     return _C._has_storage(tensor) and not (tensor.is_meta or tensor._is_zerotensor())
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Returns a number that tensors share exactly if they share a storage, even an empty one."""
-    return tensor.untyped_storage()._cdata
 
 
 def process_group_named(name: str) -> Any:
@@ -105,3 +101,23 @@ def active_tracer() -> str | None:
     # Under vmap alone, an array that can be read at all is the same for the whole batch.
     transforms = {level.key() for level in _C._functorch.get_interpreter_stack() or ()}
     return "a transform of torch.func" if transforms - {_C._functorch.TransformType.Vmap} else None
+
+
+def wrapper_tensor(
+    kind: type, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, offset: Any = 0
+) -> Any:
+    """Returns a tensor of a subclass that has no memory, so that its `__torch_dispatch__` serves every operator."""
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(
+            kind, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
+        )
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Exchanges two tensors' classes and contents, so that whatever refers to the first has the second.
+
+    `torch.utils.swap_tensors` refuses a tensor that has a view or a weak reference, as the compiler's guards are.
+    """
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    _C._swap_tensor_impl(tensor, other)

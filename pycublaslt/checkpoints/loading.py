@@ -100,13 +100,14 @@ class CheckpointIndex:
         self.folder = folders.locate(source, revision)
         files = folders.list_files(self.folder) | ({"config.json": config} if config else {})
         self.config = folders.read_config(self.folder, files)
-        self.reader = reader = folders.reader_for(self.config, files)
-        self.activations = reader.activations if isinstance(reader, Own) else {}
+        reader = folders.reader_for(self.config, files)
         if isinstance(reader, Own) and reader.shards is not None:
             self.stored = shards.open_listed(reader.settings, reader.shards)
         else:
             base_name = reader.settings.get(str, "model_file_base_name", default="") if reader else ""
             self.stored = shards.open_published(self.folder, files, base_name)
+        self.reader = reader = reader or Own.of_state_dict(self.config, self.stored)
+        self.activations = reader.activations if isinstance(reader, Own) else {}
 
         modules: dict[str, dict[str, Stored]] = {name: {} for name in self.activations}
         for name, stored in list(self.stored.items()):

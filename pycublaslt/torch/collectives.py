@@ -62,6 +62,6 @@ def exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: 
     """Runs one collective, differentiably. For "sum", x must be a contiguous tensor that the caller no longer needs."""
     if kind == "share" and not x.requires_grad:
         return x
-    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not is_unobserved(x):
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not is_unobserved([x]):
         return exchange_op(x, kind, sizes, rank, group_name)
     return _exchange(x, kind, sizes, rank, group_name)

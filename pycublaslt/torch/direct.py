@@ -1,8 +1,10 @@
-"""Runs a module's passes on real tensors, straight from Python. The operators do so too, behind the dispatcher."""
+"""Runs any operation's passes on real tensors, straight from Python. The operators do so behind the dispatcher.
+
+A call is a function that parses its spec, the spec, and its tensors with their roles, which start with "x".
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,74 +15,60 @@ from ..calls.operands import Reading, read
 from ..calls.shortcuts import with_shortcut
 from ..calls.torch_private import has_own_memory, is_watched
 from ..errors import ArgumentError
-from ..formats import Format
 from ..layers.calls import backward_call, forward_call
-from ..layers.linear import Linear
+from ..layers.experts import Experts
+from ..layers.layer import Layer
+from ..layers.operations.experts import ExpertsOperation
+from ..layers.operations.gated import GatedOperation
 from ..layers.operations.linear import LinearOperation
-from ..planning.planner import parse_tune, recent_calls
-from ..precision import LEAST_CAPABILITY, AMPConfig, Precision
-from ..problem.request import Request
+from ..planning.planner import recent_calls
+from ..precision import LEAST_CAPABILITY, Precision
 from . import weight_bytes
-from .spec import parse_spec
+from .spec import Computation
 
 PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
+Parser: TypeAlias = Callable[[Any, bool], Computation]  # takes a spec, and whether torch would use TF32
+Roles: TypeAlias = tuple[str, ...]
 Found: TypeAlias = tuple[Call, dict[str, Any], dict[str, int]]  # a call, with its arrays and their addresses
-SavedTensors: TypeAlias = Sequence[Any]  # x, the weight, the bias or None, the pre-activation or None
+
+# For each role that can have a gradient, the name that asks for it and the slot in which it comes.
+_GRADIENTS = {role: (role, f"{role}_grad") for role in ("weight", "bias", "weights")} | {"x": ("input", "out")}
 
 
-@functools.lru_cache(4096)
-def operation_for(options: str) -> tuple[LinearOperation, Format | None]:
-    settings = parse_spec(options)
-    request = Request.parse(settings.activation, None, settings.precision, settings.workspace_limit)
-    return LinearOperation.of(request, parse_tune(settings.tune), False), settings.weight_format
+@functools.cache
+def _has_tf32(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= LEAST_CAPABILITY[Precision.TF32]
 
 
-@functools.lru_cache(4096)
-def _with_tf32(options: str, device: torch.device) -> str:
-    settings = parse_spec(options)
-    is_free = settings.precision == AMPConfig(Precision.DEFAULT) and isinstance(settings.tune, str)
-    if not is_free or torch.cuda.get_device_capability(device) < LEAST_CAPABILITY[Precision.TF32]:
-        return options
-    return replace(settings, precision=AMPConfig(Precision.TF32)).text
+def uses_tf32(dtype: torch.dtype, beside: Tensor) -> bool:
+    """Whether torch's own GEMMs would use TF32 for this dtype, on this tensor's device."""
+    is_allowed = dtype is torch.float32 and beside.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return is_allowed and _has_tf32(beside.device)
 
 
-def options_for(options: str, dtype: torch.dtype, beside: Tensor) -> str:
-    """Returns the options with TF32 where they name no precision, and torch would use it for this dtype and device."""
-    if dtype is torch.float32 and beside.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return _with_tf32(options, beside.device)
-    return options
+def is_unobserved(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call may bypass the dispatcher, since only autograd and the compiler would notice."""
+    return not is_watched() and all(type(tensor) in PLAIN_CLASSES and has_own_memory(tensor) for tensor in tensors)
 
 
-def operand(weight: Tensor, weight_format: Format | None) -> Any:
-    return weight_bytes.as_weight(weight, weight_format) if weight_format else weight
+def _operands(computation: Computation, roles: Sequence[str], tensors: Sequence[Tensor]) -> list[Any]:
+    """Returns the tensors, with a `QuantizedWeight` in place of the packed bytes of each."""
+    return [
+        weight_bytes.as_weight(tensor, packed, computation.count) if packed else tensor
+        for packed, tensor in zip(map(computation.formats.get, roles), tensors, strict=True)
+    ]
 
 
-def layer_for(weight: Tensor, bias: Tensor | None, options: str) -> Linear:
-    """Returns the `lt.Linear` that these arguments of an operator stand for."""
-    settings = parse_spec(options)
-    return Linear(operand(weight, settings.weight_format), bias, **settings.keywords)
-
-
-def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether nothing in torch, except for autograd and its compiler, would notice a call that bypasses
-    the dispatcher.
-    """
-    return not is_watched() and all(
-        type(tensor) in PLAIN_CLASSES and has_own_memory(tensor) for tensor in tensors if tensor is not None
-    )
-
-
-def find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
-    """Looks for a shortcut to the call for these tensors.
-
-    A shortcut only ever fits tensors that nothing is watching.
-    """
-    for shortcut in recent_calls.get(key, ()):
+def find(spec: Hashable, roles: Roles, tensors: Sequence[Tensor], variant: Hashable) -> Found | None:
+    """Looks for a shortcut to the call for these tensors. A shortcut only fits tensors that nothing is watching."""
+    x = tensors[0]
+    tf32 = x.dtype is torch.float32 and uses_tf32(torch.float32, x)
+    for shortcut in recent_calls.get((spec, roles, variant, tf32, x.numel(), tensors[-1].numel()), ()):
         if pointers := shortcut.pointers(tensors):
-            held: dict[str, Any] = dict(zip(shortcut.roles, tensors))
-            for role, in_options, planned in shortcut.note:  # a quantized weight's bytes also say what its scales allow
-                held[role] = weight = weight_bytes.as_weight(held[role], in_options)
+            held: dict[str, Any] = dict(zip(roles, tensors))
+            for role, declared, count, planned in shortcut.note:  # the packed bytes also say what their scales allow
+                held[role] = weight = weight_bytes.as_weight(held[role], declared, count)
                 if weight._format is not planned:
                     break
             else:
@@ -88,79 +76,96 @@ def find(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Found | None:
     return None
 
 
-def remember(
-    key: tuple[Any, ...], call: Call, reading: Reading, tensors: Sequence[Tensor], formats: Mapping[str, Format | None]
-) -> None:
-    """Keeps a shortcut to a call that is made for the second time. `formats` has the spec's weight formats, by role."""
-    if call.was_seen and is_unobserved(*tensors):
-        note = [(role, each, reading[0][role]._format) for role, each in formats.items() if each]
+def _prepare(
+    parse: Parser,
+    spec: Hashable,
+    roles: Roles,
+    tensors: Sequence[Tensor],
+    variant: Hashable,
+    plan: Callable[[Computation, Reading], Call],
+) -> Found:
+    """Plans a call, and keeps a shortcut to it if it is made for the second time."""
+    tf32 = uses_tf32(tensors[0].dtype, tensors[0])
+    computation = parse(spec, tf32)
+    held, pointers, _ = reading = read(roles, _operands(computation, roles, tensors))
+    call = plan(computation, reading)
+    if call.was_seen and is_unobserved(tensors):
+        note = [
+            (role, each, computation.count, held[role]._format) for role, each in computation.formats.items() if each
+        ]
+        key = spec, roles, variant, tf32, tensors[0].numel(), tensors[-1].numel()
         recent_calls.keep(key, with_shortcut(recent_calls.get(key, ()), call, reading, tensors, note))
     call.was_seen = True
-
-
-def find_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, options: str, keep: bool, out_dtype: torch.dtype | None
-) -> Found | None:
-    if x.dtype is torch.float32:
-        options = options_for(options, x.dtype, x)
-    key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
-    return find(key, (x, weight) if bias is None else (x, weight, bias))
+    return call, held, pointers
 
 
 def forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    options: str,
-    keep: bool,
-    out_dtype: torch.dtype | None,
-    found: Found | None = None,
-) -> dict[str, Tensor]:
-    """Returns the arrays by slot: "out" and, with `keep` and an activation, "preactivation"."""
-    if found is None:
-        options = options_for(options, x.dtype, x)
-        operation, weight_format = operation_for(options)
-        held, pointers, signature = reading = read(("x", "weight", "bias"), (x, operand(weight, weight_format), bias))
-        call = forward_call(operation, signature, out_dtype, keep and bool(operation.request.activation), True)
-        key = options, x.numel(), weight.numel(), bias is None, keep, out_dtype
-        remember(key, call, reading, (x, weight) if bias is None else (x, weight, bias), {"weight": weight_format})
-    else:
-        call, held, pointers = found
+    parse: Parser,
+    spec: Hashable,
+    roles: Roles,
+    tensors: Sequence[Tensor],
+    keep: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> dict[str, Any]:
+    """Runs a forward pass, and returns its arrays by slot: "out" and, with `keep`, what the backward pass needs."""
+
+    def plan(computation: Computation, reading: Reading) -> Call:
+        operation = computation.operation
+        has_nothing_to_keep = isinstance(operation, LinearOperation) and not operation.request.activation
+        return forward_call(operation, reading[2], out_dtype, keep and not has_nothing_to_keep, in_torch_operator=True)
+
+    variant = keep, out_dtype
+    call, held, pointers = find(spec, roles, tensors, variant) or _prepare(parse, spec, roles, tensors, variant, plan)
     call.run(held, pointers)
     return held
 
 
-def _backward_key(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> tuple[Any, ...]:
-    return options, dy.numel(), saved[1].numel(), saved[2] is None, saved[3] is None, needs
-
-
-def find_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found | None:
-    options = options_for(options, saved[0].dtype, dy)
-    return find(_backward_key(dy, saved, options, needs), [each for each in (dy, *saved) if each is not None])
-
-
 def backward(
-    dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...], found: Found | None = None
-) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of x, the weight and the bias, or None where `needs` says so."""
-    call, held, pointers = found or _prepare_backward(dy, saved, options_for(options, saved[0].dtype, dy), needs)
+    parse: Parser,
+    spec: Hashable,
+    roles: Roles,
+    tensors: Sequence[Tensor],
+    dy: Tensor,
+    needs: tuple[bool, ...],
+    unless_observed: bool = False,
+) -> list[Tensor | None]:
+    """Returns the gradient of each tensor that `needs` marks, and None for the others.
+
+    The tensors are those of the forward pass, followed by what it kept. With `unless_observed`, it does nothing and
+    returns an empty list if the call must go through the dispatcher.
+    """
+
+    def plan(computation: Computation, reading: Reading) -> Call:
+        wanted = [role for role, needed in zip(roles, needs) if needed]
+        if frozen := [role for role in wanted if computation.formats.get(role) or role not in _GRADIENTS]:
+            raise ArgumentError(f"needs: {frozen[0]} is frozen, so it has no gradient")
+        names = tuple(_GRADIENTS[role][0] for role in wanted)
+        return backward_call(computation.operation, reading[2], names, (), in_torch_operator=True)
+
+    arguments = spec, ("x", "dy", *roles[1:]), (tensors[0], dy, *tensors[1:]), needs
+    if not (found := find(*arguments)) and unless_observed and not is_unobserved(arguments[2]):
+        return []
+    call, held, pointers = found or _prepare(parse, *arguments, plan)
     call.run(held, pointers, None, 1.0, 1.0)
-    return held.get("out"), held.get("weight_grad"), held.get("bias_grad")
+    return [held[_GRADIENTS[role][1]] if needed else None for role, needed in zip(roles, needs)]
 
 
-def _prepare_backward(dy: Tensor, saved: SavedTensors, options: str, needs: tuple[bool, ...]) -> Found:
-    (x, weight, bias, preactivation), (operation, weight_format) = saved, operation_for(options)
-    names = tuple(name for name, needed in zip(("input", "weight", "bias"), needs) if needed)
-    if (weight_format and "weight" in names) or (bias is None and "bias" in names):
-        raise ArgumentError("needs: a quantized weight is frozen, and an absent bias has no gradient either")
-    if not operation.request.activation:
-        preactivation = None
-    elif preactivation is None:
-        preactivation = forward(x, weight, bias, options, True, dy.dtype)["preactivation"]
-    roles = "dy", "x", "weight", "bias", "preactivation"
-    held, pointers, signature = reading = read(roles, (dy, x, operand(weight, weight_format), bias, preactivation))
-    call = backward_call(operation, signature, names, (), True)
-    if preactivation is saved[3]:
-        tensors = [each for each in (dy, *saved) if each is not None]
-        remember(_backward_key(dy, saved, options, needs), call, reading, tensors, {"weight": weight_format})
-    return call, held, pointers
+def features_of(computation: Computation, parameters: Mapping[str, Tensor]) -> tuple[int, int]:
+    """Returns the numbers of output and input features of a norm, a GEMM or a gated GEMM."""
+    if not computation.formats:
+        return len(parameters["gain"]), len(parameters["gain"])
+    slot, packed = list(computation.formats.items())[-1]
+    n, k = (packed.n, packed.k) if packed else parameters[slot].shape
+    holds_both_halves = isinstance(computation.operation, GatedOperation) and slot == "weight"
+    return n // 2 if holds_both_halves else n, k
+
+
+def layer_of(computation: Computation, parameters: Mapping[str, Tensor]) -> Any:
+    """Returns the layer of the core that a call stands for, to warm it up."""
+    operands = dict(zip(parameters, _operands(computation, list(parameters), list(parameters.values()))))
+    if isinstance(computation.operation, ExpertsOperation):
+        return Experts._of(computation.operation, operands)
+    layer = Layer(None, operands)
+    layer._operation = computation.operation
+    layer.out_features, layer.in_features = features_of(computation, parameters)
+    return layer

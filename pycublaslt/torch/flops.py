@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .experts.operators import ExpertsSpec
+from .spec import experts_computation
 
 Shape = Sequence[int]
 
@@ -30,7 +30,7 @@ def _linear_backward(
 
 
 def _experts(x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], spec: str, **_: object) -> int:
-    formats = ExpertsSpec.of(spec).formats
+    formats = experts_computation(spec).formats
     elements = sum(
         packed.n * packed.k if packed else math.prod(shape[1:])
         for (slot, packed), shape in zip(formats.items(), parameters)

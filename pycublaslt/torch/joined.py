@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import Format
 from ..quant.weight import QuantizedWeight
 from ..steps.gate import PAIRED_RUN
 from ..steps.host import Values
-from . import operators, weight_bytes
+from . import operators
 
 
 class Part(NamedTuple):
@@ -88,15 +87,3 @@ def linear(
     """Runs one of the concatenated layers alone. Its result has its own memory, as any layer's has."""
     y = _columns(x, packed, options, part, out_dtype)
     return y.clone(memory_format=torch.contiguous_format) if bias is None else (y + bias).to(y.dtype)
-
-
-def overwrite(packed: Tensor, weight_format: Format, part: Part | None, weight: QuantizedWeight) -> bool:
-    """Puts a weight that was just made `in_torch_memory` into a layer's bytes, unless their format cannot hold it."""
-    whole: QuantizedWeight | None = weight
-    if part:
-        with weight_bytes.in_torch_memory():
-            whole = part.replaced_in(weight_bytes.checked_weight(packed, weight_format), weight)
-    if whole is None or weight_format.with_ranges(whole._format.ranges) is not whole._format:
-        return False
-    weight_bytes.overwrite(packed, whole)
-    return True

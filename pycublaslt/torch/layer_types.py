@@ -11,8 +11,8 @@ from torch import nn
 from ..errors import ArgumentError, ArgumentTypeError
 from .annotations import DuckModule
 from .experts.layout import layout_of
-from .experts.module import QuantizedExperts
 from .linear import Linear
+from .module import QuantizedModule
 from .structure.interpreter import Interpreter, Place
 
 # What a subclass may define, and the operations that its forward may use, and still be replaced by `Linear`.
@@ -82,7 +82,7 @@ def why_not_linear(name: str, module: nn.Module) -> str | None:
     if isinstance(module, (nn.Linear, _conv1d())):
         return "a subclass that does more than a linear layer"
     matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
-    if not matrices or "expert" not in f"{name} {type(module).__name__}".lower():
+    if not matrices or holds_codes(module) or "expert" not in f"{name} {type(module).__name__}".lower():
         return None
     return "stacked experts" if layout_of(module) else "stacked experts of an unsupported kind"
 
@@ -91,14 +91,12 @@ def is_quantized(module: nn.Module) -> TypeGuard[Linear]:
     return isinstance(module, Linear) and module.is_quantized
 
 
-def holds_codes(module: nn.Module) -> TypeGuard[Linear | QuantizedExperts]:
-    return is_quantized(module) or isinstance(module, QuantizedExperts)
+def holds_codes(module: nn.Module) -> TypeGuard[QuantizedModule]:
+    return isinstance(module, QuantizedModule) and module.is_quantized
 
 
 def weight_of(module: DuckModule) -> Any:
     """Returns a layer's weight as [N, K], detached from autograd."""
-    if is_quantized(module):
-        return module.weight
     return module.weight.detach().t() if is_transposed(module) else module.weight.detach()
 
 
@@ -114,7 +112,7 @@ def linear_layers(model: nn.Module) -> dict[str, DuckModule]:
 
 
 def check_convertible(name: str, module: nn.Module) -> None:
-    computed = "weight" not in module._parameters and not is_quantized(module)
+    computed = "weight" not in module._parameters
     if computed or "forward" in vars(module):
         cause = "computes its weight in a hook" if computed else "has had its forward replaced, as by offloading"
         raise ArgumentError(f"model: the layer {name!r} {cause}; undo that, or pass it in skip=")

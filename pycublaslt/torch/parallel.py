@@ -72,7 +72,7 @@ class _Parallel(nn.Module):
 
     def _local(self, layer: DuckModule, part: Any, device: Any, activated: bool) -> Linear:
         spec = layer.spec if isinstance(layer, Linear) else LayerSpec.checked()
-        part = part.to(device) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
+        part = part.to(str(device)) if isinstance(part, QuantizedWeight) else _copy(part, layer.weight, device)
         return Linear.from_weight(part, **(spec if activated else replace(spec, activation=None)).keywords)
 
     def extra_repr(self) -> str:

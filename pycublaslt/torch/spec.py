@@ -1,18 +1,26 @@
-"""The settings of a linear module. A custom operator's arguments must be plain, so it takes them as text."""
+"""Describes what a call computes. A custom operator's arguments must be plain, so the specs have forms as text."""
 
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import dtypes, stored
 from ..errors import ArgumentError
 from ..formats import Format, ScaleLimits
+from ..layers.operations.base import Operation
+from ..layers.operations.experts import ExpertsOperation
+from ..layers.operations.gated import GatedOperation
+from ..layers.operations.linear import LinearOperation
+from ..layers.operations.norm import NormOperation
 from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune
 from ..policies import QuantPolicy
 from ..precision import AMPConfig, Precision, PrecisionLike
 from ..problem.request import Request
+from ..steps.gate import Clamps
+from ..steps.norm import NormOptions
 
 
 def format_to_json(weight_format: Format) -> list[Any]:
@@ -34,22 +42,29 @@ def format_from_json(data: list[Any]) -> Format:
     )
 
 
+@functools.lru_cache(4096)
+def parse_format(text: str) -> Format:
+    return format_from_json(json.loads(text))
+
+
 @dataclass(frozen=True)
 class LayerSpec:
-    """Everything about a linear module except its tensors. Pickles and exported programs store `text`."""
+    """The settings of a linear layer.
+
+    An operator's `options` are `prefix`, the weight's format as JSON, and "]". `text` is that for a dense weight.
+    """
 
     activation: str | None
     precision: AMPConfig
     tune: TuneLike = field(hash=False)
     workspace_limit: int
-    weight_format: Format | None = None  # None for a dense weight
+    prefix: str = field(init=False, repr=False)
     text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         precision = [self.precision.precision.value, self.precision.fast_accumulation, self.precision.batch_invariant]
-        weight_format = format_to_json(self.weight_format) if self.weight_format else None
-        text = json.dumps([self.activation, precision, self.tune, self.workspace_limit, weight_format])
-        object.__setattr__(self, "text", text)
+        text = json.dumps([self.activation, precision, self.tune, self.workspace_limit, None])
+        vars(self).update(text=text, prefix=text.removesuffix("null]"))
 
     @classmethod
     def checked(
@@ -58,22 +73,15 @@ class LayerSpec:
         precision: PrecisionLike = None,
         tune: TuneLike = "auto",
         workspace_limit: int | None = None,
-        weight_format: Format | None = None,
     ) -> "LayerSpec":
         """Validates the user's arguments, and fills in their defaults."""
         request, mode = Request.parse(activation, None, precision, workspace_limit), parse_tune(tune)
-        return cls(request.activation, request.amp, stored.tune_to_json(mode), request.workspace_limit, weight_format)
+        return cls(request.activation, request.amp, stored.tune_to_json(mode), request.workspace_limit)
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments that give these settings to `lt.Linear` or to the torch module."""
         return {name: getattr(self, name) for name in ("activation", "precision", "tune", "workspace_limit")}
-
-    @property
-    def quantized_format(self) -> Format:
-        if self.weight_format is None:
-            raise ArgumentError("options: this is the spec of a dense module; pass a quantized module's `spec.text`")
-        return self.weight_format
 
     def describe_precision(self) -> str:
         """Returns the precision in words, or an empty string for the default."""
@@ -85,17 +93,78 @@ class LayerSpec:
         }
         return " + ".join(text for text, applies in parts.items() if applies)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return parse_spec, (self.text,)  # formats are compared by identity, so a copy must not make a new one
-
 
 @functools.lru_cache(4096)
-def parse_spec(text: str) -> LayerSpec:
+def parse_options(text: str) -> tuple[LayerSpec, Format | None]:
+    """Returns the settings that an operator's `options` hold, and the weight's format if it is quantized."""
     try:
         activation, (precision, fast_accumulation, *invariant), tune, limit, weight_format = json.loads(text)
         amp = AMPConfig(precision, fast_accumulation, batch_invariant=any(invariant))
-        return LayerSpec.checked(
-            activation, amp, tune, limit, format_from_json(weight_format) if weight_format else None
-        )
+        return LayerSpec.checked(activation, amp, tune, limit), weight_format and format_from_json(weight_format)
     except (ValueError, TypeError) as error:
-        raise ArgumentError(f"options: {text[:80]!r} is not a module's `spec.text` ({error})") from None
+        raise ArgumentError(f"options: {text[:80]!r} does not describe a layer ({error})") from None
+
+
+class Computation(NamedTuple):
+    """A layer's operation, with the formats of its weights by slot. `count` is the number of weights in a stack."""
+
+    operation: Operation
+    formats: Mapping[str, Format | None]
+    count: int = 0  # type: ignore[assignment]
+
+
+def _linear_operation(options: str, tf32: bool) -> tuple[LinearOperation, Format | None]:
+    """`tf32` says that torch would use TF32, which a layer follows unless it has a precision or a tuned choice."""
+    spec, weight_format = parse_options(options)
+    follows_torch = tf32 and spec.precision == AMPConfig(Precision.DEFAULT) and isinstance(spec.tune, str)
+    precision = Precision.TF32 if follows_torch else spec.precision
+    request = Request.parse(spec.activation, None, precision, spec.workspace_limit)
+    return LinearOperation.of(request, parse_tune(spec.tune), False), weight_format
+
+
+@functools.lru_cache(4096)
+def linear_computation(options: str, tf32: bool) -> Computation:
+    operation, weight_format = _linear_operation(options, tf32)
+    return Computation(operation, {"weight": weight_format})
+
+
+class FusedSpec(NamedTuple):
+    """Describes a norm, a GEMM after an optional norm, or a gated GEMM. The operator takes each field."""
+
+    options: str = ""  # of the module with the weight, or with up's. Without any, the call is a norm alone
+    gate_options: str = ""  # where the gate has a weight of its own
+    gate_activation: str = ""
+    normed: bool = False
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+@functools.lru_cache(4096)
+def fused_computation(spec: FusedSpec, tf32: bool) -> Computation:
+    norm = NormOptions(spec.eps, spec.offset) if spec.normed else None
+    if norm and not spec.options:
+        return Computation(NormOperation.of(norm), {})
+    up, up_format = _linear_operation(spec.options, tf32)
+    if not spec.gate_activation:
+        return Computation(LinearOperation.of(up.request._replace(norm=norm), up.tune, False), {"weight": up_format})
+    gate, gate_format = _linear_operation(spec.gate_options or spec.options, tf32)
+    gate = LinearOperation.of(gate.request._replace(activation=spec.gate_activation), gate.tune, False)
+    formats = {"gate.weight": gate_format, "up.weight": up_format} if spec.gate_options else {"weight": up_format}
+    return Computation(GatedOperation.of(gate, up, norm), formats)
+
+
+def experts_options(
+    activation: str | None, clamps: Clamps | None, tune: TuneLike, count: int, formats: Mapping[str, Format | None]
+) -> str:
+    """Returns the text that describes a call of experts. `formats` has the slot of each tensor, in their order."""
+    described = {slot: each and format_to_json(each) for slot, each in formats.items()}
+    return json.dumps([activation, clamps, tune, count, described])
+
+
+@functools.lru_cache(1024)
+def experts_computation(options: str, tf32: bool = False) -> Computation:
+    """Parses the result of `experts_options`. Experts never use TF32."""
+    activation, clamps, tune, count, described = json.loads(options)
+    request = Request.parse(activation, None, None, None)
+    operation = ExpertsOperation.of(request, clamps and Clamps(*clamps), parse_tune(tune))
+    return Computation(operation, {slot: each and format_from_json(each) for slot, each in described.items()}, count)

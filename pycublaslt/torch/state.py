@@ -1,10 +1,7 @@
 """A quantized weight as the plain tensors of a `state_dict` or a pickle."""
 
-import functools
-import weakref
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +15,7 @@ from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import parse_device
 from . import weight_bytes
-from .watched import Watched
+from .watched import OnWrite, Watched
 
 
 class StateError(CheckpointError, RuntimeError):
@@ -36,6 +33,11 @@ def guard(dtype: torch.dtype | None) -> Tensor:
     """
     with disable_dispatch_modes(), torch.inference_mode(False):
         return Watched.of(torch.full(GUARD_SHAPE, torch.inf, dtype=dtype, device="cpu"), lambda _: None)
+
+
+def watched(entry: Tensor, on_write: OnWrite) -> Tensor:
+    with disable_dispatch_modes():
+        return Watched.of(entry, on_write)
 
 
 def is_guard(entry: object) -> bool:
@@ -67,27 +69,3 @@ def check_unpickled(tensors: Mapping[str, Tensor], stored_checksum: list[int] | 
             "a quantized module's tensors were not read before the module, as happens in torch's legacy file "
             "format; save it without _use_new_zipfile_serialization=False, or save its state_dict"
         )
-
-
-def _write_through(reference: "weakref.ref[Any]", name: str, entry: Tensor, copied: bool) -> None:
-    if (module := reference()) is None or not module.is_quantized:
-        return
-    if not (copied or entry.is_floating_point()):
-        raise UnsupportedError(
-            f"{name} of a quantized weight holds codes, on which arithmetic means nothing, so the module is unchanged; "
-            "average the dense models before converting them, or change a clone"
-        )
-    tensors = plain_tensors(module.weight) | {name: entry}
-    module._load(from_plain_tensors(tensors, module._operand().device))
-
-
-def state_of(module: Any) -> dict[str, Tensor]:
-    """Returns a module's `state_dict` entries.
-
-    Writing into one changes the module, which torch's own loaders rely on.
-    """
-    with disable_dispatch_modes():
-        return {
-            name: Watched.of(entry, functools.partial(_write_through, weakref.ref(module), name, entry))
-            for name, entry in plain_tensors(module.weight).items()
-        }

@@ -1,6 +1,11 @@
-"""What transformers does to a model as it loads it, asked of transformers itself. Other models have no such rules."""
+"""Every private name of transformers that pycublaslt uses. Check this file against each new transformers release.
 
+It imports transformers only once a function needs it, since `pycublaslt.torch` also serves models without it.
+"""
+
+import contextlib
 import copy
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -118,3 +123,114 @@ def initialise(model: DuckModule, slots: Iterable[tuple[DuckModule, str]]) -> No
     for module, part in slots:
         module._is_hf_initialized = getattr(module, part)._is_hf_initialized = False
     model.initialize_weights()
+
+
+def mark_initialized(item: Any, initialized: bool = True) -> None:
+    """Tells transformers whether to leave a tensor or a module alone when it initialises a model."""
+    item._is_hf_initialized = initialized
+
+
+def ignored_keys(model: nn.Module, kind: str) -> Collection[str]:
+    """Returns the patterns of the keys that may be "missing" from a checkpoint, or "unexpected" in it."""
+    return getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or ()
+
+
+def ignore_unexpected_keys(model: DuckModule, patterns: Collection[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = set(patterns)
+
+
+def constructor_of(kind: Any) -> Callable[..., nn.Module]:
+    """Returns the function that makes a model of a class, or of an Auto class, from a config."""
+    return getattr(kind, "from_config", None) or kind._from_config
+
+
+def generation_config_from_model(folder: Any) -> Any:
+    """Reads the generation settings from a folder's config.json, as transformers does if there are no others."""
+    from transformers import GenerationConfig
+
+    return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+
+
+def sibling_architecture(name: str, model_type: str) -> str | None:
+    """Returns the name of the class that serves the same task as the named one, for another type of model."""
+    from transformers.models.auto import modeling_auto
+
+    tables = [table for key, table in vars(modeling_auto).items() if key.endswith("_MAPPING_NAMES")]
+    found = [table.get(model_type) for table in tables if name in table.values()]
+    return next((each for each in found if isinstance(each, str)), None)
+
+
+def replace_modules_for(model: nn.Module, method: str) -> None:
+    """Gives a model the modules that transformers puts in for a format, such as Llama 4's separate experts."""
+    from transformers.quantizers import HfQuantizer
+    from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
+
+    class Replacing:
+        quantization_config = QuantizationConfigMixin(QuantizationMethod(method))
+
+    HfQuantizer._convert_model_for_quantization(Replacing, model)
+
+
+def has_own_adapter(model: nn.Module) -> bool:
+    """Whether the model's own `load_adapter` has given it an adapter, which is then all that it saves."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def save_under_current_names(model: DuckModule) -> None:
+    """Stops `save_pretrained` from giving tensors the names that they were loaded from, or splitting them again."""
+    model._weight_conversions = []
+
+
+def is_idle_recorder(hook: Any) -> bool:
+    """Whether a hook is one of transformers' recorders of hidden states, and is idle. Those are never removed."""
+    recorders = "transformers.utils.output_capturing"
+    return getattr(hook, "__module__", None) == recorders and not sys.modules[recorders]._active_collector.get()
+
+
+def conversion_base() -> Any:
+    """Returns the class of the operations that transformers applies to tensors as it loads them."""
+    return importlib.import_module("transformers.core_model_loading").ConversionOps
+
+
+def wrap_generation(name: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces one of the methods by which every model generates with `wrapper(method)`."""
+    from transformers import GenerationMixin
+
+    attribute = {"generate": "generate", "loop arguments": "_extract_generation_mode_kwargs"}[name]
+    method = getattr(GenerationMixin, attribute)
+    setattr(GenerationMixin, attribute, functools.wraps(method)(wrapper(method)))
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """Names the attention function of one config, and not of its sub-configs."""
+    config._attn_implementation_internal = name
+
+
+def suits_static_cache(model: DuckModule) -> bool:
+    return model._can_compile_fullgraph
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def padding_token(generation_config: Any) -> Tensor:
+    return generation_config._pad_token_tensor
+
+
+def prefill(model: DuckModule, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Runs the prompt as `generate` does, and returns the model's outputs."""
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def kwargs_for_next_step(model: DuckModule, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs)
+
+
+def experts_for_decoding(model: DuckModule) -> contextlib.AbstractContextManager[Any]:
+    """Gives dense experts the implementation that `generate` decodes with, which never waits for the GPU."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()

@@ -1,4 +1,4 @@
-"""Copies of a quantized weight's contents, for places where torch's users expect a view that can be written through."""
+"""The entries of a quantized weight's `state_dict`: copies with real memory, into which torch's loaders may write."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -1,292 +1,380 @@
-"""What `module.weight` is in a quantized module: a `QuantizedWeight` that also answers what models ask of a tensor."""
+"""The parameter that holds a module's quantized weight."""
 
+import copy
+import functools
 import math
-import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import stored
 from ..calls import operands
-from ..calls.torch_private import dispatch_mode_count, has_transforms, is_jit_tracing, storage_id, tree_leaves, tree_map
-from ..errors import UnsupportedError
+from ..calls.torch_private import become, wrapper_tensor
+from ..errors import ArgumentTypeError, UnsupportedError
 from ..policies import QuantPolicy
 from ..quant import transfers
-from ..quant.weight import QuantizedWeight
-from ..runtime.devices import parse_device
+from ..quant.weight import QuantizedWeight, Unpacked
+from ..runtime.devices import check_device_name
+from ..runtime.streams import StreamLike
+from ..views import dense_strides
 from . import joined, operators, state, weight_bytes
+from .dense_view import CopiedValues, DenseView
 from .joined import Part
-from .spec import parse_spec
-from .watched import Watched
+from .packing import PLAIN_SPEC, Packing, PickledBytes
+from .transformers_private import mark_initialized
 
-_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-# Methods of a tensor that only read it, and that the dequantized values answer.
-_READING = {
-    *("abs", "amax", "amin", "clamp", "isfinite", "isnan", "max", "mean", "min", "norm", "pow", "std", "sum", "var"),
-    *("bfloat16", "clone", "double", "float", "half", "type", "type_as", "add", "div", "mul", "sub", "tolist"),
-    *("chunk", "expand", "flatten", "index_select", "permute", "repeat", "reshape", "split", "squeeze", "transpose"),
-    *("unflatten", "unsqueeze", "view"),
-}
+aten = torch.ops.aten
+_INNER_NAMES = ("_packed", "_packed_up")
 
 
-def _refuse_write(*_: object) -> NoReturn:
-    raise UnsupportedError(
-        "a quantized weight cannot be changed in place; assign another, as in "
-        "module.weight = lt.quantize(values, module.weight.policy), or use load_state_dict. To merge an adapter into "
-        "it, use pycublaslt.torch.merge_lora"
-    )
+class QuantizedParameter(CopiedValues, QuantizedWeight):  # type: ignore[misc]
+    """A frozen parameter with the dense weight's shape and dtype, whose memory is only the packed bytes.
 
-
-def _on_values(name: str) -> Callable[..., Any]:
-    def method(self: "ModuleWeight", *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._values(), name)(*args, **kwargs)
-
-    return method
-
-
-class DeviceName(str):
-    """A `QuantizedWeight`'s device is text, and a tensor's is a `torch.device`. This serves as either."""
-
-    @property
-    def type(self) -> str:
-        return torch.device(self).type
-
-    @property
-    def index(self) -> int | None:  # type: ignore[override]
-        return torch.device(self).index
-
-    def __eq__(self, other: object) -> bool:
-        return str(self) == str(other) if isinstance(other, str | torch.device) else NotImplemented
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-
-class ModuleWeight(QuantizedWeight):
-    """A view of a module's buffer `packed`, so it follows what is loaded in place.
-
-    `F.linear` and `@` run on the packed codes. Other functions that only read it get its values in `dtype`.
+    GEMMs with a 2-D weight run on the quantized kernels, and other operators read its dequantized values. A write that
+    the codes cannot hold turns it into an ordinary dense parameter.
     """
 
-    requires_grad, grad, grad_fn, is_leaf, ndim = False, None, None, True, 2
-    is_meta = is_sparse = is_nested = False
+    _packed: Tensor
+    _packed_up: Tensor  # only where the `Packing` has two formats
+    _packing: Packing
+    _owner: "QuantizedParameter | None" = None  # the parameter of which this is an alias, such as its `data`
+    _copy: tuple[int, QuantizedWeight] | None = None  # of a part, with the version of the bytes then
     _kind = "torch"
-    _is_hf_initialized = True  # so that transformers does not try to initialise it again
 
-    def __init__(
-        self, tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, flipped: bool, part: Part | None
-    ) -> None:
-        """Views a module's bytes. `options` have no activation, and `shape` is [N, K] even if the view is `flipped`."""
-        self._tensor, self._options, self._shape, self._dtype, self._flipped = tensor, options, shape, dtype, flipped
-        self._part = part
-        self._copy: tuple[int, QuantizedWeight] | None = None  # of a part, with the version of the tensor then
+    def __new__(cls, data: "QuantizedParameter", requires_grad: bool = False) -> "QuantizedParameter":
+        """Takes the arguments of `nn.Parameter`, since accelerate remakes a parameter that it moves in this way."""
+        if not isinstance(data, cls):
+            raise ArgumentTypeError("a quantized parameter cannot hold dense values; assign the module an nn.Parameter")
+        return cls.of(data._tensors, data._packing, data.dtype).requires_grad_(requires_grad)
 
-    def _now(self, read: Callable[..., QuantizedWeight] = weight_bytes.as_weight) -> QuantizedWeight:
-        weight = read(self._tensor, parse_spec(self._options).quantized_format)
-        if self._part:
-            weight = self._copy_of_part(self._part, weight)
-        return weight.T if self._flipped else weight
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, since `__new__` returns a finished tensor."""
 
-    def _copy_of_part(self, part: Part, joint: QuantizedWeight) -> QuantizedWeight:
-        version = -1 if self._tensor.is_inference() else self._tensor._version
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], packing: Packing, dtype: torch.dtype) -> "QuantizedParameter":
+        """Makes a parameter on the memory of packed tensors."""
+        part, formats = packing.part, [packing.format(index) for index in range(len(tensors))]
+        rows = part.sizes[part.position] if part else sum(each.n for each in formats)
+        shape = [packing.experts, rows, formats[0].k] if packing.experts else [rows, formats[0].k]
+        strides = list(dense_strides(tuple(shape), 1))
+        if packing.is_transposed:
+            shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+        parameter = wrapper_tensor(cls, shape, strides, dtype, tensors[0].device)
+        vars(parameter).update(zip(_INNER_NAMES, tensors), _packing=packing, _is_param=True)
+        return parameter
+
+    @classmethod
+    def taking(cls, weights: Sequence[QuantizedWeight], dtype: torch.dtype, **packing: Any) -> "QuantizedParameter":
+        """Makes a parameter from weights that were just made `in_torch_memory`, and takes over their memory."""
+        parameter = cls.of([weight_bytes.as_tensor(each) for each in weights], Packing.of(weights, **packing), dtype)
+        parameter._check_ahead()
+        return parameter
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in _INNER_NAMES[: len(self._packing.formats)]]
+
+    def _stored(self) -> list[Any]:
+        """Returns the whole weights or stacks that the packed tensors hold."""
+        return [self._packing.stored(tensor, index) for index, tensor in enumerate(self._tensors)]
+
+    def _check_ahead(self) -> None:
+        """Checks new bytes on a GPU now, since no call can do so during a graph's capture."""
+        if type(self._packed) is Tensor and self._packed.is_cuda:
+            self._stored()
+
+    def _alias(self, transposed: bool = False) -> "QuantizedParameter":
+        packing = self._packing._replace(is_transposed=self._packing.is_transposed != transposed)
+        with torch.inference_mode(False):  # the alias keeps this memory if the module moves
+            alias = self.of([each.detach() for each in self._tensors], packing, self.dtype)
+        alias._owner, alias._is_param = self if self._owner is None else self._owner, False
+        return alias
+
+    def _dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        with torch.inference_mode(False):
+            return self._packing.values(self._tensors, dtype or self.dtype)
+
+    # What a `QuantizedWeight` has.
+
+    def _matrix(self, whole: QuantizedWeight) -> QuantizedWeight:
+        if self._packing.experts:
+            raise UnsupportedError("the weight of a model's experts is not a plain stack; use its dequantize()")
+        weight = self._packing.part.copied_from(whole) if self._packing.part else whole
+        return weight.T if self._packing.is_transposed else weight
+
+    def _settled(self) -> QuantizedWeight:
+        return self._matrix(self._stored()[0])
+
+    def _now(self) -> QuantizedWeight:
+        """Returns the weight as the operand of a call. A part is copied, and the copy keeps its address."""
+        whole = self._packing.stored(self._packed, 0)
+        if not self._packing.part:
+            return self._matrix(whole)
+        version = -1 if self._packed.is_inference() else self._packed._version
         if self._copy is None or self._copy[0] != version or version < 0:
-            weight = part.copied_from(joint)
-            if self._copy:  # at the old address, which a bound call or a graph may hold
+            weight = self._matrix(whole)
+            if self._copy:  # a bound call or a graph may hold the address
                 transfers.copy_buffer(self._copy[1]._buffer, weight._buffer)
                 weight._buffer = self._copy[1]._buffer
             self._copy = version, weight
         return self._copy[1]
 
-    def _settled(self) -> QuantizedWeight:
-        return self._now(weight_bytes.checked_weight)
-
     def _probes(self) -> list[Callable[[], object]]:
-        return [self._tensor.data_ptr, lambda: self._now()._format]
+        return [lambda: isinstance(self, QuantizedParameter) and (self._packed.data_ptr(), self._now()._format)]
 
-    # All that the methods of a `QuantizedWeight` read.
     _format = property(lambda self: self._now()._format)
     _buffer = property(lambda self: self._now()._buffer)
     _view = property(lambda self: self._now()._view)
-    _version = property(lambda self: self._tensor._version)
     _global_scale = property(lambda self: self._settled()._global_scale)
 
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self._shape[::-1] if self._flipped else self._shape)
-
-    @property
     def policy(self) -> QuantPolicy:
-        return parse_spec(self._options).quantized_format.policy
+        return self._packing.format().policy
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The float dtype that the dense weight would have."""
-        return self._dtype
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that it takes, scales included. Concatenated layers each count their share."""
+        formats = [self._packing.format(index) for index in range(len(self._packing.formats))]
+        elements = sum(each.n * each.k for each in formats)
+        return sum(each.nbytes for each in formats) * self.numel() // elements
 
-    @property
-    def device(self) -> Any:
-        return self._tensor.device if torch.compiler.is_compiling() else DeviceName(self._tensor.device)
+    def element_size(self) -> Any:
+        """Returns the mean bytes of an element, so that `get_memory_footprint` and the like are right."""
+        return self.nbytes / self.numel()
 
-    @property
-    def is_cuda(self) -> bool:
-        return self._tensor.is_cuda
+    def dequantize(self, *, stream: StreamLike = None) -> Tensor:
+        return self._dense(torch.float32) if stream is None else self._now().dequantize(stream=stream)
 
-    @property
-    def T(self) -> "ModuleWeight":
-        return ModuleWeight(self._tensor, self._options, self._shape, self._dtype, not self._flipped, self._part)
+    def narrow(self, axis: int, start: int, length: int) -> QuantizedWeight:  # type: ignore[override]
+        return self._settled().narrow(axis, start, length)
 
-    mT = T
+    def unpack(self) -> Unpacked:
+        return self._settled().unpack()
 
-    def t(self) -> "ModuleWeight":
-        return self.T
+    # Changes.
 
-    @property
-    def data(self) -> "ModuleWeight":
-        return self
-
-    def detach(self) -> "ModuleWeight":
-        return self
-
-    contiguous = detach
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def dim(self) -> int:
-        return 2
-
-    def numel(self) -> int:
-        return self._shape[0] * self._shape[1]
-
-    def is_floating_point(self) -> bool:
+    def _load(self, weights: Sequence[QuantizedWeight]) -> bool:
+        """Overwrites the bytes with weights that were just made `in_torch_memory`, unless their formats differ."""
+        wholes: list[Any] = list(weights)
+        if self._packing.part and not self._packing.experts:
+            with weight_bytes.in_torch_memory():
+                wholes = [self._packing.part.replaced_in(self._stored()[0], weights[0])]
+        formats = [self._packing.format(index) for index in range(len(self._packing.formats))]
+        if len(wholes) != len(formats) or not all(
+            new and old.with_ranges(new._format.ranges) is new._format for old, new in zip(formats, wholes)
+        ):
+            return False
+        self._check_graphs_take(wholes)
+        for tensor, new in zip(self._tensors, wholes):
+            weight_bytes.overwrite(tensor, new, self._packing.experts)
+        for each in self._with_owner():
+            each._packing = each._packing._replace(global_scales=Packing.of(wholes).global_scales)
         return True
 
-    def requires_grad_(self, requires_grad: bool = True) -> "ModuleWeight":
-        if requires_grad:
-            raise UnsupportedError("a quantized weight is frozen; train an adapter beside it, or assign a dense weight")
-        return self
+    def _with_owner(self) -> list["QuantizedParameter"]:
+        """Returns the tensors that a write to this one must change."""
+        owner = self._owner
+        if owner is None or owner is self:
+            return [self]
+        if not isinstance(owner, QuantizedParameter) or owner._packed.data_ptr() != self._packed.data_ptr():
+            raise UnsupportedError("this alias of a quantized weight is out of date; write to the weight itself")
+        return [self, owner]
 
-    def to(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Returns a `QuantizedWeight` if given only a device.
+    def _check_graphs_take(self, weights: Sequence[QuantizedWeight]) -> None:
+        for tensor, new in zip(self._tensors, weights):
+            weight_bytes.check_no_graph_breaks(tensor, new._format, new._format.ranges, self._packing.experts)
 
-        Given a dtype, it returns the dense values, as `Tensor.to` would.
-        """
-        if isinstance(device, str | torch.device) and not args and not kwargs:
-            return self if parse_device(device) == parse_device(self._tensor.device) else super().to(str(device))
-        return self._values().to(*([] if device is None else [device]), *args, **kwargs)
+    def _check_no_graph_reads(self) -> None:
+        for index, tensor in enumerate(self._tensors):
+            weight_bytes.check_no_graph_breaks(tensor, self._packing.format(index), None, self._packing.experts)
 
-    def mul_(self, factor: Any) -> "ModuleWeight":
-        """Multiplies the weight by a power of two, which the scales take exactly.
+    def _become_dense(self, values: Tensor) -> None:
+        if self._packing.experts:
+            raise UnsupportedError(
+                "quantized experts cannot be changed in place; use load_state_dict, or the model's dequantize()"
+            )
+        self._check_no_graph_reads()
+        transposed = self._packing.is_transposed
+        for each in self._with_owner():
+            with torch.inference_mode(False):
+                dense = (values if each._packing.is_transposed == transposed else values.t()).detach()
+                become(each, nn.Parameter(dense, requires_grad=False) if isinstance(each, nn.Parameter) else dense)
 
-        RWKV rescales its weights in this way.
-        """
-        if not isinstance(factor, int | float) or math.frexp(factor)[0] != 0.5:
-            _refuse_write()
-        parts = state.plain_tensors(self.T if self._flipped else self)
+    def _write(self, values: Tensor) -> None:
+        """Takes the result of an in-place operator. Unchanged values, as after DDP's broadcast, stay quantized."""
+        if not torch.equal(values, self._dense()):
+            self._become_dense(values)
+
+    def _writer(self, values: Tensor) -> Callable[[], None]:
+        return functools.partial(_written_through_view, self, self._packed._version, values)
+
+    def _copy_from(self, other: Any) -> bool:
+        """Copies another quantized weight exactly, if that is possible."""
+        if not isinstance(other, QuantizedParameter) or other.shape != self.shape:
+            return False
+        if other is self:
+            return True
+        mine, theirs = self._packing, other._packing
+        if mine[2:] != theirs[2:] if mine.experts else mine.is_transposed != theirs.is_transposed:
+            return False
+        sources = other._stored() if mine.experts else [other._upright_weight()]
+        with weight_bytes.in_torch_memory():
+            copies = [each._copied_to(self._stored()[0]._buffer.device) for each in sources]
+        return self._load(copies)
+
+    def _upright_weight(self) -> QuantizedWeight:
+        return self._settled().T if self._packing.is_transposed else self._settled()
+
+    def _rescale(self, factor: Any) -> bool:
+        """Multiplies the scales by a power of two, if they take it exactly. RWKV rescales its weights in this way."""
+        if not isinstance(factor, int | float) or math.frexp(factor)[0] != 0.5 or self._packing.experts:
+            return False
+        parts = state.plain_tensors(self._upright_weight())
         name = "global_scale" if "global_scale" in parts else "scales"
         exact = parts[name].double() * factor
         parts[name] = exact.to(parts[name].dtype)
-        if not torch.equal(parts[name].double(), exact):
-            raise UnsupportedError(
-                f"this quantized weight's {parts[name].dtype} scales cannot hold {factor} times theirs"
+        return torch.equal(parts[name].double(), exact) and self._load([state.from_plain_tensors(parts, self.device)])
+
+    def _repack(self, tensors: Sequence[Tensor], packing: Packing) -> None:
+        """Takes other bytes that hold the same values."""
+        vars(self).update(zip(_INNER_NAMES, tensors), _packing=packing, _copy=None)
+        self._check_ahead()
+
+    def _move(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Changes the device and the dtype in place, so that ties and concatenated weights remain."""
+        with torch.inference_mode(False):
+            for tensor in self._tensors:
+                if tensor.device != device:
+                    tensor.data, self._copy = tensor.to(device), None
+            Tensor.data.__set__(self, self.of(self._tensors, self._packing, dtype))  # type: ignore[attr-defined]
+        self._check_ahead()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if self._owner is not None:  # as for any alias, this leaves the parameter alone
+            become(self, values.detach())
+        elif isinstance(values, QuantizedParameter):
+            become(self, QuantizedParameter(values))
+        else:
+            self._become_dense(values._dense() if isinstance(values, DenseView) else values)
+
+    def requires_grad_(self, mode: bool = True) -> "QuantizedParameter":
+        if mode:
+            warnings.warn(
+                "a quantized weight stays frozen; train an adapter beside it, or assign it a dense weight", stacklevel=2
             )
-        weight = state.from_plain_tensors(parts, self._tensor.device)
-        if not joined.overwrite(self._tensor, parse_spec(self._options).quantized_format, self._part, weight):
-            _refuse_write()  # it shares its global scale with the layers that it is joined to
         return self
 
-    def div_(self, divisor: Any) -> "ModuleWeight":
-        return self.mul_(1 / divisor if isinstance(divisor, int | float) and divisor else None)
+    requires_grad = property(lambda self: False, requires_grad_)  # type: ignore[arg-type]
 
-    def _dequantized(self) -> Tensor:
-        values = operators.dequantize_op(self._tensor, self._options, self._dtype)
-        return self._part.split(values.t())[self._part.position].t().contiguous() if self._part else values
+    # torch's protocols.
 
-    def _values(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            values = self._dequantized()
-        else:
-            with torch.inference_mode(False):
-                values = Watched.of(self._dequantized(), _refuse_write)
-        return values.t() if self._flipped else values
+    def _linear(self, x: Tensor, bias: Tensor | None, prefix: str, out_dtype: torch.dtype | None = None) -> Tensor:
+        """Runs the layer whose spec has this `prefix`, with the weight as [N, K]."""
+        packing = self._packing
+        options = f"{prefix}{packing.formats[0]}]"
+        if packing.part:
+            return joined.linear(x, self._packed, bias, options, packing.part, out_dtype)
+        return operators.linear(x, self._packed, bias, options, out_dtype)
 
-    def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._flipped or not isinstance(x, Tensor):  # the sum runs along N, which no kernel does on packed codes
-            return F.linear(x, self._values(), bias)
-        if self._part:
-            return joined.linear(x, self._tensor, bias, self._options, self._part)
-        return operators.linear(x, self._tensor, bias, self._options)
+    def _shortcut(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _on_codes(func, args, kwargs)
 
-    def __matmul__(self, other: Any) -> Tensor:
-        return self._linear(other) if other.dim() == 1 else self._linear(other.mT).mT
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(_INNER_NAMES[: len(self._packing.formats)]), (self._packing, self.dtype)
 
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return self.T._linear(other)
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], details: Any, size: Any, strides: Any) -> "QuantizedParameter":
+        return QuantizedParameter.of([tensors[name] for name in _INNER_NAMES if name in tensors], *details)
 
-    matmul = __matmul__
-    __getitem__, __neg__, __pow__ = _on_values("__getitem__"), _on_values("__neg__"), _on_values("__pow__")
-    __add__, __sub__, __mul__ = _on_values("__add__"), _on_values("__sub__"), _on_values("__mul__")
-    __radd__, __rsub__, __rmul__ = _on_values("__radd__"), _on_values("__rsub__"), _on_values("__rmul__")
-    __truediv__ = _on_values("__truediv__")
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_write
+    def __deepcopy__(self, memo: Any) -> "QuantizedParameter":
+        with torch.inference_mode(False):
+            twin = self.of(copy.deepcopy(self._tensors, memo), self._packing, self.dtype)
+        twin._check_ahead()
+        return memo.setdefault(id(self), twin)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear:
-            given = {**dict(zip(("input", "weight", "bias"), args)), **kwargs}
-            if isinstance(given["weight"], cls):
-                return given["weight"]._linear(given["input"], given.get("bias"))
-        if func in _PRODUCTS and len(args) == 2 and not kwargs:
-            return args[0].__matmul__(args[1]) if isinstance(args[0], cls) else args[1].__rmatmul__(args[0])
-        if not any(isinstance(item, cls) for item in tree_leaves((args, kwargs))):
-            raise UnsupportedError(f"{func.__name__} cannot take a quantized weight; pass its dequantize()")
-        args, kwargs = tree_map(lambda item: item._values() if isinstance(item, cls) else item, (args, kwargs))
-        return func(*args, **kwargs)
+    def __copy__(self) -> "QuantizedParameter":
+        return QuantizedParameter(self)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _READING:
-            return getattr(self._values(), name)
-        if name.endswith("_") and not name.startswith("_") and hasattr(Tensor, name):
-            return _refuse_write
-        raise AttributeError(f"a quantized weight has no attribute {name!r}; its dequantize() is a tensor")
+    def _reduced(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        packing = self._packing._asdict() | {"part": self._packing.part and tuple(self._packing.part)}
+        return unpickle, (stored.pickled({}, {}, tensors=tensors, packing=packing, dtype=self.dtype),)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad":
-            self.requires_grad_(value)
-        elif name.startswith("_") or (name == "grad" and value is None):
-            object.__setattr__(self, name, value)
-        else:
-            _refuse_write()
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return self._reduced([PickledBytes.of(each, self._packing, index) for index, each in enumerate(self._tensors)])
 
-    def __deepcopy__(self, memo: object) -> "ModuleWeight":
-        return ModuleWeight(self._tensor.clone(), self._options, self._shape, self._dtype, self._flipped, self._part)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<QuantizedWeight {tuple(self.shape)}, {self.policy}, {self.dtype}, on {self.device}>"
 
 
-def _read(role: str, weight: ModuleWeight) -> Any:
+def unpickle(fields: stored.State) -> QuantizedParameter:
+    """Pickles name this function, so it must stay here."""
+    stored.check_version(fields)
+    packing = Packing(**fields["packing"])
+    parameter = QuantizedParameter.of(
+        fields["tensors"], packing._replace(part=packing.part and Part(*packing.part)), fields["dtype"]
+    )
+    parameter._check_ahead()
+    return parameter
+
+
+def _is_matrix(tensor: Any, transposed: bool) -> bool:
+    return isinstance(tensor, QuantizedParameter) and tensor.dim() == 2 and tensor._packing.is_transposed == transposed
+
+
+def _on_codes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that needs no dequantized values, or returns NotImplemented."""
+    first, last = args[0], args[-1]
+    if func is aten.mm.default or (func is aten.addmm.default and first.shape == last.shape[1:] and not kwargs):
+        *bias, left, right = args
+        if _is_matrix(right, transposed=True) and not isinstance(left, QuantizedParameter):
+            return right._linear(left, bias[0] if bias else None, PLAIN_SPEC.prefix)
+    if not isinstance(first, QuantizedParameter):
+        return NotImplemented
+    if func is aten.mm.default and _is_matrix(first, transposed=False) and not isinstance(last, QuantizedParameter):
+        return first._linear(last.t(), None, PLAIN_SPEC.prefix).t().contiguous()
+    if func in (aten.detach.default, aten.alias.default):
+        return first._alias()
+    if first.dim() == 2 and func in (aten.t.default, aten.transpose.int, aten.permute.default):
+        swaps = func is aten.t.default or (args[1][0] if func is aten.permute.default else args[1] - args[2]) % 2 == 1
+        return first._alias(transposed=swaps)
+    if func is aten._to_copy.default and kwargs.get("dtype") in (None, first.dtype) and kwargs.get("device"):
+        check_device_name(kwargs["device"])
+        with torch.inference_mode(False):
+            moved = first.of(
+                [each.to(kwargs["device"], copy=True) for each in first._tensors], first._packing, first.dtype
+            )
+        moved._check_ahead()
+        return moved
+    if func is aten._to_copy.default and (kwargs.get("dtype") or first.dtype).is_floating_point:
+        return func(first._dense(kwargs.get("dtype")), **kwargs)  # without a detour through the weight's own dtype
+    if func is aten.copy_.default and first._copy_from(args[1]):
+        return first
+    if func.overloadpacket in (aten.mul_, aten.div_) and isinstance(last, int | float) and last and not kwargs:
+        return first if first._rescale(last if func.overloadpacket is aten.mul_ else 1 / last) else NotImplemented
+    return NotImplemented
+
+
+def _written_through_view(weight: Tensor, version: int, values: Tensor) -> None:
+    if isinstance(weight, QuantizedParameter) and weight._packed._version == version:
+        weight._write(values)
+    elif isinstance(weight, QuantizedParameter) or weight.data_ptr() != values.data_ptr():
+        raise UnsupportedError("this view of a quantized weight is out of date; take a new one, and write to that")
+
+
+def _read(role: str, weight: QuantizedParameter) -> Any:
     return weight, *operands.READERS[QuantizedWeight](role, weight._now())[1:]  # type: ignore[misc]
 
 
-operands.READERS[ModuleWeight] = _read
-_views: weakref.WeakValueDictionary[tuple[Any, ...], ModuleWeight] = weakref.WeakValueDictionary()
-
-
-def view_of(
-    tensor: Tensor, options: str, shape: tuple[int, int], dtype: torch.dtype, part: Part | None
-) -> ModuleWeight:
-    """Returns the view of a module's bytes, which like a parameter is one object for one memory.
-
-    It keeps that memory if the module moves.
-    """
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or has_transforms():
-        return ModuleWeight(tensor, options, shape, dtype, False, part)
-    if dispatch_mode_count() or is_jit_tracing():  # a tracer must see the buffer itself
-        return ModuleWeight(tensor, options, shape, dtype, False, part)
-    key = storage_id(tensor), tensor.storage_offset(), options, dtype, part
-    if (view := _views.get(key)) is None:
-        view = _views[key] = ModuleWeight(tensor.detach(), options, shape, dtype, False, part)
-    return view
+operands.READERS[QuantizedParameter] = _read
+mark_initialized(QuantizedParameter)
+# torch shares the memory of plain tensors with another process, so there the packed bytes go as they are.
+ForkingPickler.register(QuantizedParameter, lambda weight: weight._reduced(weight._tensors))

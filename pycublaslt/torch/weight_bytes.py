@@ -127,29 +127,15 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
         return with_ranges(NO_GUARANTEES)
     if _sum_of_words(tensor) != _digest(weight_format):
         raise ArgumentError(
-            f"packed no longer holds a weight of {weight_format.policy}: its bytes were averaged, overwritten, or "
-            "copied from another format. Leave it out of arithmetic on buffers, and restore it with load_state_dict"
+            f"weight: these bytes are not a packed weight of {weight_format.policy}, since they were changed or have "
+            "another format; restore the weight with load_state_dict"
         )
     trailer = Buffer.borrowed(buffer.device, buffer.address + buffer.size, _TRAILER.size).read()
-    global_scale, *ranges, seal = _TRAILER.unpack(trailer.tobytes())
-    if not tensor.is_inference():
-        vars(tensor.untyped_storage())["pycublaslt_seal"] = (tensor.data_ptr(), tensor._version), seal
+    global_scale, *ranges, _ = _TRAILER.unpack(trailer.tobytes())
     weight = with_ranges(ScaleLimits(*ranges), global_scale or None)
     if tensor.is_cuda:
         vars(tensor.untyped_storage())["pycublaslt_weight"] = _key(tensor, weight_format, count), weight
     return weight
-
-
-def seal_of(tensor: Tensor) -> int | None:
-    """Returns a weight's seal, which tells its bytes from any others, or None if a capture forbids reading it."""
-    storage, key = tensor.untyped_storage(), (tensor.data_ptr(), tensor._version)
-    known = getattr(storage, "pycublaslt_seal", None)
-    if not known or known[0] != key:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
-        with disable_dispatch_modes():
-            known = vars(storage)["pycublaslt_seal"] = key, int.from_bytes(tensor[-8:].cpu().numpy(), "little")
-    return known[1]
 
 
 def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
@@ -188,12 +174,11 @@ def check_no_graph_breaks(
         )
 
 
-def overwrite(tensor: Tensor, weight: QuantizedWeight) -> None:
+def overwrite(tensor: Tensor, weight: QuantizedWeight, count: int = 0) -> None:
     """Overwrites the bytes with a weight of the same format that was just made `in_torch_memory`.
 
     Captured graphs then see it.
     """
-    check_no_graph_breaks(tensor, weight._format, weight._format.ranges)
     with torch.inference_mode(tensor.is_inference()):
         tensor.copy_(as_tensor(weight))
-    checked_weight(tensor, weight._format)
+    checked_weight(tensor, weight._format, count)

@@ -1,9 +1,15 @@
-"""Picks torch's best kernel for the attention of one new token, in a recorded step or beside pycublaslt's layers.
+"""The attention function "pycublaslt", which computes what "sdpa" does, with torch's best kernel for each call.
 
-Its wrapper around transformers' "sdpa" passes every other call on unchanged.
+A model has it only while it generates, since parts of transformers, such as continuous batching, insist on "sdpa".
 """
 
+import collections
+import contextlib
 import functools
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..calls.torch_private import attention_backend_for, flash_attention
-from ..torch.linear import Linear
+from ..torch.transformers_private import attention_name, set_attention_name
 
+NAME = "pycublaslt"
 _CHANGING_THE_SCORES = ("position_bias", "softcap", "s_aux")
 
 
@@ -68,24 +76,60 @@ def warm_up(model: Any) -> None:
             _on_growing_cache(keys[:, :, :1], keys, keys, None)
 
 
-def register() -> None:
-    sdpa = AttentionInterface()["sdpa"]
-
-    @functools.wraps(sdpa)
-    def attend(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
-    ) -> Any:
-        is_usual = not (args or options.get("dropout")) and all(
-            options.get(name) is None for name in _CHANGING_THE_SCORES
-        )
-        result = None
-        if is_usual and attention_mask is None:
-            if query.shape[2] == 1 and Linear in map(type, module._modules.values()):
-                result = _on_growing_cache(query, key, value, options.get("scaling"))
-        elif is_usual and hasattr(key, "additive_masks") and attention_mask.shape[1] == query.shape[2] == 1:
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
+) -> Any:
+    is_usual = not (args or options.get("dropout")) and all(options.get(name) is None for name in _CHANGING_THE_SCORES)
+    result = None
+    if is_usual and query.shape[2] == 1:
+        if attention_mask is None:
+            result = _on_growing_cache(query, key, value, options.get("scaling"))
+        elif hasattr(key, "additive_masks") and attention_mask.shape[1] == 1:
             result = _in_step(query, key, value, attention_mask, options.get("scaling"))
-        if result is None:
-            return sdpa(module, query, key, value, attention_mask, *args, **options)
-        return result.reshape(query.shape[0], 1, query.shape[1], -1), None
+    if result is None:
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, *args, **options)
+    return result.reshape(query.shape[0], 1, query.shape[1], -1), None
 
-    AttentionInterface.register("sdpa", attend)
+
+@functools.cache
+def _asks_for_sdpa(module_name: str) -> bool:
+    """Whether a model's code may behave otherwise if its attention function has another name."""
+    try:
+        return '"sdpa"' in inspect.getsource(sys.modules[module_name])
+    except (KeyError, OSError, TypeError):
+        return True
+
+
+_selecting = threading.Lock()
+_users = collections.Counter[int]()  # by the id of a config, the calls that are running with our name in it
+
+
+@contextlib.contextmanager
+def selected(model: Any) -> Iterator[None]:
+    """Gives a decoder that uses transformers' own "sdpa" this function instead."""
+    config = model.config.get_text_config(decoder=True)
+    is_stock = AttentionInterface()["sdpa"] is sdpa_attention_forward
+    with _selecting:
+        if (
+            applies := is_stock
+            and attention_name(config) in ("sdpa", NAME)
+            and not _asks_for_sdpa(type(model).__module__)
+        ):
+            applies = attention_name(config) == "sdpa" or _users[id(config)] > 0  # unless the user has chosen it
+        if applies:
+            _users[id(config)] += 1
+            set_attention_name(config, NAME)
+    try:
+        yield
+    finally:
+        with _selecting:
+            _users[id(config)] -= applies
+            if not _users[id(config)]:
+                del _users[id(config)]
+                if applies and attention_name(config) == NAME:
+                    set_attention_name(config, "sdpa")
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

@@ -18,6 +18,7 @@ from ..errors import UnsupportedError
 from ..runtime import cuda
 from ..torch.annotations import DuckModule
 from ..torch.experts.layout import has_stacked_experts
+from ..torch.transformers_private import experts_for_decoding
 from .model_state import ModelState, classes_of, methods_of
 from .recording import Recording
 from .static_cache import StepCache
@@ -91,10 +92,9 @@ class DecodeGraph:
 
     def _record_and_run(self, inputs: dict[str, Any]) -> Any:
         with contextlib.ExitStack() as stack:
-            if hasattr(self._model, "_optimize_model_for_decode") and any(map(has_stacked_experts, self._modules)):
-                # `generate` gives dense experts an implementation for decoding that never waits for the GPU.
+            if any(map(has_stacked_experts, self._modules)):
                 stack.enter_context(_switching_experts)
-                stack.enter_context(self._model._optimize_model_for_decode())
+                stack.enter_context(experts_for_decoding(self._model))
             state = ModelState(self._modules)
             try:
                 recording = self._record(inputs)

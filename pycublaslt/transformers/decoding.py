@@ -13,10 +13,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled
 from ..errors import UnsupportedError
 from ..runtime import scratch
+from ..torch import transformers_private as private
 from ..torch.hooks import has_hooks
 from ..torch.layer_types import check_model
 from ..views import round_up
-from . import recording
+from . import attention, recording
 from .decode_graph import DecodeGraph
 from .static_cache import StepCache, check_readable
 
@@ -34,7 +35,7 @@ def release_graph(model: nn.Module) -> None:
 def _why_unserved(modules: Sequence[Any], config: Any, assistant_model: Any, synced_gpus: bool) -> str | None:
     model = modules[0]
     mode = config.get_generation_mode(assistant_model)
-    attention_name = model.config.get_text_config(decoder=True)._attn_implementation
+    attention_name = private.attention_name(model.config.get_text_config(decoder=True))
     # While a PEFT model generates, the model inside it has the wrapper's method.
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     causes = {
@@ -46,8 +47,8 @@ def _why_unserved(modules: Sequence[Any], config: Any, assistant_model: Any, syn
         "autocast": is_any_autocast_enabled(),
         "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
-        "a model that transformers does not declare fit for a static cache": not model._can_compile_fullgraph,
-        'attention other than "sdpa" or "eager"': attention_name not in ("sdpa", "eager"),
+        "a model that transformers does not declare fit for a static cache": not private.suits_static_cache(model),
+        'attention other than "sdpa" or "eager"': attention_name not in ("sdpa", "eager", attention.NAME),
     }
     return next((cause for cause, applies in causes.items() if applies), None)
 
@@ -61,13 +62,13 @@ class _Stepper:
         self._model, self._modules, self._kwargs, self._may_change = modules[0], modules, model_kwargs, may_change
         self.cache_name = next((name for name, value in model_kwargs.items() if isinstance(value, Cache)), "")
         check_readable(cache := model_kwargs.get(self.cache_name))
-        self._keeps_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        self._keeps_cache = config.return_dict_in_generate or private.is_callers_cache(cache)
         self._compile_config = None if config.disable_compile else config.compile_config
         text_config = self._model.config.get_text_config(decoder=True)
         self._positions = getattr(text_config, "max_position_embeddings", None) or math.inf
         self._rope_switch = getattr(text_config, "original_max_position_embeddings", None)
         scratch.drop_dead_captures()  # freeing the last graph's workspace waits for the GPU, which is idle now
-        self._outputs = self._model._prefill(input_ids, config, model_kwargs)
+        self._outputs = private.prefill(self._model, input_ids, config, model_kwargs)
         self._start_from(self._outputs.get(self.cache_name, cache))
         self._unseen = self._length - input_ids.shape[1]  # positions of the cache that are not among the tokens
         self._most = self._unseen + config.max_length
@@ -93,7 +94,7 @@ class _Stepper:
         cache = self._step.cache
         cache.past.fill_(self._length)
         cache.start_step()
-        self._kwargs = model._update_model_kwargs_for_generation(self._outputs, self._kwargs)
+        self._kwargs = private.kwargs_for_next_step(model, self._outputs, self._kwargs)
         self._kwargs[self.cache_name] = cache
         inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._kwargs)
         if inputs.get(self.cache_name) is cache:
@@ -174,6 +175,7 @@ def graph_decode(
             raise UnsupportedError(f"graph_decode does not serve {cause}; leave out custom_generate")
         if model.device.type == "cuda":  # this thread's next graph uses the same memory, maybe on another stream
             afterwards.callback(torch.cuda.current_stream(model.device).synchronize)
+        afterwards.enter_context(attention.selected(model))
         may_change = _runs_user_code([*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])])
         stepper = _Stepper(modules, input_ids, config, model_kwargs, may_change)
         sequences, kept = _decode(stepper, input_ids, logits_processor, stopping_criteria, config, streamer)
@@ -191,7 +193,7 @@ def _decode(
     kept: dict[str, tuple[Tensor, ...]] = {name: () for name, wanted in asked.items() if wanted}
     unfinished = torch.ones(len(sequences), dtype=torch.bool, device=sequences.device)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    padding = config._pad_token_tensor.to(sequences.device) if pads else None
+    padding = private.padding_token(config).to(sequences.device) if pads else None
     waits_for_streamer = streamer is not None and _runs_user_code(streamer)  # the next step must see what it changes
     while True:
         logits = stepper.logits().to(sequences.device, torch.float32, copy=True)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..torch.annotations import DuckModule
 from ..torch.experts.layout import Layout, current_layout, gate_has_changed, layout_of
-from ..torch.experts.operators import ExpertsSpec, experts
+from ..torch.operators import experts
+from ..torch.spec import experts_options
 
 
 @torch.compiler.disable
@@ -18,7 +19,7 @@ def _new_recipe(module: DuckModule) -> str:
         )
     layout = current_layout(module, type(module), layout, layout.width_in(module))
     slots = dict.fromkeys(_operands(module))
-    module._our_recipe = ExpertsSpec.text(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
+    module._our_recipe = experts_options(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
     return module._our_recipe
 
 
@@ -29,4 +30,4 @@ def _operands(module: nn.Module) -> dict[str, Tensor]:
 
 def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     recipe = _new_recipe(module) if gate_has_changed(module) else module._our_recipe
-    return experts(hidden_states, top_k_index, top_k_weights, [*_operands(module).values()], recipe)
+    return experts(hidden_states, top_k_index, top_k_weights, _operands(module), recipe)

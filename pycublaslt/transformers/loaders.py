@@ -1,8 +1,9 @@
 """The two ways to get pycublaslt's layers into a model that transformers is loading.
 
-Both install their weights last, since transformers replaces every buffer that no checkpoint holds, as `packed` is.
+Both install their weights last, since transformers takes every key of a model's `state_dict` for one of its tensors.
 """
 
+import collections
 import contextlib
 import math
 import warnings
@@ -11,27 +12,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
 from ..checkpoints.loading import CheckpointIndex
 from ..errors import CheckpointError, Error
-from ..formats import Format
 from ..policies import QuantPolicy
-from ..quant.quantizer import DEFAULT_SCALING, quantize
-from ..runtime import cuda
+from ..quant.quantizer import DEFAULT_SCALING
 from ..runtime.devices import parse_device
-from ..torch import weight_bytes
 from ..torch.annotations import DuckModule
-from ..torch.experts.module import Packed, QuantizedExperts
+from ..torch.experts.layout import Layout
 from ..torch.layer_types import is_transposed
 from ..torch.models import experts
-from ..torch.models.conversion import check_quantizable, convert_layer, finish_conversion, transpose_weights
+from ..torch.models.conversion import check_quantizable
 from ..torch.models.filling import Loader, as_our_errors
+from ..torch.models.installing import convert_module, finish, install, quantized, transpose_weights
 from ..torch.models.key_map import KeyMap
 from ..torch.models.selection import Selection, heads_of
 from ..torch.names import by_cause
-from ..torch.transformers_private import declared_ties
+from ..torch.transformers_private import (
+    conversion_base,
+    declared_ties,
+    ignore_unexpected_keys,
+    ignored_keys,
+    mark_initialized,
+)
+from ..torch.weight import QuantizedParameter
 from .config import PycublasltConfig
 
 
@@ -39,45 +44,47 @@ def _placeholder(like: Tensor, device: Any) -> Tensor:
     """Returns a tensor of one element, which accelerate can move and transformers leaves alone."""
     tensor: Any = torch.zeros([1] * like.dim(), dtype=like.dtype, device=device)
     tensor = nn.Parameter(tensor, like.requires_grad) if isinstance(like, nn.Parameter) else tensor
-    tensor._is_hf_initialized = True
+    mark_initialized(tensor)
     return tensor
 
 
-class DenseSource(ConversionOps):
+class DenseSource(conversion_base()):  # type: ignore[misc]
     """Quantizes a dense checkpoint while transformers reads it, which passes each selected weight to `convert`."""
 
     def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
         self._model, selection = model, Selection(model, config.skip, self._policy is not None)
-        heads, spec = heads_of(model), config._spec()
+        heads, self._spec = heads_of(model), config._spec()
         if isinstance(config.head, QuantPolicy):
             selection.check_not_skipped(heads)
         # The head and tied layers keep their class, since transformers has yet to tie them.
         left = {*heads, *declared_ties(model)}
         converted = [module for module in selection.layers if module not in left]
-        self._layers = {f"{selection.layers[module]}.weight": module for module in selection.quantized}
         self._transposed = set(filter(is_transposed, converted))  # their weights arrive as [K, N]
-        self._packed: dict[str, tuple[Tensor, Format]] = {}
+        # By the name of each weight that is to be quantized: its module, and the layout if that holds experts.
+        self._targets: dict[str, tuple[DuckModule, Layout | None]] = {
+            f"{selection.layers[module]}.weight": (module, None) for module in selection.quantized if self._policy
+        }
+        self._results: dict[str, QuantizedParameter] = {}
         self._error: Error | None = None
         selection.report("PycublasltConfig")
         for module in converted:
-            convert_layer(module, spec)
+            convert_module(module, self._spec)
         for module in self._transposed:
             module._was_conv1d = False  # until it is loaded, its state_dict must show the weight as it lies
-        self._experts: dict[str, QuantizedExperts] = {}  # by the names of their weights
-        self._stacks: dict[str, dict[str, Packed]] = {}
         for module, (name, layout) in selection.experts.items():
-            experts.check_spec(spec)
-            QuantizedExperts.take_over(module, layout, spec.tune)
-            self._experts |= {f"{name}.{part}": module for part in layout.weight_names}
+            experts.check_spec(self._spec)
+            convert_module(module, self._spec, layout)
+            self._targets |= {f"{name}.{part}": (module, layout) for part in layout.weight_names}
 
     def takes(self, name: str) -> bool:
-        return self._policy is not None and (name in self._layers or name in self._experts)
+        return name in self._targets
 
     def element_bytes(self, name: str) -> float | None:
         if not (self._policy and self.takes(name)):
             return None
-        k = self._layers[name].in_features if name in self._layers else min(self._experts[name]._shapes["down"][1:])
+        module, layout = self._targets[name]
+        k = min(module._shapes["down"][1:]) if layout else module.in_features
         return self._policy._code.bits / 8 + 4 / (self._policy.group_size or k)
 
     def place(self, device_map: Mapping[str, Any] | None) -> None:
@@ -96,40 +103,36 @@ class DenseSource(ConversionOps):
         return results
 
     def _quantize(self, name: str, weight: Tensor) -> None:
-        module, (owner, _, part) = self._layers.get(name) or self._experts[name], name.rpartition(".")
+        (module, layout), (owner, _, part) = self._targets[name], name.rpartition(".")
         if weight.shape != (needed := getattr(module, part).shape):
             raise CheckpointError(f"{name} is stored as {tuple(weight.shape)}, but the model's is {tuple(needed)}")
         check_quantizable(owner, weight, part)
         assert self._policy
         torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
-        if name in self._experts:
-            with cuda.translated():
-                self._stacks[name] = experts.quantized(module._layout, part, weight, self._policy, DEFAULT_SCALING)
-            return
-        with cuda.translated(), weight_bytes.in_torch_memory():
-            quantized = quantize(weight.t() if module in self._transposed else weight, self._policy)
-            self._packed[name] = weight_bytes.as_tensor(quantized), quantized._format
+        dense = weight.t() if module in self._transposed else weight
+        self._results[name] = quantized(dense, self._policy, DEFAULT_SCALING, layout, part)
 
     def finish(self) -> None:
         if self._error:
             raise self._error
-        if missing := self._experts.keys() - self._stacks.keys():
-            raise CheckpointError(f"the checkpoint lacks {min(missing)}, or some of its experts")
-        for module in dict.fromkeys(self._experts.values()):
-            parts = (self._stacks[name] for name, owner in self._experts.items() if owner is module)
-            module.hold({slot: each for packed in parts for slot, each in packed.items()})
+        dense = {
+            name: "not in the checkpoint as a tensor of its own" for name in self._targets if name not in self._results
+        }
+        if missing := [name for name in dense if self._targets[name][1]]:
+            raise CheckpointError(f"the checkpoint lacks {missing[0]}, or some of its experts")
         transpose_weights(self._transposed)
         for module in self._transposed:
             module._was_conv1d = True
-        dense = dict.fromkeys(filter(self.takes, self._layers), "not in the checkpoint as a tensor of its own")
-        for name, held in self._packed.items():
-            self._layers[name]._hold(*held)
-            del dense[name]
+        weights = collections.defaultdict[tuple[DuckModule, Layout | None], dict[str, QuantizedParameter]](dict)
+        for name, weight in self._results.items():
+            weights[self._targets[name]][name.rpartition(".")[2]] = weight
+        for (module, layout), own in weights.items():
+            install(module, own, self._spec, layout)
         for name, cause in dense.items():
-            self._layers[name]._why_dense = cause
+            self._targets[name][0]._why_dense = cause
         if dense:
             warnings.warn(f"PycublasltConfig leaves these weights dense: {by_cause(dense)}", stacklevel=5)
-        finish_conversion(self._model)
+        finish(self._model)
 
 
 class QuantizedSource:
@@ -148,10 +151,10 @@ class QuantizedSource:
         self._device_map: Mapping[str, Any] | None = None
         self._undo = contextlib.ExitStack()
         for module in self._layers:
-            convert_layer(module, self._spec)  # before accelerate takes hold of its forward
+            convert_module(module, self._spec)  # before accelerate takes hold of its forward
         for name, stored in self._key_map.experts.items():
             experts.check_spec(self._spec)
-            QuantizedExperts.take_over(self._key_map.modules[name], stored.layout, self._spec.tune)
+            convert_module(self._key_map.modules[name], self._spec, stored.layout)
 
     def takes(self, name: str) -> bool:
         return False
@@ -173,11 +176,10 @@ class QuantizedSource:
             self._undo.callback(setattr, module, part, original := getattr(module, part))
             setattr(module, part, _placeholder(original, "cpu"))
         for module in model.modules():  # only buffers that no checkpoint holds are left for transformers to compute
-            module._is_hf_initialized = not any(inner._non_persistent_buffers_set for inner in module.modules())
+            mark_initialized(module, not any(inner._non_persistent_buffers_set for inner in module.modules()))
         self._undo.enter_context(model.register_state_dict_post_hook(lambda _, state, *others: state.clear()))
-        ignored = "_keys_to_ignore_on_load_unexpected"
-        self._undo.callback(setattr, model, ignored, getattr(model, ignored))
-        setattr(model, ignored, {"."})  # the matching has reported those that really are unused
+        self._undo.callback(ignore_unexpected_keys, model, ignored_keys(model, "unexpected"))
+        ignore_unexpected_keys(model, ["."])  # the matching has reported those that really are unused
 
     def finish(self) -> None:
         self._undo.close()

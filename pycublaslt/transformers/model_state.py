@@ -41,7 +41,7 @@ class ModelState:
         ]
         self._objects = self._read()
         attributes = itertools.chain.from_iterable(map(dict.values, self._tables))
-        tensors = [each for each in attributes if type(each) is Tensor]  # a quantized weight checks its own writes
+        tensors = [each for each in attributes if type(each) is Tensor]
         self._cpu_tensors = [tensor for tensor in tensors if tensor.is_cpu and not tensor.is_inference()]
         self._versions = [tensor._version for tensor in self._cpu_tensors]
 

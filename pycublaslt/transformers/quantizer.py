@@ -18,11 +18,12 @@ from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.annotations import DuckModule
-from ..torch.experts.module import QuantizedExperts
 from ..torch.layer_types import linear_layers
-from ..torch.models.conversion import convert_layers, dequantize, finish_conversion, heads_to_quantize, quantize_heads
+from ..torch.models.conversion import heads_to_quantize, quantize_heads
+from ..torch.models.installing import convert_layers, dequantize, finish
 from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver
+from ..torch.module import QuantizedModule
 from . import attention
 from .config import PycublasltConfig
 from .loaders import DenseSource, QuantizedSource
@@ -164,15 +165,15 @@ class Quantizer(Saver):
         self._loader.finish()
         if isinstance(policy := self.quantization_config.head, QuantPolicy):
             quantize_heads(heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._spec())
-            finish_conversion(model)
+            finish(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
             convert_layers(linear_layers(model).values(), self.quantization_config._spec())
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
             with _optional("fusing"):
                 fuse(model)
-        mixtures = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
-        if any(layer._operand().is_cuda for layer in layers) or any(each.operands()[0].is_cuda for each in mixtures):
+        converted = [module for module in model.modules() if isinstance(module, QuantizedModule)]
+        if any(weight.is_cuda for module in converted for weight in module.parameters()):
             with _optional("warming up"):
                 warm_up(model, _WARM_ROWS)
                 attention.warm_up(model)

@@ -1,14 +1,16 @@
 """Registers the plug-in with transformers. The functions that it wraps behave as before for every other caller."""
 
+import contextlib
 import functools
 import inspect
 from typing import Any
 
-from transformers import GenerationMixin
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers import AutoHfQuantizer, register_quantization_config, register_quantizer
 
 from ..checkpoints.formats.own import METHOD
+from ..torch.module import QuantizedModule
+from ..torch.transformers_private import wrap_generation
 from . import attention, dense_experts
 from .config import PycublasltConfig
 from .decoding import graph_decode
@@ -36,17 +38,24 @@ def _is_graph_decode(loop: Any) -> bool:
     return _is_graph_decode(loop.func) if isinstance(loop, functools.partial) else loop is graph_decode
 
 
-def _pass_streamers_on() -> None:
-    """Passes `graph_decode` the streamer, the tokenizer and the assistant, which `generate` withholds from a custom
-    loop.
-    """
-    extract = GenerationMixin._extract_generation_mode_kwargs
+def _passing_streamers_on(extract: Any) -> Any:
+    """Passes `graph_decode` the streamer, tokenizer and assistant, which `generate` withholds from a custom loop."""
 
-    @functools.wraps(extract)
     def extracted(model: Any, custom_generate: Any, *others: Any, **keywords: Any) -> Any:
         return extract(model, None if _is_graph_decode(custom_generate) else custom_generate, *others, **keywords)
 
-    GenerationMixin._extract_generation_mode_kwargs = extracted
+    return extracted
+
+
+def _with_our_attention(generate: Any) -> Any:
+    """Lets a model that has pycublaslt's layers generate with pycublaslt's choice of attention kernels."""
+
+    def generated(model: Any, *args: Any, **keywords: Any) -> Any:
+        is_converted = any(isinstance(module, QuantizedModule) for module in model.modules())
+        with attention.selected(model) if is_converted else contextlib.nullcontext():
+            return generate(model, *args, **keywords)
+
+    return generated
 
 
 def register() -> None:
@@ -55,4 +64,5 @@ def register() -> None:
     attention.register()
     ALL_EXPERTS_FUNCTIONS.register(METHOD, dense_experts.forward)
     _let_our_config_win()
-    _pass_streamers_on()
+    wrap_generation("loop arguments", _passing_streamers_on)
+    wrap_generation("generate", _with_our_attention)

@@ -7,6 +7,8 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+import pycublaslt as lt
+
 WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORDS = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 TEXT = WIDTHS | WORDS
@@ -150,7 +152,11 @@ def linear_layers(model):
 
 
 def quantized_in(model):
-    return {name: module for name, module in model.named_modules() if "packed" in module._buffers}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module._parameters.get("weight"), lt.QuantizedWeight)
+    }
 
 
 def with_values(original, values):

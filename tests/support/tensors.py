@@ -23,7 +23,7 @@ def on_host(tensor):
 
 
 def values_of(module):
-    return module.weight if isinstance(module.weight, torch.Tensor) else module.weight.dequantize()
+    return module.weight.dequantize() if hasattr(module.weight, "policy") else module.weight
 
 
 def assert_close(found, exact, limit):

@@ -107,7 +107,7 @@ def test_a_refusal_changes_nothing():
         (one_layer(), None, lt.ArgumentTypeError, "pass a PeftModel"),
         (adapted(one_layer(), ["0"]), "int4", lt.ArgumentTypeError, "policy"),
         (adapted(one_layer(activation="relu"), ["0"]), None, lt.UnsupportedError, "added after its relu"),
-        (adapted(one_layer(None), ["0"], use_dora=True), None, lt.UnsupportedError, "only plain LoRA"),
+        (adapted(one_layer(None), ["0"], use_dora=True), None, lt.UnsupportedError, "use merge_and_unload"),
         (
             adapted(one_layer(bias=False).append(torch.nn.LayerNorm(48)), ["0"], lora_bias=True),
             None,

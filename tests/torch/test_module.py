@@ -82,11 +82,11 @@ def test_results_and_gradients(device, policy, activation):
 @pytest.mark.parametrize(("activation", "keep"), [(None, True), ("gelu", True), ("gelu", False)])
 def test_opcheck(device, policy, activation, keep):
     module, x = make(device, policy, activation=activation), normal(2, 5, 96, device=device).requires_grad_()
-    weight = module.packed if module.is_quantized else module.weight
+    weight, options, _ = module._operand()
     for bias in (module.bias, None):
-        torch.library.opcheck(torch.ops.pycublaslt.linear, (x, weight, bias, module.spec.text, keep, None))
-    y, z = (each.detach() for each in torch.ops.pycublaslt.linear(x, weight, module.bias, module.spec.text, keep, None))
-    arguments = y, x.detach(), weight.detach(), module.bias.detach(), z if keep else None, module.spec.text
+        torch.library.opcheck(torch.ops.pycublaslt.linear, (x, weight, bias, options, keep, None))
+    y, z = (each.detach() for each in torch.ops.pycublaslt.linear(x, weight, module.bias, options, keep, None))
+    arguments = y, x.detach(), weight.detach(), module.bias.detach(), z if keep else None, options
     torch.library.opcheck(torch.ops.pycublaslt.linear_backward, (*arguments, [True, not module.is_quantized, True]))
 
 
@@ -155,12 +155,16 @@ def test_torchs_own_graphs_of_both_passes(policy):
 def test_a_weight_that_was_written_a_moment_earlier(gpu):
     """Our kernels read a weight before the kernel ahead of them has finished."""
     sources, x = [make("cuda", INT4, seed=seed) for seed in range(3)], normal(1, 96, device="cuda")
-    module, copied, states = make("cuda", INT4), sources[0].packed.clone(), [each.state_dict() for each in sources]
+    module, copied, states = (
+        make("cuda", INT4),
+        copy.deepcopy(sources[0].weight),
+        [each.state_dict() for each in sources],
+    )
     with torch.no_grad():
         for source, state in zip(sources * 3, states * 3):
             gpu.stall(gpu.cupy.cuda.Stream.null, 2)
-            torch.add(source.packed, 0, out=copied)
-            by_copy = torch.func.functional_call(source, {"packed": copied}, x)
+            torch.add(source.weight._packed, 0, out=copied._packed)
+            by_copy = torch.func.functional_call(source, {"weight": copied}, x)
             module.load_state_dict(state)
             for y in (by_copy, module(x), copy.deepcopy(source).cpu().cuda()(x)):
                 check_output(source, x, y)
@@ -170,7 +174,7 @@ def test_moving_casting_copying_and_pickling(device):
     module = make("cpu", INT4, activation="relu")
     values, stream = values_of(module), io.BytesIO()
     module.to(device, torch.float16)
-    assert (module.bias.dtype, module.packed.device.type, module.weight.device[:4]) == (torch.float16, device, device)
+    assert (module.bias.dtype, module.weight.dtype, module.weight.device.type) == (torch.float16, torch.float16, device)
     torch.save(module.type(torch.bfloat16), stream)
     stream.seek(0)
     for twin in (
@@ -180,10 +184,10 @@ def test_moving_casting_copying_and_pickling(device):
         copy.deepcopy(module).cpu(),
     ):
         assert torch.equal(values_of(twin).cpu(), values)
-        check_output(twin, x := normal(3, 96, device=twin.packed.device), twin(x))
+        check_output(twin, x := normal(3, 96, device=twin.weight.device), twin(x))
     with pytest.raises(lt.ArgumentError, match="meta"):
         module.to("meta")
-    assert module.packed.device.type == device
+    assert module.weight.device.type == device
 
 
 def test_state_dicts_hold_plain_codes(device):
@@ -203,7 +207,7 @@ def test_state_dicts_hold_plain_codes(device):
     ):
         torch.nn.Sequential(target).load_state_dict({f"0.{name}": tensor for name, tensor in state.items()})
         check_output(source, x := normal(3, 96, device=device), target(x))
-        assert [name for name, _ in target.named_parameters()] == ["bias"]
+        assert [name for name, _ in target.named_parameters()] == ["weight", "bias"]
     assert torch.equal(given.dequantize(), before)
 
 
@@ -278,7 +282,7 @@ def test_what_it_cannot_differentiate_raises():
         lambda: ltt.Linear(4, 4)(torch.ones(2, 4).half()),
         lambda: torch.ops.pycublaslt.linear(torch.ones(4), torch.ones(4, 4), None, "{}", False, None),
         lambda: torch.ops.pycublaslt.linear(
-            torch.ones(96), torch.ones(4, 4), None, make("cpu", INT4).spec.text, False, None
+            torch.ones(96), torch.ones(4, 4), None, make("cpu", INT4)._operand()[1], False, None
         ),
     ],
 )

@@ -87,7 +87,7 @@ def test_an_eager_step_bypasses_the_operator_until_a_mode_watches(backend):
     (module, x), seen = warm_module(backend.device), []
     for _ in range(2):
         (y := module(x)).backward(x, retain_graph=True)
-    assert y.grad_fn.name() == "EagerLinearBackward"
+    assert y.grad_fn.name() == "_EagerBackward"
     with Names():
         y.backward(x)
         module(x)

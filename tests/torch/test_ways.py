@@ -129,19 +129,20 @@ after("_foreach_copy_", lambda a, b: torch._foreach_copy_(tensors_of(a), tensors
 after("swap_tensors", lambda a, b: [torch.utils.swap_tensors(p, q) for p, q in zip(tensors_of(a), tensors_of(b))])
 after("a new weight", lambda model, other: setattr(model[0], "weight", other[0].weight))
 after("a new dense weight", lambda model, other: setattr(model[0], "weight", nn.Parameter(other[0].weight * 2)))
-after("weight.data =", lambda model, other: setattr(model[0].weight, "data", other[0].weight.data), QUANTIZED)
-after("weight.copy_", lambda model, other: model[0].weight.copy_(other[0].weight), QUANTIZED)
-after("weight.data.mul_", lambda model, _: model[0].weight.data.mul_(3), QUANTIZED)
+after("weight.data =", lambda model, other: setattr(model[0].weight, "data", other[0].weight.data))
+after("weight.copy_", lambda model, other: model[0].weight.copy_(other[0].weight))
+after("weight.data.mul_", lambda model, _: model[0].weight.data.mul_(3))
 after("a power of two", lambda model, _: model[0].weight.div_(8).T.mul_(2))
-after("weight[0] =", lambda model, _: model[0].weight.__setitem__(0, 1), QUANTIZED)
-after("a write to a row", lambda model, _: model[0].weight[0].zero_(), QUANTIZED)
-after("a write to a view", lambda model, _: model[0].weight.view(-1).add_(1), QUANTIZED)
-after("out=weight", lambda model, other: torch.add(other[0].weight, 1, out=model[0].weight), QUANTIZED)
-after("nn.init", lambda model, _: nn.init.constant_(model[0].weight, 0.5), QUANTIZED)
-after("nn.init.zeros_", lambda model, _: nn.init.zeros_(model[0].weight), QUANTIZED)
+after("weight[0] =", lambda model, _: model[0].weight.__setitem__(0, 1))
+after("fill_diagonal_", lambda model, _: model[0].weight.fill_diagonal_(2))
+after("a write to a row", lambda model, _: model[0].weight[0].zero_())
+after("a write to a view", lambda model, _: model[0].weight.view(-1).add_(1))
+after("out=weight", lambda model, other: torch.add(other[0].weight, 1, out=model[0].weight))
+after("nn.init", lambda model, _: nn.init.constant_(model[0].weight, 0.5))
+after("nn.init.zeros_", lambda model, _: nn.init.zeros_(model[0].weight))
 after("halving the state", lambda model, _: [t.copy_(t / 2) for t in model.state_dict().values()], QUANTIZED)
-after("halving its tensors", lambda model, _: [t.copy_(t / 2) for t in tensors_of(model)], QUANTIZED)
-after("pruning", lambda model, _: prune.l1_unstructured(model[0], "weight", 0.5), QUANTIZED)
+after("halving its tensors", lambda model, _: [t.copy_(t / 2) for t in tensors_of(model)])
+after("pruning", lambda model, _: prune.l1_unstructured(model[0], "weight", 0.5))
 after("to the CPU and back", lambda model, other: model.cpu().to(like(other).device))
 after("to float64 and back", lambda model, _: model.double().float())
 after("type", lambda model, _: model.type(torch.float32))
@@ -216,7 +217,8 @@ def averaged(make, x, seeds, **options):
 
 
 way(lambda make, x: averaged(make, x, [1]), name="the average of one")
-way(lambda make, x: averaged(make, x, [1, 2], use_buffers=True), refused=QUANTIZED, name="the average of two")
+way(lambda make, x: averaged(make, x, [1, 2]), name="the average of two's parameters")
+way(lambda make, x: averaged(make, x, [1, 2], use_buffers=True), name="the average of two")
 way(lambda make, x: averaged(make, x, [1, 1], use_buffers=True), name="the average of two alike")
 
 
@@ -254,7 +256,7 @@ def lora(make, x):
     return torch.autograd.grad(model(x).square().sum(), model.base_model.model[0].lora_A.default.weight)[0]
 
 
-@way(refused=QUANTIZED)
+@way
 def merged_lora(make, x):
     peft = pytest.importorskip("peft")
     model = make(0)
@@ -301,21 +303,29 @@ def test_a_way_does_what_it_does_to_torchs_layer_or_raises(backend, name, kind):
             assert_close(run(ours, x), expected, 1e-5)
 
 
-def test_averaging_parameters_alone_copies_a_quantized_weight_as_it_does_any_buffer():
-    first, last = (ltt.convert(nn.Linear(64, 48), INT4) for _ in range(2))
-    average = swa_utils.AveragedModel(first)
-    for model in (first, last):
-        average.update_parameters(model)
-    x = normal(3, 64).float()
-    assert_close(average(x), F.linear(x, last.weight.dequantize(), (first.bias + last.bias) / 2), 1e-5)
-
-
 @pytest.mark.parametrize(
     "wrap",
     [nn.utils.parametrizations.weight_norm, lambda m: parametrize.register_parametrization(m, "weight", nn.Tanh())],
 )
-def test_a_parametrization_applies_to_a_dense_weight_and_torch_refuses_a_quantized_one(wrap):
+@pytest.mark.parametrize("policy", [None, INT4], ids=["dense", "int4"])
+def test_a_parametrization_applies(wrap, policy):
     layer, x = nn.Linear(64, 48), normal(3, 64).float()
-    assert_close(wrap(ltt.convert(copy.deepcopy(layer)))(x), wrap(copy.deepcopy(layer))(x), 1e-5)
-    with pytest.raises(ValueError, match="does not have a parameter"):
-        wrap(ltt.convert(layer, INT4))
+    ours = ltt.convert(copy.deepcopy(layer), policy)
+    layer.weight.data = ours.weight.detach().clone()
+    assert_close(wrap(ours)(x), wrap(layer)(x), 1e-5)
+
+
+@pytest.mark.parametrize("ignore", [False, True], ids=["sharded", "ignored"])
+def test_fsdp2_keeps_the_results(ignore):
+    pytest.importorskip("transformers")
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.support import released_models
+
+    model = ltt.convert(released_models.moe(), INT4)
+    ignored = {each for each in model.parameters() if ignore and isinstance(each, lt.QuantizedWeight)}
+    with torch.no_grad():
+        expected = model(tokens := torch.arange(8)[None]).logits
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)), ignored_params=ignored)
+        assert_close(model(tokens).logits, expected, 1e-5)
+    assert model.model.layers[0].mlp.experts.is_quantized == ignore

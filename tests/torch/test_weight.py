@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import io
+import pickle
 
 import pytest
 
@@ -26,7 +28,7 @@ def test_it_answers_what_models_ask_and_stays_a_quantized_weight(backend):
     weight, plain = module.weight, lt.quantize(dense, INT4)
     assert isinstance(module, nn.Linear) and isinstance(weight, lt.QuantizedWeight) and weight is module.weight
     assert (weight.dtype, weight.shape, weight.requires_grad) == (torch.float16, (48, 96), False)
-    assert weight.device == dense.device and weight.device == plain.device and weight.device.type == backend.device
+    assert weight.device == dense.device and str(weight.device) == plain.device and weight.device.type == backend.device
     assert torch.ones(1).to(weight.device, weight.dtype).device == dense.device
     assert (weight.policy, weight.nbytes, weight.T.shape) == (INT4, plain.nbytes, (96, 48))
     for operation in (lambda w: w, lambda w: w.T, lambda w: w.narrow(0, 8, 16), lambda w: w.to("cpu"), copy.deepcopy):
@@ -126,3 +128,20 @@ def test_files_of_format_1_give_their_results(backend):
         assert all(
             on_host(written[name].double()).tobytes() == on_host(state[name].double()).tobytes() for name in state
         )
+
+
+@pytest.mark.parametrize("way", ["pickle", "saved export"])
+def test_a_fused_mixture_keeps_its_concatenated_weights_when_it_is_stored(way):
+    pytest.importorskip("transformers")
+    from tests.support import released_models
+
+    model, tokens, file = ltt.fuse(ltt.convert(released_models.moe(), INT4)), torch.arange(8)[None], io.BytesIO()
+    options = {"use_cache": False, "return_dict": False}
+    if way == "pickle":
+        twin = pickle.loads(pickle.dumps(model))
+        attention = twin.model.layers[0].self_attn
+        assert attention.q_proj.weight._packed is attention.k_proj.weight._packed
+    else:
+        torch.export.save(torch.export.export(model, (tokens,), options), file)
+        twin = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_close(twin(tokens, **options)[0], model(tokens, **options)[0], 1e-5)

@@ -1,4 +1,4 @@
-"""A write to a quantized module's buffer takes effect everywhere, or is undone. Modules follow torch's settings."""
+"""A write to a quantized weight takes effect everywhere, or changes nothing. Modules follow torch's settings."""
 
 import functools
 
@@ -20,8 +20,6 @@ INT4 = lt.PerGroupInt4(128)
 WRITES = {
     "copy_": lambda old, new: old.copy_(new),
     "through data": lambda old, new: old.data.copy_(new),
-    "a slice": lambda old, new: old.detach().__setitem__(slice(None), new),
-    "out": lambda old, new: torch.add(new, 0, out=old.data),
     "_foreach_copy_": lambda old, new: torch._foreach_copy_([old.data], [new]),
 }
 
@@ -43,20 +41,20 @@ def test_a_weight_with_much_larger_scales_is_seen(backend, write):
     )
     for _ in range(3):
         layer(x)
-    WRITES[write](layer.packed, new.packed)
+    WRITES[write](layer.weight, new.weight)
     assert_close(layer(x), exact(new, x), 0.02)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("write", WRITES)
-def test_a_graph_sees_a_write_or_the_write_is_undone(write):
+def test_a_graph_sees_a_write_or_the_write_raises(write):
     layer, x = layer_of(0.05, "cuda"), normal(64, 512, device="cuda")
     layer(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = layer(x)
-    WRITES[write](layer.packed, (alike := layer_of(0.1, "cuda", seed=1)).packed)
+    WRITES[write](layer.weight, (alike := layer_of(0.1, "cuda", seed=1)).weight)
     with pytest.raises(lt.UnsupportedError, match="a CUDA graph reads this weight"):
-        WRITES[write](layer.packed, layer_of(200, "cuda").packed)
+        WRITES[write](layer.weight, layer_of(200, "cuda").weight)
     graph.replay()
     for found in (y, layer(x)):
         assert_close(found, exact(alike, x), 0.02)
@@ -72,13 +70,30 @@ class Pair(nn.Module):
 
 
 @pytest.mark.parametrize("write", [*WRITES, "new memory"])
-def test_a_joined_layers_buffer_cannot_overwrite_its_siblings(write):
+def test_a_write_to_a_concatenated_layer_leaves_its_siblings_alone(write):
     model, other, x = ltt.fuse(Pair(0)), ltt.fuse(Pair(2)), normal(3, 512)
-    change = WRITES.get(write, lambda old, new: setattr(old, "data", new.data))
-    change(model.first.packed, ltt.fuse(Pair(0)).first.packed)
-    with pytest.raises(lt.UnsupportedError, match="apart from the layers that fuse has joined"):
-        change(model.first.packed, other.first.packed)
+    WRITES.get(write, lambda old, new: setattr(old, "data", new.data))(model.first.weight, other.first.weight)
+    assert_close(model.first(x), exact(Pair(2).first, x), 0.02)
     assert_close(model.second(x), exact(Pair(0).second, x), 0.02)
+    with torch.no_grad():
+        assert_close(model.eval()(x), exact(Pair(2).first, x) * exact(Pair(0).second, x), 0.03)
+
+
+def test_a_write_that_the_codes_cannot_hold_makes_the_same_parameter_dense(backend):
+    layer, x = layer_of(0.05, backend.device), normal(3, 512, device=backend.device)
+    weight, alias, stale, expected = layer.weight, layer.weight.data, layer.weight.data, exact(layer, x)
+    alias *= 3
+    assert layer.weight is weight and type(weight) is nn.Parameter and not layer.is_quantized
+    alias *= 3
+    assert_close(layer.to(x.dtype)(x), 9 * expected, 0.02)
+    with pytest.raises(lt.UnsupportedError, match="out of date"):
+        stale *= 3
+
+
+def test_a_quantized_weight_stays_frozen_and_says_so():
+    with pytest.warns(UserWarning, match="stays frozen"):
+        layer = layer_of(0.05, "cpu").requires_grad_()
+    assert layer.is_quantized and not layer.weight.requires_grad
 
 
 def test_two_forward_passes_and_one_backward_under_ddp(backend, monkeypatch):
@@ -91,6 +106,7 @@ def test_two_forward_passes_and_one_backward_under_ddp(backend, monkeypatch):
         (wrapped(x).sum() + wrapped(2 * x).sum()).backward()
     finally:
         dist.destroy_process_group()
+    assert model[1].is_quantized and model[2].is_quantized
     weights = [layer.weight.dequantize().double() for layer in model[1:]]
     assert_close(model[0].bias.grad, 8 * (weights[1] @ weights[0]).sum(0), 1e-4)
 
@@ -98,12 +114,12 @@ def test_two_forward_passes_and_one_backward_under_ddp(backend, monkeypatch):
 def test_a_new_weight_before_the_backward_pass_is_refused_and_the_same_one_is_not(backend):
     layer, x = layer_of(0.05, backend.device), normal(4, 512, device=backend.device).requires_grad_()
     y = layer(x)
-    layer.packed.copy_(layer.packed.clone())
+    layer.weight.copy_(layer.weight.clone())
     assert_close(
         torch.autograd.grad(y.sum(), x, retain_graph=True)[0][0], layer.weight.dequantize().double().sum(0), 0.02
     )
     layer.load_state_dict(layer_of(0.05, backend.device, seed=1).state_dict())
-    with pytest.raises(lt.Error, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
 

@@ -4,14 +4,17 @@ import pytest
 @pytest.fixture
 def calls(monkeypatch):
     """The fused calls that are made: n for a norm, p for a product, g for a gated one, and r for a residual."""
-    from pycublaslt.torch.fusion import operations
+    from pycublaslt.torch import direct
+    from pycublaslt.torch.spec import FusedSpec
 
-    seen, run = [], operations._run_directly
+    seen, forward = [], direct.forward
 
-    def watched(recipe, tensors):
-        product = "g" if recipe.gate_activation else "p" * bool(recipe.options)
-        seen.append("n" * recipe.normed + product + "r" * ("residual" in tensors))
-        return run(recipe, tensors)
+    def watched(parse, spec, roles, *others, **options):
+        if isinstance(spec, FusedSpec):
+            product = "g" if spec.gate_activation else "p" * bool(spec.options)
+            seen.append("n" * spec.normed + product + "r" * ("residual" in roles))
+        return forward(parse, spec, roles, *others, **options)
 
-    monkeypatch.setattr(operations, "_run_directly", watched)
+    monkeypatch.setattr(direct, "find", lambda *_: None)  # a shortcut would pass `forward` by
+    monkeypatch.setattr(direct, "forward", watched)
     return seen

@@ -92,7 +92,10 @@ def test_one_copy_of_the_weights_remains(backend):
     model, _ = converted(LLAMA, device=backend.device, head_dim=64)
     before = sum(each.nbytes for each in model.buffers())
     attention, mlp = (block := ltt.fuse(model).model.layers[0]).self_attn, block.mlp
-    assert attention.q_proj.packed is attention.v_proj.packed and mlp.gate_proj.packed is mlp.up_proj.packed
+    assert (
+        attention.q_proj.weight._packed is attention.v_proj.weight._packed
+        and mlp.gate_proj.weight._packed is mlp.up_proj.weight._packed
+    )
     assert sum(each.nbytes for each in model.buffers()) <= before
     assert type(block).__name__ == "LlamaDecoderLayer" and attention.k_proj.weight.shape == (64, 64)
 
@@ -119,7 +122,8 @@ def test_gradients_flow_and_each_joint_product_is_computed_once(backend, family,
         each(TOKENS.to(each.device)).logits.square().mean().backward()
     assert not calls and len(products) == 2 * 4 + 1
     for name, parameter in model.named_parameters():
-        assert_close(parameter.grad, twin.get_parameter(name).grad, 1e-3)
+        if not isinstance(parameter, lt.QuantizedWeight):
+            assert_close(parameter.grad, twin.get_parameter(name).grad, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["input_layernorm", "self_attn", "self_attn.k_proj", "mlp.act_fn", "mlp.up_proj"])
@@ -275,7 +279,7 @@ def test_with_inputs_a_block_that_gives_another_result_is_left_whole():
     model = ltt.convert(Block(between=lambda x, normed: x.add_(torch.rand(()))).eval(), INT4)
     with pytest.warns(UserWarning, match="the model itself .fused, it gave another result"):
         ltt.fuse(model, (normal(5, 64, dtype=torch.float32),))
-    assert type(model) is Block and model.mlp.w1.packed is not model.mlp.w3.packed
+    assert type(model) is Block and model.mlp.w1.weight._packed is not model.mlp.w3.weight._packed
 
 
 def test_what_cannot_be_fused_is_said():

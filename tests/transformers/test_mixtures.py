@@ -82,7 +82,7 @@ def test_published_checkpoints_give_their_producers_logits(backend, folder_of, s
     )
     for model in models:
         assert len(mixtures_in(model)) == model.config.num_hidden_layers
-        assert all(parameter.dim() < 3 for parameter in model.parameters())
+        assert all(parameter.dim() < 3 or isinstance(parameter, lt.QuantizedWeight) for parameter in model.parameters())
         check(model, sample)
 
 
@@ -191,9 +191,9 @@ def test_a_state_dict_loads_in_place_and_a_wrong_one_changes_nothing():
     dense = small("Mixtral")
     source, target = (ltt.convert(each, INT4) for each in (copy.deepcopy(dense), Auto.from_config(dense.config)))
     (experts,), state, tokens = mixtures_in(target), source.state_dict(), torch.arange(20)[None]
-    address, key = experts.packed_down.data_ptr(), "model.layers.0.mlp.experts.3.up_proj.scales"
+    address, key = experts.down_proj._packed.data_ptr(), "model.layers.0.mlp.experts.3.up_proj.scales"
     target.load_state_dict(state)
-    assert experts.packed_down.data_ptr() == address
+    assert experts.down_proj._packed.data_ptr() == address
     other = ltt.convert(copy.deepcopy(dense), lt.PerChannelFp8()).model.layers[0].mlp.experts.state_dict()
     lacking = {name: each for name, each in experts.state_dict().items() if not key.endswith(name)}
     attempts = {"another format": other, "scales is missing": lacking, "gate_up_proj is missing": {"down_proj": 0}}
@@ -260,11 +260,11 @@ def test_the_command_line_quantizes_experts_that_are_stored_stacked(tmp_path, ca
     assert "name all or none" in capsys.readouterr().err
 
 
-def test_averaged_codes_are_noticed():
+def test_a_write_to_quantized_experts_raises_and_changes_nothing():
     model = ltt.convert(small("Mixtral"), INT4)
     before = model(torch.arange(20)[None]).logits
-    with pytest.raises(lt.ArgumentError, match="no longer holds a weight"):
-        mixtures_in(model)[0].packed_down[:64] //= 2
+    with pytest.raises(lt.UnsupportedError, match="cannot be changed in place"):
+        mixtures_in(model)[0].down_proj[0] /= 2
     assert torch.equal(model(torch.arange(20)[None]).logits, before)
 
 
@@ -275,7 +275,7 @@ def test_blocks_of_zeros_leave_a_stack_to_the_fastest_kernels(folder_of):
         tensors[f"{name}_blocks"][1, 2, 0], tensors[f"{name}_scales"][1, 2, 0] = 0x80, 0
         return tensors
 
-    stack = mixtures_in(by_plugin(folder_of(QUANTIZED[2], zeroed)))[0].stacks()["down.weight"]
+    stack = mixtures_in(by_plugin(folder_of(QUANTIZED[2], zeroed)))[0].down_proj._stored()[0]
     assert stack._format.ranges.usual and not stack[1].dequantize()[2, :32].any()
 
 

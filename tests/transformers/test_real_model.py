@@ -1,6 +1,8 @@
 """SmolLM2 from the hub, through the plug-in."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -63,6 +65,35 @@ def test_from_its_name_to_tokens_and_an_adapter():
         optimiser.step()
         losses.append(loss.item())
     assert losses[2] < losses[1] < losses[0]
+
+
+def test_trls_qlora_recipe_trains_merges_and_reloads_in_stock_transformers(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model = peft.prepare_model_for_kbit_training(loaded(quantization_config=PycublasltConfig(INT4), device_map="auto"))
+    lora = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
+    settings = {"max_steps": 2, "per_device_train_batch_size": 1, "learning_rate": 2e-3, "max_length": 24}
+    trainer = trl.SFTTrainer(
+        model=model,
+        args=trl.SFTConfig(tmp_path / "run", **settings, bf16=False, report_to="none"),
+        train_dataset=datasets.Dataset.from_dict({"text": [TEXT[:200], TEXT[200:400]]}),
+        peft_config=lora,
+    )
+    trainer.train()
+    assert len(quantized_in(model)) == 7 * 30
+    tokens = trainer.processing_class(TEXT[:60], return_tensors="pt").input_ids.to(model.device)
+    with torch.no_grad():
+        adapted = trainer.model.eval()(tokens).logits
+        with trainer.model.disable_adapter():
+            assert (trainer.model(tokens).logits - adapted).abs().max() > 0.1
+    trainer.model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    torch.save(tokens.cpu(), tmp_path / "tokens.pt")
+    program = (
+        "import sys, torch, transformers; model = transformers.AutoModelForCausalLM.from_pretrained('merged'); "
+        "torch.save(model(torch.load('tokens.pt')).logits, 'logits.pt'); "
+        "assert 'pycublaslt' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_close(torch.load(tmp_path / "logits.pt"), adapted, 2e-4)
 
 
 def test_the_best_scaling_closes_a_third_of_the_gap():

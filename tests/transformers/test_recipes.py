@@ -34,6 +34,74 @@ def test_preparing_for_kbit_training_turns_checkpointing_on_and_keeps_16_bits(ba
     assert dense.dtype is torch.float32  # as PEFT treats any dense model
 
 
+ADAPTERS = {
+    "LoRA": {"init_lora_weights": False},
+    "DoRA": {"init_lora_weights": False, "use_dora": True},
+    "PiSSA": {"init_lora_weights": "pissa"},
+    "OLoRA": {"init_lora_weights": "olora"},
+}
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_trains_and_merges_as_on_the_dequantized_model(backend, tmp_path, kind, safe_merge):
+    peft, original = pytest.importorskip("peft"), made(LLAMA)
+    model = ltt.fuse(ltt.convert(copy.deepcopy(original).to(backend.device), INT4))
+    logits = []
+    for base in (twin_of(original, model).float().to(backend.device), model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj", "down_proj"], **ADAPTERS[kind])
+        adapted, tokens = peft.get_peft_model(base, config), TOKENS.to(backend.device)
+        adapted(tokens, labels=tokens).loss.backward()
+        torch.optim.SGD([each for each in adapted.parameters() if each.requires_grad], 0.5).step()
+        with torch.no_grad():
+            logits.append(adapted.eval()(tokens).logits)
+    assert_close(logits[1], logits[0], 1e-3)
+    merged = adapted.merge_and_unload(safe_merge=safe_merge)
+    assert len(quantized_in(merged)) == 8 and type(merged.model.layers[0].mlp.up_proj.weight) is torch.nn.Parameter
+    merged.save_pretrained(tmp_path)
+    for each in (merged, type(original).from_pretrained(tmp_path, device_map=backend.device)):
+        with torch.no_grad():
+            assert_close(each(tokens).logits, logits[1], 1e-4)
+
+
+@pytest.mark.parametrize("make", [lambda: made(LLAMA), released_models.moe], ids=["dense", "MoE"])
+def test_a_model_counts_its_quantized_parameters_and_their_real_bytes(make):
+    dense = make()
+    model = ltt.convert(copy.deepcopy(dense), INT4)
+    assert model.num_parameters() == dense.num_parameters()
+    assert [(n, p.shape) for n, p in model.named_parameters()] == [(n, p.shape) for n, p in dense.named_parameters()]
+    held = [inner for each in model.parameters() for inner in getattr(each, "_tensors", [each])]
+    assert model.get_memory_footprint(return_buffers=False) == pytest.approx(sum(t.nbytes for t in held), rel=0.01)
+
+
+def test_a_diffusers_model_fuses_its_lora_and_is_saved_and_filled(backend, tmp_path):
+    diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
+    sizes = {"num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 4, "caption_projection_dim": 32}
+    kind = diffusers.SD3Transformer2DModel
+    model = kind(**sizes, joint_attention_dim=32, pooled_projection_dim=32, pos_embed_max_size=8).to(backend.device)
+    inputs = [normal(*shape, device=backend.device).float() for shape in ((1, 16, 8, 8), (1, 8, 32), (1, 32), (1,))]
+    ltt.convert(model.eval(), INT4).add_adapter(peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False))
+    expected = model(*inputs).sample
+    model.fuse_lora()
+    model.unload_lora()
+    model.save_pretrained(tmp_path)
+    filled = ltt.fill(kind.from_config(model.config), tmp_path, backend.device).eval()
+    assert quantized_in(filled).keys() == quantized_in(model).keys() != set()
+    for each in (model, filled):
+        assert_close(each(*inputs).sample, expected, 1e-4)
+
+
+def test_generating_leaves_transformers_own_attention_in_place():
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    model, names = ltt.convert(made(LLAMA), INT4), []
+    model.register_forward_hook(lambda *_: names.append(model.config._attn_implementation))
+    model.generate(TOKENS, max_new_tokens=1)
+    assert names == ["pycublaslt"] and model.config._attn_implementation == "sdpa"
+    assert transformers.AttentionInterface()["sdpa"] is sdpa_attention_forward
+
+
 @pytest.mark.parametrize("loader", ["plug-in", "from_pretrained"])
 def test_a_quantized_checkpoint_takes_a_new_classification_head(backend, tmp_path, loader):
     original, kind = made(LLAMA), transformers.LlamaForSequenceClassification

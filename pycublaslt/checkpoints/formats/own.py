@@ -1,5 +1,7 @@
 """The checkpoints that `save_checkpoint` writes. docs/checkpoints.md has the format."""
 
+from collections.abc import Collection
+
 from ...quant import plain
 from ...quant.weight import QuantizedWeight
 from ...runtime.devices import Device
@@ -26,6 +28,13 @@ class Own(Reader):
         self.is_published = settings.get(bool, "published_names", default=False)
         self.tied: dict[str, str] = self._names("tied")
         self.files: dict[str, str] = self._names("files")
+
+    @classmethod
+    def of_state_dict(cls, config: Settings, names: Collection[str]) -> "Own | None":
+        """Returns a reader for a converted model's `state_dict` that was saved without settings, as diffusers does."""
+        layers = [name.removesuffix(".codes") for name in names if name.endswith(".codes")]
+        listed: dict[str, object] = {layer: {"activation": None} for layer in layers if f"{layer}.format" in names}
+        return cls(Settings(config.path, {"format_version": VERSION, "layers": listed})) if listed else None
 
     def _names(self, key: str) -> dict[str, str]:
         table = self.settings.get(dict, key, default={})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import UnsupportedError
+from ...quant.weight import QuantizedWeight
 from ...steps.activations import ACTIVATIONS, activate
 from ...steps.gate import Clamps, gating
 from ..annotations import DuckModule
@@ -44,6 +45,10 @@ class Layout(NamedTuple):
     def projections(self) -> tuple[str, ...]:
         return ("gate", "up", "down") if self.has_gate else ("up", "down")
 
+    def projections_of(self, name: str) -> tuple[str, ...]:
+        """Returns the projections that one of the module's weights holds."""
+        return ("down",) if name == "down_proj" else self.projections[:-1]
+
     def halves(self, both: Any) -> tuple[Any, Any]:
         """Splits an array whose second axis has the outputs of both the gate and the up projection."""
         inner = both.shape[1] // 2
@@ -76,7 +81,8 @@ class Layout(NamedTuple):
 
 def has_stacked_experts(module: nn.Module) -> bool:
     """Whether it is dense, and has transformers' interface for experts."""
-    return "down_proj" in module._parameters and all(flag in vars(module) for flag in _FLAGS)
+    is_dense = "down_proj" in module._parameters and not isinstance(module.down_proj, QuantizedWeight)
+    return is_dense and all(flag in vars(module) for flag in _FLAGS)
 
 
 def _with_children(module: DuckModule) -> dict[str, nn.Module]:

@@ -13,7 +13,7 @@ from .. import joined
 from ..annotations import DuckModule
 from ..hooks import has_hooks
 from ..layer_types import twin_of
-from .operations import FusedSpec
+from ..spec import FusedSpec
 from .rewrites import FusionPlan, GatedMlpRewrite, LinearRewrite, NormRewrite, Parameters, Run, after_norm
 
 

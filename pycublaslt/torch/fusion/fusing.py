@@ -17,7 +17,6 @@ from ..hooks import has_hooks
 from ..layer_types import check_model, is_quantized
 from ..linear import Linear
 from ..names import by_cause, inside
-from ..packed_buffer import PackedBuffer
 from .blocks import make_fused, plan_of, run_fused, start_run, unfuse
 from .joining import undone_on_error
 from .planning import NotFusedError, plan_for
@@ -44,8 +43,7 @@ def _blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]
 
 def _scratch_copy(module: nn.Module, arguments: Any) -> tuple[nn.Module, Any]:
     """Returns copies that a call may change. They share only the weights, and are in evaluation mode."""
-    weights = [*module.parameters(), *(each for each in module.buffers() if isinstance(each, PackedBuffer))]
-    twin, arguments = copy.deepcopy((module, arguments), {id(each): each for each in weights})
+    twin, arguments = copy.deepcopy((module, arguments), {id(each): each for each in module.parameters()})
     for each in twin.modules():
         each.training = False
     return twin, arguments
@@ -111,7 +109,7 @@ def _fuse_block(block: nn.Module, arguments: Arguments | None, tied: Collection[
 def _tied_layers(model: nn.Module) -> set[nn.Module]:
     holders = collections.defaultdict(list)
     for layer in filter(is_quantized, model.modules()):
-        holders[id(layer.packed), layer._part].append(layer)
+        holders[id(layer.weight)].append(layer)
     return {layer for layers in holders.values() if len(layers) > 1 for layer in layers}
 
 

@@ -8,10 +8,12 @@ from ...quant.weight import QuantizedWeight
 from .. import weight_bytes
 from ..joined import Part
 from ..linear import Linear
+from ..packing import Packing
 
 
 def _can_join(layers: Sequence[Linear]) -> bool:
-    if not all(layer.is_quantized and not layer._part and not layer.activation for layer in layers):
+    is_plain = [layer.is_quantized and not any(layer.weight._packing[1:]) and not layer.activation for layer in layers]
+    if not all(is_plain):
         return False
     traits = [(layer.spec.keywords, layer.weight._settled()._shared_traits()) for layer in layers]
     return all(each == traits[0] for each in traits)
@@ -32,19 +34,19 @@ def join(layers: Sequence[Linear], paired: bool) -> None:
     """
     if _can_join(layers):
         for layer in layers:
-            weight_bytes.check_no_graph_breaks(layer._operand(), layer.spec.quantized_format, None)
+            layer.weight._check_no_graph_reads()
         if joint := _joint_weight([layer.weight._settled() for layer in layers], paired):
             packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.out_features for layer in layers)
             for position, layer in enumerate(layers):
-                layer._hold(packed, joint._format, Part(sizes, position, paired))
+                layer.weight._repack([packed], Packing.of([joint], part=Part(sizes, position, paired)))
 
 
 @contextlib.contextmanager
 def undone_on_error(layers: Sequence[Linear]) -> Iterator[None]:
-    before = [(layer, layer.packed, layer.spec.quantized_format, layer._part) for layer in layers if layer.is_quantized]
+    before = [(each.weight, each.weight._tensors, each.weight._packing) for each in layers if each.is_quantized]
     try:
         yield
     except BaseException:
-        for layer, packed, weight_format, part in before:
-            layer._hold(packed, weight_format, part)
+        for weight, tensors, packing in before:
+            weight._repack(tensors, packing)
         raise

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import operations
-from .operations import FusedSpec
+from .. import operators
+from ..spec import FusedSpec
 
 
 class LazyResult:
@@ -29,7 +29,7 @@ class LazyResult:
 
     def value(self) -> Tensor:
         if self._value is None:
-            self._value = operations.run(self.recipe, {"x": self.x, **self.parameters})
+            self._value = operators.fused(self.recipe, {"x": self.x, **self.parameters})
         return self._value
 
     def takes_as_residual(self, other: Any) -> bool:
@@ -41,7 +41,7 @@ class LazyResult:
         return is_alike and self.is_pending() and bool(self.recipe.options)
 
     def plus(self, residual: Tensor) -> Tensor:
-        return operations.run(self.recipe, {"x": self.x, "residual": residual, **self.parameters})
+        return operators.fused(self.recipe, {"x": self.x, "residual": residual, **self.parameters})
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]

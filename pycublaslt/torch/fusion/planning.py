@@ -13,7 +13,7 @@ from ..structure.reads import Reads
 from .functions import RUN
 from .joining import join
 from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
-from .rewrites import FusionPlan, GatedMlpRewrite, JoinedRewrite, LinearRewrite, NormRewrite, Rewrite, are_joined
+from .rewrites import FusionPlan, GatedMlpRewrite, JoinedRewrite, LinearRewrite, NormRewrite, Rewrite, joint_operand
 from .rewriting import Rewriter
 from .values import OMITTED, Site, Use, unknown
 
@@ -62,7 +62,7 @@ class _Planning:
         layers = [self._modules[path] for path in dict.fromkeys(paths)]
         if len(set(layers)) == len(layers) and not any(layer in self._tied for layer in layers):
             join(layers, paired)
-        return are_joined(layers)
+        return joint_operand(layers) is not None
 
     def _is_norm(self, value: object) -> bool:
         return isinstance(value, Site) and isinstance(self._units[value.path], NormForm)

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..joined import Part
 from ..names import inside
+from ..spec import FusedSpec
 from ..structure.reads import Reads
 from .lazy import LazyResult, computed
-from .operations import FusedSpec
 from .recognition import GateForm, NormForm
 
 Parameters: TypeAlias = dict[str, Tensor]
@@ -118,15 +119,15 @@ def _lazy(call: FusedCall, x: Any) -> LazyResult:
     return LazyResult(call[0], computed(x), call[1], call[2])
 
 
-def are_joined(layers: list[Any]) -> bool:
-    """Whether they are, in order, all the parts of one weight."""
-    first = layers[0]
-    for position, layer in enumerate(layers):
-        if layer._part is None or (layer._part.position, len(layer._part.sizes)) != (position, len(layers)):
-            return False
-        if layer._operand() is not first._operand() or layer.spec.text != first.spec.text:
-            return False
-    return True
+def joint_operand(layers: list[Any]) -> tuple[Tensor, str, Part] | None:
+    """Returns the first layer's operand, if the layers are, in order, all the parts of one weight."""
+    operands = [layer._operand() for layer in layers]
+    for position, (packed, options, part) in enumerate(operands):
+        if part is None or (part.position, len(part.sizes)) != (position, len(layers)):
+            return None
+        if packed is not operands[0][0] or options != operands[0][1]:
+            return None
+    return operands[0]
 
 
 def _joint_bias(layers: list[Any]) -> Tensor | None:
@@ -146,7 +147,8 @@ class LinearRewrite(Rewrite):
 
     def call(self, run: Run) -> FusedCall | None:
         layer = run.modules[self.path]
-        return None if layer._part else _product_call([layer])
+        weight, options, part = layer._operand()
+        return None if part else _product_call([layer], weight, options)
 
     def fused(self, run: Run, x: Any) -> Any:
         if (call := self.call(run)) is None:
@@ -155,12 +157,12 @@ class LinearRewrite(Rewrite):
         return product if self.takes_residual else product.value()
 
 
-def _product_call(layers: list[Any]) -> FusedCall | None:
+def _product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
     if layers[0]._answers_in_weight_dtype:
         return None
-    bias, weight = _joint_bias(layers), layers[0]._operand()
+    bias = _joint_bias(layers)
     parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
-    return FusedSpec(layers[0].spec.text), parameters, sum([layer.out_features for layer in layers])
+    return FusedSpec(options), parameters, sum([layer.out_features for layer in layers])
 
 
 @dataclass
@@ -177,14 +179,15 @@ class JoinedRewrite(Rewrite):
 
     def call(self, run: Run) -> FusedCall | None:
         layers = [run.modules[each] for each in self.joined]
-        return _product_call(layers) if are_joined(layers) and not layers[0]._part.paired else None
+        joint = joint_operand(layers)
+        return _product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
 
     def fused(self, run: Run, x: Any) -> Any:
         columns = self._waiting(run, x)
         if columns is None:
             if (call := self.call(run)) is None:
                 return None
-            parts = run.modules[self.path]._part.split(_lazy(call, x).value())
+            parts = run.modules[self.path]._operand()[2].split(_lazy(call, x).value())
             for path, part in zip(self.joined, parts):
                 if path == self.path:
                     columns = part
@@ -220,13 +223,14 @@ class GatedMlpRewrite(Rewrite):
         if gate is up and biases[0] is not None:
             biases = list(biases[0].chunk(2))
         parameters = {role: bias for role, bias in zip(("gate.bias", "up.bias"), biases) if bias is not None}
-        if are_joined(layers) and up._part.paired:
-            return FusedSpec(up.spec.text, "", self.form.activation), {**parameters, "weight": up._operand()}, features
-        if gate._part or up._part or (gate is up and up.is_quantized):
+        if (joint := joint_operand(layers)) and joint[2].paired:
+            return FusedSpec(joint[1], "", self.form.activation), {**parameters, "weight": joint[0]}, features
+        (gate_weight, gate_options, gate_part), (up_weight, options, part) = gate._operand(), up._operand()
+        if gate_part or part or (gate is up and up.is_quantized):
             return None
-        weights = up._operand().chunk(2) if gate is up else (gate._operand(), up._operand())
+        weights = up_weight.chunk(2) if gate is up else (gate_weight, up_weight)
         parameters = {**parameters, "gate.weight": weights[0], "up.weight": weights[1]}
-        return FusedSpec(up.spec.text, gate.spec.text, self.form.activation), parameters, features
+        return FusedSpec(options, gate_options, self.form.activation), parameters, features
 
     def fused(self, run: Run, x: Any) -> Any:
         call = self.call(run)

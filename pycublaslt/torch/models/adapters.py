@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ...policies import NoWeightQuant, QuantPolicy
 from ...problem.request import check_precision_suits
-from ...quant.quantizer import check_policy, quantize
-from ..layer_types import check_convertible, is_linear, is_quantized, weight_of
+from ...quant.quantizer import DEFAULT_SCALING, check_policy
+from ..layer_types import check_convertible, is_linear, is_quantized, is_stored_transposed, is_transposed, weight_of
 from ..linear import Linear
 from ..spec import LayerSpec
-from .conversion import assign_dense, convert_layer, finish_conversion
+from .installing import finish, install, quantized
 
 
 def _pending(layer: Any) -> list[str]:
@@ -35,7 +35,7 @@ def _check_layer(name: str, layer: Any, policy: QuantPolicy | None) -> None:
         check_precision_suits(base.spec.precision.precision, policy)
     for adapter in _pending(layer):
         if adapter in layer.lora_variant:
-            raise UnsupportedError(f"model: {name} has a variant of LoRA, such as DoRA; only plain LoRA is merged")
+            raise UnsupportedError(f"model: {name} has a variant of LoRA, such as DoRA; use merge_and_unload")
         if layer.lora_B[adapter].bias is not None and base.bias is None:
             raise UnsupportedError(f"model: the adapter of {name} has a bias, but the layer has none to add it to")
         parameters = *layer.lora_A[adapter].parameters(), *layer.lora_B[adapter].parameters()
@@ -56,13 +56,12 @@ def _merge(layer: Any, policy: QuantPolicy | None) -> tuple[float, float]:
     exact = old.double() + update
     values = exact.to(base.weight.dtype)
     if policy:
-        weight = quantize(values, policy)
+        weight = quantized(values, policy, DEFAULT_SCALING)
         lost = float((weight.dequantize() - exact).square().sum())
-        if not isinstance(base, Linear):
-            convert_layer(base, LayerSpec.checked())
-        base.weight = weight
-    else:
-        assign_dense(base, values)
+        install(base, {"weight": weight}, base.spec if isinstance(base, Linear) else LayerSpec.checked())
+    else:  # a new parameter, so that whatever was tied to the old one keeps its values
+        values = values.t().contiguous().t() if is_stored_transposed(base) else values.contiguous()
+        base.weight = nn.Parameter(values.t() if is_transposed(base) else values, base.weight.requires_grad)
     for name in _pending(layer):
         if (bias := layer.lora_B[name].bias) is not None:
             base.bias.add_(bias * layer.scaling[name])
@@ -97,7 +96,7 @@ def merge_lora(model: nn.Module, policy: QuantPolicy | NoWeightQuant | None = No
     with warnings.catch_warnings():  # PEFT merges the rest, such as an embedding's adapter
         warnings.filterwarnings("ignore", "(All adapters are already|Already following adapters were) merged")
         merged = model.merge_and_unload()
-    finish_conversion(merged)
+    finish(merged)
     if policy:
         ratio = math.sqrt(lost / effect) if effect else math.inf
         warnings.warn(

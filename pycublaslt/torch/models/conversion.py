@@ -5,7 +5,7 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,102 +18,15 @@ from ...policies import NoWeightQuant, QuantPolicy
 from ...precision import PrecisionLike
 from ...problem.request import check_precision_suits
 from ...quant.assembly import check_shape
-from ...quant.quantizer import DEFAULT_SCALING, check_policy, check_scaling, quantize
-from ...quant.weight import QuantizedWeight
+from ...quant.quantizer import DEFAULT_SCALING, check_policy, check_scaling
 from ...runtime import cuda
 from .. import weight_bytes
 from ..annotations import DuckModule
-from ..experts.module import QuantizedExperts
-from ..layer_types import (
-    holds_codes,
-    is_quantized,
-    is_stored_transposed,
-    is_transposed,
-    weight_of,
-)
-from ..linear import Linear, transpose_in_place
+from ..layer_types import is_quantized
 from ..spec import LayerSpec
-from ..transformers_private import is_transformers_model, kept_in_float32, prepare_saving
-from . import experts
+from .experts import check_spec
+from .installing import convert_layers, finish, install, quantized
 from .selection import Selection, heads_of
-
-_FUSED_PATHS: dict[type[nn.Module], str] = {
-    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
-    nn.TransformerEncoder: "use_nested_tensor",
-}
-
-
-def convert_layer(module: DuckModule, spec: LayerSpec) -> None:
-    """Changes a layer's class, which keeps its parameters, hooks and mode, and every reference to it.
-
-    The caller must transpose or replace the weight of a Conv1D, which may be shared or not loaded yet.
-    """
-    if isinstance(module, Linear):
-        spec = replace(spec, activation=module.spec.activation, weight_format=module.spec.weight_format)
-    else:
-        module.out_features, module.in_features = weight_of(module).shape
-        module._was_conv1d, module.__class__ = is_transposed(module), Linear
-    module.spec = spec
-
-
-def convert_layers(modules: Iterable[nn.Module], spec: LayerSpec) -> None:
-    """Converts layers that have their weights. Those of Conv1D layers become [N, K], on the same memory."""
-    modules = list(modules)
-    conv1ds = list(filter(is_transposed, modules))
-    for module in modules:
-        convert_layer(module, spec)
-    transpose_weights(conv1ds)
-
-
-def transpose_weights(modules: Iterable[DuckModule]) -> None:
-    """Turns the dense weights of former Conv1D layers into [N, K], in place. A shared weight is turned once."""
-    for weight in {id(module.weight): module.weight for module in modules}.values():
-        transpose_in_place(weight)
-
-
-def assign_dense(layer: DuckModule, values: torch.Tensor) -> None:
-    """Gives a layer the values [N, K] as a new parameter, so that whatever was tied to the old one keeps its values."""
-    values = values.t().contiguous().t() if is_stored_transposed(layer) else values.contiguous()
-    layer.weight = nn.Parameter(values.t() if is_transposed(layer) else values, layer.weight.requires_grad)
-
-
-def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
-    """Makes every quantized weight dense, by default in its own dtype. Returns whether there was any."""
-    modules = list(filter(holds_codes, model.modules()))
-    for module in modules:
-        if isinstance(module, QuantizedExperts):
-            module.make_dense(dtype)
-        else:
-            assign_dense(module, module.weight.dequantize().to(dtype or module.weight.dtype))
-    _mark_for_peft(model)
-    return bool(modules)
-
-
-def _mark_for_peft(model: DuckModule) -> None:
-    """Makes `prepare_model_for_kbit_training` turn checkpointing on, and keep the 16 bits that the fast kernels need.
-
-    It does so only for a fixed list of quantization methods. Of their marks, this is the one that nothing else reads.
-    """
-    for inner in filter(is_transformers_model, model.modules()):
-        inner.hqq_quantized = any(map(holds_codes, inner.modules()))
-
-
-def finish_conversion(model: DuckModule) -> None:
-    """Adapts a model to those of its layers that are converted, and them to it."""
-    for module in model.modules():
-        # In evaluation, torch's own encoders read their linear layers' weights instead of calling them.
-        for kind, switch in _FUSED_PATHS.items():
-            if isinstance(module, kind) and any(isinstance(inner, Linear) for inner in module.modules()):
-                setattr(module, switch, False)
-        # PEFT has noted which way the weight of an adapted Conv1D lay.
-        if isinstance(module._modules.get("base_layer"), Linear) and vars(module).get("fan_in_fan_out"):
-            module.fan_in_fan_out = False
-    # The model would cast such a layer's input to float32, but only if the weight were a tensor.
-    for module in kept_in_float32(model):
-        if is_quantized(module) and module.weight.dtype is torch.float32:
-            module._answers_in_weight_dtype = True
-    _mark_for_peft(model)
-    prepare_saving()
 
 
 def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> None:
@@ -127,12 +40,6 @@ def check_quantizable(name: str, weight: torch.Tensor, part: str = "weight") -> 
         extremes = torch.stack(weight_bytes.where_there_is_room(weight.detach()).aminmax()).cpu()
     if not extremes.float().isfinite().all():
         raise ArgumentError(f"model: {name} is not finite, so it cannot be quantized; pass it in skip=")
-
-
-def _give(modules: list[DuckModule], weight: QuantizedWeight) -> None:
-    tensor = weight_bytes.as_tensor(weight)
-    for module in modules:
-        module._hold(tensor, weight._format)
 
 
 @contextlib.contextmanager
@@ -158,18 +65,19 @@ def _dense_on_host(modules: list[DuckModule]) -> Iterator[None]:
         raise
 
 
-def _quantize(modules: list[nn.Module], policy: QuantPolicy, scaling: str) -> None:
+def _quantize(modules: list[DuckModule], policy: QuantPolicy, scaling: str) -> None:
+    def give(weight: Any) -> None:
+        for module in modules:
+            install(module, {"weight": weight}, module.spec)
+
     device = modules[0].weight.device
     try:
-        with weight_bytes.in_torch_memory():
-            return _give(modules, quantize(weight_of(modules[0]), policy, scaling=scaling))
+        return give(quantized(modules[0].weight, policy, scaling))
     except OutOfMemoryError:
-        if device.type == "cpu" or modules[0].is_quantized:
+        if device.type == "cpu":
             raise
     with _dense_on_host(modules):  # the CPU gives the same bits, and the result takes the dense weight's place
-        on_host = quantize(weight_of(modules[0]), policy, scaling=scaling)
-        with weight_bytes.in_torch_memory():
-            _give(modules, on_host.to(str(device)))
+        give(quantized(modules[0].weight, policy, scaling).to(device))
 
 
 def _quantize_all(groups: list[list[nn.Module]], policy: QuantPolicy, scaling: str) -> None:
@@ -257,7 +165,7 @@ def convert(
     heads = heads_to_quantize(model, head) if isinstance(head, QuantPolicy) else []
     selection.check_not_skipped(heads)
     for module, (name, layout) in selection.experts.items():
-        experts.check_spec(spec)
+        check_spec(spec)
         for part in layout.weight_names:
             check_quantizable(name, getattr(module, part), part)
 
@@ -267,9 +175,11 @@ def convert(
         if isinstance(policy, QuantPolicy):
             _quantize_all(groups, policy, scaling)
             for module, (_, layout) in selection.experts.items():
-                experts.quantize_in_place(module, layout, policy, scaling, spec)
+                names = layout.weight_names
+                weights = {name: quantized(getattr(module, name), policy, scaling, layout, name) for name in names}
+                install(module, weights, spec, layout)
         if isinstance(head, QuantPolicy):
             quantize_heads(heads, head, scaling, spec)
     finally:
-        finish_conversion(model)
+        finish(model)
     return model

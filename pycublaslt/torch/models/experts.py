@@ -1,26 +1,25 @@
-"""Gives a model's stacked experts quantized weights: their own, rounded, or a checkpoint's."""
+"""Finds and reads the layers in a checkpoint that make up a model's stacked experts."""
 
 import collections
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
-from ...policies import QuantPolicy
 from ...precision import Precision
-from ...quant.quantizer import quantize
 from ...quant.weight import QuantizedWeight
-from ...runtime import cuda
 from ...runtime.devices import Device
 from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
-from ..experts.module import Packed, QuantizedExperts, pack
+from ..experts.module import QuantizedExperts, stack_parameters
 from ..spec import LayerSpec
 from ..transformers_private import is_transformers_model, match_names
+from ..weight import QuantizedParameter
 
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -33,29 +32,16 @@ def check_spec(spec: LayerSpec) -> None:
         warnings.warn("precision does not apply to experts, which run in their input's dtype", stacklevel=4)
 
 
-def quantized(layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, scaling: str) -> dict[str, Packed]:
-    """Quantizes one of the module's two 3-D weights, of which the first holds both the gate and the up projection."""
-    views = layout.by_projection(name, dense.detach())
-    return pack({projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()})
-
-
-def quantize_in_place(module: DuckModule, layout: Layout, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
-    """Quantizes a module of experts. After a failure the module is as it was."""
-    packed: dict[str, Packed] = {}
-    with cuda.translated():
-        for name in layout.weight_names:
-            packed |= quantized(layout, name, getattr(module, name), policy, scaling)
-    QuantizedExperts.take_over(module, layout, spec.tune)
-    module.hold(packed)
-
-
 class StoredExperts(NamedTuple):
     """Names the quantized layers in a checkpoint that make up one module of experts."""
 
     layout: Layout
     layers: Mapping[str, list[str]]  # their names, by projection
 
-    def read(self, contents: CheckpointIndex, module: nn.Module, device: Device) -> dict[str, Packed]:
+    def read(
+        self, contents: CheckpointIndex, module: nn.Module, device: Device, dtype: torch.dtype
+    ) -> dict[str, QuantizedParameter]:
+        """Returns the module's quantized weights, by name."""
         stacks, shapes = {}, self.layout.shapes_in(module)
         for projection, names in self.layers.items():
             weights = [contents.weight(name, device, "torch") for name in names]
@@ -69,7 +55,7 @@ class StoredExperts(NamedTuple):
                 stacks[projection] = QuantizedWeight.stack(weights)
             except (ArgumentError, ArgumentTypeError) as error:
                 contents.layers[names[0]].refuse(f"the experts' {error}")
-        return pack(stacks)
+        return stack_parameters(self.layout, stacks, dtype)
 
 
 def stored_experts(

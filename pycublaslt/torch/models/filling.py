@@ -21,15 +21,15 @@ from ...quant.transfers import to_framework
 from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
 from .. import weight_bytes
-from ..experts.module import Packed, QuantizedExperts
 from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
 from ..spec import LayerSpec
 from ..transformers_private import initialise, is_transformers_model, kept_names
+from ..weight import QuantizedParameter
 from . import tree
-from .conversion import convert_layer, finish_conversion
 from .experts import check_spec
+from .installing import finish, install
 from .key_map import KeyMap
 
 
@@ -69,12 +69,12 @@ class Loader:
         """Prepares to load. `device_of` gives the device for each of the model's tensors, by its name."""
         self.key_map, self.contents, self.slots = key_map, key_map.contents, key_map.slots
         self.device_of = device_of
-        self.values: dict[str, Any] = {}  # by the model's names: tensors, or quantized weights
-        self.experts: dict[str, dict[str, Packed]] = {}  # by their module's name
+        self.values: dict[str, Tensor] = {}  # by the model's names
+        self.experts: dict[str, dict[str, QuantizedParameter]] = {}  # by their module's name
         self.made_dense: list[str] = []
         # By the id of one of the model's tensors, what was read for it. Tied tensors stay tied if their values agree.
         self._dense_for: dict[int, Tensor] = {}
-        self._packed_for: dict[int, Tensor] = {}
+        self._packed_for: dict[int, QuantizedParameter] = {}
         narrow_types = torch.float16, torch.bfloat16
         self._kept = {dtype: kept_names(key_map.model, dtype, self.slots) for dtype in narrow_types}
 
@@ -105,9 +105,9 @@ class Loader:
         with weight_bytes.in_torch_memory():
             weight = self.contents.weight(self.key_map.quantized[source], device, "torch")
         self._check_shape(name, source, weight.shape, _shape_of(module))
-        tensor = weight_bytes.as_tensor(weight)
-        twin = self._packed_for.setdefault(id(module.weight), tensor)
-        self.values[name] = (twin if twin is tensor or torch.equal(twin, tensor) else tensor), weight._format
+        parameter = QuantizedParameter.taking([weight], self._dtype_for(name))
+        twin = self._packed_for.setdefault(id(module.weight), parameter)
+        self.values[name] = twin if twin is parameter or torch.equal(twin._packed, parameter._packed) else parameter
 
     def _check_shape(self, name: str, source: str, found: Any, needed: Any) -> None:
         if tuple(found) != tuple(needed):
@@ -129,8 +129,8 @@ class Loader:
         for name, source in progress(key_map.sources.items(), "loading", "tensors"):
             self._read(name, source)
         for name, stored in progress(key_map.experts.items(), "loading", "modules of experts"):
-            device = self.device_of(inside(name, "down_proj"))
-            self.experts[name] = stored.read(self.contents, key_map.modules[name], device)
+            device, dtype = self.device_of(down := inside(name, "down_proj")), self._dtype_for(down)
+            self.experts[name] = stored.read(self.contents, key_map.modules[name], device, dtype)
         for target, conversion in key_map.conversions.items():
             read = functools.partial(self._dense, self.device_of(target))
             for name, value in conversion.run(key_map.model, target, read).items():
@@ -159,7 +159,6 @@ class Loader:
 
     def commit(self, spec: LayerSpec) -> None:
         key_map, model = self.key_map, self.key_map.model
-        dtypes = {name: self._dtype_for(name) for name in self.slots}
         for name, value in self.values.items():
             if name in key_map.extras:
                 module, key, _ = key_map.extras[name]
@@ -168,17 +167,14 @@ class Loader:
                 parent, _, part = key_map.scaled[name].rpartition(".")
                 activation = key_map.modules[key_map.scaled[name]]
                 setattr(key_map.modules[parent], part, ScaledActivation(activation, value))
-            elif isinstance(value, Tensor):
-                setattr(*self.slots[name], value)
+            elif isinstance(value, QuantizedParameter):
+                install(self.slots[name][0], {"weight": value}, spec)
             else:
-                convert_layer(module := self.slots[name][0], spec)
-                module._hold(*value)
-                module._weight_dtype = dtypes[name]
-        for name, packed in self.experts.items():
-            QuantizedExperts.take_over(module := key_map.modules[name], key_map.experts[name].layout, spec.tune)
-            module.hold(packed)
+                setattr(*self.slots[name], value)
+        for name, weights in self.experts.items():
+            install(key_map.modules[name], weights, spec, key_map.experts[name].layout)
         self._initialise_the_rest()
-        finish_conversion(model)
+        finish(model)
         for module in filter(is_linear, key_map.modules.values()):
             if not is_quantized(module):
                 module._why_dense = "stored dense"

@@ -15,7 +15,7 @@ from ...errors import ArgumentError, CheckpointError
 from ..annotations import DuckModule
 from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
-from ..transformers_private import Conversion, is_transformers_model, match_names
+from ..transformers_private import Conversion, ignored_keys, is_transformers_model, match_names
 from . import tree
 from .experts import stored_experts
 
@@ -145,7 +145,7 @@ class KeyMap:
         """Raises unless all of the model's tensors are among `found`, or are tied to one that is."""
         present = {id(getattr(*self.slots[name])) for name in (*found, *self.expert_slots) if name in self.slots}
         absent = [name for name, slot in self.slots.items() if id(getattr(*slot)) not in present]
-        optional = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
+        optional = ignored_keys(self.model, "missing")
         absent = [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
         # transformers leaves a missing buffer as the model made it.
         buffers = [name for name in absent if is_transformers_model(self.model) and _is_real_buffer(*self.slots[name])]
@@ -164,7 +164,7 @@ class KeyMap:
         return is_another_task and (not name.startswith(self.prefix) or name.startswith(f"{self.prefix}pooler."))
 
     def _check_unused(self, names: list[str]) -> None:
-        ignored = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        ignored = ignored_keys(self.model, "unexpected")
         unused = []
         for name in names:
             if _NOT_NEEDED.search(f".{name}") or any(re.search(pattern, name) for pattern in ignored):

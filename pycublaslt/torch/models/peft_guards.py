@@ -1,4 +1,4 @@
-"""Keeps PEFT from passing over quantized weights, which are not among the parameters in which it looks.
+"""Makes PEFT train a dense copy of a quantized module in `modules_to_save`, and refuse adapters on quantized experts.
 
 Two of its methods are wrapped, once it is in use. Each does what it did for a model without quantized weights.
 """
@@ -8,26 +8,14 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+import warnings
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...errors import UnsupportedError
 from ..experts.module import QuantizedExperts
-from .conversion import dequantize
-
-
-@contextlib.contextmanager
-def _showing_weights(experts: Mapping[str, QuantizedExperts]) -> Iterator[None]:
-    """Gives quantized experts parameters without values, under the names of their dense weights."""
-    with contextlib.ExitStack() as afterwards:
-        for module in experts.values():
-            for name, shape in module._dense_shapes.items():
-                module._parameters[name] = nn.Parameter(torch.empty(shape, device="meta"))
-                afterwards.callback(module._parameters.pop, name)
-        yield
+from .installing import dequantize
 
 
 def _check_no_expert_targets(model: nn.Module, config: Any) -> None:
@@ -36,11 +24,11 @@ def _check_no_expert_targets(model: nn.Module, config: Any) -> None:
         return
     config = copy.deepcopy(config)
     # PEFT reads "all-linear" and names such as "up_proj" as including a transformers model's experts.
-    with contextlib.suppress(ModuleNotFoundError), _showing_weights(experts):
+    with contextlib.suppress(ModuleNotFoundError):
         conversion = importlib.import_module("peft.utils.transformers_weight_conversion")
         conversion.convert_peft_config_for_transformers(config, model=model, conversions=None)
     for name, module in experts.items():
-        for weight in (f"{name}.{part}" for part in module._dense_shapes):
+        for weight in (f"{name}.{part}" for part in module.weight_names()):
             if any(f".{weight}".endswith(f".{target}") for target in getattr(config, "target_parameters", None) or ()):
                 raise UnsupportedError(
                     f"the adapter targets {weight}, but quantized experts cannot take an adapter; name only other "
@@ -61,7 +49,9 @@ def _wrap_peft() -> None:
 
     @functools.wraps(update)
     def update_with_dense_copy(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        result = update(self, adapter_name, *args, **kwargs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a quantized weight stays frozen")
+            result = update(self, adapter_name, *args, **kwargs)
         if dequantize(trained := self.modules_to_save[adapter_name]):
             trained.requires_grad_(adapter_name in self.active_adapters)
         return result

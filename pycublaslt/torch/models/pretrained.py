@@ -25,6 +25,7 @@ from ...runtime.cuda import gpu_available
 from ...runtime.devices import Device, parse_device
 from ..annotations import DuckModule
 from ..spec import LayerSpec
+from ..transformers_private import constructor_of, generation_config_from_model, sibling_architecture
 from .filling import as_our_errors, fill_from
 
 _LAYER_KEYWORDS = ("precision", "tune", "workspace_limit")
@@ -105,15 +106,12 @@ def _architecture(settings: Settings, config: Any) -> Any:
     that kind's.
     """
     import transformers
-    from transformers.models.auto import modeling_auto
 
     name = str(next(iter(settings.get(list, "architectures", default=[])), "AutoModel"))
     if not hasattr(kind := getattr(transformers, name, None), "from_pretrained"):
         settings.refuse(f"transformers has no model {name!r}; pass model_class")
     if not isinstance(config, getattr(kind, "config_class", None) or object):
-        for table in (value for key, value in vars(modeling_auto).items() if key.endswith("_MAPPING_NAMES")):
-            if name in table.values() and isinstance(other := table.get(config.model_type), str):
-                return getattr(transformers, other)
+        return getattr(transformers, sibling_architecture(name, config.model_type) or name)
     return kind
 
 
@@ -135,9 +133,9 @@ def _make_model(
     kind = kind or _architecture(settings, config)
     options.pop("name_or_path", None)
     unknown = options.keys() - inspect.signature(kind.__init__).parameters.keys()
-    if unknown and hasattr(kind, "_from_config"):
+    if unknown and not hasattr(kind, "from_config"):
         raise ArgumentTypeError(f"{min(unknown)} is not supported: it is not a setting of this model or its config")
-    make = getattr(kind, "from_config", None) or kind._from_config
+    make = constructor_of(kind)
     return _without_weights(lambda: make(config, dtype=dtype_for(config), **building, **options))
 
 
@@ -153,7 +151,7 @@ def _generation_config(folder: Path) -> Any:
 
     if (folder / "generation_config.json").exists():
         return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+    return generation_config_from_model(folder)
 
 
 def from_pretrained(

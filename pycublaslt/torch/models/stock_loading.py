@@ -10,7 +10,7 @@ from ...checkpoints.loading import CheckpointIndex
 from ...errors import CheckpointError, UnsupportedError
 from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
-from ..transformers_private import match_names
+from ..transformers_private import mark_initialized, match_names, replace_modules_for
 from .pretrained import empty_model
 from .selection import Selection, heads_of
 
@@ -55,7 +55,7 @@ def loading_of(config: Mapping[str, Any], layers: Mapping[str, bool], others: Co
         model = empty_model(exporting.settings_of(config))
     except CheckpointError:  # transformers does not know the model, so it cannot load it wrongly
         return exporting.Loading()
-    _replace_modules(model)
+    replace_modules_for(model, exporting.METHOD)
     whole, parts = _targets(model, layers)
     quantized = [layer for layer, is_quantized in layers.items() if is_quantized]
     for layer in quantized:
@@ -65,17 +65,6 @@ def loading_of(config: Mapping[str, Any], layers: Mapping[str, bool], others: Co
             raise exporting.refusal(layer, "its module is not a linear layer, so it must stay dense; skip it")
     _check_complete(model, [*others, *(f"{layer}.weight" for layer in layers)])
     return exporting.Loading(whole, _reads_weights(model, [whole[layer] for layer in quantized if layer in whole]))
-
-
-def _replace_modules(model: nn.Module) -> None:
-    """Gives the model the modules that transformers puts in for this format, such as Llama 4's separate experts."""
-    from transformers.quantizers import HfQuantizer
-    from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
-
-    class Replacing:
-        quantization_config = QuantizationConfigMixin(QuantizationMethod(exporting.METHOD))
-
-    HfQuantizer._convert_model_for_quantization(Replacing, model)
 
 
 def _check_complete(model: DuckModule, stored: Collection[str]) -> None:
@@ -101,7 +90,7 @@ def _reads_weights(model: DuckModule, quantized: Iterable[str]) -> bool:
     for name in quantized:
         model.get_submodule(name)._parameters.pop("weight", None)
     for module in model.modules():
-        module._is_hf_initialized = False
+        mark_initialized(module, False)
     try:
         model.to("meta").initialize_weights()
     except AttributeError:

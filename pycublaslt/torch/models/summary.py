@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..experts.module import QuantizedExperts
 from ..fusion.blocks import Described, fused_calls, plan_of, start_run
-from ..layer_types import is_linear, is_quantized, linear_layers, why_not_linear
+from ..layer_types import holds_codes, is_linear, linear_layers, why_not_linear
 from ..linear import Linear
 from ..names import by_cause, without_numbers
 
@@ -20,7 +19,7 @@ class _Kind(NamedTuple):
 
 def _fused_parts(call: Described, names: dict[nn.Module, str]) -> str:
     layers = list(dict.fromkeys(call.layers))
-    is_joined = len(layers) > 1 and layers[0]._part
+    is_joined = len(layers) > 1 and layers[0]._operand()[2]
     parts = {
         f"joined ({', '.join(names[layer].rpartition('.')[2] for layer in layers)})": is_joined,
         "norm": call.recipe.normed,
@@ -31,12 +30,8 @@ def _fused_parts(call: Described, names: dict[nn.Module, str]) -> str:
 
 
 def _weight_bytes(module: nn.Module) -> int:
-    if isinstance(module, QuantizedExperts):
-        return sum(stack.nbytes for stack in module.stacks().values())
-    if not is_quantized(module):
-        return sum(each.nbytes for each in module.parameters(recurse=False) if each.dim() > 1)
-    return (
-        module.packed.nbytes * module.out_features // sum(module._part.sizes if module._part else [module.out_features])
+    return sum(
+        each.nbytes for name, each in module.named_parameters(recurse=False) if each.dim() > 1 and "bias" not in name
     )
 
 
@@ -44,11 +39,10 @@ def _kind(name: str, module: nn.Module, fused: str) -> _Kind:
     notes = [f"fused: {fused}"] if fused else []
     if isinstance(module, Linear) and (precision := module.spec.describe_precision()):
         notes.insert(0, f"precision: {precision}")
-    if isinstance(module, QuantizedExperts):
-        stacks = module.stacks()
-        return _Kind(without_numbers(name), str(stacks["down.weight"].policy), f"{len(stacks['down.weight'])} experts")
-    if is_quantized(module):
-        return _Kind(without_numbers(name), str(module.weight.policy), "; ".join(notes))
+    if holds_codes(module):
+        *_, weight = module.quantized_weights().values()
+        notes += [f"{len(weight)} experts"] if weight.dim() == 3 else []
+        return _Kind(without_numbers(name), str(weight.policy), "; ".join(notes))
     cause = None if is_linear(module) else why_not_linear(name, module)
     cause = cause or vars(module).get("_why_dense") or ("no policy" if isinstance(module, Linear) else "not converted")
     types = sorted({str(each.dtype).removeprefix("torch.") for each in module.parameters() if each.dim() > 1})
@@ -71,7 +65,7 @@ def summary(model: nn.Module) -> str:
     fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}
     sizes = collections.defaultdict(list)
     for module, name in names.items():
-        if module in layers or isinstance(module, QuantizedExperts) or why_not_linear(name, module):
+        if module in layers or holds_codes(module) or why_not_linear(name, module):
             sizes[_kind(name, module, fused.get(module, ""))].append(_weight_bytes(module))
     rows: list[tuple[str, ...]] = [("Layers", "Count", "Format", "MB", "Notes")]
     for kind, each in sizes.items():

@@ -20,6 +20,7 @@ from ..annotations import DuckModule
 from ..experts.module import QuantizedExperts
 from ..layer_types import holds_codes, is_linear, is_quantized, is_stored_transposed
 from ..state import guard, is_guard
+from ..transformers_private import has_own_adapter, save_under_current_names
 from ..watched import Watched
 
 # The `state_dict` argument of the save that is under way. transformers drops it for any model with a quantizer.
@@ -58,18 +59,18 @@ class Saver(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: DuckModule) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         given = _given_state.get()
-        if getattr(model, "_hf_peft_config_loaded", False):  # it then saves only the adapter
+        if has_own_adapter(model):
             return None if given is None else dict(given), {}
         state = dict(model.state_dict() if given is None else given)
         layers = _listed_layers(model, state)
         if quantized := [name for name in layers if f"{name}.codes" in state]:
             self.record(model, {"quant_method": own.METHOD, "format_version": own.VERSION, "layers": layers})
-            model._weight_conversions = []  # which would give the tensors their former names, and split or join them
+            save_under_current_names(model)
         else:
             vars(model.config).pop("quantization_config", None)
         # In a checkpoint each expert's layer has a guard, and the stack has none.
         for name, module in model.named_modules(remove_duplicate=False):
-            for part in module._dense_shapes if isinstance(module, QuantizedExperts) else ():
+            for part in module.weight_names() if isinstance(module, QuantizedExperts) else ():
                 if is_guard(state.get(f"{name}.{part}")):
                     del state[f"{name}.{part}"]
         state |= {f"{name}.weight": guard(model.dtype) for name in quantized}

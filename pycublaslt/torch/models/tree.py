@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..annotations import DuckModule
-from ..experts.module import QuantizedExperts
 from ..linear import Linear
+from ..module import QuantizedModule
 from ..names import inside
 
 # By class name, the attribute in which each of torch's wrappers keeps its module.
@@ -35,12 +35,14 @@ def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, DuckM
 
 
 def stored_parts(module: nn.Module) -> dict[str, Tensor]:
-    parts, passing = module._parameters | module._buffers, module._non_persistent_buffers_set
+    """Returns the parameters and buffers that a module's `state_dict` holds as they are."""
+    parts, passing = module._parameters | module._buffers, set(module._non_persistent_buffers_set)
+    passing.update(module.quantized_weights() if isinstance(module, QuantizedModule) else ())
     return {part: tensor for part, tensor in parts.items() if tensor is not None and part not in passing}
 
 
 def _has_own_state(module: nn.Module) -> bool:
-    usual = next(kind for kind in (Linear, QuantizedExperts, nn.Module) if isinstance(module, kind))
+    usual = next(kind for kind in (Linear, QuantizedModule, nn.Module) if isinstance(module, kind))
     methods = ("get_extra_state", "_save_to_state_dict", "state_dict")
     overrides = any(getattr(type(module), method) is not getattr(usual, method) for method in methods)
     return overrides or bool(module._state_dict_hooks)

@@ -16,19 +16,18 @@ from ...layers.warming import WarmupSpec, warm
 from ...planning.matmul import TuneLike
 from .. import direct, operators
 from ..experts.module import QuantizedExperts
-from ..experts.operators import layer_of
 from ..fusion.blocks import fused_calls
-from ..fusion.operations import FusedLayer, recipe_for
 from ..layer_types import check_model
 from ..linear import Linear
 from ..parallel import RowParallelLinear
+from ..spec import experts_computation, fused_computation
 
 
 def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, DType]:
     """Returns the dtypes of a layer's input and of its result."""
     own = module.weight.dtype
     element = own if dtype is None else torch_dtype(dtypes.dtype(dtype))
-    device_type = module._operand().device.type
+    device_type = module.weight.device.type
     if torch.is_autocast_enabled(device_type) and element is not torch.float64:
         element = result = torch.get_autocast_dtype(device_type)
     else:
@@ -37,10 +36,13 @@ def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, 
 
 
 def _warmup_of_experts(model: nn.Module, module: QuantizedExperts, warmup: WarmupSpec) -> tuple[Experts, WarmupSpec]:
-    device_type, element = module.operands()[0].device.type, warmup.dtype or getattr(model, "dtype", None)
+    device_type, element = module.down_proj.device.type, warmup.dtype or getattr(model, "dtype", None)
     if torch.is_autocast_enabled(device_type):
         element = torch.get_autocast_dtype(device_type)
-    layer = layer_of([*map(operators.autocast, module.operands())], module._recipe)
+    tensors, options = module.operands()
+    layer = direct.layer_of(
+        experts_computation(options), {slot: operators.autocast(each) for slot, each in tensors.items()}
+    )
     top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
     return layer._choosing(top_k), warmup._replace(dtype=element and dtypes.dtype(element))
 
@@ -85,14 +87,13 @@ def warm_up(
     with torch.no_grad():
         for call in () if is_any_autocast_enabled() else fused_calls(model):
             types = _types(call.layers[0], dtype, False) if call.layers else _types(modules[0], dtype, False)
-            recipe = recipe_for(call.recipe, torch_dtype(types[0]), next(iter(call.parameters.values())))
-            layer = want(FusedLayer(recipe, call.parameters), types, residual=call.takes_residual, train=False)
+            tf32 = direct.uses_tf32(torch_dtype(types[0]), next(iter(call.parameters.values())))
+            layer = direct.layer_of(fused_computation(call.recipe, tf32), call.parameters)
+            layer = want(layer, types, residual=call.takes_residual, train=False)
             warmed |= dict.fromkeys(call.layers, layer)
         for module in (module for module in modules if train or module not in warmed):
-            bias = None if module._part else operators.autocast(module.bias)
-            weight, types = operators.autocast(module._operand()), _types(module, dtype, module in summing_widely)
-            options = direct.options_for(module.spec.text, torch_dtype(types[0]), weight)
-            warmed[module] = want(direct.layer_for(weight, bias, options), types)
+            types = _types(module, dtype, module in summing_widely)
+            warmed[module] = want(module._core_layer(torch_dtype(types[0])), types)
         built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
         warm([*wanted, *built])
     for mixture, (experts, _) in zip(mixtures, built):
