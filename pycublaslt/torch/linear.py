@@ -17,11 +17,11 @@ from ..planning.matmul import TuneLike
 from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
-from . import direct, operators, state, weight_bytes
+from . import direct, joined, operators, state, weight_bytes
 from .joined import Part
 from .module import QuantizedModule
 from .spec import LayerSpec, linear_computation, parse_options
-from .weight import QuantizedParameter
+from .weight import QuantizedParameter, operand_of
 
 _upright: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # unpickled weights, by their ids
 # The private attributes that a pickle holds, with their keys there.
@@ -109,12 +109,18 @@ class Linear(QuantizedModule, nn.Linear):
         """Runs the layer on `input` [..., K]. The result has the input's dtype, or `out_dtype`."""
         if type(input) is not Tensor and isinstance(input, Tensor) and input.layout is torch.jagged:
             return _jagged_like(input, Linear.forward(self, input.values(), out_dtype=out_dtype))
-        weight, bias = self._parameter("weight"), self._parameter("bias")
-        if type(weight) is not QuantizedParameter or weight._packing.is_transposed:
-            return operators.linear(input, self._operand()[0], bias, self.spec.text, out_dtype)
+        try:
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # as in a pruned layer, or a replica
+            weight, bias = self.weight, self.bias
+        if type(weight) is not QuantizedParameter:
+            return operators.linear(input, weight, bias, self.spec.text, out_dtype)
         if self._answers_in_weight_dtype and out_dtype is None and not torch.is_autocast_enabled(input.device.type):
             out_dtype = torch.promote_types(input.dtype, weight.dtype)
-        return weight._linear(input, bias, self.spec.prefix, out_dtype)
+        packed, options, part = operand_of(weight, self.spec)
+        if part:
+            return joined.linear(input, packed, bias, options, part, out_dtype)
+        return operators.linear(input, packed, bias, options, out_dtype)
 
     def _parameter(self, name: str) -> Any:
         """Returns the attribute, without the microsecond that a module's `__getattr__` takes."""
@@ -123,12 +129,7 @@ class Linear(QuantizedModule, nn.Linear):
     def _operand(self) -> tuple[Tensor, str, Part | None]:
         """Returns the operator's weight and options, and the part of that weight which is this layer's."""
         weight = self._parameter("weight")
-        if type(weight) is not QuantizedParameter:
-            return weight, self.spec.text, None
-        packing = weight._packing
-        if packing.is_transposed:  # the sum would run along N, which no kernel does on packed codes
-            return weight._dense(), self.spec.text, None
-        return weight._packed, f"{self.spec.prefix}{packing.formats[0]}]", packing.part
+        return operand_of(weight, self.spec) if type(weight) is QuantizedParameter else (weight, self.spec.text, None)
 
     def _core_layer(self, dtype: torch.dtype) -> Any:
         """Returns the layer of the core that runs this module's calls on inputs of a dtype."""

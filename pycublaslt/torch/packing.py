@@ -55,7 +55,7 @@ class Packing(NamedTuple):
     def values(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Returns the dense weight."""
         pieces = [
-            operators.dequantize_op(tensor, f"{PLAIN_SPEC.prefix}{text}]", dtype, self.experts)
+            operators.dequantize_op(tensor, PLAIN_SPEC.options_for(text), dtype, self.experts)
             for tensor, text in zip(tensors, self.formats)
         ]
         values = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -2)

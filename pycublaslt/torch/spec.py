@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from .. import dtypes, stored
 from ..errors import ArgumentError
 from ..formats import Format, ScaleLimits
@@ -49,22 +51,26 @@ def parse_format(text: str) -> Format:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The settings of a linear layer.
-
-    An operator's `options` are `prefix`, the weight's format as JSON, and "]". `text` is that for a dense weight.
-    """
+    """The settings of a linear layer. `text` is an operator's `options` for a dense weight."""
 
     activation: str | None
     precision: AMPConfig
     tune: TuneLike = field(hash=False)
     workspace_limit: int
-    prefix: str = field(init=False, repr=False)
     text: str = field(init=False, repr=False)
+    _options: dict[str, str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         precision = [self.precision.precision.value, self.precision.fast_accumulation, self.precision.batch_invariant]
         text = json.dumps([self.activation, precision, self.tune, self.workspace_limit, None])
-        vars(self).update(text=text, prefix=text.removesuffix("null]"))
+        vars(self).update(text=text, _options={})
+
+    def options_for(self, weight_format: str) -> str:
+        """Returns an operator's `options` for a weight whose format has this JSON. Reused text is quick to look up."""
+        if not torch.compiler.is_compiling() and (known := self._options.get(weight_format)):
+            return known
+        options = f"{self.text[: -len('null]')]}{weight_format}]"
+        return options if torch.compiler.is_compiling() else self._options.setdefault(weight_format, options)
 
     @classmethod
     def checked(

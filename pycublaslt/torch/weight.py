@@ -25,6 +25,7 @@ from . import joined, operators, state, weight_bytes
 from .dense_view import CopiedValues, DenseView
 from .joined import Part
 from .packing import PLAIN_SPEC, Packing, PickledBytes
+from .spec import LayerSpec
 from .transformers_private import mark_initialized
 
 aten = torch.ops.aten
@@ -277,13 +278,9 @@ class QuantizedParameter(CopiedValues, QuantizedWeight):  # type: ignore[misc]
 
     # torch's protocols.
 
-    def _linear(self, x: Tensor, bias: Tensor | None, prefix: str, out_dtype: torch.dtype | None = None) -> Tensor:
-        """Runs the layer whose spec has this `prefix`, with the weight as [N, K]."""
-        packing = self._packing
-        options = f"{prefix}{packing.formats[0]}]"
-        if packing.part:
-            return joined.linear(x, self._packed, bias, options, packing.part, out_dtype)
-        return operators.linear(x, self._packed, bias, options, out_dtype)
+    def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        packed, options, part = operand_of(self, PLAIN_SPEC)
+        return joined.linear(x, packed, bias, options, part) if part else operators.linear(x, packed, bias, options)
 
     def _shortcut(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _on_codes(func, args, kwargs)
@@ -330,17 +327,32 @@ def _is_matrix(tensor: Any, transposed: bool) -> bool:
     return isinstance(tensor, QuantizedParameter) and tensor.dim() == 2 and tensor._packing.is_transposed == transposed
 
 
+def operand_of(weight: QuantizedParameter, spec: LayerSpec) -> tuple[Tensor, str, Part | None]:
+    """Returns the operator's weight and options for a linear layer, and the part of that weight which is this one.
+
+    It is not a method, since torch's compiler does not look into the methods of a tensor.
+    """
+    packing = weight._packing
+    if packing.is_transposed:  # the sum would run along N, which no kernel does on packed codes
+        return weight._dense(), spec.text, None
+    return weight._packed, spec.options_for(packing.formats[0]), packing.part
+
+
 def _on_codes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator that needs no dequantized values, or returns NotImplemented."""
     first, last = args[0], args[-1]
     if func is aten.mm.default or (func is aten.addmm.default and first.shape == last.shape[1:] and not kwargs):
         *bias, left, right = args
         if _is_matrix(right, transposed=True) and not isinstance(left, QuantizedParameter):
-            return right._linear(left, bias[0] if bias else None, PLAIN_SPEC.prefix)
+            return right._alias(transposed=True)._linear(left, *bias)
+    if func is aten._foreach_copy_.default:
+        for target, source in zip(first, args[1], strict=True):
+            target.copy_(source)
+        return None
     if not isinstance(first, QuantizedParameter):
         return NotImplemented
     if func is aten.mm.default and _is_matrix(first, transposed=False) and not isinstance(last, QuantizedParameter):
-        return first._linear(last.t(), None, PLAIN_SPEC.prefix).t().contiguous()
+        return first._linear(last.t()).t().contiguous()
     if func in (aten.detach.default, aten.alias.default):
         return first._alias()
     if first.dim() == 2 and func in (aten.t.default, aten.transpose.int, aten.permute.default):

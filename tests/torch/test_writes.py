@@ -42,6 +42,7 @@ def test_a_weight_with_much_larger_scales_is_seen(backend, write):
     for _ in range(3):
         layer(x)
     WRITES[write](layer.weight, new.weight)
+    assert layer.is_quantized
     assert_close(layer(x), exact(new, x), 0.02)
 
 
