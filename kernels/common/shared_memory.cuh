@@ -13,3 +13,10 @@ template <class T> DEVICE T& at_address(u32 address) { return *static_cast<T*>(_
 DEVICE void copy_or_zero(u32 to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once at most this many of the thread's committed groups of copies are unfinished.
+template <int GROUPS> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(GROUPS) : "memory");
+}

@@ -24,10 +24,8 @@ DEVICE void copy_evict_first_or_zero(u32 to, const u8* from, bool inside) {
                : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
 DEVICE void wait_for_oldest_chunk(u32 team) {
-  asm volatile("cp.async.wait_group %0;" : : "n"(DEPTH - 1) : "memory");
+  wait_for_copies<DEPTH - 1>();
   if (WARPS_N == 1 || NORMED) __syncwarp();
   else asm volatile("bar.sync %0, %1;" : : "r"(team + 1), "n"(WARPS_N * 32) : "memory");
 }

@@ -3,14 +3,6 @@
 #include "decode/tiling.cuh"
 #include "gemm/fragments.cuh"
 
-DEVICE void mma(float* c, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_HALF "." PTX_HALF
-      ".f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 // Reads one warp's operands from the rings.
 struct Operands {
   static constexpr bool ROW_MAJOR = CODE_BITS == 8;

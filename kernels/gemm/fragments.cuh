@@ -1,20 +1,7 @@
-// Reads the tensor cores' operands, and their scales, from shared memory.
+// Reads the scales of the tensor cores' operands from shared memory.
 #pragma once
+#include "ptx/mma.cuh"
 #include "weights/packed_weight.cuh"
-
-DEVICE void load_matrices(u32* words, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
-DEVICE void load_matrices_transposed(u32* words, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
 
 // The scales of rows r and r + 8.
 DEVICE float2 scale_pair(const u8* from) {

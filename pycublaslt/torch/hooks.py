@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .transformers_private import is_idle_recorder
+from .transformers_private import is_idle_hook
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -12,4 +12,4 @@ def has_hooks(module: nn.Module) -> bool:
     """
     if module._forward_pre_hooks or "forward" in module.__dict__:
         return True
-    return bool(module._forward_hooks) and not all(map(is_idle_recorder, module._forward_hooks.values()))
+    return bool(module._forward_hooks) and not all(map(is_idle_hook, module._forward_hooks.values()))

@@ -208,8 +208,15 @@ def _dispatch_linear(options: str, roles: Roles, tensors: Sequence[Tensor], out_
     return linear_op(tensors[0], tensors[1], tensors[2] if len(tensors) > 2 else None, options, keep, out_dtype)[0]
 
 
+def _dispatch_experts(options: str, roles: Roles, tensors: Sequence[Tensor], _: torch.dtype | None) -> Tensor:
+    x, ids, weights, *others = tensors
+    if "residual" in roles:
+        return others[0] + experts_op(x, ids, weights, others[1:], options)
+    return experts_op(x, ids, weights, others, options)
+
+
 _LINEAR = _Operator(linear_computation, _dispatch_linear, _linear_gradients)
-_EXPERTS = _Operator(experts_computation, lambda text, _, tensors, __: experts_op(*tensors[:3], [*tensors[3:]], text))
+_EXPERTS = _Operator(experts_computation, _dispatch_experts)
 _FUSED = _Operator(fused_computation, lambda spec, roles, tensors, _: fused_op([*tensors], " ".join(roles), *spec))
 
 
@@ -295,13 +302,16 @@ def linear(
     return _run(_LINEAR, options, _BIASED, (x, weight, bias), out_dtype)
 
 
-def experts(x: Tensor, ids: Tensor, weights: Tensor, parameters: dict[str, Tensor], options: str) -> Tensor:
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, parameters: dict[str, Tensor], options: str, residual: Tensor | None = None
+) -> Tensor:
     """Runs a MoE's experts, whose `parameters` are by slot, in the order that `options` has."""
     if torch.is_grad_enabled() and any(each.requires_grad for each in parameters.values()):
         raise UnsupportedError(
             "pycublaslt's experts give no gradient for their own parameters; freeze those with "
             "requires_grad_(False), use torch.no_grad(), or train with another experts_implementation"
         )
+    parameters = parameters if residual is None else {"residual": residual, **parameters}
     roles = "x", "ids", "weights", *parameters
     if not is_any_autocast_enabled():
         return _run(_EXPERTS, options, roles, (x, ids, weights, *parameters.values()))

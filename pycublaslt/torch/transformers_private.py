@@ -181,8 +181,13 @@ def save_under_current_names(model: DuckModule) -> None:
     model._weight_conversions = []
 
 
-def is_idle_recorder(hook: Any) -> bool:
-    """Whether a hook is one of transformers' recorders of hidden states, and is idle. Those are never removed."""
+def is_idle_hook(hook: Any) -> bool:
+    """Whether a hook is one that transformers leaves behind, and has no effect now.
+
+    One kind records hidden states. The other makes embeddings require a gradient, for gradient checkpointing.
+    """
+    if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
+        return not torch.is_grad_enabled()
     recorders = "transformers.utils.output_capturing"
     return getattr(hook, "__module__", None) == recorders and not sys.modules[recorders]._active_collector.get()
 
@@ -196,9 +201,17 @@ def wrap_generation(name: str, wrapper: Callable[[Any], Any]) -> None:
     """Replaces one of the methods by which every model generates with `wrapper(method)`."""
     from transformers import GenerationMixin
 
-    attribute = {"generate": "generate", "loop arguments": "_extract_generation_mode_kwargs"}[name]
+    attribute = {"generate": "generate", "loop": "_sample", "loop arguments": "_extract_generation_mode_kwargs"}[name]
     method = getattr(GenerationMixin, attribute)
     setattr(GenerationMixin, attribute, functools.wraps(method)(wrapper(method)))
+
+
+def is_attention_registry(item: object) -> bool:
+    return type(item) is getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
+
+
+def stock_sdpa() -> Callable[..., Any]:
+    return importlib.import_module("transformers.integrations.sdpa_attention").sdpa_attention_forward
 
 
 def attention_name(config: Any) -> str | None:
@@ -225,6 +238,14 @@ def padding_token(generation_config: Any) -> Tensor:
 def prefill(model: DuckModule, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """Runs the prompt as `generate` does, and returns the model's outputs."""
     return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def has_stock_inputs(model: DuckModule) -> bool:
+    """Whether a model leaves it to `GenerationMixin` to make each step's inputs from those of the step before."""
+    from transformers import GenerationMixin
+
+    names = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+    return all(getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in names)
 
 
 def kwargs_for_next_step(model: DuckModule, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The attention function "pycublaslt", which computes what "sdpa" does, with torch's best kernel for each call.
+"""The attention function "pycublaslt", which computes what "sdpa" does, with the best kernel for each call.
 
 A model has it only while it generates, since parts of transformers, such as continuous batching, insist on "sdpa".
 """
@@ -21,10 +21,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..calls.torch_private import attention_backend_for, flash_attention
+from ..torch.decoding.attention import Formula, Operands, attend, can_attend
+from ..torch.decoding.step import current_step
 from ..torch.transformers_private import attention_name, set_attention_name
 
 NAME = "pycublaslt"
 _CHANGING_THE_SCORES = ("position_bias", "softcap", "s_aux")
+_MOST_SCORES_FOR_FLASH = 1 << 27  # for each head. With more, cuDNN's faster kernel makes up for its planning
 
 
 @torch.compiler.assume_constant_result
@@ -35,19 +38,13 @@ def _groups_need_no_copies(heads: int, groups: int, widths: tuple[int, int], dty
     return attention_backend_for(*tensors, enable_gqa=True) != SDPBackend.MATH.value
 
 
-def _additive(mask: Tensor, dtype: torch.dtype, known: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Converts a boolean mask into the numbers that attention adds, once, where torch would do so in every layer."""
-    for given, converted in known:
-        if given is mask:
-            return converted
-    known.append((mask, torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)))
-    return known[-1][1]
-
-
-def _in_step(query: Tensor, key: Any, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _on_static_cache(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     (batch, heads, _, width), groups = query.shape, key.shape[1]
-    if mask.dtype is torch.bool and not torch.compiler.is_compiling():
-        mask = _additive(mask, query.dtype, key.additive_masks)
+    if step := None if torch.compiler.is_compiling() else current_step.get():
+        if can_attend(operands := Operands(query[:, :, 0], key, value, mask)):
+            return attend(Formula(width**-0.5 if scale is None else scale), operands, step)
+        if mask.dtype is torch.bool:
+            mask = step.additive(mask, query.dtype)
     sizes = int(heads), int(groups), (int(width), int(value.shape[-1]))
     if query.is_cuda and _groups_need_no_copies(*sizes, query.dtype, query.device):
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
@@ -55,16 +52,18 @@ def _in_step(query: Tensor, key: Any, value: Tensor, mask: Tensor, scale: float 
     return F.scaled_dot_product_attention(query.reshape(batch, groups, -1, width), key, value, mask, scale=scale)
 
 
-def _on_growing_cache(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
-    """Runs flash attention for one token, if it applies.
+def _with_flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, is_causal: bool) -> Tensor | None:
+    """Runs flash attention, if it applies, and returns the result by token.
 
-    torch would prefer cuDNN, which takes tens of milliseconds to plan for each new length, and so for each token.
+    torch would prefer cuDNN, which takes tens of milliseconds to plan for each new length.
     """
     if torch.compiler.is_compiling() or not query.is_cuda or query.shape[-1] % 8:
         return None
-    if not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, True)):
+    if len(query) * query.shape[2] * key.shape[2] > _MOST_SCORES_FOR_FLASH:
         return None
-    return flash_attention(query, key, value, scale=scale)[0]
+    if not can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, is_causal, True)):
+        return None
+    return flash_attention(query, key, value, is_causal=is_causal, scale=scale)[0].transpose(1, 2).contiguous()
 
 
 def warm_up(model: Any) -> None:
@@ -73,22 +72,27 @@ def warm_up(model: Any) -> None:
     for width in {width for width in widths if isinstance(width, int)}:
         for length in (1, 2048):
             keys = torch.zeros(1, 1, length, width, dtype=model.dtype, device=model.device)
-            _on_growing_cache(keys[:, :, :1], keys, keys, None)
+            _with_flash(keys[:, :, :1], keys, keys, None, is_causal=False)
+            _with_flash(keys, keys, keys, None, is_causal=True)
 
 
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
 ) -> Any:
     is_usual = not (args or options.get("dropout")) and all(options.get(name) is None for name in _CHANGING_THE_SCORES)
-    result = None
-    if is_usual and query.shape[2] == 1:
-        if attention_mask is None:
-            result = _on_growing_cache(query, key, value, options.get("scaling"))
-        elif hasattr(key, "additive_masks") and attention_mask.shape[1] == 1:
-            result = _in_step(query, key, value, attention_mask, options.get("scaling"))
+    (batch, heads, tokens, _), scale, result = query.shape, options.get("scaling"), None
+    if is_usual and attention_mask is None and tokens in (1, key.shape[2]):
+        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        result = _with_flash(query, key, value, scale, tokens > 1 and bool(is_causal))
+    elif is_usual and tokens == 1 and attention_mask is not None and attention_mask.shape[1] == 1:
+        if hasattr(key, "is_static_cache") and hasattr(value, "is_static_cache"):
+            result = _on_static_cache(query, key, value, attention_mask, scale)
     if result is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, *args, **options)
-    return result.reshape(query.shape[0], 1, query.shape[1], -1), None
+    return result.reshape(batch, tokens, heads, -1), None
+
+
+_attend.computes_the_same_as = "sdpa"  # type: ignore[attr-defined]
 
 
 @functools.cache

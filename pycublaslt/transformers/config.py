@@ -32,11 +32,14 @@ class PycublasltConfig(QuantizationConfigMixin):
         head: A policy for the output head, which otherwise stays dense. It also applies to a quantized checkpoint.
         precision, tune: The settings of each layer, as in `lt.plan_matmul`.
         fuse: Whether to apply `pycublaslt.torch.fuse` afterwards.
+        graph: Whether `generate` decodes under a CUDA graph where it can. False keeps transformers' own loop.
 
     Example:
         config = PycublasltConfig(lt.PerGroupInt4(128))
         model = AutoModelForCausalLM.from_pretrained(name, device_map="cuda", quantization_config=config)
     """
+
+    graph = True  # for a pickle from before there was this setting
 
     def __init__(
         self,
@@ -47,15 +50,16 @@ class PycublasltConfig(QuantizationConfigMixin):
         precision: PrecisionLike = None,
         tune: TuneLike = "auto",
         fuse: bool = True,
+        graph: bool = True,
     ) -> None:
         spec = LayerSpec.checked(None, precision, tune)
         check_policies(spec, policy=policy, head=head)
         self.quant_method = METHOD
         self.policy, self.head, self.skip = policy, head, patterns_of(skip)
         self.precision, self.tune, self.fuse = spec.precision, spec.tune, flag("fuse", fuse)
-        self._saved: dict[
-            str, Any
-        ] = {}  # a saved model's settings, which take the place of `policy`, `head` and `skip`
+        self.graph = flag("graph", graph)
+        # A saved model's settings, which take the place of `policy`, `head` and `skip`.
+        self._saved: dict[str, Any] = {}
 
     def _spec(self) -> LayerSpec:
         return LayerSpec.checked(None, self.precision, self.tune)
@@ -73,7 +77,7 @@ class PycublasltConfig(QuantizationConfigMixin):
         amp = self._spec().precision
         running = vars(amp) | {"precision": amp.precision.value}
         source = self._saved or {**policies, "skip": list(self.skip)}
-        return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, **source}
+        return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, "graph": self.graph, **source}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -86,7 +90,7 @@ class PycublasltConfig(QuantizationConfigMixin):
             _policy_from(config_dict.get("policy")),
             head=_policy_from(config_dict.get("head")),
             precision=AMPConfig(config_dict.get("precision", "default"), **flags),
-            **{name: config_dict[name] for name in ("skip", "tune", "fuse") if name in config_dict},
+            **{name: config_dict[name] for name in ("skip", "tune", "fuse", "graph") if name in config_dict},
         )._for_checkpoint(config_dict)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ..calls.torch_private import tree_flatten, tree_unflatten
-from ..errors import UnsupportedError
 from ..runtime import cuda
 from ..torch.annotations import DuckModule
+from ..torch.decoding.step import DecodeStep, current_step
 from ..torch.experts.layout import has_stacked_experts
 from ..torch.transformers_private import experts_for_decoding
 from .model_state import ModelState, classes_of, methods_of
 from .recording import Recording
 from .static_cache import StepCache
+from .step_inputs import DeviceInputs, HostPositions
 
 _switching_experts = threading.RLock()
 
@@ -46,13 +47,22 @@ def _compiled(modules: Sequence[nn.Module], compile_config: Any) -> Callable[...
 
 
 class DecodeGraph:
-    """Runs a model on one new token at a time. `may_change` says that the caller's code runs between the steps."""
+    """Runs a model on one new token at a time.
+
+    Attributes:
+        device_inputs: If it is set, it makes the model's inputs inside the graph, from the `input_ids` alone.
+        host_positions: If it is set, it answers the model's tests of its positions.
+        failure: Why the step could not be recorded, if so. It then runs without a graph.
+    """
 
     def __init__(self, modules: Sequence[DuckModule], cache: StepCache, compile_config: Any, may_change: bool) -> None:
-        """Prepares a step. `modules` are all those of the model, starting with the model itself."""
+        """`modules` starts with the model itself. `may_change` says that the caller's code runs between the steps."""
         self._model, self._modules, self.cache, self._may_change = modules[0], modules, cache, may_change
         self._forward = _compiled(modules, compile_config) if compile_config else _forward
         self._must_compile = bool(compile_config)
+        self.device_inputs: DeviceInputs | None = None
+        self.host_positions: HostPositions | None = None
+        self.failure: str | None = None
         self._recording: Recording | None = None
         self._state: ModelState | None = None  # as the recording found it
         self._inputs: list[Any] = []  # flattened; the graph reads these tensors
@@ -61,7 +71,7 @@ class DecodeGraph:
     def run(self, inputs: dict[str, Any]) -> Any:
         """Returns the model's outputs, which the next run overwrites."""
         device = self.cache.past.device
-        if device.type != "cuda" or self._must_compile:  # compiling times kernels, which no graph could record
+        if device.type != "cuda" or self.failure or self._must_compile:  # compiling times kernels, which no graph can
             self._must_compile = False
             return self._call(inputs)
         leaves, structure = tree_flatten(inputs)
@@ -80,11 +90,24 @@ class DecodeGraph:
         (structure, leaves), (own_structure, own_leaves) = form, self._form
         if structure != own_structure or not all(map(_is_same_leaf, leaves, own_leaves)):
             return False
+        if self.host_positions and not self.host_positions.answers_hold():
+            return False
         return not (self._may_change and self._state and self._state.has_changed())
 
     def _call(self, inputs: dict[str, Any]) -> Any:
         self.cache.start_step()
-        return self._forward(self._model, inputs)
+        if self.device_inputs:
+            inputs = self.device_inputs.for_model(inputs["input_ids"])
+        if self.host_positions:
+            inputs = inputs | {"position_ids": self.host_positions.watched(inputs["position_ids"])}
+        token = current_step.set(DecodeStep(self.cache, self.cache.past))
+        try:
+            outputs = self._forward(self._model, inputs)
+        finally:
+            current_step.reset(token)
+        if self.device_inputs:
+            self.device_inputs.advance()
+        return outputs
 
     def _record(self, inputs: dict[str, Any]) -> Recording:
         with cuda.translated():
@@ -109,19 +132,13 @@ class DecodeGraph:
         return recording.replay()
 
     def _run_after_failure(self, inputs: dict[str, Any]) -> Any:
-        """Runs the step without a graph, which finishes any set-up on first use. Raises if recording still fails."""
+        """Runs the step without a graph, which finishes any set-up on first use, and tests whether that has helped."""
         outputs = self._call(inputs)
         state = ModelState(self._modules)
         try:
             self._record(inputs)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            raise UnsupportedError(
-                "graph_decode cannot record this model as a CUDA graph. That happens when a forward pass reads a value "
-                "from the GPU, as a dynamic rotary embedding does, copies from the CPU or draws random numbers; leave "
-                "out custom_generate"
-            ) from error
+            self.failure = str(error).partition("\n")[0]
         finally:
             state.restore()
         return outputs

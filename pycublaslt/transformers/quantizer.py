@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..checkpoints import folders
 from ..checkpoints.loading import CheckpointIndex, is_quantized_tensor
+from ..checkpoints.selection import skipped
 from ..errors import ArgumentError, CheckpointError, UnsupportedError
 from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
@@ -24,7 +25,8 @@ from ..torch.models.installing import convert_layers, dequantize, finish
 from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver
 from ..torch.module import QuantizedModule
-from . import attention
+from ..torch.spec import LayerSpec
+from . import attention, decoding
 from .config import PycublasltConfig
 from .loaders import DenseSource, QuantizedSource
 
@@ -160,7 +162,7 @@ class Quantizer(Saver):
         torch.cuda.empty_cache()
         return self._loader
 
-    def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> nn.Module:
+    def _process_model_after_weight_loading(self, model: DuckModule, **_: Any) -> nn.Module:
         assert self._loader
         self._loader.finish()
         if isinstance(policy := self.quantization_config.head, QuantPolicy):
@@ -168,6 +170,7 @@ class Quantizer(Saver):
             finish(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
             convert_layers(linear_layers(model).values(), self.quantization_config._spec())
+        self._convert_dense_heads(model)
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
         if layers and self.quantization_config.fuse:
             with _optional("fusing"):
@@ -177,7 +180,19 @@ class Quantizer(Saver):
             with _optional("warming up"):
                 warm_up(model, _WARM_ROWS)
                 attention.warm_up(model)
+                if model.can_generate():
+                    decoding.warm_up(model)
         return model
+
+    def _convert_dense_heads(self, model: nn.Module) -> None:
+        """Puts the output heads on pycublaslt's dense kernel. They keep their weights, their ties and torch's precision."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        left = {modules[name] for name in skipped(list(modules), self.quantization_config.skip)}
+        heads = [head for head in heads_of(model) if type(head) is nn.Linear and head not in left]
+        convert_layers(heads, LayerSpec.checked(None, None, "auto"))
+
+    def describe_decoding(self, model: DuckModule) -> str | None:
+        return decoding.describe(model) if model.can_generate() else None
 
     def record(self, model: DuckModule, settings: dict[str, Any]) -> None:
         self.quantization_config._saved = settings

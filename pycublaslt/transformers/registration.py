@@ -13,7 +13,7 @@ from ..torch.module import QuantizedModule
 from ..torch.transformers_private import wrap_generation
 from . import attention, dense_experts
 from .config import PycublasltConfig
-from .decoding import graph_decode
+from .decoding import by_default, graph_decode
 from .quantizer import Quantizer
 
 
@@ -58,6 +58,10 @@ def _with_our_attention(generate: Any) -> Any:
     return generated
 
 
+def _is_from_plugin(model: Any) -> bool:
+    return isinstance(getattr(model, "hf_quantizer", None), Quantizer)
+
+
 def register() -> None:
     register_quantization_config(METHOD)(PycublasltConfig)
     register_quantizer(METHOD)(Quantizer)
@@ -65,4 +69,5 @@ def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register(METHOD, dense_experts.forward)
     _let_our_config_win()
     wrap_generation("loop arguments", _passing_streamers_on)
+    wrap_generation("loop", functools.partial(by_default, is_ours=_is_from_plugin))
     wrap_generation("generate", _with_our_attention)

@@ -10,24 +10,51 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer
 
 from ..errors import UnsupportedError
 
-_READABLE = (
+_PLAIN = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.StaticLayer,
     cache_utils.StaticSlidingWindowLayer,
 )
+# These have a state of fixed size, which a step updates in place. The combined ones have keys and values too.
+_RECURRENT = cache_utils.LinearAttentionLayer
+_COMBINED = (
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+_EMPTY = getattr(cache_utils, "DummyLayer", _RECURRENT)  # transformers 5.17 has no such class
 
 
-def check_readable(cache: Cache | None) -> None:
+def why_unreadable(cache: Cache | None) -> str | None:
+    """Returns the reason why no `StepCache` can take over from this cache, if there is one."""
     kinds = {type(layer) for layer in getattr(cache, "layers", ())}
     if made_on_demand := getattr(cache, "layer_class_to_replicate", None):  # as in a new DynamicCache
         kinds.add(made_on_demand)
-    if not isinstance(cache, Cache) or not kinds or kinds - set(_READABLE) or cache.offloading:
-        found = ", ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"
-        raise UnsupportedError(
-            f"graph_decode needs a cache of plain keys and values, not offloaded, and this one holds {found}; leave "
-            "use_cache and cache_implementation at their defaults, or leave out custom_generate"
-        )
+    if not isinstance(cache, Cache) or not kinds & {*_PLAIN, *_COMBINED}:
+        return "generating without a KV cache"
+    if others := kinds - {*_PLAIN, *_COMBINED, _RECURRENT, _EMPTY}:
+        return f"a cache with a {min(kind.__name__ for kind in others)}"
+    if cache.offloading or any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return "a cache that is offloaded or records its past"
+    return None
+
+
+def has_recurrent_state(cache: Cache) -> bool:
+    return any(isinstance(layer, _RECURRENT) for layer in cache.layers)
+
+
+def _has_keys(layer: Any) -> bool:
+    """Whether a layer has stored keys. One that shares another's has none."""
+    return isinstance(getattr(layer, "keys", None), Tensor)
+
+
+def length_of(cache: Cache) -> int:
+    return int(next(filter(_has_keys, cache.layers), cache).get_seq_length())
+
+
+def drop_keys_and_values(cache: Cache) -> None:
+    for layer in filter(_has_keys, cache.layers):
+        layer.keys = layer.values = None
 
 
 def _extended(states: Tensor, length: int, capacity: int) -> Tensor:
@@ -44,8 +71,9 @@ class _Layer(StaticLayer):
     """
 
     def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
-        super().__init__(max_cache_len=capacity)
+        StaticLayer.__init__(self, max_cache_len=capacity)
         self.keys, self.values = (_extended(each, length, capacity) for each in (like.keys, like.values))
+        self.keys.is_static_cache = self.values.is_static_cache = True  # by which the attention function knows them
         self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
         self.past, self.has_new_token = past, False
 
@@ -59,28 +87,47 @@ class _Layer(StaticLayer):
         return self.past + 1 if self.has_new_token else self.past
 
 
+class _CombinedLayer(_Layer, _RECURRENT):
+    """A layer's static KV cache, with the same recurrent state as the layer that it takes over from."""
+
+    def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
+        vars(self).update(vars(like))
+        super().__init__(like, capacity, length, past)
+
+
 class StepCache(StaticCache):
     """A static KV cache for one token at a time.
 
-    `past` says where that token's keys go, and a step does not advance it.
+    `past` says where that token's keys go, and a forward pass does not advance it.
     """
 
     def __init__(self, like: Cache, capacity: int, length: int) -> None:
-        """Starts with the first `length` positions of `like`."""
-        tensors = [each for layer in like.layers for each in (layer.keys, layer.values)]
+        """Starts with the first `length` positions of `like`, and shares its recurrent states."""
+        tensors = [each for layer in filter(_has_keys, like.layers) for each in (layer.keys, layer.values)]
         if not tensors or not all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors):
-            raise UnsupportedError("graph_decode needs keys and values from every layer; leave out custom_generate")
-        self.capacity, self.past = capacity, torch.zeros((), dtype=torch.long, device=tensors[0].device)
-        Cache.__init__(self, layers=[_Layer(layer, capacity, length, self.past) for layer in like.layers])
-        self._additive_masks: list[tuple[Tensor, Tensor]] = []
-        for layer in self.layers:  # by which attention knows pycublaslt's keys, and where it keeps a step's masks
-            layer.keys.additive_masks = self._additive_masks
+            raise UnsupportedError("graph_decode needs keys and values by head in the cache; leave out custom_generate")
+        self.capacity, self.past = capacity, torch.full((), length, dtype=torch.long, device=tensors[0].device)
+        layers = list(like.layers)
+        for index, layer in enumerate(layers):
+            if _has_keys(layer):
+                kind = _CombinedLayer if isinstance(layer, _RECURRENT) else _Layer
+                layers[index] = kind(layer, capacity, length, self.past)
+        Cache.__init__(self, layers=layers)
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def layer_at(self, index: int) -> _Layer | None:
+        """Returns a layer's static KV cache, if it has one. Whoever writes to it must set its `has_new_token`."""
+        layer = self.layers[index] if 0 <= index < len(self.layers) else None
+        return layer if isinstance(layer, _Layer) else None
 
     def start_step(self) -> None:
-        self._additive_masks.clear()
-        for layer in self.layers:
+        for layer in filter(_has_keys, self.layers):
             layer.has_new_token = False
 
     def append_to(self, target: Cache, start: int, stop: int) -> None:
         for index, layer in enumerate(self.layers):
-            target.update(layer.keys[:, :, start:stop], layer.values[:, :, start:stop], index)
+            if _has_keys(layer):
+                target.update(layer.keys[:, :, start:stop], layer.values[:, :, start:stop], index)

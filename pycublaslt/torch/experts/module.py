@@ -125,9 +125,13 @@ class QuantizedExperts(QuantizedModule):
         return self._layout.by_slot(weights) | self._biases(), self._dense_options  # FSDP2 has replaced them
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.added_to(None, hidden_states, top_k_index, top_k_weights)
+
+    def added_to(self, residual: Tensor | None, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Returns the forward pass's result plus a residual, which the last kernel adds."""
         if gate_has_changed(self):
             self._follow_gate()
-        return operators.experts(hidden_states, top_k_index, top_k_weights, *self.operands())
+        return operators.experts(x, ids, weights, *self.operands(), residual)
 
     def weight_names(self) -> tuple[str, ...]:
         return self._layout.weight_names

@@ -14,7 +14,8 @@ from ..annotations import DuckModule
 from ..hooks import has_hooks
 from ..layer_types import twin_of
 from ..spec import FusedSpec
-from .rewrites import FusionPlan, GatedMlpRewrite, LinearRewrite, NormRewrite, Parameters, Run, after_norm
+from .mixture import MixtureRewrite
+from .rewrites import FusionPlan, LinearRewrite, NormRewrite, Parameters, Run, after_norm
 
 
 def plan_of(module: nn.Module) -> FusionPlan | None:
@@ -69,9 +70,9 @@ def _calls_of(run: Run) -> Iterator[Described]:
         if isinstance(step, NormRewrite) and (norm := step.call(run))
         for user in step.users
     }
-    downs = [step.down for step in steps if isinstance(step, GatedMlpRewrite)]
-    for index, step in enumerate([*steps, *downs]):
-        if not (isinstance(step, NormRewrite) and step.users) and (call := step.call(run)):
+    for index, step in enumerate([*steps, *(each for step in steps for each in step.inner())]):
+        is_taken_in = isinstance(step, NormRewrite) and any(steps[user].layers() for user in step.users)
+        if not is_taken_in and (call := step.call(run)):
             recipe, parameters, _ = after_norm(call, *norms[index][:2]) if index in norms else call
             layers = [run.modules[path] for path in step.layers()]
             yield Described(recipe, parameters, layers, isinstance(step, LinearRewrite) and step.takes_residual)
@@ -82,6 +83,17 @@ def fused_calls(model: nn.Module) -> Iterator[Described]:
     for block in model.modules():
         if (plan := plan_of(block)) and isinstance(run := start_run(block, plan, heed_mode=False), Run):
             yield from _calls_of(run)
+
+
+def fused_mixtures(model: nn.Module) -> set[nn.Module]:
+    """Returns the experts whose router and residual are fused."""
+    return {
+        block.get_submodule(step.form.parts.experts)
+        for block in model.modules()
+        if (plan := plan_of(block)) and isinstance(start_run(block, plan, heed_mode=False), Run)
+        for step in plan.steps
+        if isinstance(step, MixtureRewrite)
+    }
 
 
 @functools.cache

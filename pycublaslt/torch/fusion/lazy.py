@@ -1,5 +1,6 @@
 """A result that waits, so that the call which uses it can take the work into its own kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,9 +28,12 @@ class LazyResult:
         """Whether the result is still uncomputed. Once its value exists, the model's code may have written to it."""
         return self._value is None
 
+    def is_pending_norm(self) -> bool:
+        return self.is_pending() and self.recipe.normed and not self.recipe.options
+
     def value(self) -> Tensor:
         if self._value is None:
-            self._value = operators.fused(self.recipe, {"x": self.x, **self.parameters})
+            self._value = self.plus(None)
         return self._value
 
     def takes_as_residual(self, other: Any) -> bool:
@@ -38,16 +42,28 @@ class LazyResult:
             self.dtype,
             self.device,
         )
-        return is_alike and self.is_pending() and bool(self.recipe.options)
+        return is_alike and self.is_pending() and not self.is_pending_norm()
 
-    def plus(self, residual: Tensor) -> Tensor:
-        return operators.fused(self.recipe, {"x": self.x, "residual": residual, **self.parameters})
+    def plus(self, residual: Tensor | None) -> Tensor:
+        inputs = {"x": self.x} if residual is None else {"x": self.x, "residual": residual}
+        return operators.fused(self.recipe, {**inputs, **self.parameters})
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
         return self.ndim
+
+
+class LazySum(LazyResult):
+    """A waiting call of a function that takes a residual or None, and whose result is like `x`."""
+
+    def __init__(self, function: Callable[[Tensor | None], Tensor], x: Tensor) -> None:
+        super().__init__(FusedSpec(), x, {}, x.shape[-1])
+        self._function = function
+
+    def plus(self, residual: Tensor | None) -> Tensor:
+        return self._function(residual)
 
 
 def computed(item: Any) -> Any:

@@ -6,18 +6,22 @@ from typing import Any
 
 from torch import nn
 
+from ...steps.norm import NormOptions
 from ..annotations import DuckModule
 from ..linear import Linear
 from ..names import inside
 from ..structure.reads import Reads
+from .attention import AttentionCall
 from .functions import RUN
 from .joining import join
+from .mixture import MixtureRewrite
+from .mixture_form import MixtureForm, mixture_form
 from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
 from .rewrites import FusionPlan, GatedMlpRewrite, JoinedRewrite, LinearRewrite, NormRewrite, Rewrite, joint_operand
 from .rewriting import Rewriter
-from .values import OMITTED, Site, Use, unknown
+from .values import OMITTED, Items, ModuleCall, Site, Use, unknown
 
-Unit = NormForm | GateForm | None  # None is a plain layer
+Unit = NormForm | GateForm | MixtureForm | None  # None is a plain layer
 
 
 class NotFusedError(Exception):
@@ -38,6 +42,8 @@ def _units_of(modules: Mapping[str, nn.Module], reads: Reads) -> dict[str, Unit]
             units[path] = None
         elif form := norm_form(modules, path, reads) or gate_form(modules, path, reads):
             units[path] = form
+        elif path and (mixture := mixture_form(modules, path, reads)):
+            units[path] = mixture
     return units
 
 
@@ -95,6 +101,22 @@ class _Planning:
             tuple(map(self._sites.index, users)) if self._can_wait(norm) and is_one_call and has_columns_ready else ()
         )
 
+    def _gated_mlp(self, path: str, form: GateForm, takes_residual: bool) -> GatedMlpRewrite:
+        step = GatedMlpRewrite(path, form, LinearRewrite(inside(path, form.down), takes_residual))
+        self._join(list(step.layers()), paired=True)
+        return step
+
+    def attention_call(self, call: ModuleCall) -> AttentionCall | None:
+        """Returns None unless the module has the parts of attention: several layers, norms, and nothing else."""
+        indices = {self._sites[index].path: index for index in call.sites}
+        layers = {path: index for path, index in indices.items() if self._units[path] is None}
+        norms = {path: NormOptions(*form) for path in indices if isinstance(form := self._units[path], NormForm)}
+        if len(layers) < 2 or len(layers) + len(norms) < len(indices):
+            return None
+        firsts = [site for each in call.returns if isinstance(each, Items) and each.items for site in each.items[0]]
+        returned = frozenset(index for index in layers.values() if self._sites[index] in firsts)
+        return AttentionCall(call.path, layers, norms, returned, call.drops_second_result)
+
     def step_for(self, index: int) -> Rewrite:
         site = self._sites[index]
         form, uses = self._units[site.path], site.uses
@@ -102,9 +124,12 @@ class _Planning:
         if isinstance(form, NormForm):
             return NormRewrite(site.path, form, self._users_of(site))
         if isinstance(form, GateForm):
-            step = GatedMlpRewrite(site.path, form, LinearRewrite(inside(site.path, form.down), takes_residual))
-            self._join(list(step.layers()), paired=True)
-            return step
+            return self._gated_mlp(site.path, form, takes_residual)
+        if isinstance(form, MixtureForm):
+            path, shared_form = form.parts.shared, form.shared_form
+            adds_residual = not form.parts.shared_gate
+            shared = self._gated_mlp(path, shared_form, adds_residual) if path and shared_form else None
+            return MixtureRewrite(site.path, form, shared, takes_residual)
         if site.path not in self._joined:
             return LinearRewrite(site.path, takes_residual)
         # Columns of a wider array will do for code that reshapes them once, and then only transposes or norms them.
@@ -119,7 +144,8 @@ def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> FusionPlan | None
     """Returns None if fusing would gain nothing. `tied` layers share their weight with others, and are not joined."""
     modules, reads, kind = dict(block.named_modules(remove_duplicate=False)), Reads(), type(block)
     units = _units_of(modules, reads)
-    rewriter = Rewriter(modules, units)
+    pairs = [path for path, unit in units.items() if isinstance(unit, MixtureForm) and unit.returns_shares]
+    rewriter = Rewriter(modules, units, pairs)
     if "" in units:
         forward, sites = _as_one_step, [Site("", unknown(), frozenset())]
         reads.of_modules = [read for read in reads.of_modules if read[:2] != ("", "forward")]  # fusing replaces it
@@ -138,4 +164,7 @@ def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> FusionPlan | None
     named = {*rewriter.relied_on, *(step.path for step in steps), *(path for path, _, _ in reads.of_modules)}
     named |= {path for path in modules for step in steps if _is_within(path, step.path)}
     kinds = {path: type(module) for path, module in modules.items() if any(_is_within(each, path) for each in named)}
-    return FusionPlan(kinds, forward, rewriter.functions, steps, reads)
+    attention = {
+        call.function: found for call in rewriter.module_calls.values() if (found := planning.attention_call(call))
+    }
+    return FusionPlan(kinds, forward, rewriter.functions, steps, reads, attention)

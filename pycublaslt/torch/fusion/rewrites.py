@@ -1,5 +1,6 @@
 """How a fused block runs: its rewritten code hands each call of a norm, a layer or an MLP to a step."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -7,10 +8,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..decoding.step import current_step
 from ..joined import Part
 from ..names import inside
 from ..spec import FusedSpec
 from ..structure.reads import Reads
+from .attention import AttentionCall
 from .lazy import LazyResult, computed
 from .recognition import GateForm, NormForm
 
@@ -30,6 +33,7 @@ class FusionPlan:
     functions: Sequence[Callable[..., Any]]  # the rewritten ones that `forward` calls
     steps: Sequence["Rewrite"]
     reads: Reads
+    attention: Mapping[int, AttentionCall]  # by the index of the function that it may replace
 
 
 class Run:
@@ -44,7 +48,16 @@ class Run:
         return self.plan.steps[index].take(self, x)
 
     def function(self, index: int) -> Callable[..., Any]:
+        step = None if torch.compiler.is_compiling() else current_step.get()
+        if step and index in self.plan.attention:
+            return functools.partial(self.plan.attention[index].run, step, self.plan.functions[index])
         return self.plan.functions[index]
+
+    def columns(self, index: int, x: Any) -> Tensor:
+        """Is like `take` for a layer, but its result has been computed, and may be some columns of a wider array."""
+        rewrite = self.plan.steps[index]
+        columns = rewrite.columns(self, x) if isinstance(rewrite, JoinedRewrite) else None
+        return computed(rewrite.take(self, x)) if columns is None else columns
 
     def add(self, left: Any, right: Any) -> Any:
         if isinstance(right, LazyResult) and right.takes_as_residual(residual := computed(left)):
@@ -78,6 +91,10 @@ class Rewrite:
 
     def layers(self) -> Sequence[str]:
         """Returns the paths of the layers whose products that call computes."""
+        return ()
+
+    def inner(self) -> Sequence["Rewrite"]:
+        """Returns the rewrites that this one runs, and that the plan does not list."""
         return ()
 
 
@@ -114,7 +131,7 @@ def after_norm(call: FusedCall, norm: FusedSpec, gain: Parameters) -> FusedCall:
 
 
 def _lazy(call: FusedCall, x: Any) -> LazyResult:
-    if isinstance(x, LazyResult) and x.is_pending() and not x.recipe.options:
+    if isinstance(x, LazyResult) and x.is_pending_norm():
         call, x = after_norm(call, x.recipe, x.parameters), x.x
     return LazyResult(call[0], computed(x), call[1], call[2])
 
@@ -183,6 +200,10 @@ class JoinedRewrite(Rewrite):
         return _product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
 
     def fused(self, run: Run, x: Any) -> Any:
+        columns = self.columns(run, x)
+        return columns.contiguous() if columns is not None and self.needs_contiguous else columns
+
+    def columns(self, run: Run, x: Any) -> Tensor | None:
         columns = self._waiting(run, x)
         if columns is None:
             if (call := self.call(run)) is None:
@@ -195,7 +216,7 @@ class JoinedRewrite(Rewrite):
                     x.columns[path] = part
                 else:
                     run.waiting[path] = x, part, self.index
-        return columns.contiguous() if self.needs_contiguous else columns  # type: ignore[union-attr]
+        return columns
 
     def _waiting(self, run: Run, x: Any) -> Tensor | None:
         """Returns the result that another of the layers has computed for this one, unless `x` may have changed."""
@@ -212,6 +233,9 @@ class GatedMlpRewrite(Rewrite):
 
     def layers(self) -> Sequence[str]:
         return inside(self.path, self.form.gate), inside(self.path, self.form.up)
+
+    def inner(self) -> Sequence[Rewrite]:
+        return (self.down,)
 
     def call(self, run: Run) -> FusedCall | None:
         gate, up = run.modules[inside(self.path, self.form.gate)], run.modules[inside(self.path, self.form.up)]

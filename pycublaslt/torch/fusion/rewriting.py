@@ -22,7 +22,7 @@ from ..names import inside
 from ..structure.interpreter import Interpreter, NotUnderstoodError, Place
 from .functions import RUN, can_be_rewritten, rebuilt, unwrapped
 from .recognition import returns_its_input
-from .values import FALSE, OMITTED, Items, Reshaped, Site, State, Sum, Use, Values, unknown
+from .values import FALSE, OMITTED, Items, ModuleCall, Reshaped, Site, State, Sum, Use, Values, unknown
 
 _METADATA = {"shape", "dtype", "device", "ndim"}
 _METHOD_USES = dict.fromkeys(("view", "reshape"), Use.RESHAPE)
@@ -54,10 +54,14 @@ class _DeadEndError(Exception):
 
 
 class Rewriter:
-    """Rewrites the code of one block. `units` are the paths of its norms, layers and MLPs among its `modules`."""
+    """Rewrites the code of one block. `units` are the paths of its norms, layers, MLPs and MoEs among its `modules`.
 
-    def __init__(self, modules: Mapping[str, nn.Module], units: Collection[str]) -> None:
-        self.modules, self.units, self.interpreter = modules, units, Interpreter(modules)
+    Those in `pairs` return a tuple of two items, of which the first is their result.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], units: Collection[str], pairs: Collection[str]) -> None:
+        self.modules, self.units, self.pairs, self.interpreter = modules, units, pairs, Interpreter(modules)
+        self.module_calls: dict[ast.expr, ModuleCall] = {}
         self.sites: list[Site] = []
         self.functions: list[FunctionType] = []
         self.relied_on: set[str] = set()  # the paths of the modules whose class and hooks matter
@@ -114,6 +118,8 @@ class _Walk:
         self.returns: list[tuple[Values, State]] = []
         scopes = [node for statement in definition.body for node in ast.walk(statement) if isinstance(node, _SCOPES)]
         self._captured = {name for scope in scopes for name in _names_in(scope)}  # other code may read them any time
+        names = (each for each in ast.walk(definition) if isinstance(each, ast.Name))
+        self._read = {each.id for each in names if isinstance(each.ctx, ast.Load)}
 
     @property
     def _state(self) -> State:
@@ -132,6 +138,8 @@ class _Walk:
                 statement.value, values = self._expression(value)
                 for target in targets:
                     self.assign(target, values)
+                if call := self._rewriter.module_calls.get(statement.value):
+                    call.drops_second_result = all(map(self._drops_second_item, targets))
             case ast.Expr(value):
                 statement.value = self._used(value)
             case ast.Return(value) if value:
@@ -154,6 +162,12 @@ class _Walk:
                     self.returns.append((unknown(), self._state.copy()))
                 return not isinstance(statement, ast.Raise | ast.Return)
         return True
+
+    def _drops_second_item(self, target: ast.expr) -> bool:
+        match target:
+            case ast.Tuple([ast.Name(), ast.Name(name)]):
+                return name not in self._read
+        return False
 
     def _outcome_of(self, test: ast.expr) -> bool | None:
         """Returns the value that a condition surely has in a fused block, or None if it may have either."""
@@ -334,7 +348,8 @@ class _Walk:
             self._state.use(args[0], site)
             self._state.fresh |= {site}
             rewriter.sites.append(site)
-            walked = _of_run("take", ast.Constant(len(rewriter.sites) - 1), call.args[0]), frozenset({site})
+            result = Items((frozenset({site}), unknown())) if path in rewriter.pairs else site
+            walked = _of_run("take", ast.Constant(len(rewriter.sites) - 1), call.args[0]), frozenset({result})
         elif takes_one and returns_its_input(rewriter.modules, path, rewriter.interpreter.reads):
             walked = call.args[0], args[0]  # type: ignore[assignment]
         elif type(rewriter.modules[path]) is nn.LayerNorm:  # which writes to nothing
@@ -346,7 +361,11 @@ class _Walk:
             except NotUnderstoodError:
                 return None
             rewriter.relied_on.add(path)
-            return self._inlined(call, forward, call.func, args, keywords)
+            earlier = len(rewriter.sites)
+            if inlined := self._inlined(call, forward, call.func, args, keywords):
+                sites = range(earlier, len(rewriter.sites))
+                rewriter.module_calls[call] = ModuleCall(path, len(rewriter.functions) - 1, sites, inlined[1])
+            return inlined
         else:
             return None
         rewriter.relied_on.add(path)

@@ -55,6 +55,17 @@ class Items(NamedTuple):
 
 
 @dataclass
+class ModuleCall:
+    """A call of the module with this path, whose forward pass has been rewritten as the function with this index."""
+
+    path: str
+    function: int
+    sites: range  # the indices of those inside it
+    returns: Values
+    drops_second_result: bool = False  # it returns a pair, whose second item no code reads
+
+
+@dataclass
 class State:
     """Holds what is known at one point of the code, whichever branches have led there."""
 

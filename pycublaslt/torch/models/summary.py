@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..fusion.blocks import Described, fused_calls, plan_of, start_run
+from ..fusion.blocks import Described, fused_calls, fused_mixtures, plan_of, start_run
 from ..layer_types import holds_codes, is_linear, linear_layers, why_not_linear
 from ..linear import Linear
 from ..names import by_cause, without_numbers
@@ -63,6 +63,7 @@ def summary(model: nn.Module) -> str:
     """
     layers, names = set(linear_layers(model).values()), {module: name for name, module in model.named_modules()}
     fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}
+    fused |= dict.fromkeys(fused_mixtures(model), "router")
     sizes = collections.defaultdict(list)
     for module, name in names.items():
         if module in layers or holds_codes(module) or why_not_linear(name, module):
@@ -76,4 +77,8 @@ def summary(model: nn.Module) -> str:
     lines = [_table(rows), f"With all else, the model takes {total / 1e6:.2f} MB. Fused blocks: {len(runs)}."]
     if halted:
         lines.append(f"These run unfused for now: {by_cause(halted)}.")
+    for inner in names:
+        describe = getattr(vars(inner).get("hf_quantizer"), "describe_decoding", None)
+        if describe and (line := describe(inner)):
+            lines.append(line)
     return "\n".join(lines)

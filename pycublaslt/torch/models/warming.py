@@ -16,7 +16,7 @@ from ...layers.warming import WarmupSpec, warm
 from ...planning.matmul import TuneLike
 from .. import direct, operators
 from ..experts.module import QuantizedExperts
-from ..fusion.blocks import fused_calls
+from ..fusion.blocks import fused_calls, fused_mixtures
 from ..layer_types import check_model
 from ..linear import Linear
 from ..parallel import RowParallelLinear
@@ -95,6 +95,12 @@ def warm_up(
             types = _types(module, dtype, module in summing_widely)
             warmed[module] = want(module._core_layer(torch_dtype(types[0])), types)
         built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
+        with_residual = fused_mixtures(model)
+        wanted += [
+            (layer, spec._replace(residual=True))
+            for each, (layer, spec) in zip(mixtures, built)
+            if each in with_residual
+        ]
         warm([*wanted, *built])
     for mixture, (experts, _) in zip(mixtures, built):
         mixture.retune(stored.tune_to_json(experts._operation.tune))

@@ -27,11 +27,15 @@ from .syntax import syntax_of
 
 CASTS = {"dtype", "to", "float", "type_as", "contiguous"}
 ELEMENTWISE = {"add", "mul", "pow", "square", "sqrt", "rsqrt", "tanh", "erf", "sigmoid", "silu", "gelu", "relu"}
+REARRANGING = {"view", "reshape", "expand", "flatten", "unsqueeze", "transpose", "permute", "chunk", "split"}
+REARRANGING |= {"cat", "stack", "repeat_interleave"}
+SELECTING = {"softmax", "max", "sum", "topk", "gather", "scatter", "scatter_", "masked_fill", "zeros_like"}
+_OTHERS = {"type", "bool", "mean", "rms_norm", "clamp", "linear", "matmul", "t"}
 # By identity, since a function that has been put in the place of one of these may do anything.
 _FUNCTION_NAMES = {
     id(getattr(library, name)): name
     for library in (torch, F, Tensor, math)
-    for name in (*CASTS, *ELEMENTWISE, "mean", "rms_norm", "chunk", "split", "clamp", "linear", "matmul", "t")
+    for name in (*CASTS, *ELEMENTWISE, *REARRANGING, *SELECTING, *_OTHERS)
     if callable(getattr(library, name, None))
 }
 _DROPOUT = F.dropout
@@ -59,6 +63,9 @@ class NotUnderstoodError(Exception):
     """The code does something that the interpreter cannot vouch for."""
 
 
+_FAILURES = NotUnderstoodError, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
+
+
 @dataclass(frozen=True)
 class Place:
     """Stands for the module with this path."""
@@ -67,27 +74,27 @@ class Place:
 
 
 @dataclass
-class _Frame:
+class Frame:
     function: FunctionType
     variables: dict[str, Any]
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in _PLAIN or (type(value) is tuple and all(map(_is_plain, value)))
+def is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) is tuple and all(map(is_plain, value)))
 
 
-def _checked(value: Any, is_allowed: bool) -> Any:
+def checked(value: Any, is_allowed: bool) -> Any:
     if not is_allowed:
         raise NotUnderstoodError
     return value
 
 
 def _operand(value: Any) -> Any:
-    return _checked(value, type(value) is Tensor or _is_plain(value))
+    return checked(value, type(value) is Tensor or is_plain(value))
 
 
 def _plain(value: Any) -> Any:
-    return _checked(value, _is_plain(value))
+    return checked(value, is_plain(value))
 
 
 class Interpreter:
@@ -112,7 +119,7 @@ class Interpreter:
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 return self._call(callee, list(args), {})
-        except (NotUnderstoodError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        except _FAILURES:
             return None
 
     def global_named(self, function: FunctionType, name: str) -> Any:
@@ -129,14 +136,14 @@ class Interpreter:
         if name == "shape" and any(owner is each for each in self._stand_ins.values()):
             return tuple(owner.shape)  # a parameter's, which no input changes
         if type(owner) is Tensor:
-            _checked(None, name in self._operations)
+            checked(None, name in self._operations)
             return getattr(owner, name) if name in ("dtype", "T") else functools.partial(getattr(Tensor, name), owner)
         if isinstance(owner, Place):
             return self._module_attribute(owner, name)
-        _checked(None, hasattr(owner, name))
+        checked(None, hasattr(owner, name))
         value = getattr(owner, name)
         self.reads.add(self.reads.of_objects, owner, name, value)
-        return _checked(value, not isinstance(value, Tensor | nn.Module | MethodType))
+        return checked(value, not isinstance(value, Tensor | nn.Module | MethodType))
 
     def definition_of(self, function: Any) -> ast.FunctionDef:
         """Returns a function's syntax tree, and records the read of its code, which a reloader replaces in place."""
@@ -148,7 +155,7 @@ class Interpreter:
     def forward_of(self, place: Place) -> Any:
         """Returns what calling a module calls, provided that nothing stands in between."""
         module = self._modules[place.path]
-        _checked(None, type(module).__call__ is nn.Module.__call__ and not has_hooks(module))
+        checked(None, type(module).__call__ is nn.Module.__call__ and not has_hooks(module))
         return self.attribute(place, "forward")
 
     def _module_attribute(self, place: Place, name: str) -> Any:
@@ -158,26 +165,26 @@ class Interpreter:
             return False
         if isinstance(self._stand_ins.get(path), Tensor):
             return self._stand_ins[path]
-        _checked(None, not isinstance(getattr(type(module), name, None), property) and hasattr(module, name))
+        checked(None, not isinstance(getattr(type(module), name, None), property) and hasattr(module, name))
         value = getattr(module, name)
         if isinstance(value, nn.Module):
-            return _checked(Place(path), self._modules.get(path) is value)
+            return checked(Place(path), self._modules.get(path) is value)
         if isinstance(value, MethodType) and value.__self__ is module:
             self.reads.add(self.reads.of_modules, place.path, name, value.__func__)
             if name not in vars(module):  # torch's compiler guards a method only if it is read from the class
                 self.reads.add(self.reads.of_objects, type(module), name, value.__func__)
             return functools.partial(value.__func__, place)
         self.reads.add(self.reads.of_modules, place.path, name, value)
-        return _checked(value, _is_plain(value) or not isinstance(value, Tensor | MethodType | tuple))
+        return checked(value, is_plain(value) or not isinstance(value, Tensor | MethodType | tuple))
 
     def _item(self, container: Any, key: Any) -> Any:
         if type(container) is Tensor:  # only a slice of the last axis means the same for every shape
-            return container[_checked(key, type(key) is tuple and [*map(type, key)] == [type(...), slice])]
+            return container[checked(key, type(key) is tuple and [*map(type, key)] == [type(...), slice])]
         if type(container) is dict:
             value = container[_plain(key)]
             self.reads.add(self.reads.of_dicts, container, key, value)
-            return _checked(value, not isinstance(value, Tensor | nn.Module))
-        return _checked(container, type(container) is tuple)[_plain(key)]
+            return checked(value, not isinstance(value, Tensor | nn.Module))
+        return checked(container, type(container) is tuple)[_plain(key)]
 
     def _call(self, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if type(callee) is functools.partial:
@@ -188,21 +195,24 @@ class Interpreter:
             return self._call(self.forward_of(callee), args, keywords)
         if callee is _DROPOUT:
             arguments = inspect.signature(callee).bind(*args, **keywords).arguments
-            return _checked(arguments["input"], arguments.get("training") is False)
-        if _FUNCTION_NAMES.get(id(callee)) in self._operations:
-            return callee(*map(_operand, args), **{name: _operand(value) for name, value in keywords.items()})
+            return checked(arguments["input"], arguments.get("training") is False)
+        if (name := _FUNCTION_NAMES.get(id(callee))) in self._operations:
+            return self._operate(name, callee, args, keywords)
         definition = self.definition_of(callee)
         bound = inspect.signature(callee, follow_wrapped=False).bind(*args, **keywords)
         bound.apply_defaults()
-        return self._run(definition.body, _Frame(callee, dict(bound.arguments)))
+        return self._run(definition.body, Frame(callee, dict(bound.arguments)))
 
-    def _run(self, statements: list[ast.stmt], frame: _Frame) -> Any:
+    def _operate(self, name: str, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        return function(*map(_operand, args), **{keyword: _operand(value) for keyword, value in keywords.items()})
+
+    def _run(self, statements: list[ast.stmt], frame: Frame) -> Any:
         """Returns the function's result, or None if these statements do not return."""
         for statement in statements:
             match statement:
                 case ast.Return(value) if value:
                     result = self._evaluate(value, frame)
-                    return _checked(result, result is not None)
+                    return checked(result, result is not None)
                 case ast.Assign([target], value):
                     self._assign(target, self._evaluate(value, frame), frame)
                 case ast.If(test, body, otherwise):
@@ -212,26 +222,29 @@ class Interpreter:
                 case ast.Expr(ast.Constant()) | ast.Pass():
                     pass
                 case _:
-                    raise NotUnderstoodError
+                    self._run_other(statement, frame)
         return None
 
-    def _assign(self, target: ast.expr, value: Any, frame: _Frame) -> None:
+    def _run_other(self, statement: ast.stmt, frame: Frame) -> None:
+        raise NotUnderstoodError
+
+    def _assign(self, target: ast.expr, value: Any, frame: Frame) -> None:
         match target:
             case ast.Name(name):
                 frame.variables[name] = value
-            case ast.Tuple(targets) if type(value) is tuple:
+            case ast.Tuple(targets) if isinstance(value, tuple):
                 for each, item in zip(targets, value, strict=True):
                     self._assign(each, item, frame)
             case _:
                 raise NotUnderstoodError
 
-    def _evaluate(self, node: ast.expr, frame: _Frame) -> Any:
+    def _evaluate(self, node: ast.expr, frame: Frame) -> Any:
         value = self._value_of(node, frame)
         if type(value) in (int, float):
             self.numbers.add(value)
         return value
 
-    def _value_of(self, node: ast.expr, frame: _Frame) -> Any:
+    def _value_of(self, node: ast.expr, frame: Frame) -> Any:
         evaluate = functools.partial(self._evaluate, frame=frame)
         match node:
             case ast.Constant(value):
