@@ -1,12 +1,14 @@
 // The arguments of the attention kernel, and the new token's queries, key and value as its products take them.
 //
-// Settings: T is the dtype, WIDTH the head width, and GROUP the number of query heads for each of the KV_HEADS.
+// Settings: ELEMENT_T is the dtype, WIDTH the head width, and GROUP the number of query heads for each of the KV_HEADS.
 // NORMS gives queries and keys an RMS norm. The first ROTATED columns of each get the rotary embedding, in pairs that
 // are INTERLEAVED or lie half of those columns apart. Its tables are of ANGLE_T, with an entry PER_PAIR or per column.
 // With APPENDS the kernel writes the new key and value to the KV cache. Without, it finds them there.
 #pragma once
 #include "common/norm.cuh"
 #include "generate/exchange.cuh"
+
+using T = ELEMENT_T;
 
 struct Strides {
   i64 sequence, head;  // in elements

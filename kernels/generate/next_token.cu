@@ -1,4 +1,4 @@
-// Chooses each sequence's next token from its logits, which are of the dtype T. A block takes one sequence.
+// Chooses each sequence's next token from its logits, which are of the dtype LOGITS_T. A block takes one sequence.
 //
 // It applies the repetition penalty, the ban on ending, the temperature, top-k, top-p and min-p, in that order. With
 // `noise` it then samples, by taking the largest quotient of a probability and an exponential variate, as
@@ -9,7 +9,7 @@
 enum Mark { SEEN = 1, BANNED = 2, ENDS = 4 };  // as in pycublaslt/transformers/sampling.py
 
 struct Arguments {
-  const T* logits;
+  const LOGITS_T* logits;
   const float* noise;        // null for the most likely token
   u8* marks;                 // for each token of each sequence
   u64* candidates;           // a workspace of the same shape
@@ -58,13 +58,13 @@ template <class Test> DEVICE u64 bisected(int lowest_bit, Test passes) {
 }
 
 template <bool MARKED, class Visit> DEVICE void visit_scores(const Arguments& args, Visit visit) {
-  const T* const logits = args.logits + blockIdx.x * args.logits_stride;
+  const LOGITS_T* const logits = args.logits + blockIdx.x * args.logits_stride;
   const u8* const marks = args.marks + u64(blockIdx.x) * args.vocabulary;
   const u32 bans = args.alpha != 0 ? BANNED : 0;
   const float inverse_penalty = 1 / args.penalty;
   NO_UNROLL
   for (u32 start = threadIdx.x; start < args.vocabulary; start += TOGETHER * THREADS) {
-    T loaded[TOGETHER];
+    LOGITS_T loaded[TOGETHER];
     u8 marked[TOGETHER];
     UNROLL
     for (u32 i = 0; i < TOGETHER; ++i) {

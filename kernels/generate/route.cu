@@ -5,15 +5,17 @@
 // previous kernel. The next kernel is not released early, since the experts' many small blocks would then spread
 // unevenly.
 //
-// Settings: T is the dtype, HIDDEN a multiple of 32, and SIGMOID replaces the softmax. ROUNDS rounds the logits to T.
-// BIAS_T is added to the logits, and CORRECTION_T to the scores, but only for choosing. With several GROUPS of experts,
-// only KEPT_GROUPS take part, which are ranked by the sum of their GROUP_TOP best scores.
+// Settings: ELEMENT_T is the dtype, HIDDEN a multiple of 32, and SIGMOID replaces the softmax. ROUNDS rounds the logits
+// to T. BIAS_T is added to the logits, and CORRECTION_T to the scores, but only for choosing. With several GROUPS of
+// experts, only KEPT_GROUPS take part, which are ranked by the sum of their GROUP_TOP best scores.
 #include "common/norm.cuh"
 #include "common/vector.cuh"
 #include "generate/exchange.cuh"
 #include "generate/keys.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/pdl.cuh"
+
+using T = ELEMENT_T;
 
 struct Arguments {
   const T *x, *gain, *weight;
@@ -68,21 +70,9 @@ struct Weights {
   }
 };
 
-// Puts the token's row into `row`, after the norm if there is one.
-DEVICE void load_row(const Arguments& args, const Vector<T>* gains, Vector<T>* row) {
+DEVICE void normalize(const Arguments& args, const T* x, float (*values)[RUN], const Vector<T>* gains, Vector<T>* row) {
   __shared__ float squares[WARPS];
-  const T* const x = args.x + u64(blockIdx.x / SPLIT) * HIDDEN;
-  float values[ROUNDS_OF_RUNS][RUN] = {}, sum = 0;
-  UNROLL
-  for (u32 i = 0; i < ROUNDS_OF_RUNS; ++i) {
-    const u32 run = i * THREADS + threadIdx.x;
-    if (run >= RUNS) break;
-    Vector<T> loaded;
-    loaded.read(reinterpret_cast<const char*>(x + run * RUN));
-    loaded.unpack(values[i]);
-    if (!NORMED) row[run] = loaded;
-  }
-  if (!NORMED) return;
+  float sum = 0;
   UNROLL
   for (u32 i = 0; i < ROUNDS_OF_RUNS * RUN; ++i) sum += values[i / RUN][i % RUN] * values[i / RUN][i % RUN];
   sum = warp_sum(sum);
@@ -105,6 +95,22 @@ DEVICE void load_row(const Arguments& args, const Vector<T>* gains, Vector<T>* r
     row[run] = normed;
     if (blockIdx.x % SPLIT == SPLIT - 1) normed.write(reinterpret_cast<char*>(args.normed + (x - args.x) + run * RUN));
   }
+}
+
+// Puts the token's row into `row`, after the norm if there is one.
+DEVICE void load_row(const Arguments& args, const Vector<T>* gains, Vector<T>* row) {
+  const T* const x = args.x + u64(blockIdx.x / SPLIT) * HIDDEN;
+  float values[ROUNDS_OF_RUNS][RUN] = {};
+  UNROLL
+  for (u32 i = 0; i < ROUNDS_OF_RUNS; ++i) {
+    const u32 run = i * THREADS + threadIdx.x;
+    if (run >= RUNS) break;
+    Vector<T> loaded;
+    loaded.read(reinterpret_cast<const char*>(x + run * RUN));
+    loaded.unpack(values[i]);
+    if (!NORMED) row[run] = loaded;
+  }
+  if (NORMED) normalize(args, x, values, gains, row);
 }
 
 // Returns the index of a warp's largest key, and sets that key to 0. A lane's i-th key has the index 32 * i + lane.

@@ -81,12 +81,12 @@ def _attend(
 ) -> Any:
     is_usual = not (args or options.get("dropout")) and all(options.get(name) is None for name in _CHANGING_THE_SCORES)
     (batch, heads, tokens, _), scale, result = query.shape, options.get("scaling"), None
+    is_static = hasattr(key, "is_static_cache") and hasattr(value, "is_static_cache")
     if is_usual and attention_mask is None and tokens in (1, key.shape[2]):
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
         result = _with_flash(query, key, value, scale, tokens > 1 and bool(is_causal))
-    elif is_usual and tokens == 1 and attention_mask is not None and attention_mask.shape[1] == 1:
-        if hasattr(key, "is_static_cache") and hasattr(value, "is_static_cache"):
-            result = _on_static_cache(query, key, value, attention_mask, scale)
+    elif is_usual and is_static and tokens == 1 and attention_mask is not None and attention_mask.shape[1] == 1:
+        result = _on_static_cache(query, key, value, attention_mask, scale)
     if result is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, *args, **options)
     return result.reshape(batch, tokens, heads, -1), None

@@ -96,18 +96,16 @@ def describe(model: Any) -> str:
 
 def warm_up(model: Any) -> None:
     """Generates a few tokens, which recognises the attention modules and compiles the kernels of a step."""
-    modes = {module: module.training for module in model.modules()}
+    if _why_not_by_default(model):
+        return
+    tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    options: dict[str, Any] = dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "max_length"))
+    options["do_sample"] = False
+    options |= {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "eos_token_id": 0, "pad_token_id": 0}
     try:
-        model.eval()
-        if not (_why_not_by_default(model) or _why_model_is_unserved(list(modes))):
-            tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
-            options = {"max_new_tokens": 2, "do_sample": False, "num_beams": 1, "eos_token_id": 0, "pad_token_id": 0}
-            model.generate(tokens, attention_mask=tokens, min_new_tokens=2, **options)
-    except Exception:  # some models cannot generate from text alone
+        type(model).generate(model, tokens, attention_mask=tokens, custom_generate=graph_decode, **options)
+    except Exception:  # some models cannot run under a graph, or cannot generate from text alone
         _log.debug("generating to warm up failed", exc_info=True)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def by_default(stock_loop: Callable[..., Any], is_ours: Callable[[Any], bool]) -> Callable[..., Any]:

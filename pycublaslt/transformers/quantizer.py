@@ -185,7 +185,7 @@ class Quantizer(Saver):
         return model
 
     def _convert_dense_heads(self, model: nn.Module) -> None:
-        """Puts the output heads on pycublaslt's dense kernel. They keep their weights, their ties and torch's precision."""
+        """Puts the output heads on pycublaslt's dense kernel, with their weights, ties and precision unchanged."""
         modules = dict(model.named_modules(remove_duplicate=False))
         left = {modules[name] for name in skipped(list(modules), self.quantization_config.skip)}
         heads = [head for head in heads_of(model) if type(head) is nn.Linear and head not in left]

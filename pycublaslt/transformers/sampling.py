@@ -96,7 +96,7 @@ class KernelSampler(Sampler):
         ) > prompt_length:
             return False
         filters = [each for each in self._processors if hasattr(each, "filter_value")]
-        if not all(each.filter_value == -math.inf and each.min_tokens_to_keep == 1 for each in filters):
+        if not all(each.filter_value == -math.inf and getattr(each, "min_tokens_to_keep", 1) == 1 for each in filters):
             return False
         has_one_ban = len({tuple(tokens) for tokens, mark in self._marked if mark == _BANNED}) <= 1
         has_padding = self._padding is None or self._padding_id >= 0
@@ -137,7 +137,7 @@ class KernelSampler(Sampler):
             self._tensors["noise"].exponential_()
         bans = any(sequences.shape[1] < _least_length(each) for each in self._minimums)
         launching.launch(
-            Specialization.of("next_token", ARGUMENTS, t=launching.type_name(logits.dtype)),
+            Specialization.of("next_token", ARGUMENTS, logits_t=launching.type_name(logits.dtype)),
             Grid(len(logits), _THREADS, dependent=False),
             launching.device_of(logits),
             self._tensors | {"logits": logits},

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import Cache, StaticCache, StaticLayer
+from transformers.cache_utils import Cache, LinearAttentionLayer, StaticCache, StaticLayer
 
 from ..errors import UnsupportedError
 
@@ -16,13 +16,12 @@ _PLAIN = (
     cache_utils.StaticLayer,
     cache_utils.StaticSlidingWindowLayer,
 )
-# These have a state of fixed size, which a step updates in place. The combined ones have keys and values too.
-_RECURRENT = cache_utils.LinearAttentionLayer
+# A recurrent layer has a state of fixed size, which a step updates in place. These have keys and values too.
 _COMBINED = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 )
-_EMPTY = getattr(cache_utils, "DummyLayer", _RECURRENT)  # transformers 5.17 has no such class
+_EMPTY = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)  # transformers 5.17 has no such class
 
 
 def why_unreadable(cache: Cache | None) -> str | None:
@@ -30,17 +29,17 @@ def why_unreadable(cache: Cache | None) -> str | None:
     kinds = {type(layer) for layer in getattr(cache, "layers", ())}
     if made_on_demand := getattr(cache, "layer_class_to_replicate", None):  # as in a new DynamicCache
         kinds.add(made_on_demand)
+    if others := kinds - {*_PLAIN, *_COMBINED, LinearAttentionLayer, _EMPTY}:
+        return f"a cache with a {min(kind.__name__ for kind in others)}"
     if not isinstance(cache, Cache) or not kinds & {*_PLAIN, *_COMBINED}:
         return "generating without a KV cache"
-    if others := kinds - {*_PLAIN, *_COMBINED, _RECURRENT, _EMPTY}:
-        return f"a cache with a {min(kind.__name__ for kind in others)}"
     if cache.offloading or any(getattr(layer, "record_past", False) for layer in cache.layers):
         return "a cache that is offloaded or records its past"
     return None
 
 
 def has_recurrent_state(cache: Cache) -> bool:
-    return any(isinstance(layer, _RECURRENT) for layer in cache.layers)
+    return any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers)
 
 
 def _has_keys(layer: Any) -> bool:
@@ -73,7 +72,8 @@ class _Layer(StaticLayer):
     def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
         StaticLayer.__init__(self, max_cache_len=capacity)
         self.keys, self.values = (_extended(each, length, capacity) for each in (like.keys, like.values))
-        self.keys.is_static_cache = self.values.is_static_cache = True  # by which the attention function knows them
+        for tensor in (self.keys, self.values):
+            vars(tensor)["is_static_cache"] = True  # by which the attention function knows them
         self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
         self.past, self.has_new_token = past, False
 
@@ -87,11 +87,12 @@ class _Layer(StaticLayer):
         return self.past + 1 if self.has_new_token else self.past
 
 
-class _CombinedLayer(_Layer, _RECURRENT):
+class _CombinedLayer(_Layer, LinearAttentionLayer):
     """A layer's static KV cache, with the same recurrent state as the layer that it takes over from."""
 
     def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
-        vars(self).update(vars(like))
+        for name, value in vars(like).items():
+            setattr(self, name, value)
         super().__init__(like, capacity, length, past)
 
 
@@ -110,7 +111,7 @@ class StepCache(StaticCache):
         layers = list(like.layers)
         for index, layer in enumerate(layers):
             if _has_keys(layer):
-                kind = _CombinedLayer if isinstance(layer, _RECURRENT) else _Layer
+                kind = _CombinedLayer if isinstance(layer, LinearAttentionLayer) else _Layer
                 layers[index] = kind(layer, capacity, length, self.past)
         Cache.__init__(self, layers=layers)
 

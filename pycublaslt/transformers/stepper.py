@@ -100,7 +100,7 @@ class Stepper:
         self._start_from(self._outputs[self.cache_name])
 
     def _try_static_cache(self, input_ids: Tensor) -> bool:
-        """Runs the first token on a static cache. Returns False, with nothing changed, if that fails and need not work."""
+        """Runs the first token on a static cache. Returns False, with nothing changed, if it may fail and does."""
         kwargs = dict(self._kwargs)
         try:
             self._advance_on_static_cache(input_ids)

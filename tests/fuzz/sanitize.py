@@ -1,6 +1,7 @@
 """Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -171,6 +172,15 @@ def experts():
         lt.grouped_matmul(**arrays, tune=choice)
 
 
+def generating():
+    from tests.fuzz import generating  # which needs torch and transformers
+
+    for seed in range(6):
+        generating.attention_case(seed, "cuda", (0, 130))
+        generating.router_case(seed, "cuda")
+        generating.sampling_case(seed, "cuda", steps=2)
+
+
 def on_five_multiprocessors(work, *arguments, **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     real = operands.get_device
@@ -196,6 +206,7 @@ def edited(edits, work, *arguments):
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
 FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": lambda: on_five_multiprocessors(experts)}
+FAMILIES["generating"] = generating
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
@@ -231,6 +242,7 @@ def fails(check):
 if __name__ == "__main__":
     if sys.argv[1:]:
         cupy.cuda.set_allocator(None)
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         plain = compiler._options
         compiler._options = lambda kernel, arch: [*plain(kernel, arch), "-lineinfo"]
         for part in sys.argv[1:]:

@@ -4,6 +4,8 @@ import itertools
 import random
 import re
 
+import pytest
+
 from pycublaslt import DType, QuantPolicy, dtype
 from pycublaslt.formats import DenseFormat, Format, ScaleLimits, code_settings
 from pycublaslt.functions import loss_scaler
@@ -158,6 +160,19 @@ SETTINGS = {
     "combine_rows": ROUTING | {"rows_t": FLOATS[::2], "residual_t": ("Absent", "__half"), "out_t": FLOATS[1:]},
     "spread_rows": ROUTING | {"rows_t": ("Absent", FLOATS[2]), "dy_t": FLOATS[:2], "out_t": ("Absent", "float")},
     "loss_scale": {"update": (0, 1)},
+    "attend": {
+        "dtype": ("float16", "bfloat16"),
+        "width": (16, 80, 128, 256),
+        "group": (1, 7, 16),
+        "split": (1, 2, 8),
+        "extras": (False, True),
+    },
+    "route": {
+        "dtype": ("float16", "bfloat16"),
+        "shape": ((8, 64), (60, 2880), (512, 7168)),
+        "extras": (False, True),
+    },
+    "next_token": {"logits_t": FLOATS},
 }
 
 
@@ -241,6 +256,26 @@ def prefill_variant(code, group, scale_type, zero_points, global_scale, products
     return prefill.specialization(arithmetic, tiling, epilogue, activation, staged or second)
 
 
+def generating_variant(name, arch, dtype=None, extras=False, **settings):
+    """The launches of these kernels are written for torch's tensors."""
+    torch = pytest.importorskip("torch")
+    from pycublaslt.torch.decoding import attention, router
+
+    if name == "next_token":
+        return Specialization.of(name, pytest.importorskip("pycublaslt.transformers.sampling").ARGUMENTS, **settings)
+    device, dtype, extra_dtype = device_of(arch), getattr(torch, dtype), torch.float32 if extras else None
+    clusters = device.capability >= (9, 0)
+    if name == "route":
+        formula = router.Router(6, extras, router.Groups(4, 2, 2) if extras else router.Groups())
+        return formula.kernel(settings["shape"], (dtype, extra_dtype, extra_dtype), extras, clusters)
+    sizes = attention.Sizes(2, settings["group"], settings["width"])
+    rotation = attention.Rotation(settings["width"] // 2 * extras, per_pair=extras)
+    variant = attention.Variant(
+        sizes, rotation, dtype, dtype if extras else torch.bool, dtype, extra_dtype, *4 * [extras]
+    )
+    return variant.kernel(sizes.warps_on(device), settings["split"], clusters)
+
+
 def arguments_of(name, settings):
     by_axes = {"finish": finish, "finish_complex": finish_complex}
     return by_axes[name].arguments(settings["axes"]) if name in by_axes else ARGUMENTS[name]
@@ -254,6 +289,8 @@ def variants(name, architectures):
         return [(row.pop("arch"), quantize_gate.specialization(**row)) for row in rows]
     if name in ("grouped_decode", "grouped_prefill", "token_decode"):
         return [(row["arch"], grouped_variant(name, **row)) for row in rows]
+    if name in ("attend", "route", "next_token"):
+        return [(row["arch"], generating_variant(name, **row)) for row in rows]
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it

@@ -169,7 +169,12 @@ class Variant(NamedTuple):
     gated: bool
 
     def kernel(self, warps: int, split: int, clusters: bool) -> Specialization:
-        types = {"t": self.dtype, "mask_t": self.mask_dtype, "angle_t": self.angle_dtype, "sink_t": self.sink_dtype}
+        types = {
+            "element_t": self.dtype,
+            "mask_t": self.mask_dtype,
+            "angle_t": self.angle_dtype,
+            "sink_t": self.sink_dtype,
+        }
         return Specialization.of(
             "attend",
             ARGUMENTS,

@@ -25,9 +25,9 @@ _MOST_EXPERTS, _MOST_FEATURES = 1024, 16384
 
 
 class Groups(NamedTuple):
-    """Limits the choice to the `kept` best of `count` groups, which are ranked by the sum of their `top` scores."""
+    """Limits the choice to the `kept` best of a `number` of groups, ranked by the sum of their `top` scores."""
 
-    count: int = 1
+    number: int = 1
     kept: int = 1
     top: int = 1
     excluded_score: float = 0.0  # which the experts of the other groups get
@@ -59,8 +59,8 @@ class Router(NamedTuple):
 
     def chosen(self, scores: Tensor, correction: Tensor | None) -> Tensor:
         choices = scores if correction is None else scores + correction
-        if (groups := self.groups).count > 1:
-            grouped = choices.unflatten(-1, (groups.count, -1))
+        if (groups := self.groups).number > 1:
+            grouped = choices.unflatten(-1, (groups.number, -1))
             ranks = grouped.topk(groups.top).values.sum(-1)
             excluded = torch.ones_like(ranks, dtype=torch.bool).scatter(-1, ranks.topk(groups.kept).indices, False)
             choices = grouped.masked_fill(excluded[..., None], groups.excluded_score).flatten(-2)
@@ -92,7 +92,7 @@ class Router(NamedTuple):
         tensors = [each for each in (x, gain, *weights) if each is not None]
         if not all(each.device == x.device and each.is_contiguous() and each.dtype in FLOATS for each in tensors):
             return False
-        is_small = experts <= _MOST_EXPERTS and features <= _MOST_FEATURES and max(self.top_k, self.groups.count) <= 32
+        is_small = experts <= _MOST_EXPERTS and features <= _MOST_FEATURES and max(self.top_k, self.groups.number) <= 32
         return is_small and features % 32 == 0
 
     def kernel(
@@ -102,7 +102,7 @@ class Router(NamedTuple):
         return Specialization.of(
             "route",
             ARGUMENTS,
-            **dict(zip(("t", "bias_t", "correction_t"), map(type_name, dtypes))),
+            **dict(zip(("element_t", "bias_t", "correction_t"), map(type_name, dtypes))),
             **dict(zip(("groups", "kept_groups", "group_top"), self.groups[:3])),
             share_t=type_name(dtypes[0] if self.rounds_shares else torch.float32),
             fp16=dtypes[0] is torch.float16,

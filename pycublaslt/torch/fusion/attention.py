@@ -61,7 +61,7 @@ class AttentionCall:
         return any(form for form, _ in self._forms.values())
 
     def run(self, step: DecodeStep, unfused: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
         return self._fused(arguments.pop(RUN), step, arguments) or unfused(module, *args, **kwargs)
 
     def _form_for(self, run: "Run", described: dict[Any, Any]) -> AttentionForm | None:

@@ -9,7 +9,7 @@ import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,13 @@ from torch import Tensor
 
 from ...steps.norm import NormOptions
 from ..decoding.attention import Formula, Operands, Rotation, attend_with_torch, rms_normed
+from ..hooks import has_hooks
 from ..names import inside
 from ..structure.interpreter import Place, checked
 from ..structure.reads import Reads
 from ..structure.shapes import BATCH, LENGTH, Opaque, ShapeInterpreter, StandIn
 from ..transformers_private import is_attention_registry, stock_sdpa
-from .functions import unwrapped
+from .functions import function_in_kernels_module, unwrapped
 
 _LAYER_CODES = 1 << 20  # the distance between the numbers of two layers' columns. float32 holds 16 layers' exactly
 _TOLERANCE = 2e-5  # some modules take the softmax or the rotation in float32
@@ -119,7 +120,8 @@ class _Probe(ShapeInterpreter):
         self.inputs: list[tuple[str, Any, Tensor]] = []  # each call of a layer: its path, its input and its result
         self.updates: list[tuple[Tensor, Tensor, Any]] = []
         self.attended: list[tuple[Tensor, dict[str, Any]]] = []  # the queries, and the attention function's options
-        self.hidden_states, self.angles = Opaque(), ()
+        self.hidden_states: object = Opaque()
+        self.angles: tuple[Tensor, ...] = ()
         self.visible = (_noise(31, BATCH, 1, 1, LENGTH) > -0.5) | (torch.arange(LENGTH, device="cpu") == LENGTH - 1)
         given = {key: self._argument(each) for key, each in arguments.items()}
         tensors = [
@@ -190,8 +192,8 @@ class _Probe(ShapeInterpreter):
         """Stands for the lookup of transformers' attention function. Only "sdpa" and the module's own are known."""
         function = registry.get(name)
         self.reads.add(self.reads.of_dicts, registry, name, *[function] if function else [])
-        if name := getattr(function, "computes_the_same_as", None):
-            return self._attention_function(registry, name, None)
+        if original := getattr(function, "computes_the_same_as", None):
+            return self._attention_function(registry, original, None)
 
         def attention(place: Place, queries: Tensor, *args: Any, **options: Any) -> Any:
             self.attended.append((Tensor.clone(queries), options))
@@ -208,6 +210,17 @@ class _Probe(ShapeInterpreter):
         if name == "get_interface" and is_attention_registry(owner):
             return StandIn(functools.partial(self._attention_function, owner))
         return super().attribute(owner, name)
+
+    def global_named(self, function: FunctionType, name: str) -> Any:
+        """Sees through the module that the `kernels` package makes of a function, unless a kernel has replaced it."""
+        wrapper: Any = function.__globals__.get(name)
+        if (wrapped := function_in_kernels_module(wrapper)) is None:
+            return super().global_named(function, name)
+        self.reads.add(self.reads.of_dicts, function.__globals__, name, wrapper)
+        for each in (wrapper, *vars(self._modules[self._module.path]).get("_kernel_funcs", {}).values()):
+            self.reads.add(self.reads.of_dicts, vars(each), "forward", *[each.forward] if has_hooks(each) else [])
+            checked(None, not has_hooks(each))
+        return wrapped
 
     def is_attention(self) -> bool:
         """Whether the run projected its input, updated the cache and attended once, and returned a last projection."""

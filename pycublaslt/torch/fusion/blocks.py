@@ -70,7 +70,7 @@ def _calls_of(run: Run) -> Iterator[Described]:
         if isinstance(step, NormRewrite) and (norm := step.call(run))
         for user in step.users
     }
-    for index, step in enumerate([*steps, *(each for step in steps for each in step.inner())]):
+    for index, step in enumerate([*steps, *(each for outer in steps for each in outer.inner())]):
         is_taken_in = isinstance(step, NormRewrite) and any(steps[user].layers() for user in step.users)
         if not is_taken_in and (call := step.call(run)):
             recipe, parameters, _ = after_norm(call, *norms[index][:2]) if index in norms else call

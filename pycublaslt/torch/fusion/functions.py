@@ -35,6 +35,15 @@ def unwrapped(function: Any) -> Any:
     return unwrapped(cell.cell_contents) if (cell := _cell_of_wrapped(function)) else function
 
 
+def function_in_kernels_module(item: Any) -> Any:
+    """Returns the function that the `kernels` package has wrapped in this module, or None for anything else."""
+    forward = getattr(type(item), "forward", None)
+    if not isinstance(forward, FunctionType) or not forward.__globals__.get("__name__", "").startswith("kernels."):
+        return None
+    is_wrapper = forward.__code__.co_qualname == "_create_func_module.<locals>.Func.forward"
+    return inspect.getclosurevars(forward).nonlocals.get("func") if is_wrapper else None
+
+
 def can_be_rewritten(function: Any) -> bool:
     """Whether its variables are seen only by its own statements, and its names mean the same outside its class."""
     definition = syntax_of(function := unwrapped(function))

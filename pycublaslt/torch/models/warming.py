@@ -96,12 +96,12 @@ def warm_up(
             warmed[module] = want(module._core_layer(torch_dtype(types[0])), types)
         built = [_warmup_of_experts(model, module, warmup) for module in mixtures]
         with_residual = fused_mixtures(model)
-        wanted += [
+        adding = [
             (layer, spec._replace(residual=True))
             for each, (layer, spec) in zip(mixtures, built)
             if each in with_residual
         ]
-        warm([*wanted, *built])
+        warm([*wanted, *built, *adding])
     for mixture, (experts, _) in zip(mixtures, built):
         mixture.retune(stored.tune_to_json(experts._operation.tune))
     for module, layer in warmed.items():

@@ -196,7 +196,7 @@ class Interpreter:
         if callee is _DROPOUT:
             arguments = inspect.signature(callee).bind(*args, **keywords).arguments
             return checked(arguments["input"], arguments.get("training") is False)
-        if (name := _FUNCTION_NAMES.get(id(callee))) in self._operations:
+        if (name := _FUNCTION_NAMES.get(id(callee), "")) in self._operations:
             return self._operate(name, callee, args, keywords)
         definition = self.definition_of(callee)
         bound = inspect.signature(callee, follow_wrapped=False).bind(*args, **keywords)
@@ -213,7 +213,7 @@ class Interpreter:
                 case ast.Return(value) if value:
                     result = self._evaluate(value, frame)
                     return checked(result, result is not None)
-                case ast.Assign([target], value):
+                case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                     self._assign(target, self._evaluate(value, frame), frame)
                 case ast.If(test, body, otherwise):
                     result = self._run(body if _plain(self._evaluate(test, frame)) else otherwise, frame)

@@ -9,14 +9,12 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..hooks import has_hooks
-from .interpreter import CASTS, REARRANGING, SELECTING, Frame, Interpreter, checked, is_plain
+from .interpreter import CASTS, REARRANGING, SELECTING, Frame, Interpreter, Place, checked, is_plain
 
 # A probe must have these sizes on the axes that vary. Any multiple of one of them counts as such an axis.
 BATCH, LENGTH = 11, 13
@@ -72,24 +70,24 @@ class ShapeInterpreter(Interpreter):
             return container[checked(key, _suits_every_size(container, key if type(key) is tuple else (key,)))]
         if isinstance(container, tuple):
             return container[checked(key, type(key) in (int, slice))]
-        if type(container) is dict and isinstance(module := container.get(key), nn.Module):
-            return self._function_in(module, container, key)
         return super()._item(container, key)
-
-    def _function_in(self, module: nn.Module, namespace: dict[str, Any], name: str) -> Any:
-        """Returns the forward pass of a global module, which is what the `kernels` package makes of a function."""
-        is_direct = type(module).__call__ is nn.Module.__call__ and not has_hooks(module)
-        forward = checked(module.forward, is_direct and isinstance(module.forward, MethodType)).__func__
-        self.reads.add(self.reads.of_dicts, namespace, name, module)
-        self.reads.add(self.reads.of_objects, module, "forward", forward)
-        return functools.partial(forward, Opaque())
 
     def _call(self, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(callee, StandIn):
             return callee.function(*args, **keywords)
+        if callee is getattr and not keywords:
+            return self._attribute_or_default(*args)
         if callee is float:
             return float(*checked(args, is_plain(tuple(args))))
         return super()._call(callee, args, keywords)
+
+    def _attribute_or_default(self, owner: Any, name: str, *default: Any) -> Any:
+        is_module = isinstance(owner, Place)
+        if not default or hasattr(self._modules[owner.path] if is_module else owner, name):
+            return self.attribute(owner, name)
+        checked(None, not isinstance(owner, Tensor | Opaque))
+        self.reads.add(*(self.reads.of_modules, owner.path) if is_module else (self.reads.of_objects, owner), name)
+        return default[0]
 
     def _operate(self, name: str, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         plain = functools.partial(_argument, may_be_size=name in _TAKING_SIZES)
@@ -120,7 +118,8 @@ class ShapeInterpreter(Interpreter):
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self._spread(items, frame))
             case ast.Call(callee, args, keywords):
-                function, positional, named = self._evaluate(callee, frame), self._spread(args, frame), {}
+                function, positional = self._evaluate(callee, frame), self._spread(args, frame)
+                named: dict[str, Any] = {}
                 for keyword in keywords:
                     value = self._evaluate(keyword.value, frame)
                     named.update({keyword.arg: value} if keyword.arg else checked(value, type(value) is dict))
