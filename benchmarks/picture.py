@@ -12,18 +12,7 @@ PANELS = {
     "8-bit weights": {"W8A16": "-", "W8A8": "--"},
 }
 CONTESTANTS = {"tuned": ("pycublaslt", "#1565c0", "o"), "Humming": ("Humming", "#e07b00", "s")}
-# For each suite, its model, and its bars with the rows that they show.
-MODELS = {
-    "generate": (
-        "Llama 3 8B's shapes",
-        {
-            "generate": "Plain generate at repeated lengths",
-            "graph_decode": "graph_decode",
-            "compiled": "graph_decode, compiled",
-        },
-    ),
-    "mixture": ("Qwen3-30B-A3B's shapes", {"generate": "Plain generate", "graph_decode": "graph_decode"}),
-}
+MODELS = ("Llama 3 8B", "Qwen3-30B-A3B", "Qwen3-1.7B", "Qwen3.5, 16 layers")
 SIDES = {"BF16": ("Stock BF16", "grey", -0.2), "ours": ("pycublaslt INT4", "#1565c0", 0.2)}
 
 
@@ -55,21 +44,18 @@ def draw_speed_ups(results, figure):
 
 
 def draw_tokens(results, figure):
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=[len(bars) for _, bars in MODELS.values()])
-    for axes, (suite, (title, bars)) in zip(panels, MODELS.items()):
-        by_name = {row[""]: row for row in results[suite]["rows"]}
-        rows = [by_name[f"{name}: tokens a second"] for name in bars.values()]
-        for side, (label, colour, shift) in SIDES.items():
-            points = {place + shift: row[side] for place, row in enumerate(rows) if side in row}
-            axes.bar_label(axes.bar(points.keys(), points.values(), 0.4, color=colour, label=label), fmt="%.0f")
-        axes.set(title=title, ylabel="Tokens a second", xticks=range(len(bars)), xticklabels=list(bars))
-        axes.margins(y=0.1)
-        axes.label_outer()
-    panels[0].legend(frameon=False, loc="upper left")
-    figure.suptitle(f"{results['versions']['GPU']}, one sequence through transformers", fontsize=9)
+    axes, by_name = figure.subplots(), {row[""]: row for row in results["generate"]["rows"]}
+    rows = [by_name[f"{name}: tokens a second"] for name in MODELS]
+    for side, (label, colour, shift) in SIDES.items():
+        places = [place + shift for place in range(len(rows))]
+        axes.bar_label(axes.bar(places, [row[side] for row in rows], 0.4, color=colour, label=label), fmt="%.0f")
+    axes.set(ylabel="Tokens a second", xticks=range(len(MODELS)), xticklabels=MODELS)
+    axes.margins(y=0.1)
+    axes.legend(frameon=False, loc="upper left")
+    figure.suptitle(f"{results['versions']['GPU']}, plain generate on these models' shapes, one sequence", fontsize=9)
 
 
-PICTURES = {"speed-up.png": (draw_speed_ups, {"quantized", "prefill"}), "tokens.png": (draw_tokens, MODELS.keys())}
+PICTURES = {"speed-up.png": (draw_speed_ups, {"quantized", "prefill"}), "tokens.png": (draw_tokens, {"generate"})}
 
 
 def draw(results, folder):

@@ -17,12 +17,12 @@ FOLDERS = {
         *("dense", "complex", "dense_layers", "layers", "fp8", "kernels"),
         *("quantized", "formats", "nf4", "prefill", "rows"),
     ),
-    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "mixture"),
-    "resources": ("host", "eager", "warming", "memory", "loading"),
+    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate"),
+    "resources": ("host", "eager", "warming", "memory", "loading", "plugin"),
     "accuracy": ("embeddings",),
 }
 SUITES = {suite: f"benchmarks.{folder}.{suite}" for folder, suites in FOLDERS.items() for suite in suites}
-TIMES_ITS_COMPILING = {"generate"}
+TIMES_ITS_COMPILING = {"plugin"}
 
 
 def versions():

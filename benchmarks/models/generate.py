@@ -1,146 +1,146 @@
-"""A transformers model of Llama 3 8B's shapes through `generate`: INT4 but for the head, against stock BF16."""
+"""transformers models through plain `generate`: INT4 with a BF16 head from the plug-in, against stock BF16."""
 
+import copy
+import gc
+import re
 import statistics
-import tempfile
-import threading
 import time
 
 import torch
 import transformers
 
 import pycublaslt as lt
-from pycublaslt.transformers import PycublasltConfig, graph_decode, release_graph
+from pycublaslt.transformers import PycublasltConfig
 
 from ..report import Report
 
-SHAPES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
-CONFIG = transformers.LlamaConfig(**SHAPES, vocab_size=128256, max_position_embeddings=16384, eos_token_id=None)
-PROMPT, FIRST_PROMPTS = 1000, (1, 7, 20, 50, 130, 333, 1000, 2500, 9000)
-DENSE_LAYER_BYTES = 2 * 4096 * 14336
+PROMPT, NEW_LENGTHS = 1000, (37, 150, 333, 610, 980, 1500, 2200, 3100)
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+COMMON = {"max_position_embeddings": 32768, "eos_token_id": 2, "pad_token_id": 0}
+QWEN = COMMON | {"hidden_size": 2048, "head_dim": 128, "vocab_size": 151936}
+LLAMA = transformers.LlamaConfig(
+    **COMMON, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8, vocab_size=128256
+)
+MIXTURE = transformers.Qwen3MoeConfig(
+    **QWEN, num_hidden_layers=48, num_key_value_heads=4, moe_intermediate_size=768, num_experts=128, norm_topk_prob=True
+)
+SMALL = transformers.Qwen3Config(
+    **QWEN, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8, intermediate_size=6144
+)
+HYBRID = transformers.Qwen3_5TextConfig(**COMMON, num_hidden_layers=16)  # whose other defaults are Qwen3.5-9B's
 
 
-class Clock:
-    """Notes when each token arrives, either as the tokenizer of transformers' own streamer or as a custom streamer."""
-
-    def __init__(self):
-        self.times = []
-
-    def decode(self, tokens):
-        self.put(tokens)
-        return ""
-
-    def put(self, tokens):
-        self.times.append(time.perf_counter())
-
-    def end(self):
-        pass
-
-
-def arrivals(model, length, new_tokens, custom_streamer=False, **options):
-    """Returns the seconds from the call to each new token."""
-    prompt, clock = torch.randint(1000, (1, length), device=model.device), Clock()
-    streamer = clock if custom_streamer else transformers.TextIteratorStreamer(clock)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False, streamer=streamer, **options)
-    return [each - start for each in clock.times[1 : new_tokens + 1]]  # the prompt arrives first
-
-
-def rate(times):
-    """Tokens a second, after the first."""
-    return (len(times) - 1) / (times[-1] - times[0])
-
-
-def speed(model, new_tokens, **options):
-    """The rate of the later calls, and the seconds that the first one took."""
-    runs = [arrivals(model, PROMPT, new_tokens, **options) for _ in range(4)]
-    return statistics.median(map(rate, runs[1:])), runs[0][-1]
-
-
-def recording_ms(model):
-    """The time that a call spends on recording its graph: that of a short answer, less its prompt and its steps."""
-
-    def seconds(new_tokens):
-        return statistics.median(arrivals(model, 16, new_tokens, custom_generate=graph_decode)[-1] for _ in range(9))
-
-    prompt, short, longer = seconds(1), seconds(5), seconds(45)
-    return 1e3 * (short - prompt - (longer - short) / 10)
-
-
-def used_bytes():
-    free, total = torch.cuda.mem_get_info()
-    return total - free
-
-
-def load_ours(folder):
-    """With the seconds it takes, and by the driver's count the memory that it ends with and peaks at."""
-    before, samples, done, start = used_bytes(), [], threading.Event(), time.perf_counter()
-
-    def watch():
-        while not done.wait(0.001):
-            samples.append(used_bytes())
-
-    threading.Thread(target=watch, daemon=True).start()
-    config = PycublasltConfig(lt.PerGroupInt4(128))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", quantization_config=config)
-    done.set()
-    return model, time.perf_counter() - start, used_bytes() - before, max(samples) - before
-
-
-def both_models(report):
+def dense_model(config):
     with torch.device("cuda"):
-        stock = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
-    arrivals(stock, 3, 2)  # torch's own libraries start up once for both
-    with tempfile.TemporaryDirectory() as folder:
-        stock.save_pretrained(folder)
-        torch.cuda.empty_cache()
-        ours, seconds, result, peak = load_ours(folder)
-    tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
-    report.rows += [{"": "Loading: seconds", "ours": seconds}]
-    sizes = {"its tensors": tensors, "at the end": result, "at the peak": peak}
-    report.rows += [{"": f"Loading: MB {name}", "ours": size // 10**6} for name, size in sizes.items()]
-    report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
-    return {"ours": ours, "BF16": stock}
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def first_tokens(report, models):
-    """Each model gets its own length, so that neither finds attention's plan made by the other."""
-    ratios = []
-    for length in FIRST_PROMPTS:
-        row = {name: 1e3 * arrivals(model, length + i, 1)[0] for i, (name, model) in enumerate(models.items())}
-        report.rows.append({"": f"First token after {length}: ms", **row})
-        ratios.append(row["ours"] / row["BF16"])
-    report.target("first token over BF16's, at the worst length", max(ratios), at_most=1.03)
+def quantized(kind, config, weights, **options):
+    options = {"quantization_config": PycublasltConfig(lt.PerGroupInt4(128), **options), "dtype": torch.bfloat16}
+    return kind.from_pretrained(None, config=copy.deepcopy(config), state_dict=weights, device_map="cuda", **options)
+
+
+def call(model, length, new_tokens, batch=1, **options):
+    """Returns the seconds that one call takes. It is repeated if a sequence happens to end early."""
+    while True:
+        prompt = torch.randint(3, 1000, (batch, length), device=model.device)
+        mask = torch.ones_like(prompt)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        tokens = model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, **options).cpu()
+        if tokens.shape[1] == length + new_tokens:
+            return time.perf_counter() - start
+
+
+def rate(model, length=PROMPT, batch=1, more=200, **options):
+    """Returns the tokens a second that a long answer adds to a short one, as the median of three pairs."""
+    call(model, length, 4 if more > 20 else 4 + more, batch, **options)  # stock attention plans for each new length
+    pairs = [[call(model, length, 4 + extra, batch, **options) for extra in (0, more)] for _ in range(3)]
+    return batch * more / statistics.median(long - short for short, long in pairs)
+
+
+class Watcher(transformers.StoppingCriteria):
+    """A callback of the user's own, which makes each step check the model for changes."""
+
+    def __call__(self, tokens, scores):
+        return tokens[:, -1] < 0
+
+
+def add(report, name, ours, stock=None, **goal):
+    report.rows.append({"": name, "ours": ours, **({"BF16": stock} if stock else {})})
+    if goal:
+        report.target(name, ours, **goal)
+
+
+def first_token_ms(model, shift):
+    """Each model gets its own lengths, so that neither finds attention's plans made by the other."""
+    call(model, PROMPT, 1)
+    return 1e3 * statistics.median(call(model, PROMPT - shift - 2 * each, 1) for each in range(5))
+
+
+def llama(report):
+    stock = dense_model(LLAMA)
+    ours = quantized(type(stock), LLAMA, stock.state_dict())
+    calls = [call(ours, length, 100) for length in NEW_LENGTHS]
+    add(report, "Llama 3 8B, whole calls at new lengths: tokens a second", 100 * len(calls) / sum(calls), at_least=400)
+    add(report, "Llama 3 8B: tokens a second", rate(ours), rate(stock, more=12), at_least=500)
+    add(report, "Llama 3 8B, sampling: tokens a second", rate(ours, **SAMPLING), at_least=470)
+    add(report, "Llama 3 8B, batch 32: tokens a second", rate(ours, batch=32, more=100), at_least=7500)
+    add(report, "Llama 3 8B, context 16,000: tokens a second", rate(ours, 16000, more=100), at_least=365)
+    add(report, "Llama 3 8B, a custom callback: tokens a second", rate(ours, more=60, stopping_criteria=[Watcher()]))
+    add(
+        report,
+        "Llama 3 8B, first token at a new length: ms",
+        first_token_ms(ours, 1),
+        first_token_ms(stock, 2),
+        at_most=32,
+    )
+    prompt, short, longer = (statistics.median(call(ours, 16, tokens) for _ in range(5)) for tokens in (1, 5, 45))
+    add(report, "Llama 3 8B, recording in each call: ms", 1e3 * (short - prompt - (longer - short) / 10), at_most=20)
+    ours = quantized(type(stock), LLAMA, stock.state_dict(), head=lt.PerChannelInt8())
+    add(report, "Llama 3 8B, INT8 head: tokens a second", rate(ours), at_least=550)
+
+
+def rates(config):
+    """Returns our rate and stock BF16's."""
+    stock = dense_model(config)
+    stock_rate = rate(stock, more=8)
+    return rate(quantized(type(stock), config, stock.state_dict())), stock_rate
+
+
+def small(report):
+    add(report, "Qwen3-1.7B: tokens a second", *rates(SMALL), at_least=1100)
+
+
+def hybrid(report):
+    ours, stock = rates(HYBRID)
+    add(report, "Qwen3.5, 16 layers: tokens a second", ours, stock)
+    report.target("Qwen3.5, 16 layers, over BF16", ours / stock, at_least=6)
+
+
+def mixture(report):
+    """The layers share their dense weights, since both models would not fit. Each gets its own quantized copy."""
+    with torch.device("meta"):
+        stock = transformers.AutoModelForCausalLM.from_config(MIXTURE, dtype=torch.bfloat16).eval()
+    few = dense_model(type(MIXTURE)(**MIXTURE.to_dict() | {"num_hidden_layers": 4}))
+    source = few.state_dict()
+    weights = {
+        name: source[re.sub(r"(?<=layers\.)\d+", lambda m: str(int(m[0]) % 4), name)] for name in stock.state_dict()
+    }
+    stock.load_state_dict(weights, assign=True)
+    stock.model.rotary_emb = few.model.rotary_emb
+    stock_rate, before = rate(stock, more=8), torch.cuda.memory_allocated()
+    ours = quantized(
+        type(stock), MIXTURE, {name: each.clone() if "experts" not in name else each for name, each in weights.items()}
+    )
+    add(report, "Qwen3-30B-A3B: GB", (torch.cuda.memory_allocated() - before) / 1e9, at_most=18)
+    add(report, "Qwen3-30B-A3B: tokens a second", rate(ours), stock_rate, at_least=640)
 
 
 def run():
-    report = Report(f"Llama 3 8B's shapes through generate, after a prompt of {PROMPT} tokens")
-    models = both_models(report)
-    first_tokens(report, models)
-    # Stock attention plans anew for each length of the cache, so the first answer is slower than one that repeats it.
-    fresh = {name: rate(arrivals(model, PROMPT + 32 * i, 24)) for i, (name, model) in enumerate(models.items())}
-    repeated = {name: speed(model, 24)[0] for name, model in models.items()}
-    for title, found in (("new lengths", fresh), ("repeated lengths", repeated)):
-        report.rows.append({"": f"Plain generate at {title}: tokens a second", **found})
-        report.target(f"plain generate at {title} over BF16", found["ours"] / found["BF16"], at_least=1.3)
-    captured = {name: speed(model, 200, custom_generate=graph_decode) for name, model in models.items()}
-    report.rows.append(
-        {
-            "": "graph_decode: ms of recording in each call",
-            **{name: recording_ms(model) for name, model in models.items()},
-        }
-    )
-    report.target("graph_decode: ms of recording in each call", report.rows[-1]["ours"], at_most=20)
-    waiting = {
-        name: speed(model, 200, custom_generate=graph_decode, custom_streamer=True)[0] for name, model in models.items()
-    }
-    report.rows.append({"": "graph_decode with a custom streamer: tokens a second", **waiting})
-    release_graph(models.pop("BF16"))
-    compiled = {
-        "ours": speed(models["ours"], 200, custom_generate=graph_decode, compile_config=transformers.CompileConfig())
-    }
-    for title, found, goal in (("graph_decode", captured, 250), ("graph_decode, compiled", compiled, 320)):
-        for index, unit in enumerate(("tokens a second", "seconds of the first call")):
-            report.rows.append({"": f"{title}: {unit}", **{name: each[index] for name, each in found.items()}})
-        report.target(f"{title}: tokens a second", found["ours"][0], at_least=goal)
+    report = Report(f"Plain generate on these models' shapes, after a prompt of {PROMPT} tokens")
+    for measure in (llama, mixture, small, hybrid):
+        measure(report)
+        gc.collect()
+        torch.cuda.empty_cache()
     return report

@@ -20,9 +20,6 @@ from .sampling import Sampler, sampler_for
 from .static_cache import why_unreadable
 from .stepper import Stepper, cache_name_in
 
-# transformers does not declare these fit for a static cache, but their steps update all recurrent state in place.
-_HYBRIDS = {"HYBRIDS"}
-
 _log = logging.getLogger(__name__)
 _why_no_graph: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()  # in a model's last call
 
@@ -43,13 +40,12 @@ def _why_model_is_unserved(modules: Sequence[Any]) -> str | None:
     config = model.config.get_text_config(decoder=True)
     # While a PEFT model generates, the model inside it has the wrapper's method.
     adapter = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
-    suits_static_cache = private.suits_static_cache(model) or config.model_type in _HYBRIDS
     causes = {
         "a model with an encoder": model.config.is_encoder_decoder,
         "a model in training mode": model.training,
         "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
-        "a model that transformers does not declare fit for a static cache": not suits_static_cache,
+        "a model that transformers does not declare fit for a static cache": not private.suits_static_cache(model),
         'attention other than "sdpa" or "eager"': private.attention_name(config)
         not in ("sdpa", "eager", attention.NAME),
         "output_router_logits": getattr(config, "output_router_logits", False),

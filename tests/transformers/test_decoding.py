@@ -12,7 +12,7 @@ import pycublaslt as lt
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 import pycublaslt.torch as ltt  # noqa: E402
-from pycublaslt.transformers import decoding, graph_decode  # noqa: E402
+from pycublaslt.transformers import graph_decode, stepper  # noqa: E402
 from tests.support.families import DECODERS, FAMILIES, TOKENS, made, twin_of  # noqa: E402
 from tests.support.tensors import assert_close  # noqa: E402
 
@@ -133,7 +133,7 @@ def test_a_conversation_continues_from_its_cache(llama):
 
 
 def test_the_cache_grows_during_a_long_answer(llama, monkeypatch):
-    monkeypatch.setattr(decoding, "_GRANULE", 4), monkeypatch.setattr(decoding, "_LEAST_GROWTH", 4)
+    monkeypatch.setattr(stepper, "_GRANULE", 4), monkeypatch.setattr(stepper, "_LEAST_GROWTH", 4)
     assert_same(llama, **PADDED, **ENDLESS | {"max_new_tokens": 30})
 
 
@@ -240,7 +240,7 @@ def test_a_compiled_step_is_kept_until_a_class_changes(monkeypatch):
         ({"num_beams": 2}, "beam search"),
         ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
         ({"assistant_model": None}, "assisted generation"),
-        ({"use_cache": False}, "needs a cache"),
+        ({"use_cache": False}, "without a KV cache"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
     ],
 )

@@ -290,6 +290,7 @@ def _agrees(form: AttentionForm, probe: _Probe) -> bool:
     return all(
         type(found) is Tensor
         and found.shape == wanted.shape
+        and wanted.isfinite().all()
         and (found - wanted).abs().max() <= _TOLERANCE * wanted.abs().max()
         for found, wanted in zip((probe.inputs[-1][1], *probe.updates[0][:2]), expected)
     )

@@ -57,7 +57,7 @@ def _made_up(shape: torch.Size, seed: int) -> Tensor:
 
 
 def _is_close(found: Any, expected: Tensor) -> bool:
-    if type(found) is not Tensor or found.shape != expected.shape:
+    if type(found) is not Tensor or found.shape != expected.shape or not expected.isfinite().all():
         return False
     return bool(((found - expected).abs() <= _TOLERANCE * expected.abs().amax(-1, keepdim=True)).all())
 

@@ -86,7 +86,10 @@ class ShapeInterpreter(Interpreter):
         if not default or hasattr(self._modules[owner.path] if is_module else owner, name):
             return self.attribute(owner, name)
         checked(None, not isinstance(owner, Tensor | Opaque))
-        self.reads.add(*(self.reads.of_modules, owner.path) if is_module else (self.reads.of_objects, owner), name)
+        if is_module:
+            self.reads.add(self.reads.of_modules, owner.path, name)
+        else:
+            self.reads.add(self.reads.of_objects, owner, name)
         return default[0]
 
     def _operate(self, name: str, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:

@@ -1,0 +1,53 @@
+"""The time and the GPU memory that `from_pretrained` takes to make a model of Llama 3 8B's shapes INT4."""
+
+import tempfile
+import threading
+import time
+
+import torch
+import transformers
+
+import pycublaslt as lt
+from pycublaslt.transformers import PycublasltConfig
+
+from ..models.generate import LLAMA, dense_model
+from ..report import Report
+
+DENSE_LAYER_BYTES = 2 * 4096 * 14336
+
+
+def used_bytes():
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def load_ours(folder):
+    """With the seconds it takes, and by the driver's count the memory that it ends with and peaks at."""
+    before, samples, done, start = used_bytes(), [], threading.Event(), time.perf_counter()
+
+    def watch():
+        while not done.wait(0.001):
+            samples.append(used_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    config = PycublasltConfig(lt.PerGroupInt4(128))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", quantization_config=config)
+    done.set()
+    return model, time.perf_counter() - start, used_bytes() - before, max(samples) - before
+
+
+def run():
+    report = Report("Loading Llama 3 8B's shapes as INT4, with an empty cache")
+    with tempfile.TemporaryDirectory() as folder:
+        stock = dense_model(LLAMA)
+        stock.generate(torch.ones(1, 3, dtype=torch.long, device="cuda"), max_new_tokens=2)  # starts torch's libraries
+        stock.save_pretrained(folder)
+        del stock
+        torch.cuda.empty_cache()
+        ours, seconds, result, peak = load_ours(folder)
+    tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
+    report.rows += [{"": "Loading: seconds", "ours": seconds}]
+    sizes = {"its tensors": tensors, "at the end": result, "at the peak": peak}
+    report.rows += [{"": f"Loading: MB {name}", "ours": size // 10**6} for name, size in sizes.items()]
+    report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
+    return report
