@@ -25,6 +25,7 @@ from .static_cache import StepCache
 from .step_inputs import DeviceInputs, HostPositions
 
 _switching_experts = threading.RLock()
+_MOST_ASSIGNING_STEPS = 3  # in a row. Recording every step is slower than running without a graph
 
 
 def _forward(model: nn.Module, inputs: dict[str, Any]) -> Any:
@@ -64,6 +65,7 @@ class DecodeGraph:
         self.host_positions: HostPositions | None = None
         self.failure: str | None = None
         self._recording: Recording | None = None
+        self._copies_ahead, self._assigning_steps = False, 0
         self._state: ModelState | None = None  # as the recording found it
         self._inputs: list[Any] = []  # flattened; the graph reads these tensors
         self._form: Any = None
@@ -109,9 +111,14 @@ class DecodeGraph:
             self.device_inputs.advance()
         return outputs
 
-    def _record(self, inputs: dict[str, Any]) -> Recording:
-        with cuda.translated():
-            return Recording(lambda: self._call(inputs), self._model, self.cache.past.device)
+    def _record(self, inputs: dict[str, Any], state: ModelState) -> Recording:
+        """Records a step. If that fails, it puts the model back into `state`, and raises."""
+        try:
+            with cuda.translated():
+                return Recording(lambda: self._call(inputs), self._model, self.cache.past.device, self._copies_ahead)
+        except BaseException:
+            state.restore()
+            raise
 
     def _record_and_run(self, inputs: dict[str, Any]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -120,27 +127,28 @@ class DecodeGraph:
                 stack.enter_context(experts_for_decoding(self._model))
             state = ModelState(self._modules)
             try:
-                recording = self._record(inputs)
-            except BaseException as error:
-                state.restore()
-                if not isinstance(error, RuntimeError):
-                    raise
+                recording = self._record(inputs, state)
+            except RuntimeError:
                 return self._run_after_failure(inputs)
-            # A replay would skip the forward pass's own assignments, so a model that makes any is recorded each time.
+            # A replay would skip the forward pass's own assignments, so a model that makes any is recorded again.
             self._recording = None if state.has_changed() else recording
+        self._assigning_steps = 0 if self._recording else self._assigning_steps + 1
+        if self._assigning_steps == _MOST_ASSIGNING_STEPS:
+            self.failure = "it changes the model's attributes in every step"
         self._state = ModelState(self._modules) if self._may_change else None
         return recording.replay()
 
     def _run_after_failure(self, inputs: dict[str, Any]) -> Any:
-        """Runs the step without a graph, which finishes any set-up on first use, and tests whether that has helped."""
+        """Runs the step without a graph, which finishes any set-up on first use, and tests the next way to record."""
+        random_state = torch.get_rng_state()
         outputs = self._call(inputs)
+        self._copies_ahead = torch.get_rng_state().equal(random_state)  # random numbers must not become constants
         state = ModelState(self._modules)
         try:
-            self._record(inputs)
+            self._record(inputs, state)
+            state.restore()
         except RuntimeError as error:
             self.failure = str(error).partition("\n")[0]
-        finally:
-            state.restore()
         return outputs
 
 

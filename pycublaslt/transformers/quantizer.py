@@ -19,6 +19,7 @@ from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.annotations import DuckModule
+from ..torch.decoding.launching import has_tensor_cores_for
 from ..torch.layer_types import linear_layers
 from ..torch.models.conversion import heads_to_quantize, quantize_heads
 from ..torch.models.installing import convert_layers, dequantize, finish
@@ -185,11 +186,13 @@ class Quantizer(Saver):
         return model
 
     def _convert_dense_heads(self, model: nn.Module) -> None:
-        """Puts the output heads on pycublaslt's dense kernel, with their weights, ties and precision unchanged."""
+        """Puts 16-bit output heads on pycublaslt's dense kernel, with their weights, ties and precision unchanged."""
         modules = dict(model.named_modules(remove_duplicate=False))
         left = {modules[name] for name in skipped(list(modules), self.quantization_config.skip)}
         heads = [head for head in heads_of(model) if type(head) is nn.Linear and head not in left]
-        convert_layers(heads, LayerSpec.checked(None, None, "auto"))
+        convert_layers(
+            [head for head in heads if has_tensor_cores_for(head.weight)], LayerSpec.checked(None, None, "auto")
+        )
 
     def describe_decoding(self, model: DuckModule) -> str | None:
         return decoding.describe(model) if model.can_generate() else None

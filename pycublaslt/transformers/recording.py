@@ -4,13 +4,15 @@
 meanwhile fails. It also reserves a new memory pool for each graph. The stream is therefore captured directly.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..calls import torch_private
 from ..runtime import cuda
@@ -53,23 +55,47 @@ class _Pool:
 pools: weakref.WeakKeyDictionary[nn.Module, dict[int, _Pool]] = weakref.WeakKeyDictionary()
 
 
+class _CopyingAhead(TorchFunctionMode):
+    """Makes a forward pass's copies from the CPU at once, on another stream, since a graph cannot hold them."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        super().__init__()
+        self._stream = stream
+        self.copies: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_copy = func in (torch.tensor, torch.as_tensor, Tensor.to, Tensor.cuda) and bool(args)
+        if not is_copy or any(getattr(each, "is_cuda", False) for each in torch_private.tree_leaves(args[0])):
+            return func(*args, **kwargs)
+        with torch.cuda.stream(self._stream):
+            if not (result := func(*args, **kwargs)).is_cuda:
+                return result
+        self._stream.synchronize()
+        self.copies.append(result)
+        return result.clone()  # which the model may write to
+
+
 class Recording:
     """The GPU work of one call of `function`, which has not run yet. Each `replay` overwrites the tensors in `result`.
 
     The memory of its temporary tensors belongs to `owner`, whose recordings in one thread must not run concurrently.
+    With `copies_ahead`, the tensors that `function` copies from the CPU become constants of the graph. That slows
+    the recording down.
     """
 
     result: Any
 
-    def __init__(self, function: Callable[[], Any], owner: nn.Module, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, function: Callable[[], Any], owner: nn.Module, device: torch.device, copies_ahead: bool) -> None:
+        self._device, self._constants = device, _CopyingAhead(torch.cuda.current_stream(device))
         with torch.cuda.device(device):
             stream = _stream_for(device, torch.cuda.current_blas_handle())
             known = pools.setdefault(owner, {})
             self._pool = known.get(stream.cuda_stream) or known.setdefault(stream.cuda_stream, _Pool(device))
 
             def work(_: int) -> None:
-                self.result = function()
+                with self._constants if copies_ahead else contextlib.nullcontext():
+                    self.result = function()
 
             with torch.cuda.stream(stream), self._pool:
                 self._graph = Graph(get_device(device.index), work, stream.cuda_stream)

@@ -114,7 +114,7 @@ class Stepper:
         if self._graph and self._graph.failure and self._is_required:
             raise UnsupportedError(
                 f"graph_decode cannot record this model as a CUDA graph ({self._graph.failure}). That happens when a "
-                "forward pass reads a value from the GPU, as a dynamic rotary embedding does, copies from the CPU or "
+                "forward pass reads a value from the GPU, as a dynamic rotary embedding does, indexes with a list or "
                 "draws random numbers; leave out custom_generate"
             )
         if self._graph and not self._keeps_cache:

@@ -49,8 +49,8 @@ def llama(backend):
 @pytest.mark.parametrize("family", [*DECODERS, "LlavaForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration"])
 def test_a_family_gives_the_same_or_is_refused(backend, family):
     model, inputs = fused(family, backend.device), PADDED if family in DECODERS else FAMILIES[family][1]
-    copies_from_the_host = backend.device == "cuda" and family in ("FalconForCausalLM", "BloomForCausalLM")
-    if model._can_compile_fullgraph and "Mamba" not in family and not copies_from_the_host:
+    indexes_with_a_list = backend.device == "cuda" and family == "FalconForCausalLM"
+    if model._can_compile_fullgraph and "Mamba" not in family and not indexes_with_a_list:
         assert_same(model, **inputs, **ENDLESS)
     else:
         with pytest.raises(lt.UnsupportedError, match="leave out custom_generate"):

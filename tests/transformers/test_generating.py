@@ -84,6 +84,8 @@ MODELS = {
         0,
     ),
 }
+# With these, no token is so close to a tie between two experts that rounding to 16 bits could break it.
+SEEDS = {"qwen3_moe": 12, "granitemoehybrid": 2, "gpt_oss": 10, "qwen3_next": 11}
 MASK = torch.tensor([[1] * 7, [0] * 3 + [1] * 4])
 
 
@@ -101,8 +103,8 @@ def any_device(monkeypatch):
     )
 
 
-def loaded(kind, device, dtype=torch.float32, **options):
-    torch.manual_seed(0)
+def loaded(kind, device, dtype=torch.float32, seed=0, **options):
+    torch.manual_seed(seed)
     settings = copy.deepcopy(BASE | MODELS[kind][0])
     attention = settings.pop("attn_implementation", None)
     dense = transformers.AutoModelForCausalLM.from_config(config := transformers.AutoConfig.for_model(kind, **settings))
@@ -152,8 +154,8 @@ def under_a_graph(model):
 def test_a_family_gives_the_unfused_models_logits(backend, any_device, kind):
     """On a GPU only 16 bits reach the kernels, so the limit is the error that the unfused model has in 16 bits."""
     dtype = torch.float16 if backend.device == "cuda" else torch.float32
-    model, one = loaded(kind, backend.device, dtype), (TOKENS[:1, :1], MASK[:1, :1])
-    unfused = loaded(kind, backend.device, dtype, fuse=False, graph=False)
+    model, one = loaded(kind, backend.device, dtype, SEEDS.get(kind, 0)), (TOKENS[:1, :1], MASK[:1, :1])
+    unfused = loaded(kind, backend.device, dtype, SEEDS.get(kind, 0), fuse=False, graph=False)
     exact = copy.deepcopy(unfused).cpu().dequantize(torch.float32).float()
     for inputs, options in (((), {}), (one, {"max_new_tokens": 20})):
         found, plain, expected = (step_logits(each, *inputs, **options).cpu() for each in (model, unfused, exact))
