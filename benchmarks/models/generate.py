@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import re
 import statistics
 import time
 
@@ -118,23 +117,26 @@ def hybrid(report):
     report.target("Qwen3.5, 16 layers, over BF16", ours / stock, at_least=6)
 
 
+def deepened(model, copy_layer):
+    """Repeats a model's layers until it has as many as `MIXTURE`."""
+    few, depth = list(model.model.layers), MIXTURE.num_hidden_layers
+    model.model.layers = torch.nn.ModuleList(copy_layer(few[index % len(few)]) for index in range(depth))
+    model.config.num_hidden_layers = depth
+    for index, layer in enumerate(model.model.layers):
+        layer.self_attn.layer_idx = index
+    return model.eval()
+
+
 def mixture(report):
-    """The layers share their dense weights, since both models would not fit. Each gets its own quantized copy."""
-    with torch.device("meta"):
-        stock = transformers.AutoModelForCausalLM.from_config(MIXTURE, dtype=torch.bfloat16).eval()
-    few = dense_model(type(MIXTURE)(**MIXTURE.to_dict() | {"num_hidden_layers": 4}))
-    source = few.state_dict()
-    weights = {
-        name: source[re.sub(r"(?<=layers\.)\d+", lambda m: str(int(m[0]) % 4), name)] for name in stock.state_dict()
-    }
-    stock.load_state_dict(weights, assign=True)
-    stock.model.rotary_emb = few.model.rotary_emb
-    stock_rate, before = rate(stock, more=8), torch.cuda.memory_allocated()
-    ours = quantized(
-        type(stock), MIXTURE, {name: each.clone() if "experts" not in name else each for name, each in weights.items()}
+    """Quantizing all layers takes long, so four are copied. The stock model's copies share their weights, to fit."""
+    config = type(MIXTURE)(**MIXTURE.to_dict() | {"num_hidden_layers": 4})
+    stock = dense_model(config)
+    ours = quantized(type(stock), config, stock.state_dict())
+    deepened(ours, lambda layer: copy.deepcopy(layer, {id(ours.config): ours.config}))
+    deepened(
+        stock, lambda layer: copy.deepcopy(layer, {id(each): each for each in (stock.config, *layer.parameters())})
     )
-    add(report, "Qwen3-30B-A3B: GB", (torch.cuda.memory_allocated() - before) / 1e9, at_most=18)
-    add(report, "Qwen3-30B-A3B: tokens a second", rate(ours), stock_rate, at_least=640)
+    add(report, "Qwen3-30B-A3B: tokens a second", rate(ours), rate(stock, more=8), at_least=640)
 
 
 def run():

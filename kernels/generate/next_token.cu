@@ -1,26 +1,29 @@
 // Chooses each sequence's next token from its logits, which are of the dtype LOGITS_T. A block takes one sequence.
 //
 // It applies the repetition penalty, the ban on ending, the temperature, top-k, top-p and min-p, in that order. With
-// `noise` it then samples, by taking the largest quotient of a probability and an exponential variate, as
+// `samples` it then samples, by taking the largest quotient of a probability and an exponential variate, as
 // torch.multinomial does. The filters find their thresholds by bisection, and sum probabilities as integers, so the
-// result does not depend on the order in which threads run.
+// result does not depend on the order in which threads run. ALIGNED says that the rows of logits are whole, aligned
+// runs.
+#include "common/vector.cuh"
 #include "generate/keys.cuh"
 
 enum Mark { SEEN = 1, BANNED = 2, ENDS = 4 };  // as in pycublaslt/transformers/sampling.py
 
 struct Arguments {
   const LOGITS_T* logits;
-  const float* noise;        // null for the most likely token
-  u8* marks;                 // for each token of each sequence
-  u64* candidates;           // a workspace of the same shape
+  const float* noise;
+  u8* marks;                 // for each token of each sequence, in rows that are padded to whole runs
+  u64* candidates;           // a workspace, with room for each token of each sequence
   i64 *tokens, *unfinished;  // the latter becomes -1 if the scores are no distribution
   double alpha, beta;        // alpha is not zero while the BANNED tokens are banned
   i64 logits_stride, padding;
   u32 vocabulary, top_k;
-  float penalty, inverse_temperature, top_p, min_p;
+  float penalty, inverse_penalty, inverse_temperature, top_p, min_p;
+  u32 samples;
 };
 
-constexpr u32 THREADS = 1024, TOGETHER = 16, INDEX_BITS = 24, INDEX_MASK = (1 << INDEX_BITS) - 1;
+constexpr u32 THREADS = 1024, TOGETHER = 8 / sizeof(LOGITS_T), INDEX_BITS = 24, INDEX_MASK = (1 << INDEX_BITS) - 1;
 
 template <class Combine> DEVICE u64 block_reduce(u64 value, Combine combine) {
   __shared__ u64 of_warp[32];
@@ -57,33 +60,69 @@ template <class Test> DEVICE u64 bisected(int lowest_bit, Test passes) {
   return found;
 }
 
-template <bool MARKED, class Visit> DEVICE void visit_scores(const Arguments& args, Visit visit) {
-  const LOGITS_T* const logits = args.logits + blockIdx.x * args.logits_stride;
-  const u8* const marks = args.marks + u64(blockIdx.x) * args.vocabulary;
-  const u32 bans = args.alpha != 0 ? BANNED : 0;
-  const float inverse_penalty = 1 / args.penalty;
-  NO_UNROLL
-  for (u32 start = threadIdx.x; start < args.vocabulary; start += TOGETHER * THREADS) {
-    LOGITS_T loaded[TOGETHER];
-    u8 marked[TOGETHER];
-    UNROLL
-    for (u32 i = 0; i < TOGETHER; ++i) {
-      const u32 index = min(start + i * THREADS, args.vocabulary - 1);
-      loaded[i] = logits[index], marked[i] = MARKED ? marks[index] : 0;
+DEVICE u32 runs_in(const Arguments& args) { return (args.vocabulary + RUN - 1) / RUN; }
+DEVICE u8* marks_of(const Arguments& args) { return args.marks + u64(blockIdx.x) * runs_in(args) * RUN; }
+
+// The logits and marks of RUN tokens. Those past the vocabulary get the lowest score.
+struct Run {
+  Vector<LOGITS_T> logits;
+  u64 marks;
+
+  DEVICE void load(const Arguments& args, u32 run) {
+    const LOGITS_T* const from = args.logits + blockIdx.x * args.logits_stride + run * RUN;
+    marks = args.penalty != 1 || args.alpha != 0 ? reinterpret_cast<const u64*>(marks_of(args))[run] : 0;
+    if (ALIGNED) {
+      logits.read(reinterpret_cast<const char*>(from));
+    } else {
+      float values[RUN];
+      UNROLL
+      for (u32 i = 0; i < RUN; ++i) values[i] = run * RUN + i < args.vocabulary ? float(from[i]) : minus_infinity();
+      logits.pack(values);
     }
+  }
+
+  // Returns the key of the largest score.
+  DEVICE u32 unpack(const Arguments& args, float* scores) const {
+    logits.unpack(scores);
+    UNROLL
+    for (u32 i = 0; i < RUN && marks; ++i) {
+      if (marks >> 8 * i & SEEN) scores[i] *= scores[i] < 0 ? args.penalty : args.inverse_penalty;
+      if (marks >> 8 * i & BANNED && args.alpha != 0) scores[i] = minus_infinity();
+    }
+    float largest = minus_infinity();
+    bool has_nan = false;
+    UNROLL
+    for (u32 i = 0; i < RUN; ++i)
+      scores[i] *= args.inverse_temperature, largest = fmaxf(largest, scores[i]), has_nan |= scores[i] != scores[i];
+    return has_nan ? ~0u : key_of(largest);
+  }
+};
+
+// Calls `visit` with the scores of each of a thread's runs, the key of their largest, and the run's index.
+template <class Visit> DEVICE void for_each_run(const Arguments& args, Visit visit) {
+  NO_UNROLL
+  for (u32 start = threadIdx.x; start < runs_in(args); start += TOGETHER * THREADS) {
+    Run runs[TOGETHER];
+    UNROLL
+    for (u32 i = 0; i < TOGETHER; ++i) runs[i].load(args, min(start + i * THREADS, runs_in(args) - 1));
     UNROLL
     for (u32 i = 0; i < TOGETHER; ++i) {
-      float score = float(loaded[i]);
-      if (marked[i] & SEEN) score *= score < 0 ? args.penalty : inverse_penalty;
-      if (marked[i] & bans) score = minus_infinity();
-      if (start + i * THREADS < args.vocabulary) visit(score * args.inverse_temperature, start + i * THREADS);
+      float scores[RUN];
+      const u32 key = runs[i].unpack(args, scores);
+      if (start + i * THREADS < runs_in(args)) visit(scores, key, start + i * THREADS);
     }
   }
 }
 
-template <class Visit> DEVICE void for_each_score(const Arguments& args, Visit visit) {
-  if (args.penalty != 1 || args.alpha != 0) visit_scores<true>(args, visit);
-  else visit_scores<false>(args, visit);
+DEVICE u32 first_best_token(const Arguments& args, u32 run) {
+  Run loaded;
+  loaded.load(args, run);
+  float scores[RUN];
+  const u32 key = loaded.unpack(args, scores);
+  u32 first = 0;
+  UNROLL
+  for (int i = RUN - 1; i >= 0; --i) first = key_of(scores[i]) == key ? i : first;
+  return run * RUN + first;
 }
 
 // Returns a key below which the first filter surely removes a token. `own_best` is that of the thread's best token.
@@ -102,9 +141,14 @@ DEVICE u32 sampled(const Arguments& args, u32 own_best, float top) {
   __syncthreads();
   const u32 bound = lower_bound(args, own_best, top);
   u64 tail = 0, least = 0, best = 0;
-  for_each_score(args, [&](float score, u32 index) {
-    if (key_of(score) >= bound) candidates[atomicAdd(&count, 1)] = entry_of(key_of(score), index);
-    else if (!args.top_k) tail += mass_of(score, top);
+  for_each_run(args, [&](const float* scores, u32 largest, u32 run) {
+    if (args.top_k && largest < bound) return;
+    UNROLL
+    for (u32 i = 0; i < RUN; ++i) {
+      if (run * RUN + i >= args.vocabulary) break;
+      if (key_of(scores[i]) >= bound) candidates[atomicAdd(&count, 1)] = entry_of(key_of(scores[i]), run * RUN + i);
+      else if (!args.top_k) tail += mass_of(scores[i], top);
+    }
   });
   __syncthreads();
   const auto sum_from = [&](u64 threshold, auto term) {
@@ -130,17 +174,18 @@ DEVICE u32 sampled(const Arguments& args, u32 own_best, float top) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) next_token(const __grid_constant__ Arguments args) {
-  u32 own_best = 0, own_index = 0;
-  for_each_score(args, [&](float score, u32 index) {
-    if (key_of(score) > own_best) own_best = key_of(score), own_index = index;
+  u32 own_best = 0, own_run = 0;
+  for_each_run(args, [&](const float*, u32 largest, u32 run) {
+    if (largest > own_best) own_best = largest, own_run = run;
   });
-  const u64 best = block_max(entry_of(own_best, ~own_index));
-  const bool can_sample = isfinite(score_in(best));
-  const u32 token = args.noise && can_sample ? sampled(args, own_best, score_in(best)) : ~best & INDEX_MASK;
+  const u64 best = block_max(entry_of(own_best, ~own_run));
+  const bool can_sample = isfinite(score_in(best)), samples = args.samples && can_sample;
+  const u32 drawn = samples ? sampled(args, own_best, score_in(best)) : 0;
   if (threadIdx.x) return;
-  u8& mark = args.marks[u64(blockIdx.x) * args.vocabulary + token];
+  const u32 token = samples ? drawn : first_best_token(args, ~best & INDEX_MASK);
+  u8& mark = marks_of(args)[token];
   const bool is_unfinished = args.unfinished[blockIdx.x];
   mark |= SEEN;
   args.tokens[blockIdx.x] = is_unfinished || args.padding < 0 ? token : args.padding;
-  args.unfinished[blockIdx.x] = args.noise && !can_sample ? -1 : is_unfinished && !(mark & ENDS);
+  args.unfinished[blockIdx.x] = args.samples && !can_sample ? -1 : is_unfinished && !(mark & ENDS);
 }

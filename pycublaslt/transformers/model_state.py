@@ -1,11 +1,12 @@
 """Notices changes to the Python objects that a model's forward pass reads, between the steps of one `generate` call."""
 
+import functools
 import gc
 import inspect
 import itertools
 import operator
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,16 @@ def methods_of(classes: set[type]) -> list[FunctionType]:
     return [member for kind in classes for member in vars(kind).values() if isinstance(member, FunctionType)]
 
 
+@functools.lru_cache(4096)
+def _named_globals(method: FunctionType, code: CodeType) -> list[tuple[dict[str, Any], str]]:
+    """Returns the globals that a method names, each with its namespace. `code` only keeps the cache up to date."""
+    inner = inspect.unwrap(method)
+    # The globals of torch and pycublaslt include caches, which change without changing any result.
+    if not isinstance(inner, FunctionType) or str(inner.__module__).startswith(("torch.", "pycublaslt.")):
+        return []
+    return [(inner.__globals__, name) for name in inner.__code__.co_names if name in inner.__globals__]
+
+
 class ModelState:
     """A snapshot of the modules' attributes, their classes' members, and the globals that their methods name.
 
@@ -30,15 +41,8 @@ class ModelState:
         self._tables: list[Any] = [*map(vars, modules), *(module._buffers for module in modules)]
         self._copies = [table.copy() for table in self._tables]
         self._classes = classes_of(modules)
-        # The globals of torch and pycublaslt include caches, which change without changing any result.
-        methods = [inspect.unwrap(method) for method in methods_of(self._classes)]
-        self._globals = [
-            (method.__globals__, name)
-            for method in methods
-            if isinstance(method, FunctionType) and not str(method.__module__).startswith(("torch.", "pycublaslt."))
-            for name in method.__code__.co_names
-            if name in method.__globals__
-        ]
+        named = (_named_globals(method, method.__code__) for method in methods_of(self._classes))
+        self._globals = [each for pairs in named for each in pairs]
         self._objects = self._read()
         attributes = itertools.chain.from_iterable(map(dict.values, self._tables))
         tensors = [each for each in attributes if type(each) is Tensor]

@@ -13,15 +13,17 @@ from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid
 from ..torch import transformers_private as private
 from ..torch.decoding import launching
+from ..views import round_up
 
 ARGUMENTS = Arguments(
     ("logits", "noise", "marks", "candidates", "tokens", "unfinished"),
     of_type("i64", "logits_stride", "padding")
     | of_type("u32", "vocabulary", "top_k")
-    | of_type("float", "penalty", "inverse_temperature", "top_p", "min_p"),
+    | of_type("float", "penalty", "inverse_penalty", "inverse_temperature", "top_p", "min_p")
+    | {"samples": "u32"},
 )
 _SEEN, _BANNED, _ENDS = 1, 2, 4  # as in kernels/generate/next_token.cu
-_THREADS = 1024
+_THREADS, _RUN = 1024, 8
 # The logits processors that the kernel applies, in its order.
 _PROCESSORS = (
     transformers.RepetitionPenaltyLogitsProcessor,
@@ -107,7 +109,7 @@ class KernelSampler(Sampler):
 
     def _start(self, sequences: Tensor, vocabulary: int) -> None:
         assert vocabulary <= 1 << 24, "the kernel keeps a token's id in 24 bits"
-        marks = sequences.new_zeros(len(sequences), vocabulary, dtype=torch.uint8)
+        marks = sequences.new_zeros(len(sequences), round_up(vocabulary, _RUN), dtype=torch.uint8)
         if penalty := self._by_class.get(transformers.RepetitionPenaltyLogitsProcessor):
             marks.scatter_(1, sequences[:, penalty.prompt_ignore_length or 0 :].long(), _SEEN)
         for tokens, mark in self._marked:
@@ -115,14 +117,16 @@ class KernelSampler(Sampler):
                 marks[:, token].bitwise_or_(mark)
         self._tensors = {"marks": marks, "tokens": self._tokens, "unfinished": self._unfinished}
         if self._samples:
-            self._tensors["noise"] = torch.empty_like(marks, dtype=torch.float32)
+            self._tensors["noise"] = marks.new_empty(len(marks), vocabulary, dtype=torch.float32)
             self._tensors["candidates"] = torch.empty_like(marks, dtype=torch.long)
         top_k = self._setting(transformers.TopKLogitsWarper, "top_k", 0)
         self._constants = {
             "padding": self._padding_id,
             "vocabulary": vocabulary,
             "top_k": top_k if top_k < vocabulary else 0,
-            "penalty": self._setting(transformers.RepetitionPenaltyLogitsProcessor, "penalty", 1.0),
+            "samples": bool(self._samples),
+            "penalty": penalty.penalty if penalty else 1.0,
+            "inverse_penalty": 1 / penalty.penalty if penalty else 1.0,
             "inverse_temperature": 1 / self._setting(transformers.TemperatureLogitsWarper, "temperature", 1.0),
             "top_p": self._setting(transformers.TopPLogitsWarper, "top_p", 1.0),
             "min_p": self._setting(transformers.MinPLogitsWarper, "min_p", 0.0),
@@ -136,8 +140,9 @@ class KernelSampler(Sampler):
         if self._samples:
             self._tensors["noise"].exponential_()
         bans = any(sequences.shape[1] < _least_length(each) for each in self._minimums)
+        is_aligned = not (logits.shape[1] % _RUN or logits.stride(0) % _RUN or logits.data_ptr() % 16)
         launching.launch(
-            Specialization.of("next_token", ARGUMENTS, logits_t=launching.type_name(logits.dtype)),
+            Specialization.of("next_token", ARGUMENTS, logits_t=launching.type_name(logits.dtype), aligned=is_aligned),
             Grid(len(logits), _THREADS, dependent=False),
             launching.device_of(logits),
             self._tensors | {"logits": logits},

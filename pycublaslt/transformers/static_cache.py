@@ -1,9 +1,10 @@
 """The keys and values of a captured step, which stay at one address."""
 
+import collections
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, LinearAttentionLayer, StaticCache, StaticLayer
@@ -56,11 +57,28 @@ def drop_keys_and_values(cache: Cache) -> None:
         layer.keys = layer.values = None
 
 
-def _extended(states: Tensor, length: int, capacity: int) -> Tensor:
-    """Returns keys or values with zeros in the other positions. A sliding layer has only the last before `length`."""
-    if states.shape[2] > length:
-        states = states[:, :, :length]
-    return F.pad(states, (0, 0, length - states.shape[2], capacity - length)).contiguous()
+def _extended(states: Sequence[Tensor], length: int, capacity: int) -> Tensor:
+    """Stacks keys or values of one shape, with zeros in the other positions.
+
+    A sliding layer has only the last positions before `length`.
+    """
+    sequences, heads, stored, width = states[0].shape
+    stacked = states[0].new_zeros(len(states), sequences, heads, capacity, width)
+    filled = [each[:, :, :length] for each in states] if stored > length else list(states)
+    torch.stack(filled, out=stacked[:, :, :, max(0, length - stored) : length])
+    return stacked
+
+
+def _static_copies(tensors: Sequence[Tensor], length: int, capacity: int) -> dict[int, Tensor]:
+    """Returns an extended copy of each tensor, by its id. Those of one kind are made together, which is quicker."""
+    kinds, copies = collections.defaultdict(list), {}
+    for each in tensors:
+        kinds[each.shape, each.dtype, each.device].append(each)
+    for alike in kinds.values():
+        for each, copy in zip(alike, _extended(alike, length, capacity)):
+            vars(copy)["is_static_cache"] = True  # by which the attention function knows it
+            copies[id(each)] = copy
+    return copies
 
 
 class _Layer(StaticLayer):
@@ -69,11 +87,9 @@ class _Layer(StaticLayer):
     It keeps every position, and leaves a sliding window to the mask. All layers share `past`.
     """
 
-    def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
-        StaticLayer.__init__(self, max_cache_len=capacity)
-        self.keys, self.values = (_extended(each, length, capacity) for each in (like.keys, like.values))
-        for tensor in (self.keys, self.values):
-            vars(tensor)["is_static_cache"] = True  # by which the attention function knows them
+    def __init__(self, like: Any, copies: Mapping[int, Tensor], past: Tensor) -> None:
+        StaticLayer.__init__(self, max_cache_len=copies[id(like.keys)].shape[2])
+        self.keys, self.values = copies[id(like.keys)], copies[id(like.values)]
         self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
         self.past, self.has_new_token = past, False
 
@@ -90,10 +106,10 @@ class _Layer(StaticLayer):
 class _CombinedLayer(_Layer, LinearAttentionLayer):
     """A layer's static KV cache, with the same recurrent state as the layer that it takes over from."""
 
-    def __init__(self, like: Any, capacity: int, length: int, past: Tensor) -> None:
+    def __init__(self, like: Any, copies: Mapping[int, Tensor], past: Tensor) -> None:
         for name, value in vars(like).items():
             setattr(self, name, value)
-        super().__init__(like, capacity, length, past)
+        super().__init__(like, copies, past)
 
 
 class StepCache(StaticCache):
@@ -108,11 +124,11 @@ class StepCache(StaticCache):
         if not tensors or not all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors):
             raise UnsupportedError("graph_decode needs keys and values by head in the cache; leave out custom_generate")
         self.capacity, self.past = capacity, torch.full((), length, dtype=torch.long, device=tensors[0].device)
-        layers = list(like.layers)
+        layers, copies = list(like.layers), _static_copies(tensors, length, capacity)
         for index, layer in enumerate(layers):
             if _has_keys(layer):
                 kind = _CombinedLayer if isinstance(layer, LinearAttentionLayer) else _Layer
-                layers[index] = kind(layer, capacity, length, self.past)
+                layers[index] = kind(layer, copies, self.past)
         Cache.__init__(self, layers=layers)
 
     @property

@@ -172,7 +172,7 @@ SETTINGS = {
         "shape": ((8, 64), (60, 2880), (512, 7168)),
         "extras": (False, True),
     },
-    "next_token": {"logits_t": FLOATS},
+    "next_token": {"logits_t": FLOATS, "aligned": (0, 1)},
 }
 
 

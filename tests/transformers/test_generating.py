@@ -170,9 +170,9 @@ def test_the_unused_cache_is_never_read(backend, any_device, kind, monkeypatch):
     expected = step_logits(model, max_new_tokens=30)
 
     def poisoned(states, length, capacity):
-        return extended(states, length, capacity).index_fill_(
-            2, torch.arange(length, capacity).to(states.device), torch.nan
-        )
+        stacked = extended(states, length, capacity)
+        stacked[..., length:, :] = torch.nan
+        return stacked
 
     monkeypatch.setattr(static_cache, "_extended", poisoned)
     monkeypatch.setattr(stepper, "_GRANULE", 4), monkeypatch.setattr(stepper, "_LEAST_GROWTH", 4)
@@ -308,6 +308,19 @@ def test_a_change_to_attention_or_to_the_router_is_followed(backend, any_device,
         CHANGES[change](each, monkeypatch)
     assert_close(after := step_logits(model), step_logits(unfused), limit)
     assert (after - before).abs().max() > 3 * limit * before.std()
+
+
+def test_heads_that_are_pruned_after_a_call(backend, any_device):
+    models = [loaded("llama", backend.device, torch.float16, fuse=each, graph=each) for each in (True, False)]
+    for model in models:
+        step_logits(model)
+        attention = model.model.layers[0].self_attn
+        queries, output = attention.q_proj.weight.dequantize()[:64], attention.o_proj.weight.dequantize()[:, :64]
+        attention.q_proj, attention.o_proj = (
+            ltt.Linear.from_weight(lt.quantize(each.half(), lt.PerGroupInt4(32))).eval() for each in (queries, output)
+        )
+        attention.num_key_value_groups = 1
+    assert_close(*map(step_logits, models), 0.02)
 
 
 def test_the_host_answers_only_tests_of_the_largest_position():

@@ -122,6 +122,9 @@ def can_attend(given: Operands) -> bool:
         return False
     if any(each is not None and (each.device != queries.device or each.stride(-1) != 1) for each in given):
         return False
+    sizes = (given.query_gain, width), (given.key_gain, width), (given.sinks, queries.shape[1])
+    if any(each is not None and each.shape != (size,) for each, size in sizes):
+        return False
     has_types = all(each is None or each.dtype in FLOATS for each in (given.cosines, given.sinks))
     return has_types and takes_cache(keys) and given.values.is_contiguous()
 

@@ -92,6 +92,11 @@ class Router(NamedTuple):
         tensors = [each for each in (x, gain, *weights) if each is not None]
         if not all(each.device == x.device and each.is_contiguous() and each.dtype in FLOATS for each in tensors):
             return False
+        sizes = (gain, features), (weights.bias, experts), (weights.correction, experts)
+        if any(each is not None and each.shape != (size,) for each, size in sizes):
+            return False
+        if experts % self.groups.number or self.top_k > experts:
+            return False
         is_small = experts <= _MOST_EXPERTS and features <= _MOST_FEATURES and max(self.top_k, self.groups.number) <= 32
         return is_small and features % 32 == 0
 

@@ -81,12 +81,9 @@ class AttentionCall:
         states = [arguments[key] for key, each in described.items() if each is Role.HIDDEN_STATES]
         masks = [arguments[key] for key, each in described.items() if each in (Role.BOOLEAN_MASK, Role.ADDITIVE_MASK)]
         angles = [arguments[key] for key, each in described.items() if isinstance(each, Angles)]
-        if (
-            len(states) != 1
-            or len(masks) != 1
-            or len(angles) > 1
-            or any(len(each[0]) not in (1, states[0].shape[0]) for each in angles)
-        ):
+        if len(states) != 1 or len(masks) != 1 or len(angles) > 1:
+            return None
+        if angles and len(angles[0][0]) not in (1, states[0].shape[0]):
             return None
         form = self._form_for(run, described)
         if form is None or (form.has_weights and not self.drops_second_result):
@@ -101,6 +98,8 @@ class AttentionCall:
 
         used = {each.layer for each in form.sources}
         results = {path: run.columns(index, states[0]) for path, index in self.layers.items() if path in used}
+        if any(result.shape[-1] != run.modules[path].out_features for path, result in results.items()):
+            return None
         operands = form.operands(results, (layer.keys, layer.values), masks[0], angles[0] if angles else (), parameter)
         if not can_attend(operands):
             return None

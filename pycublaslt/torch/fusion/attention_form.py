@@ -301,6 +301,8 @@ def attention_form(module: AttentionModule, arguments: Mapping[Any, Any], reads:
 
     `arguments` describes those of the call, by position or by name, as a `Role`, as `Angles` or by a plain value.
     """
+    for path in module.layers:
+        reads.add(reads.of_modules, path, "out_features", module.modules[path].out_features)
     numbered = _Probe(module, arguments, is_random=False)
     reads.update(numbered.reads)
     if not numbered.is_attention():
