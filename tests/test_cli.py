@@ -6,7 +6,7 @@ import pytest
 import pycublaslt as lt
 from pycublaslt import cli
 from tests.support.oracle import random
-from tests.support.processes import python, start
+from tests.support.processes import ROOT, python, start
 from tests.support.published import SAMPLES, write
 
 
@@ -61,6 +61,18 @@ def test_it_runs_as_a_module_with_its_exit_status(tmp_path):
         process.communicate() == ("", f"pycublaslt: {tmp_path}: it has no safetensors file\n")
         and process.returncode == 1
     )
+
+
+def test_run_starts_a_tool_with_the_plugin_and_keeps_its_arguments_and_status(run, tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("torch")
+    (package := tmp_path / "tool-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: tool\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[console_scripts]\nsome-tool = some_tool:main\n")
+    code = "import sys\ndef main():\n    print(sys.argv, 'pycublaslt.transformers' in sys.modules)\n    return 7\n"
+    (tmp_path / "some_tool.py").write_text(code)
+    process = start("-m", "pycublaslt", "run", "some-tool", "--json", "-h", "a b", PYTHONPATH=f"{ROOT}:{tmp_path}")
+    assert process.communicate()[0] == "['some-tool', '--json', '-h', 'a b'] True\n" and process.returncode == 7
+    assert "has a command 'no-such-tool'" in run("run", "no-such-tool", status=2)
 
 
 def test_quantize(backend, run, model, tmp_path):

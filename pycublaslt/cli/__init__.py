@@ -35,7 +35,9 @@ def _render(report: dict[str, Any]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
+    options = (parser := make_parser()).parse_args(arguments)
+    if options.json and "tool" in options:
+        parser.error("run has no --json, since the output is the tool's own")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"pycublaslt: {message}", file=sys.stderr)
@@ -50,5 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps({"error": type(error).__name__, "message": message}))
         print(f"pycublaslt: {' '.join(message.splitlines())}", file=sys.stderr)
         return WRONG_USE if isinstance(error, ArgumentError | ArgumentTypeError) else FAILED
+    if "tool" in options:  # its errors, warnings and exit status are its own
+        return report()
     print(json.dumps(report, indent=1) if options.json else _render(report))
     return FAILED if getattr(options, "require_gpu", False) and not report["gpu_ready"] else 0

@@ -9,7 +9,7 @@ from .. import __version__
 from ..checkpoints.saving import FORMATS
 from ..policies import GROUP_SIZES
 from ..quant.quantizer import SCALINGS
-from . import cache, info, models
+from . import cache, info, models, tools
 
 
 def _positive(text: str) -> int:
@@ -95,6 +95,12 @@ def make_parser() -> argparse.ArgumentParser:
         help="default: best, which searches for the 4-bit scales with the least error",
     )
     added.add_argument("--device", help="where to work; default: cuda if there is a GPU")
+
+    summary = "run a Python package's command with the transformers plug-in imported"
+    added = commands.add_parser("run", help=summary, description=summary)
+    added.add_argument("tool", help="a console script, such as transformers or lm_eval")
+    added.add_argument("arguments", nargs=argparse.REMAINDER, help="the tool's own")
+    added.set_defaults(command=tools.prepare)
 
     actions = command(commands, "cache", None, "list or clear the cache").add_subparsers(
         required=True, metavar="ACTION"
