@@ -60,6 +60,11 @@ def has_global_hooks() -> bool:
     return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether the module's own `compile` method has been called."""
+    return module._compiled_call_impl is not None
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether the tensor's values are in memory, unlike those of a meta tensor, a wrapper or a lazy zero tensor."""
     return _C._has_storage(tensor) and not (tensor.is_meta or tensor._is_zerotensor())

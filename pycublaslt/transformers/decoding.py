@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
-from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled, is_watched
+from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled, is_compiled, is_watched
 from ..errors import UnsupportedError
 from ..torch import transformers_private as private
 from ..torch.hooks import has_hooks
@@ -44,6 +44,7 @@ def _why_model_is_unserved(modules: Sequence[Any]) -> str | None:
         "a model with an encoder": model.config.is_encoder_decoder,
         "a model in training mode": model.training,
         "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
+        "a model with compiled modules": any(map(is_compiled, modules)),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
         "a model that transformers does not declare fit for a static cache": not private.suits_static_cache(model),
         'attention other than "sdpa" or "eager"': private.attention_name(config)

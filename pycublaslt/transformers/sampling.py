@@ -84,8 +84,8 @@ class KernelSampler(Sampler):
         self._limits = [each for each in criteria if type(each) is transformers.MaxLengthCriteria]
         self._others = [each for each in criteria if each not in (*self._endings, *self._limits)]
         self._minimums = [each for each in processors if hasattr(each, "eos_token_id")]
-        self._marked = [(each.eos_token_id.tolist(), _ENDS) for each in self._endings]
-        self._marked += [(each.eos_token_id.tolist(), _BANNED) for each in self._minimums]
+        self._marked = [(each.eos_token_id.flatten().tolist(), _ENDS) for each in self._endings]
+        self._marked += [(each.eos_token_id.flatten().tolist(), _BANNED) for each in self._minimums]
         self._tensors: dict[str, Tensor] = {}
 
     def applies(self, prompt_length: int) -> bool:
@@ -119,14 +119,19 @@ class KernelSampler(Sampler):
         if self._samples:
             self._tensors["noise"] = marks.new_empty(len(marks), vocabulary, dtype=torch.float32)
             self._tensors["candidates"] = torch.empty_like(marks, dtype=torch.long)
-        top_k = self._setting(transformers.TopKLogitsWarper, "top_k", 0)
-        self._constants = {
+
+    def _constants(self, logits: Tensor) -> dict[str, float]:
+        """Reads the processors' settings, which a callback may change between two steps."""
+        vocabulary, top_k = logits.shape[1], self._setting(transformers.TopKLogitsWarper, "top_k", 0)
+        penalty = self._setting(transformers.RepetitionPenaltyLogitsProcessor, "penalty", 1.0)
+        return {
+            "logits_stride": logits.stride(0),
             "padding": self._padding_id,
             "vocabulary": vocabulary,
             "top_k": top_k if top_k < vocabulary else 0,
             "samples": bool(self._samples),
-            "penalty": penalty.penalty if penalty else 1.0,
-            "inverse_penalty": 1 / penalty.penalty if penalty else 1.0,
+            "penalty": penalty,
+            "inverse_penalty": 1 / penalty,
             "inverse_temperature": 1 / self._setting(transformers.TemperatureLogitsWarper, "temperature", 1.0),
             "top_p": self._setting(transformers.TopPLogitsWarper, "top_p", 1.0),
             "min_p": self._setting(transformers.MinPLogitsWarper, "min_p", 0.0),
@@ -146,7 +151,7 @@ class KernelSampler(Sampler):
             Grid(len(logits), _THREADS, dependent=False),
             launching.device_of(logits),
             self._tensors | {"logits": logits},
-            self._constants | {"logits_stride": logits.stride(0)},
+            self._constants(logits),
             alpha=float(bans),
         )
         sequences = torch.cat([sequences, self._tokens[:, None]], -1)

@@ -201,6 +201,32 @@ def test_a_seed_gives_the_tokens_of_transformers_own_loop(backend, any_device, o
     assert torch.equal(generate(model, **options), stock(model, generate, **options))
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "lfm2"])
+def test_calls_in_a_row_with_a_static_cache_and_in_inference_mode(backend, any_device, kind):
+    with torch.inference_mode():
+        model = loaded(kind, backend.device)
+        expected = generate(model)
+        for _ in range(2):
+            assert torch.equal(generate(model, cache_implementation="static"), expected) and under_a_graph(model)
+    assert torch.equal(stock(model, generate), expected)
+
+
+def test_a_callback_changes_a_processor(backend, any_device):
+    def run(model):
+        warper = transformers.TemperatureLogitsWarper(0.01)
+        heating = [lambda tokens, *_, **__: setattr(warper, "temperature", 50.0) or tokens[:, -1] < 0]
+        return generate(model, do_sample=True, logits_processor=[warper], stopping_criteria=heating)
+
+    model = loaded("llama", backend.device)
+    assert torch.equal(run(model), stock(model, run))
+
+
+def test_a_compiled_module_keeps_the_loop_of_transformers(any_device):
+    model = loaded("llama", "cpu")
+    model.model.norm.compile(backend="eager")
+    assert "compiled modules" in ltt.summary(model)
+
+
 def test_assisted_decoding(backend, any_device):
     model, one = loaded("llama", backend.device), (TOKENS[:1], MASK[:1])
     assert torch.equal(generate(model, *one, assistant_model=loaded("qwen3", backend.device)), generate(model, *one))
