@@ -26,7 +26,7 @@ MIXTURE = transformers.Qwen3MoeConfig(
 SMALL = transformers.Qwen3Config(
     **QWEN, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8, intermediate_size=6144
 )
-HYBRID = transformers.Qwen3_5TextConfig(**COMMON, num_hidden_layers=16)  # whose other defaults are Qwen3.5-9B's
+HYBRID = transformers.Qwen3_5TextConfig(**COMMON, num_hidden_layers=16)
 
 
 def dense_model(config):

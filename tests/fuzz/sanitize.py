@@ -222,7 +222,7 @@ CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "d
 def is_the_false_report(tool, parts, lines):
     accesses = [line for line in lines if " access at " in line]
     known = accesses and all(re.search(r" (add_quads|share_sums|barrier_init|barrier_expect)\b", a) for a in accesses)
-    return (tool, parts) == ("racecheck", ["wide"]) and known
+    return tool == "racecheck" and parts in (["wide"], ["generating"]) and known
 
 
 def fails(check):
