@@ -19,6 +19,7 @@ from ..steps.host import Values
 from ..steps.step import is_bytewise
 from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
+from .calibrated import Rounded, calibrated, check_hessian
 from .packing import Parameters
 from .rounding import NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
 from .transfers import OWN, Buffer, Source
@@ -100,10 +101,12 @@ def check_scaling(scaling: object, policy: object) -> None:
 
 
 @overload
-def quantize(weight: Array, policy: QuantPolicy, *, scaling: str = DEFAULT_SCALING) -> QuantizedWeight: ...
+def quantize(
+    weight: Array, policy: QuantPolicy, *, scaling: str = DEFAULT_SCALING, hessian: Array | None = None
+) -> QuantizedWeight: ...
 @overload
 def quantize(weight: Array, policy: NoWeightQuant, *, scaling: str = DEFAULT_SCALING) -> Array: ...
-def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING) -> Any:
+def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING, hessian: Array | None = None) -> Any:
     """Rounds a weight to the nearest codes, on its own device, and waits for that.
 
     Args:
@@ -111,24 +114,31 @@ def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING) -> A
         policy: Such as `PerGroupInt4(128)` or `PerChannelFp8()`. `NoWeightQuant()` returns the weight as it is.
         scaling: "best" searches for each group's scale with the least error. "absmax" maps the group's largest
             magnitude to the largest code, which is quicker. 8-bit policies always do that, since they gain nothing.
+        hessian: `x.T @ x` for a sample x of the layer's inputs, as [K, K], or [E, K, K] for a stack. The codes and
+            scales are then chosen, on the CPU, to change the layer's outputs for such inputs least.
     """
     with cuda.translated():
-        return _quantize(weight, policy, scaling)
+        return _quantize(weight, policy, scaling, None if hessian is None else Source("hessian", hessian))
 
 
-def _quantize(weight: Array, policy: Any, scaling: str) -> Any:
+def _quantize(weight: Array, policy: Any, scaling: str, hessian: Source | None) -> Any:
     check_policy(policy)
     check_scaling(scaling, policy)
     source = Source("weight", weight)
     check_type("weight", source.view.dtype)
     if isinstance(policy, NoWeightQuant):
+        if hessian:
+            raise ArgumentError("hessian says how to quantize; give a policy too, such as lt.PerGroupInt4()")
         return weight
+    if hessian:
+        check_hessian(hessian, source.view.shape)
     if len(source.view.shape) == 3 and (count := source.view.shape[0]):
-        return stacked((_quantize_matrix(source.matrix(index), policy, scaling) for index in range(count)), count)
-    return _quantize_matrix(source, policy, scaling)
+        parts = ((source.matrix(index), hessian and hessian.matrix(index)) for index in range(count))
+        return stacked((_quantize_matrix(*part, policy, scaling) for part in parts), count)
+    return _quantize_matrix(source, hessian, policy, scaling)
 
 
-def _quantize_matrix(source: Source, policy: QuantPolicy, scaling: str) -> QuantizedWeight:
+def _quantize_matrix(source: Source, hessian: Source | None, policy: QuantPolicy, scaling: str) -> QuantizedWeight:
     n, k = check_shape("weight", source.view.shape)
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
     groups, allocator = (n, policy.groups(k)), BumpAllocator()
@@ -143,6 +153,12 @@ def _quantize_matrix(source: Source, policy: QuantPolicy, scaling: str) -> Quant
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))
+    if hessian:
+        uncalibrated = Rounded(*map(plain.read, outputs[:3]))
+        search = search_for(policy, is_calibrated=True) if search.trials else search
+        codes, scales, zeros = calibrated(source.fetch(), hessian, uncalibrated, policy, outputs[1].dtype, search)
+        plain.write(outputs[0].offset, codes)
+        parameters = Parameters(scales, zeros if policy.zero_points else None)
     parameters = parameters.as_stored(policy, k)
     weight_format = format_for(policy, (n, k), parameters)
     return QuantizedWeight(weight_format, assemble(weight_format, parameters, plain, outputs[0]), None, source.kind)

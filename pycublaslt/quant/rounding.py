@@ -24,14 +24,17 @@ class Search(NamedTuple):
 NO_SEARCH = Search(0, 0, 0)
 
 
-def search_for(policy: QuantPolicy) -> Search:
+def search_for(policy: QuantPolicy, is_calibrated: bool = False) -> Search:
+    """A calibrated search tries to clip more, since other columns make up for that."""
     if policy._code.bits > 4:
         return NO_SEARCH
     if policy._code.table:
         return Search(16, 57 / 64, 1 / 64)
     if policy._code.float_type:
         return Search(16, 3.5, 0.25)
-    return Search(16, 14.25, 0.25) if policy.zero_points else Search(16, 7.125, 0.125)
+    if policy.zero_points:
+        return Search(16, 14.25, 0.25)
+    return Search(16, 7.2, 0.2) if is_calibrated else Search(16, 7.125, 0.125)
 
 
 def emphasis_of(sample: Values) -> Values:
@@ -52,7 +55,7 @@ def _rounded_scales(exact: Values, scale_type: DType) -> Values:
     return (scales.view(f"u{scales.itemsize}") + clips).view(scales.dtype).astype(np.float32)
 
 
-def _nearest(code: Code, steps: Values, zeros: Values) -> Values:
+def nearest_codes(code: Code, steps: Values, zeros: Values) -> Values:
     """Returns the codes: floats of the code's own dtype, or whole numbers."""
     if code.table:
         values = np.array(sorted(code.table), np.float32)
@@ -62,11 +65,17 @@ def _nearest(code: Code, steps: Values, zeros: Values) -> Values:
     return np.clip(np.rint(steps) + zeros, 0, np.float32((1 << code.bits) - 1))
 
 
-def _values(code: Code, nearest: Values) -> Values:
+def as_bytes(code: Code, nearest: Values) -> Values:
+    return nearest.view(np.uint8) if code.float_type else nearest.astype(np.uint8)
+
+
+def values_of(code: Code, nearest: Values) -> Values:
     return np.array(code.table, np.float32)[nearest] if code.table else nearest.astype(np.float32, copy=False)
 
 
-class _Groups:
+class Groups:
+    """The values of some rows as [rows, groups, columns], and the choice of each group's scale."""
+
     def __init__(self, values: Values, policy: QuantPolicy, scale_type: DType) -> None:
         self.values, self.policy, self.scale_type = values, policy, scale_type
         self.top = np.float32((1 << policy._code.bits) - 1)
@@ -83,7 +92,7 @@ class _Groups:
         if not self.policy.zero_points:
             return self._scales(np.float32(self.policy._code.largest)), self.fixed_zeros
         scales = self._scales(self.top)
-        return scales, np.minimum(np.rint(self.below / _divisors(scales)), self.top)
+        return scales, np.minimum(np.rint(self.below / divisors(scales)), self.top)
 
     def trial(self, steps: np.float32) -> tuple[Values, Values]:
         scales = self._scales(steps)
@@ -96,7 +105,7 @@ class _Groups:
     def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
         """Returns the sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
         steps = self.values / scales
-        errors = np.abs(steps - (_values(self.policy._code, _nearest(self.policy._code, steps, zeros)) - zeros))
+        errors = np.abs(steps - (values_of(self.policy._code, nearest_codes(self.policy._code, steps, zeros)) - zeros))
         parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
         return (parts * parts * parts).sum(axis=2, keepdims=True)
 
@@ -115,11 +124,11 @@ class _Groups:
         return scales, zeros
 
 
-def _divisors(scales: Values) -> Values:
+def divisors(scales: Values) -> Values:
     return np.where(scales == 0, np.float32(1), scales)
 
 
-def _grouped(rows: Values, policy: QuantPolicy) -> Values:
+def grouped(rows: Values, policy: QuantPolicy) -> Values:
     """Returns the values in groups, padded with zeros."""
     n, k = rows.shape
     values = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
@@ -131,8 +140,11 @@ def quantize_rows(
     rows: Values, policy: QuantPolicy, scale_type: DType, search: Search, emphasis: Values
 ) -> tuple[Values, Values, Values]:
     """Returns the codes, scales and zero points of these rows."""
-    code, (n, k), values = policy._code, rows.shape, _grouped(rows, policy)
-    scales, zeros = _Groups(values, policy, scale_type).searched(search, _grouped(emphasis[None], policy))
-    codes = _nearest(code, values / _divisors(scales), zeros)
-    codes = codes.view(np.uint8) if code.float_type else codes.astype(np.uint8)
-    return codes.reshape(n, -1)[:, :k], scales[..., 0].astype(scale_type.numpy), zeros[..., 0].astype(np.uint8)
+    code, (n, k), values = policy._code, rows.shape, grouped(rows, policy)
+    scales, zeros = Groups(values, policy, scale_type).searched(search, grouped(emphasis[None], policy))
+    codes = nearest_codes(code, values / divisors(scales), zeros)
+    return (
+        as_bytes(code, codes).reshape(n, -1)[:, :k],
+        scales[..., 0].astype(scale_type.numpy),
+        zeros[..., 0].astype(np.uint8),
+    )
