@@ -15,14 +15,13 @@ from ..errors import ArgumentError
 from ..policies import QuantPolicy
 from ..steps.host import Values
 from ..views import ceil_div
-from .rounding import Groups, Search, as_bytes, divisors, grouped, nearest_codes, values_of
+from .rounding import HOST_SLICE, Groups, Search, as_bytes, divisors, grouped, nearest_codes, values_of
 from .transfers import Source
 
 # Damping keeps the rounding from fitting the sample too closely. These shares of each diagonal element, and of their
 # mean, are added to the diagonal.
 _OWN_DAMPING, _MEAN_DAMPING = 0.1, 0.01
 _BLOCK = 32  # columns whose earlier errors arrive in one GEMM
-_SEARCHED_AT_ONCE = 1 << 17  # elements, so that the temporaries stay in the cache
 
 
 class Rounded(NamedTuple):
@@ -75,15 +74,14 @@ def _factored(hessian: Values) -> tuple[Values, Values]:
 class _WeightedGroups(Groups):
     def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
         """Returns the sum of the errors' squares, each times its column's emphasis."""
-        steps = self.values / scales
-        errors = steps - (values_of(self.policy._code, nearest_codes(self.policy._code, steps, zeros)) - zeros)
+        errors = self.errors(scales, zeros)
         return (errors * errors * emphasis).sum(axis=2, keepdims=True) * np.square(scales / plain_scales)
 
 
 def _scales_and_zeros(
     weight: Values, importance: Values, policy: QuantPolicy, scale_type: DType, search: Search
 ) -> Values:
-    emphasis, step = grouped(importance[None] / importance.mean(), policy), ceil_div(_SEARCHED_AT_ONCE, len(importance))
+    emphasis, step = grouped(importance[None] / importance.mean(), policy), ceil_div(HOST_SLICE, len(importance))
     parts = [
         _WeightedGroups(grouped(weight[start : start + step], policy), policy, scale_type).searched(search, emphasis)
         for start in range(0, len(weight), step)

@@ -21,7 +21,7 @@ from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
 from .calibrated import Rounded, calibrated, check_hessian
 from .packing import Parameters
-from .rounding import NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
+from .rounding import HOST_SLICE, NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
 from .transfers import OWN, Buffer, Source
 from .weight import QuantizedWeight, stacked
 
@@ -33,7 +33,6 @@ SCALINGS = ("best", "absmax")
 DEFAULT_SCALING = SCALINGS[0]
 _THREADS = 256
 _SAMPLED_ROWS = 256
-_HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the cache
 
 
 def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[View]) -> Program:
@@ -62,7 +61,7 @@ def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[
 
     def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
         values, *targets, emphasis = (view.at(pointers[view.slot]) for view in (weight, *outputs))
-        step = ceil_div(_HOST_SLICE, k)
+        step = ceil_div(HOST_SLICE, k)
         with np.errstate(all="ignore"):
             for start in range(0, n, step):
                 results = quantize_rows(values[start : start + step], policy, scale_type, search, emphasis)

@@ -11,6 +11,7 @@ from ..steps.host import Values
 # An error is counted in whole parts of the plain scale, so that its sum does not depend on the order.
 _PARTS, _MOST_PARTS = np.float32(256), np.float32(8192)
 _FEWEST_ROWS, _WIDEST_EMPHASIS = 32, 8
+HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the cache
 
 
 class Search(NamedTuple):
@@ -102,10 +103,14 @@ class Groups:
         is_turned = (self.above > self.below) & (self.policy._code.zero is not None)
         return np.where(is_turned, -scales, scales), self.fixed_zeros
 
+    def errors(self, scales: Values, zeros: Values) -> Values:
+        """Returns each value's rounding error, in units of its group's scale."""
+        steps, code = self.values / scales, self.policy._code
+        return steps - (values_of(code, nearest_codes(code, steps, zeros)) - zeros)
+
     def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
         """Returns the sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
-        steps = self.values / scales
-        errors = np.abs(steps - (values_of(self.policy._code, nearest_codes(self.policy._code, steps, zeros)) - zeros))
+        errors = np.abs(self.errors(scales, zeros))
         parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
         return (parts * parts * parts).sum(axis=2, keepdims=True)
 
