@@ -30,6 +30,9 @@ def test_a_code_block_runs_and_uses_the_package(code, monkeypatch):
         pytest.importorskip(package)
     for name in HUB_NAME.findall(code):
         skip_unless_on_the_hub(name)
+    if 'calibration="self"' in code:  # the whole sample would take a CPU many minutes
+        monkeypatch.setattr("pycublaslt.torch.calibration.samples.LENGTH", 32)
+        monkeypatch.setattr("pycublaslt.torch.calibration.samples.SAMPLED_TOKENS", {"cpu": 256, "cuda": 256})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     names = {}
     exec(code, names)

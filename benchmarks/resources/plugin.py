@@ -1,5 +1,6 @@
 """The time and the GPU memory that `from_pretrained` takes to make a model of Llama 3 8B's shapes INT4."""
 
+import gc
 import tempfile
 import threading
 import time
@@ -21,7 +22,7 @@ def used_bytes():
     return total - free
 
 
-def load_ours(folder):
+def load_ours(folder, calibration=None):
     """With the seconds it takes, and by the driver's count the memory that it ends with and peaks at."""
     before, samples, done, start = used_bytes(), [], threading.Event(), time.perf_counter()
 
@@ -30,10 +31,22 @@ def load_ours(folder):
             samples.append(used_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    config = PycublasltConfig(lt.PerGroupInt4(128))
+    config = PycublasltConfig(lt.PerGroupInt4(128), calibration=calibration)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", quantization_config=config)
     done.set()
     return model, time.perf_counter() - start, used_bytes() - before, max(samples) - before
+
+
+def measure(report, folder, calibration):
+    ours, seconds, result, peak = load_ours(folder, calibration)
+    tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
+    sizes = {"MB of its tensors": tensors, "MB at the end": result, "MB at the peak": peak}
+    report.rows.append({"calibration": calibration, "seconds": seconds} | {n: s // 10**6 for n, s in sizes.items()})
+    if calibration:
+        report.target("calibrated: seconds", seconds, at_most=90)
+        report.target("calibrated: GB above the result", (peak - min(result, tensors)) / 1e9, at_most=6)
+    else:
+        report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
 
 
 def run():
@@ -44,10 +57,8 @@ def run():
         stock.save_pretrained(folder)
         del stock
         torch.cuda.empty_cache()
-        ours, seconds, result, peak = load_ours(folder)
-    tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
-    report.rows += [{"": "Loading: seconds", "ours": seconds}]
-    sizes = {"its tensors": tensors, "at the end": result, "at the peak": peak}
-    report.rows += [{"": f"Loading: MB {name}", "ours": size // 10**6} for name, size in sizes.items()]
-    report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
+        for calibration in (None, "self"):
+            measure(report, folder, calibration)
+            gc.collect()
+            torch.cuda.empty_cache()
     return report

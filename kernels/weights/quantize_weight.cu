@@ -1,6 +1,6 @@
 // Quantizes a strided weight of SOURCE_T to plain codes [N][K], scales and zero points [N][groups], bit for bit as
 // pycublaslt/quant/rounding.py does, which explains the search over TRIALS scales. A team of threads takes a group.
-// A value that is not finite makes its scale infinite.
+// A value that is not finite makes its scale infinite. A CALIBRATED search sums floats, so its bits may differ.
 #include "common/runs.cuh"
 #include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
@@ -9,6 +9,16 @@ constexpr u32 THREADS = 256, TEAM = GROUP == 16 ? 16 : 32;
 constexpr float TOP = (1 << CODE_BITS) - 1;
 constexpr float STEPS = ZERO_POINTS ? TOP : Code::LARGEST;
 constexpr float MOST_PARTS = 8192;
+#ifdef CODE_TABLE
+constexpr bool IS_TABLE = true;
+#else
+constexpr bool IS_TABLE = false;
+#endif
+#if CALIBRATED
+using Cost = float;
+#else
+using Cost = u64;
+#endif
 
 struct Arguments {
   const char* source;
@@ -60,22 +70,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
   float best = plain, zero = ZERO_POINTS ? min(rintf(below / (plain ? plain : 1)), TOP) : Code::FIXED_ZERO;
 
   const auto cost_of = [&](float scale, float zero) {
-    u64 cost = 0;
+    Cost cost = 0;
     for (int column = first; column < end; column += TEAM) {
       const float steps = value(column) / scale, error = abs(steps - Code::value(Code::encode(steps, zero), zero));
-      const u32 parts = rintf(min(error * (abs(scale) / plain) * args.emphasis[column], MOST_PARTS));
-      cost += u64(parts * parts) * parts;
+      const float weighted = error * (abs(scale) / plain) * args.emphasis[column];
+      const u32 parts = rintf(min(weighted, MOST_PARTS));
+      cost += CALIBRATED ? Cost(weighted * weighted) : Cost(u64(parts * parts) * parts);
     }
     UNROLL
     for (u32 distance = TEAM / 2; distance; distance /= 2) cost += __shfl_xor_sync(~0u, cost, distance);
     return cost;
   };
-  u64 least = TRIALS ? cost_of(best, zero) : 0;
+  Cost least = TRIALS ? cost_of(best, zero) : 0;
   for (int trial = 0; trial < TRIALS; ++trial) {
     float tried = scale_for(args.first_steps + trial * args.more_steps), tried_zero = Code::FIXED_ZERO;
     if (ZERO_POINTS) tried_zero = min(max(rintf((below / tried - above / tried + TOP) / 2), 0.0f), TOP);
     if (!ZERO_POINTS && Code::IS_INTEGER && above > below) tried = -tried;
-    const u64 cost = cost_of(tried, tried_zero);
+    if (CALIBRATED && IS_TABLE && below > above) tried = -tried;
+    const Cost cost = cost_of(tried, tried_zero);
     if (cost < least && tried && plain && isfinite(tried) && isfinite(plain))
       best = tried, zero = tried_zero, least = cost;
   }

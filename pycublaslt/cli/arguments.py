@@ -94,6 +94,11 @@ def make_parser() -> argparse.ArgumentParser:
         default=SCALINGS[0],
         help="default: best, which searches for the 4-bit scales with the least error",
     )
+    added.add_argument(
+        "--calibration",
+        metavar="self|none|FILE",
+        help="the text to fit the weights to; default: self for 4-bit causal language models on a GPU, else none",
+    )
     added.add_argument("--device", help="where to work; default: cuda if there is a GPU")
 
     summary = "run a Python package's command with the transformers plug-in imported"

@@ -1,4 +1,4 @@
-"""`pycublaslt tune`, `bench` and `quantize`, which all walk a model's layers, one in memory at a time."""
+"""`pycublaslt tune`, `bench` and `quantize`, which all walk a checkpoint's layers, one at a time."""
 
 import argparse
 import contextlib
@@ -36,6 +36,7 @@ from ..runtime.cuda import gpu_available
 from ..runtime.devices import Device, parse_device, using
 from ..runtime.store import cache_dir, check_writable
 from ..saving import ask_transformers, has_transformers
+from . import calibration
 from .stacked_experts import Slice, slices_in
 
 # Each name's code, and its usual group size.
@@ -105,6 +106,7 @@ def _layers_of(
     dtype: DType | None,
     scaling: str = quantizer.DEFAULT_SCALING,
     slices: Mapping[str, Slice] = MappingProxyType({}),
+    fitted: calibration.Calibration | None = None,
     **settings: Any,
 ) -> Lazy[Linear]:
     left = skipped([*contents.layers, *slices], options.skip)
@@ -113,6 +115,8 @@ def _layers_of(
         raise ArgumentError(f"{contents.folder} has no linear layers")
     policies = _policies_by_layer(contents, options, names, left)
     quantizer.check_scaling(scaling, _policy(options) or next(iter(policies.values()), None))
+    if fitted and not policies:
+        raise ArgumentError("--calibration says how to quantize; give a --policy too")
 
     def layer(name: str) -> Linear:
         if name in slices:
@@ -120,8 +124,12 @@ def _layers_of(
             weight, bias = to_framework(np.ascontiguousarray(slices[name].weight()), "foreign", device), None
         else:
             source, (weight, bias) = contents.layers[name], contents.parameters(name, device, dtype)
+        calibrated = fitted.weight(name, policies, slices) if fitted and name in policies else None
         try:
-            weight = quantizer.quantize(weight, policies[name], scaling=scaling) if name in policies else weight
+            if name in policies:
+                weight = (
+                    quantizer.quantize(weight, policies[name], scaling=scaling) if calibrated is None else calibrated
+                )
         except (ArgumentError, ArgumentTypeError) as error:
             source.refuse(f"{error}; leave it dense with --skip")
         return contents.linear(name, weight, bias, settings)
@@ -233,7 +241,9 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
     if contents.reader:  # they describe weights that are not in the target
         files = {name: path for name, path in files.items() if name.lower() not in folders.SIDE_FILES}
     slices = slices_in(contents, options.format != exporting.METHOD) if _policy(options) else {}
-    layers, notes = _layers_of(contents, options, device, None, options.scaling, slices), contents.notes
+    sample = calibration.chosen(options, contents, _policy(options), device)
+    fitted = None if sample == calibration.NONE else calibration.Calibration(sample, contents, device, options.scaling)
+    layers, notes = _layers_of(contents, options, device, None, options.scaling, slices, fitted), contents.notes
     split = {each.stack.name for name, each in slices.items() if name in layers}
     kept = {name: stored for name, stored in contents.others.items() if name not in split}
     tensors = Lazy(kept, lambda name: kept[name].array(), "")
@@ -255,6 +265,7 @@ def quantize(options: argparse.Namespace) -> dict[str, Any]:
         "folder": str(target),
         "quantized_layers": len(saved.layers) - dense,
         "dense_layers": dense,
+        "calibration": sample,
         "bytes_before": sizes[0],
         "bytes_after": sizes[1],
         "files_copied": len(files),

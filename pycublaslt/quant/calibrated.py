@@ -5,41 +5,45 @@ first, each making up for the errors of those after it, and no inverse is needed
 are rounded first. Groups keep their places, so the result is an ordinary weight of its policy.
 """
 
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..arguments import check_type
+from ..calls.operands import Array
 from ..dtypes import DType
 from ..errors import ArgumentError
 from ..policies import QuantPolicy
 from ..steps.host import Values
 from ..views import ceil_div
-from .rounding import HOST_SLICE, Groups, Search, as_bytes, divisors, grouped, nearest_codes, values_of
-from .transfers import Source
+from .libraries import Library
+from .packing import Parameters
+from .panels import PANEL, Rows
+from .transfers import Source, to_host
 
 # Damping keeps the rounding from fitting the sample too closely. These shares of each diagonal element, and of their
 # mean, are added to the diagonal.
 _OWN_DAMPING, _MEAN_DAMPING = 0.1, 0.01
-_BLOCK = 32  # columns whose earlier errors arrive in one GEMM
+_SLICE = 1 << 24  # elements of the weight that are rounded at a time
+_NOISE = 1e-5  # of float32 in a row's loss, relative to the loss with uncorrelated inputs
 
 
-class Rounded(NamedTuple):
-    """A weight's codes [N, K], with its scales and zero points [N, groups]."""
+class Factored(NamedTuple):
+    """A Hessian, prepared for rounding. The matrices have their rows and columns in `order`."""
 
-    codes: Values
-    scales: Values
-    zeros: Values
-
-    def values(self, policy: QuantPolicy) -> Values:
-        code, groups = policy._code, _group_of_each_column(policy, self.codes.shape[1])
-        steps = values_of(code, self.codes.view(code.float_type) if code.float_type else self.codes)
-        zeros = self.zeros[:, groups] if policy.zero_points else np.float32(code.zero or 0)
-        return (steps - zeros) * self.scales.astype(np.float32)[:, groups]
+    order: Array  # the columns, by the size of their inputs
+    hessian: Array  # with a largest magnitude of 1
+    feedback: Array  # the damped Hessian's Cholesky factor, with each column divided by its diagonal element
+    emphasis: Values  # for each of the weight's columns, what an error costs once the others have made up for it
 
 
-def _group_of_each_column(policy: QuantPolicy, k: int) -> Values:
-    return np.arange(k) // (policy.group_size or k)
+def damping(diagonal: Array) -> Array:
+    """Returns what is added to a Hessian's diagonal."""
+    return _OWN_DAMPING * diagonal + _MEAN_DAMPING * diagonal.mean()
 
 
 def check_hessian(hessian: Source, weight_shape: tuple[int, ...]) -> None:
@@ -51,75 +55,70 @@ def check_hessian(hessian: Source, weight_shape: tuple[int, ...]) -> None:
         )
 
 
-def _normalized(hessian: Source) -> Values:
-    """Returns the Hessian on the CPU, made symmetric, and with a largest magnitude of 1 unless it is all zeros."""
-    with np.errstate(invalid="ignore"):  # a signalling NaN
-        values = hessian.fetch().astype(np.float64)
-    if not np.isfinite(values).all():
+def factored(library: Library, source: Source) -> Factored | None:
+    """Returns None for a Hessian of zeros, which says nothing about the inputs."""
+    hessian = library.copy_of(source, DType.FP64 if source.view.dtype is DType.FP64 else DType.FP32)
+    if not math.isfinite(largest := max(float(hessian.max()), -float(hessian.min()))):
         raise ArgumentError("hessian is not finite; check the layer's inputs, and compute x.T @ x in float32")
-    values /= np.abs(values).max() or 1
-    return (values + values.T) / 2
+    if not largest:
+        return None
+    for _ in range(2):  # in two steps, since torch multiplies by a reciprocal, which could be infinite or subnormal
+        hessian /= math.sqrt(largest)
+    hessian = library.as_float32(hessian)
+    sizes = to_host("hessian", hessian.diagonal())
+    places = np.argsort(sizes, kind="stable").astype(np.int32)
+    order, sizes, diagonal = library.put(places), sizes[places], (library.put(np.arange(len(places))),) * 2
+    hessian = hessian[order[:, None], order]
+    hessian = hessian + hessian.T
+    hessian /= 2
+    hessian[diagonal] = library.put(sizes + damping(sizes))
+    if (factor := library.cholesky(hessian)) is None:
+        raise ArgumentError("hessian is not positive semidefinite; pass x.T @ x for the layer's inputs x")
+    hessian[diagonal] = library.put(sizes)
+    pivots = factor[diagonal]
+    factor /= pivots
+    return Factored(order, hessian, factor, to_host("hessian", pivots)[np.argsort(places)])
 
 
-def _factored(hessian: Values) -> tuple[Values, Values]:
-    """Returns the columns by the size of their inputs, and the damped Hessian's Cholesky factor in that order."""
-    order = np.argsort(diagonal := hessian.diagonal(), kind="stable")
-    damped = hessian + np.diag(_OWN_DAMPING * diagonal + _MEAN_DAMPING * diagonal.mean())
-    try:
-        return order, np.linalg.cholesky(damped[np.ix_(order, order)])
-    except np.linalg.LinAlgError:
-        raise ArgumentError("hessian is not positive semidefinite; pass x.T @ x for the layer's inputs x") from None
+def _rounded(
+    library: Library, weight: Array, hessian: Factored, policy: QuantPolicy, parameters: Parameters, feeds_back: bool
+) -> Rows:
+    scales, given = parameters.scales.astype(np.float32), parameters.zero_points
+    zeros = np.full_like(scales, policy._code.zero or 0) if given is None else given.astype(np.float32)
+    errors, codes = library.columns(weight, hessian.order), library.empty(weight.shape, DType.UINT8)
+    rows = Rows(errors, hessian.feedback, hessian.order, library.put(scales), library.put(zeros), codes)
+    for start in reversed(range(0, weight.shape[1], PANEL)):
+        panel, later, aims = slice(start, start + PANEL), slice(start + PANEL, None), None
+        if feeds_back:
+            aims = rows.errors[:, later] @ hessian.feedback[later, panel]
+            aims += rows.errors[:, panel]
+        library.round_panel(policy, rows, panel, aims)
+    return rows
 
 
-class _WeightedGroups(Groups):
-    def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
-        """Returns the sum of the errors' squares, each times its column's emphasis."""
-        errors = self.errors(scales, zeros)
-        return (errors * errors * emphasis).sum(axis=2, keepdims=True) * np.square(scales / plain_scales)
-
-
-def _scales_and_zeros(
-    weight: Values, importance: Values, policy: QuantPolicy, scale_type: DType, search: Search
-) -> Values:
-    emphasis, step = grouped(importance[None] / importance.mean(), policy), ceil_div(HOST_SLICE, len(importance))
-    parts = [
-        _WeightedGroups(grouped(weight[start : start + step], policy), policy, scale_type).searched(search, emphasis)
-        for start in range(0, len(weight), step)
-    ]
-    return np.concatenate(parts, axis=1)[..., 0]
-
-
-def _codes(weight: Values, order: Values, factor: Values, scales: Values, zeros: Values, policy: QuantPolicy) -> Values:
-    """Rounds the columns in turn. Here they are rows, in `order`, so that each is contiguous."""
-    code, groups = policy._code, _group_of_each_column(policy, len(order))[order]
-    feedback = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
-    scales, zeros, codes = scales.T.copy(), zeros.T.copy(), np.empty(weight.T.shape, np.uint8)
-    errors = np.ascontiguousarray(weight.T[order])  # a column holds its weights until it is rounded
-    for stop in range(len(order), 0, -_BLOCK):
-        start = max(stop - _BLOCK, 0)
-        aims = errors[start:stop] + feedback[start:stop, stop:] @ errors[stop:]
-        for column in reversed(range(start, stop)):
-            scale, zero = scales[groups[column]], zeros[groups[column]]
-            aim = aims[column - start] + feedback[column, column + 1 : stop] @ errors[column + 1 : stop]
-            nearest = nearest_codes(code, np.nan_to_num(aim / divisors(scale)), zero)
-            codes[order[column]] = as_bytes(code, nearest)
-            errors[column] -= (values_of(code, nearest) - zero) * scale
-    return codes.T
+def _combined(function: Callable[..., Any], *parameters: Parameters) -> Parameters:
+    """Applies a function to the scales, and to any zero points."""
+    zeros = None if parameters[0].zero_points is None else function(*(each.zero_points for each in parameters))
+    return Parameters(function(*(each.scales for each in parameters)), zeros)
 
 
 def calibrated(
-    weight: Values, hessian: Source, uncalibrated: Rounded, policy: QuantPolicy, scale_type: DType, search: Search
-) -> Rounded:
-    """Rounds a weight on the CPU. A row whose loss under the Hessian would not fall stays `uncalibrated`."""
-    if not (statistics := _normalized(hessian)).any():
-        return uncalibrated
-    order, factor = _factored(statistics)
-    importance = np.square(factor.diagonal())[np.argsort(order)]  # an error's cost once others have made up for it
-    with np.errstate(all="ignore"):
-        weight = weight.astype(np.float32)
-        scales, zeros = _scales_and_zeros(weight, importance, policy, scale_type, search)
-        codes = _codes(weight, order, factor, scales, zeros, policy)
-        fitted = Rounded(codes, scales.astype(scale_type.numpy), zeros.astype(np.uint8))
-        errors = (weight.astype(np.float64) - each.values(policy) for each in (fitted, uncalibrated))
-        new_loss, old_loss = ((each @ statistics * each).sum(axis=1, keepdims=True) for each in errors)
-    return Rounded(*(np.where(new_loss < old_loss, new, old) for new, old in zip(fitted, uncalibrated)))
+    library: Library, source: Source, hessian: Factored, policy: QuantPolicy, searched: Parameters, plain: Parameters
+) -> tuple[Array, Parameters]:
+    """Returns the codes for the `searched` scales, and those scales.
+
+    A row whose loss under the Hessian would not fall keeps its `plain` scales, and its nearest codes.
+    """
+    n, k = source.view.shape
+    codes, is_better = library.empty((n, k), DType.UINT8), np.empty((n, 1), bool)
+    step = ceil_div(n, ceil_div(n * k, _SLICE))
+    for start in range(0, n, step):
+        rows = slice(start, start + step)
+        weight = library.copy_of(source, DType.FP32, source.view.narrow(0, start, min(step, n - start)))
+        new = _rounded(library, weight, hessian, policy, _combined(itemgetter(rows), searched), feeds_back=True)
+        old = _rounded(library, weight, hessian, policy, _combined(itemgetter(rows), plain), feeds_back=False)
+        gain = ((old.errors - new.errors) @ hessian.hessian * (old.errors + new.errors)).sum(axis=1)
+        gains = (gain > _NOISE * (old.errors * old.errors * hessian.hessian.diagonal()).sum(axis=1))[:, None]
+        codes[rows], is_better[rows] = library.functions.where(gains, new.codes, old.codes), to_host("weight", gains)
+        del new, old
+    return codes, _combined(functools.partial(np.where, is_better), searched, plain)

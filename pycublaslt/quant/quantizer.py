@@ -1,6 +1,6 @@
 """Quantizes a dense weight to the nearest codes. The CPU and quantize_weight.cu give the same bits."""
 
-from typing import Any, NoReturn, overload
+from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ..formats import policy_settings
 from ..policies import NoWeightQuant, QuantPolicy
 from ..runtime import cuda
 from ..runtime.compiler import Specialization
+from ..runtime.devices import using
 from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import BumpAllocator, Program, Ready
@@ -19,7 +20,8 @@ from ..steps.host import Values
 from ..steps.step import is_bytewise
 from ..views import View, ceil_div
 from .assembly import assemble, check_shape, format_for
-from .calibrated import Rounded, calibrated, check_hessian
+from .calibrated import calibrated, check_hessian, factored
+from .libraries import library_for
 from .packing import Parameters
 from .rounding import HOST_SLICE, NO_SEARCH, Search, emphasis_of, quantize_rows, search_for
 from .transfers import OWN, Buffer, Source
@@ -44,7 +46,7 @@ def _program(source: Source, policy: QuantPolicy, search: Search, outputs: list[
     n, k = weight.shape
     if not source.device.is_host:
         settings = policy_settings(policy, scale_type) | {"source_t": weight.dtype.kernel_name}
-        settings["trials"] = search.trials
+        settings |= {"trials": search.trials, "calibrated": search.is_calibrated}
         kernel = Specialization.of("quantize_weight", ARGUMENTS, **settings, bytewise=is_bytewise([weight]))
         grid = Grid(ceil_div(outputs[1].size * min(32, policy.group_size or 32), _THREADS), _THREADS)
         (row_step, column_step), (codes, scales, zeros, emphasis) = weight.strides, outputs
@@ -114,7 +116,7 @@ def quantize(weight: Array, policy: Any, *, scaling: str = DEFAULT_SCALING, hess
         scaling: "best" searches for each group's scale with the least error. "absmax" maps the group's largest
             magnitude to the largest code, which is quicker. 8-bit policies always do that, since they gain nothing.
         hessian: `x.T @ x` for a sample x of the layer's inputs, as [K, K], or [E, K, K] for a stack. The codes and
-            scales are then chosen, on the CPU, to change the layer's outputs for such inputs least.
+            scales are then chosen to change the layer's outputs for such inputs least.
     """
     with cuda.translated():
         return _quantize(weight, policy, scaling, None if hessian is None else Source("hessian", hessian))
@@ -137,27 +139,50 @@ def _quantize(weight: Array, policy: Any, scaling: str, hessian: Source | None) 
     return _quantize_matrix(source, hessian, policy, scaling)
 
 
-def _quantize_matrix(source: Source, hessian: Source | None, policy: QuantPolicy, scaling: str) -> QuantizedWeight:
-    n, k = check_shape("weight", source.view.shape)
+class _Rounded(NamedTuple):
+    """A weight's scales, and its codes, which are one in a byte."""
+
+    parameters: Parameters
+    holder: Source | Buffer
+    codes: View
+
+
+def _nearest(source: Source, policy: QuantPolicy, search: Search, emphasis: Values | None = None) -> _Rounded:
+    """Chooses the scales, and rounds. By default the columns' `emphasis` is told from the weight."""
+    n, k = source.view.shape
     scale_type = DType.FP16 if source.view.dtype is DType.FP16 else DType.BF16
     groups, allocator = (n, policy.groups(k)), BumpAllocator()
     parts = (DType.UINT8, (n, k)), (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
     outputs = [allocator.take(*part)._replace(slot=OWN) for part in (*parts, (DType.FP32, (k,)))]
     plain = Buffer(source.device, allocator.size, "plain codes")
-    search = search_for(policy) if scaling == "best" else NO_SEARCH
     if search.trials:
         with np.errstate(all="ignore"):
-            plain.write(outputs[3].offset, emphasis_of(_sampled_rows(source)))
+            plain.write(outputs[3].offset, emphasis_of(_sampled_rows(source)) if emphasis is None else emphasis)
     source.run(_program(source, policy, search, outputs), {OWN: plain})
     parameters = Parameters(plain.read(outputs[1]), plain.read(outputs[2]) if policy.zero_points else None)
     if not (finite := np.isfinite(parameters.scales.astype(np.float32))).all():
         _refuse(source, int(finite.all(axis=1).argmin()))
+    return _Rounded(parameters, plain, outputs[0])
+
+
+def _calibrate(source: Source, hessian: Source, policy: QuantPolicy, plain: _Rounded, searches: bool) -> _Rounded:
+    library, searched = library_for(source), plain.parameters
+    with using(source.device), library.in_full_precision(), np.errstate(all="ignore"):
+        if (statistics := factored(library, hessian)) is None:
+            return plain
+        if searches:
+            searched = _nearest(source, policy, search_for(policy, is_calibrated=True), statistics.emphasis).parameters
+        codes, parameters = calibrated(library, source, statistics, policy, searched, plain.parameters)
+    return _Rounded(parameters, holder := Source("codes", codes), holder.view)
+
+
+def _quantize_matrix(source: Source, hessian: Source | None, policy: QuantPolicy, scaling: str) -> QuantizedWeight:
+    n, k = check_shape("weight", source.view.shape)
+    search = search_for(policy) if scaling == "best" else NO_SEARCH
+    rounded = _nearest(source, policy, search)
     if hessian:
-        uncalibrated = Rounded(*map(plain.read, outputs[:3]))
-        search = search_for(policy, is_calibrated=True) if search.trials else search
-        codes, scales, zeros = calibrated(source.fetch(), hessian, uncalibrated, policy, outputs[1].dtype, search)
-        plain.write(outputs[0].offset, codes)
-        parameters = Parameters(scales, zeros if policy.zero_points else None)
-    parameters = parameters.as_stored(policy, k)
+        rounded = _calibrate(source, hessian, policy, rounded, bool(search.trials))
+    parameters = rounded.parameters.as_stored(policy, k)
     weight_format = format_for(policy, (n, k), parameters)
-    return QuantizedWeight(weight_format, assemble(weight_format, parameters, plain, outputs[0]), None, source.kind)
+    buffer = assemble(weight_format, parameters, rounded.holder, rounded.codes)
+    return QuantizedWeight(weight_format, buffer, None, source.kind)

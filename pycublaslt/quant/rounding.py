@@ -15,11 +15,15 @@ HOST_SLICE = 1 << 17  # elements at a time, so that the temporaries stay in the 
 
 
 class Search(NamedTuple):
-    """Trial i fits a group's range to `first_steps + i * more_steps` steps. More than the codes have will clip."""
+    """Trial i fits a group's range to `first_steps + i * more_steps` steps. More than the codes have will clip.
+
+    A calibrated search sums squared errors, and may turn a lookup table's scale negative.
+    """
 
     trials: int
     first_steps: float
     more_steps: float
+    is_calibrated: bool = False
 
 
 NO_SEARCH = Search(0, 0, 0)
@@ -30,12 +34,12 @@ def search_for(policy: QuantPolicy, is_calibrated: bool = False) -> Search:
     if policy._code.bits > 4:
         return NO_SEARCH
     if policy._code.table:
-        return Search(16, 57 / 64, 1 / 64)
+        return Search(16, 0.9, 0.025, True) if is_calibrated else Search(16, 57 / 64, 1 / 64)
     if policy._code.float_type:
-        return Search(16, 3.5, 0.25)
+        return Search(16, 3.5, 0.25, is_calibrated)
     if policy.zero_points:
-        return Search(16, 14.25, 0.25)
-    return Search(16, 7.2, 0.2) if is_calibrated else Search(16, 7.125, 0.125)
+        return Search(16, 14.25, 0.25, is_calibrated)
+    return Search(16, 7.2, 0.2, True) if is_calibrated else Search(16, 7.125, 0.125)
 
 
 def emphasis_of(sample: Values) -> Values:
@@ -74,7 +78,7 @@ def values_of(code: Code, nearest: Values) -> Values:
     return np.array(code.table, np.float32)[nearest] if code.table else nearest.astype(np.float32, copy=False)
 
 
-class Groups:
+class _Groups:
     """The values of some rows as [rows, groups, columns], and the choice of each group's scale."""
 
     def __init__(self, values: Values, policy: QuantPolicy, scale_type: DType) -> None:
@@ -95,33 +99,37 @@ class Groups:
         scales = self._scales(self.top)
         return scales, np.minimum(np.rint(self.below / divisors(scales)), self.top)
 
-    def trial(self, steps: np.float32) -> tuple[Values, Values]:
-        scales = self._scales(steps)
+    def trial(self, search: Search, index: int) -> tuple[Values, Values]:
+        scales, code = self._scales(np.float32(search.first_steps + index * search.more_steps)), self.policy._code
         if self.policy.zero_points:  # which put the middle of the range at that of the codes
             return scales, np.clip(np.rint((self.below / scales - self.above / scales + self.top) / 2), 0, self.top)
         # Integers reach one step further below zero, so the scale's sign turns the group's extreme that way.
-        is_turned = (self.above > self.below) & (self.policy._code.zero is not None)
+        is_turned = (self.above > self.below) & (code.zero is not None)
+        if code.table and search.is_calibrated:  # NF4 has one value more above zero
+            is_turned = self.below > self.above
         return np.where(is_turned, -scales, scales), self.fixed_zeros
 
-    def errors(self, scales: Values, zeros: Values) -> Values:
-        """Returns each value's rounding error, in units of its group's scale."""
-        steps, code = self.values / scales, self.policy._code
-        return steps - (values_of(code, nearest_codes(code, steps, zeros)) - zeros)
+    def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values, search: Search) -> Values:
+        """Returns the sum of the errors' cubes or, in a calibrated search, of their squares.
 
-    def cost(self, scales: Values, zeros: Values, plain_scales: Values, emphasis: Values) -> Values:
-        """Returns the sum of the errors' cubes. Squares would clip the large values, which matter most to a model."""
-        errors = np.abs(self.errors(scales, zeros))
-        parts = np.rint(np.minimum(errors * (np.abs(scales) / plain_scales) * emphasis, _MOST_PARTS)).astype(np.int64)
+        Squares favour clipping the large values, which harms a model unless other columns make up for it.
+        """
+        steps, code = self.values / scales, self.policy._code
+        errors = np.abs(steps - (values_of(code, nearest_codes(code, steps, zeros)) - zeros))
+        errors = errors * (np.abs(scales) / plain_scales) * emphasis
+        if search.is_calibrated:
+            return (errors * errors).sum(axis=2, keepdims=True)
+        parts = np.rint(np.minimum(errors, _MOST_PARTS)).astype(np.int64)
         return (parts * parts * parts).sum(axis=2, keepdims=True)
 
     def searched(self, search: Search, emphasis: Values) -> tuple[Values, Values]:
         scales, zeros = plain_scales, _ = self.plain()
         if not search.trials:
             return scales, zeros
-        least = self.cost(scales, zeros, plain_scales, emphasis)
+        least = self.cost(scales, zeros, plain_scales, emphasis, search)
         for index in range(search.trials):
-            tried, tried_zeros = self.trial(np.float32(search.first_steps + index * search.more_steps))
-            cost = self.cost(tried, tried_zeros, plain_scales, emphasis)
+            tried, tried_zeros = self.trial(search, index)
+            cost = self.cost(tried, tried_zeros, plain_scales, emphasis, search)
             wins = (cost < least) & (tried != 0) & (plain_scales != 0) & np.isfinite(tried) & np.isfinite(plain_scales)
             scales, zeros, least = (
                 np.where(wins, *each) for each in ((tried, scales), (tried_zeros, zeros), (cost, least))
@@ -133,7 +141,7 @@ def divisors(scales: Values) -> Values:
     return np.where(scales == 0, np.float32(1), scales)
 
 
-def grouped(rows: Values, policy: QuantPolicy) -> Values:
+def _grouped(rows: Values, policy: QuantPolicy) -> Values:
     """Returns the values in groups, padded with zeros."""
     n, k = rows.shape
     values = np.zeros((n, policy.groups(k), min(policy.group_size or k, k)), np.float32)
@@ -145,8 +153,8 @@ def quantize_rows(
     rows: Values, policy: QuantPolicy, scale_type: DType, search: Search, emphasis: Values
 ) -> tuple[Values, Values, Values]:
     """Returns the codes, scales and zero points of these rows."""
-    code, (n, k), values = policy._code, rows.shape, grouped(rows, policy)
-    scales, zeros = Groups(values, policy, scale_type).searched(search, grouped(emphasis[None], policy))
+    code, (n, k), values = policy._code, rows.shape, _grouped(rows, policy)
+    scales, zeros = _Groups(values, policy, scale_type).searched(search, _grouped(emphasis[None], policy))
     codes = nearest_codes(code, values / divisors(scales), zeros)
     return (
         as_bytes(code, codes).reshape(n, -1)[:, :k],

@@ -12,6 +12,7 @@ from ..checkpoints.selection import patterns_of
 from ..planning.matmul import TuneLike
 from ..policies import NoWeightQuant, QuantPolicy
 from ..precision import AMPConfig, PrecisionLike
+from ..torch.calibration import samples
 from ..torch.models.conversion import check_policies
 from ..torch.spec import LayerSpec
 
@@ -30,16 +31,20 @@ class PycublasltConfig(QuantizationConfigMixin):
             result as `pycublaslt.torch.convert`. Without one, a quantized checkpoint runs with its values unchanged.
         skip: With a policy, the names of further layers to leave dense.
         head: A policy for the output head, which otherwise stays dense. It also applies to a quantized checkpoint.
+        calibration: Sample inputs, to which each quantized weight is fitted, as in `pycublaslt.torch.convert`. "self"
+            lets a causal language model sample its own text.
         precision, tune: The settings of each layer, as in `lt.plan_matmul`.
         fuse: Whether to apply `pycublaslt.torch.fuse` afterwards.
         graph: Whether `generate` decodes under a CUDA graph where it can. False keeps transformers' own loop.
 
     Example:
-        config = PycublasltConfig(lt.PerGroupInt4(128))
+        config = PycublasltConfig(lt.PerGroupInt4(128), calibration="self")
         model = AutoModelForCausalLM.from_pretrained(name, device_map="cuda", quantization_config=config)
     """
 
-    graph = True  # for a pickle from before there was this setting
+    # For a pickle from before there were these settings.
+    graph = True
+    calibration: str | samples.Batches | None = None
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class PycublasltConfig(QuantizationConfigMixin):
         *,
         skip: str | Iterable[str] = (),
         head: QuantPolicy | NoWeightQuant | None = None,
+        calibration: samples.CalibrationLike = None,
         precision: PrecisionLike = None,
         tune: TuneLike = "auto",
         fuse: bool = True,
@@ -56,6 +62,7 @@ class PycublasltConfig(QuantizationConfigMixin):
         check_policies(spec, policy=policy, head=head)
         self.quant_method = METHOD
         self.policy, self.head, self.skip = policy, head, patterns_of(skip)
+        self.calibration = samples.checked(calibration, policy, head)
         self.precision, self.tune, self.fuse = spec.precision, spec.tune, flag("fuse", fuse)
         self.graph = flag("graph", graph)
         # A saved model's settings, which take the place of `policy`, `head` and `skip`.
@@ -77,6 +84,8 @@ class PycublasltConfig(QuantizationConfigMixin):
         amp = self._spec().precision
         running = vars(amp) | {"precision": amp.precision.value}
         source = self._saved or {**policies, "skip": list(self.skip)}
+        if self.calibration and not self._saved:  # batches are no JSON data, so `from_dict` refuses the word for them
+            source["calibration"] = "batches" if isinstance(self.calibration, samples.Batches) else self.calibration
         return {"quant_method": METHOD, **running, "tune": self.tune, "fuse": self.fuse, "graph": self.graph, **source}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -90,7 +99,11 @@ class PycublasltConfig(QuantizationConfigMixin):
             _policy_from(config_dict.get("policy")),
             head=_policy_from(config_dict.get("head")),
             precision=AMPConfig(config_dict.get("precision", "default"), **flags),
-            **{name: config_dict[name] for name in ("skip", "tune", "fuse", "graph") if name in config_dict},
+            **{
+                name: config_dict[name]
+                for name in ("skip", "calibration", "tune", "fuse", "graph")
+                if name in config_dict
+            },
         )._for_checkpoint(config_dict)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

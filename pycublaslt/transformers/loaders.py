@@ -1,13 +1,14 @@
-"""The two ways to get pycublaslt's layers into a model that transformers is loading.
+"""The ways to get pycublaslt's layers into a model that transformers is loading.
 
-Both install their weights last, since transformers takes every key of a model's `state_dict` for one of its tensors.
+All install their weights last, since transformers takes every key of a model's `state_dict` for one of its tensors.
 """
 
 import collections
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ from ..quant.quantizer import DEFAULT_SCALING
 from ..runtime.devices import parse_device
 from ..torch.annotations import DuckModule
 from ..torch.experts.layout import Layout
-from ..torch.layer_types import is_transposed
+from ..torch.layer_types import holds_codes, is_transposed
 from ..torch.models import experts
-from ..torch.models.conversion import check_quantizable
+from ..torch.models.calibrating import Target
+from ..torch.models.conversion import check_quantizable, convert
 from ..torch.models.filling import Loader, as_our_errors
 from ..torch.models.installing import convert_module, finish, install, quantized, transpose_weights
 from ..torch.models.key_map import KeyMap
@@ -38,6 +40,7 @@ from ..torch.transformers_private import (
 )
 from ..torch.weight import QuantizedParameter
 from .config import PycublasltConfig
+from .originals import Originals
 
 
 def _placeholder(like: Tensor, device: Any) -> Tensor:
@@ -51,8 +54,9 @@ def _placeholder(like: Tensor, device: Any) -> Tensor:
 class DenseSource(conversion_base()):  # type: ignore[misc]
     """Quantizes a dense checkpoint while transformers reads it, which passes each selected weight to `convert`."""
 
-    def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
+    def __init__(self, model: nn.Module, config: PycublasltConfig, files: Sequence[str]) -> None:
         self._policy = config.policy if isinstance(config.policy, QuantPolicy) else None
+        self._originals = Originals(model, files) if config.calibration else None
         self._model, selection = model, Selection(model, config.skip, self._policy is not None)
         heads, self._spec = heads_of(model), config._spec()
         if isinstance(config.head, QuantPolicy):
@@ -111,6 +115,22 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
         torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
         dense = weight.t() if module in self._transposed else weight
         self._results[name] = quantized(dense, self._policy, DEFAULT_SCALING, layout, part)
+        if self._originals:
+            self._originals.note(name, weight)
+
+    def _original(self, owner: str, part: str) -> Tensor:
+        assert self._originals
+        weight = self._originals.read(name := f"{owner}.{part}")
+        return weight.t() if self._targets[name][0] in self._transposed else weight
+
+    def calibration_targets(self) -> dict[nn.Module, Target]:
+        """Returns the modules that `finish` has given uncalibrated weights."""
+        owners = {name.rpartition(".")[0]: target for name, target in self._targets.items()}
+        return {
+            module: Target(owner, self._policy, layout, functools.partial(self._original, owner))
+            for owner, (module, layout) in owners.items()
+            if self._policy and holds_codes(module)
+        }
 
     def finish(self) -> None:
         if self._error:
@@ -128,11 +148,34 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
             weights[self._targets[name]][name.rpartition(".")[2]] = weight
         for (module, layout), own in weights.items():
             install(module, own, self._spec, layout)
+        self._results.clear()  # or calibration could not free them
         for name, cause in dense.items():
             self._targets[name][0]._why_dense = cause
         if dense:
             warnings.warn(f"PycublasltConfig leaves these weights dense: {by_cause(dense)}", stacklevel=5)
         finish(self._model)
+
+
+class LaterConversion:
+    """Lets transformers load a dense model, and converts it then.
+
+    That serves calibration on the CPU, where quantized layers would run the sample very slowly.
+    """
+
+    def __init__(self, model: nn.Module, config: PycublasltConfig) -> None:
+        names = "skip", "head", "calibration", "precision", "tune"
+        self.finish = functools.partial(
+            convert, model, config.policy, **{name: getattr(config, name) for name in names}
+        )
+
+    def takes(self, name: str) -> bool:
+        return False
+
+    def element_bytes(self, name: str) -> None:
+        """Gives no size, since the weights arrive dense."""
+
+    def place(self, device_map: Mapping[str, Any] | None) -> None:
+        """Does nothing, since transformers itself places the tensors of a dense checkpoint."""
 
 
 class QuantizedSource:

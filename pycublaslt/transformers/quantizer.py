@@ -19,9 +19,11 @@ from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.annotations import DuckModule
+from ..torch.calibration import samples
 from ..torch.decoding.launching import has_tensor_cores_for
 from ..torch.layer_types import linear_layers
-from ..torch.models.conversion import heads_to_quantize, quantize_heads
+from ..torch.models.calibrating import calibrate
+from ..torch.models.conversion import head_targets, heads_to_quantize, quantize_heads
 from ..torch.models.installing import convert_layers, dequantize, finish
 from ..torch.models.selection import heads_of
 from ..torch.models.transformers_saving import Saver
@@ -29,7 +31,7 @@ from ..torch.module import QuantizedModule
 from ..torch.spec import LayerSpec
 from . import attention, decoding
 from .config import PycublasltConfig
-from .loaders import DenseSource, QuantizedSource
+from .loaders import DenseSource, LaterConversion, QuantizedSource
 
 _WARM_ROWS = 8192  # more rows run on the same kernels
 
@@ -45,12 +47,21 @@ def _optional(action: str) -> Iterator[None]:
         warnings.warn(f"the model is loaded, but {action} failed ({type(error).__name__}: {error})", stacklevel=6)
 
 
-def _refuse_offloading(device_map: Any) -> None:
+def _kinds_of_devices(device_map: Any) -> set[str]:
+    """Returns none for a map such as "auto", which transformers has yet to work out."""
     places = device_map.values() if isinstance(device_map, Mapping) else ()
-    kinds = {
+    return {
         "disk" if place == "disk" else "cuda" if isinstance(place, int) else torch.device(place).type
         for place in places
     }
+
+
+def _stays_on_cpu(device_map: Any) -> bool:
+    return device_map is None or _kinds_of_devices(device_map) == {"cpu"} or not torch.cuda.is_available()
+
+
+def _refuse_offloading(device_map: Any) -> None:
+    kinds = _kinds_of_devices(device_map)
     if "disk" in kinds or kinds > {"cpu"}:
         raise UnsupportedError(
             "device_map: it offloads a part of the model to the CPU or the disk, which pycublaslt does not support; "
@@ -91,7 +102,7 @@ class Quantizer(Saver):
 
     def __init__(self, quantization_config: PycublasltConfig, **options: Any) -> None:
         super().__init__(copy.copy(quantization_config), **options)  # saving changes it
-        self._loader: DenseSource | QuantizedSource | None = None
+        self._loader: DenseSource | LaterConversion | QuantizedSource | None = None
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         """Checks the device map.
@@ -131,6 +142,7 @@ class Quantizer(Saver):
         vars(model.config).pop("transformers_weights", None)
         if isinstance(config.head, QuantPolicy):
             heads_of(model, must_exist=True)  # so that it raises before any weight is read
+        samples.check_suits(config.calibration, model)
         if contents := _quantized_contents(checkpoint_files) if checkpoint_files else None:
             self._refuse_requantizing()
             self._loader = QuantizedSource(model, config, contents)
@@ -145,7 +157,10 @@ class Quantizer(Saver):
                     "lt.NoWeightQuant() to silence this warning",
                     stacklevel=4,
                 )
-            self._loader = DenseSource(model, config)
+            waits = config.calibration and _stays_on_cpu(device_map)
+            self._loader = (
+                LaterConversion(model, config) if waits else DenseSource(model, config, checkpoint_files or ())
+            )
         if not isinstance(device_map, str):
             self._loader.place(device_map)
 
@@ -166,9 +181,7 @@ class Quantizer(Saver):
     def _process_model_after_weight_loading(self, model: DuckModule, **_: Any) -> nn.Module:
         assert self._loader
         self._loader.finish()
-        if isinstance(policy := self.quantization_config.head, QuantPolicy):
-            quantize_heads(heads_to_quantize(model, policy), policy, DEFAULT_SCALING, self.quantization_config._spec())
-            finish(model)
+        self._quantize_the_rest(model)
         if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
             convert_layers(linear_layers(model).values(), self.quantization_config._spec())
         self._convert_dense_heads(model)
@@ -184,6 +197,20 @@ class Quantizer(Saver):
                 if model.can_generate():
                     decoding.warm_up(model)
         return model
+
+    def _quantize_the_rest(self, model: DuckModule) -> None:
+        """Calibrates, and quantizes the output heads."""
+        config, spec = self.quantization_config, self.quantization_config._spec()
+        heads = heads_to_quantize(model, config.head) if isinstance(config.head, QuantPolicy) else []
+        if config.calibration:
+            layers = self._loader.calibration_targets() if isinstance(self._loader, DenseSource) else {}
+            if targets := layers | head_targets(heads, config.head):
+                calibrate(model, config.calibration, targets, DEFAULT_SCALING, spec)
+            if isinstance(config.calibration, samples.Batches):  # the model must not keep the user's data
+                config.calibration = None
+        if isinstance(config.head, QuantPolicy):
+            quantize_heads(heads, config.head, DEFAULT_SCALING, spec)
+        finish(model)
 
     def _convert_dense_heads(self, model: nn.Module) -> None:
         """Puts 16-bit output heads on pycublaslt's dense kernel, with their weights, ties and precision unchanged."""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import cupy
+import numpy as np
 
 import pycublaslt as lt
 from pycublaslt.calls import operands
@@ -80,6 +81,7 @@ def dense():
 def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
     for index, policy in enumerate(policies):
         lt.quantize(array(70, 301), policy, scaling="best").unpack()
+        lt.quantize(array(70, 301), policy, hessian=np.eye(301) + 0.5).unpack()
         parts = random_codes(policy, *shapes[index % len(shapes)], reordered=index == 3)
         arrays = product(lt.QuantizedWeight.from_codes(policy, **parts).to("cuda"), rows)
         choices = lt.plan_matmul(**arrays).candidates()

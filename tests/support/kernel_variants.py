@@ -11,7 +11,7 @@ from pycublaslt.formats import DenseFormat, Format, ScaleLimits, code_settings
 from pycublaslt.functions import loss_scaler
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Code
 from pycublaslt.problem.request import Request, make_problem
-from pycublaslt.quant import assembly, quantizer, steps
+from pycublaslt.quant import assembly, panels, quantizer, steps
 from pycublaslt.routes import ROUTES
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
@@ -66,6 +66,7 @@ ARGUMENTS = {
     "dequantize": steps.DEQUANTIZE_ARGUMENTS,
     "gather_columns": steps.GATHER_ARGUMENTS,
     "quantize_weight": quantizer.ARGUMENTS,
+    "round_columns": panels.ARGUMENTS,
     "gradient": gradient.ARGUMENTS,
     "gate": gate.ARGUMENTS,
     "rms_norm": norm.ARGUMENTS,
@@ -81,7 +82,10 @@ SETTINGS = {
     "unpack_codes": {"code": KINDS, "group": (0,), "scale_t": ["float"]},
     "dequantize": WEIGHT
     | {"reordered": (0, 1), "out_t": ["double", *FLOATS, BYTES[0]], "vectorized": (0, 1), "bytewise": (0,)},
-    "quantize_weight": WEIGHT | {"source_t": ["double", *FLOATS], "bytewise": (0, 1), "trials": (0, 16)},
+    "quantize_weight": WEIGHT
+    | {"source_t": ["double", *FLOATS], "trials": (0, 16)}
+    | dict.fromkeys(("bytewise", "calibrated"), (0, 1)),
+    "round_columns": {name: WEIGHT[name] for name in ("code", "group", "zero_points")} | {"scale_t": ["float"]},
     "gather_columns": {"unused": (0,)},
     "decode": {
         "code": [*KINDS, "dense"],

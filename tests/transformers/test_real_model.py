@@ -13,7 +13,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 peft = pytest.importorskip("peft")
 
 import pycublaslt.torch as ltt  # noqa: E402
-from benchmarks.accuracy.perplexity import perplexity  # noqa: E402
+from benchmarks.accuracy.perplexity import divergence, perplexity, predictions, quantized_twin  # noqa: E402
 from benchmarks.accuracy.text import TEXT  # noqa: E402
 from pycublaslt.transformers import PycublasltConfig, graph_decode  # noqa: E402
 from tests.support.families import quantized_in  # noqa: E402
@@ -100,8 +100,15 @@ def test_the_best_scaling_closes_a_third_of_the_gap():
     """`python -m benchmarks.accuracy.perplexity` does the same for every policy."""
     dense = loaded()
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids[0]
-    usual, best = (
-        perplexity(with_weights(dense, lambda _, weight, each=each: lt.quantize(weight, INT4, scaling=each)), tokens)
-        for each in ("absmax", "best")
-    )
-    assert usual - best >= 0.3 * (usual - perplexity(dense, tokens))
+    twins = dense, *(quantized_twin(dense, INT4, scaling=each) for each in ("absmax", "best"))
+    original, usual, best = (perplexity(predictions(each, tokens), tokens) for each in twins)
+    assert usual - best >= 0.3 * (usual - original)
+
+
+def test_even_one_sampled_sequence_lowers_the_divergence_by_a_third(monkeypatch):
+    monkeypatch.setattr("pycublaslt.torch.calibration.samples.SAMPLED_TOKENS", {"cpu": 256})
+    dense = loaded()
+    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids[0, :1024]
+    twins = (quantized_twin(dense, INT4, calibration=each) for each in (None, "self"))
+    plain, fitted = (divergence(predictions(each, tokens), predictions(dense, tokens)) for each in twins)
+    assert fitted < plain * 2 / 3

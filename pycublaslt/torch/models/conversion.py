@@ -22,8 +22,11 @@ from ...quant.quantizer import DEFAULT_SCALING, check_policy, check_scaling
 from ...runtime import cuda
 from .. import weight_bytes
 from ..annotations import DuckModule
-from ..layer_types import is_quantized
+from ..calibration import samples
+from ..layer_types import holds_codes, is_quantized
 from ..spec import LayerSpec
+from . import tree
+from .calibrating import Target, calibrate
 from .experts import check_spec
 from .installing import convert_layers, finish, install, quantized
 from .selection import Selection, heads_of
@@ -119,7 +122,7 @@ def heads_to_quantize(model: DuckModule, policy: QuantPolicy) -> list[nn.Module]
 def quantize_heads(heads: list[nn.Module], policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
     """Gives each head a quantized weight of its own, so an embedding that was tied to it keeps its values."""
     convert_layers(heads, spec)
-    _quantize_all([[head] for head in heads], policy, scaling)
+    _quantize_all([[head] for head in heads if not is_quantized(head)], policy, scaling)
 
 
 def _groups_to_quantize(selection: Selection, policy: QuantPolicy) -> list[list[nn.Module]]:
@@ -134,6 +137,28 @@ def _groups_to_quantize(selection: Selection, policy: QuantPolicy) -> list[list[
     return list(groups.values())
 
 
+def _quantize_experts(selection: Selection, policy: QuantPolicy, scaling: str, spec: LayerSpec) -> None:
+    for module, (_, layout) in selection.experts.items():
+        if not holds_codes(module):
+            names = layout.weight_names
+            weights = {name: quantized(getattr(module, name), policy, scaling, layout, name) for name in names}
+            install(module, weights, spec, layout)
+
+
+def head_targets(heads: list[nn.Module], policy: QuantPolicy | NoWeightQuant | None) -> dict[nn.Module, Target]:
+    return dict.fromkeys(heads, Target("the output head", policy)) if isinstance(policy, QuantPolicy) else {}
+
+
+def _targets(
+    selection: Selection, groups: list[list[nn.Module]], policy: QuantPolicy | NoWeightQuant | None
+) -> dict[nn.Module, Target]:
+    """Returns what is to be calibrated. A weight that layers share is not, since it has no one input."""
+    if not isinstance(policy, QuantPolicy):
+        return {}
+    layers = {group[0]: Target(selection.layers[group[0]], policy) for group in groups if len(group) == 1}
+    return layers | {module: Target(name, policy, layout) for module, (name, layout) in selection.experts.items()}
+
+
 def convert(
     model: nn.Module,
     policy: QuantPolicy | NoWeightQuant | None = None,
@@ -141,6 +166,7 @@ def convert(
     skip: str | Iterable[str] = (),
     head: QuantPolicy | NoWeightQuant | None = None,
     scaling: str = DEFAULT_SCALING,
+    calibration: samples.CalibrationLike = None,
     precision: PrecisionLike = None,
     tune: TuneLike = "auto",
     workspace_limit: int | None = None,
@@ -155,11 +181,15 @@ def convert(
         skip: The names of layers to leave unchanged, or patterns such as "*_proj".
         head: A policy for the output head of a transformers model. An embedding that is tied to it stays dense.
         scaling: How the scales are chosen, as in `lt.quantize`.
+        calibration: Sample inputs, to which each quantized weight is fitted. "self" lets a causal language model sample
+            its own text. Otherwise pass token ids [sequences, length], or an iterable of batches: each is a tensor, a
+            tuple of the model's arguments, or a mapping of its keywords.
         precision, tune, workspace_limit: The settings of each layer, as in `lt.plan_matmul`.
     """
     spec = LayerSpec.checked(None, precision, tune, workspace_limit)
     check_policies(spec, policy=policy, head=head)
     check_scaling(scaling, policy if isinstance(policy, QuantPolicy) else head)
+    calibration = samples.checked(calibration, policy, head)
     selection = Selection(model, skip, isinstance(policy, QuantPolicy))
     groups = _groups_to_quantize(selection, policy) if isinstance(policy, QuantPolicy) else []
     heads = heads_to_quantize(model, head) if isinstance(head, QuantPolicy) else []
@@ -168,16 +198,18 @@ def convert(
         check_spec(spec)
         for part in layout.weight_names:
             check_quantizable(name, getattr(module, part), part)
+    samples.check_suits(calibration, tree.unwrapped(model))
 
     selection.report("convert")
-    convert_layers(selection.layers, spec)
     try:
+        if calibration:
+            calibrate(
+                model, calibration, _targets(selection, groups, policy) | head_targets(heads, head), scaling, spec
+            )
+        convert_layers(selection.layers, spec)
         if isinstance(policy, QuantPolicy):
-            _quantize_all(groups, policy, scaling)
-            for module, (_, layout) in selection.experts.items():
-                names = layout.weight_names
-                weights = {name: quantized(getattr(module, name), policy, scaling, layout, name) for name in names}
-                install(module, weights, spec, layout)
+            _quantize_all([group for group in groups if not is_quantized(group[0])], policy, scaling)
+            _quantize_experts(selection, policy, scaling, spec)
         if isinstance(head, QuantPolicy):
             quantize_heads(heads, head, scaling, spec)
     finally:

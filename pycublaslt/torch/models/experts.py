@@ -24,6 +24,11 @@ from ..weight import QuantizedParameter
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
+def projection_named(stored: str) -> str:
+    """Returns "gate", "up" or "down" for the last part of the name of an expert's layer."""
+    return _OLDER_NAMES.get(stored, stored.removesuffix("_proj"))
+
+
 def check_spec(spec: LayerSpec) -> None:
     """Experts run in their input's own dtype."""
     if spec.precision.batch_invariant:
@@ -67,7 +72,7 @@ def stored_experts(
     """
     found: dict[str, dict[tuple[str, int], str]] = collections.defaultdict(dict)
     for match in filter(None, map(EXPERT_LAYER.fullmatch, contents.layers)):
-        found[match[1]][_OLDER_NAMES.get(match[3], match[3].removesuffix("_proj")), int(match[2])] = match[0]
+        found[match[1]][projection_named(match[3]), int(match[2])] = match[0]
     results = {}
     for prefix, layers in found.items():
         if (name := module_named(prefix)) is None or not has_stacked_experts(module := modules[name]):

@@ -30,16 +30,26 @@ _FUSED_PATHS: dict[type[nn.Module], str] = {
 
 
 def quantized(
-    dense: Tensor, policy: QuantPolicy, scaling: str, layout: Layout | None = None, name: str = "weight"
+    dense: Tensor,
+    policy: QuantPolicy,
+    scaling: str,
+    layout: Layout | None = None,
+    name: str = "weight",
+    hessian: Tensor | None = None,
 ) -> QuantizedParameter:
-    """Quantizes a linear layer's weight [N, K] or, with a `layout`, the 3-D weight of experts that has this name."""
+    """Quantizes a linear layer's weight [N, K] or, with a `layout`, the 3-D weight of experts that has this name.
+
+    `hessian` is that of a linear layer's inputs.
+    """
     with cuda.translated():
         if layout:
             views = layout.by_projection(name, dense.detach())
             stacks = {projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()}
             return stack_parameter(layout, stacks, dense.dtype)
         with weight_bytes.in_torch_memory():
-            return QuantizedParameter.taking([quantize(dense.detach(), policy, scaling=scaling)], dense.dtype)
+            return QuantizedParameter.taking(
+                [quantize(dense.detach(), policy, scaling=scaling, hessian=hessian)], dense.dtype
+            )
 
 
 def convert_module(module: DuckModule, spec: LayerSpec, layout: Layout | None = None) -> None:

@@ -7,10 +7,12 @@ from torch import nn
 
 from ...checkpoints import exporting
 from ...checkpoints.loading import CheckpointIndex
+from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import CheckpointError, UnsupportedError
 from ..annotations import DuckModule
 from ..experts.layout import Layout, has_stacked_experts, layout_of
 from ..transformers_private import mark_initialized, match_names, replace_modules_for
+from .experts import projection_named
 from .pretrained import empty_model
 from .selection import Selection, heads_of
 
@@ -35,6 +37,20 @@ def layers_by_role(contents: CheckpointIndex) -> tuple[set[str], set[str]]:
     dense = {layer for layer in parts if modules[layer] not in selection.experts}
     dense |= {layer for layer, module in modules.items() if module not in quantized}
     return dense, {layer for layer in whole if modules[layer] in heads}
+
+
+def places_of(model: nn.Module, layers: Collection[str], stacks: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """Returns the module that each stored layer goes to, and its name among that module's layers.
+
+    `stacks` has the stored tensor of each layer that is one expert's slice of it.
+    """
+    whole, parts = _targets(model, [layer for layer in layers if layer not in stacks])
+    renamed = match_names(model, set(stacks.values()), dict(model.named_parameters(remove_duplicate=False)))[0]
+    owners = {source: name.rpartition(".")[0] for name, source in renamed.items()}
+    experts = parts | {layer: owners[stack] for layer, stack in stacks.items()}
+    matches = filter(None, map(EXPERT_LAYER.fullmatch, experts))
+    places = {each[0]: (experts[each[0]], f"{each[2]}.{projection_named(each[3])}_proj") for each in matches}
+    return places | {layer: (owner, "") for layer, owner in whole.items()}
 
 
 def stack_layouts(contents: CheckpointIndex, stored: Collection[str]) -> dict[str, Layout]:

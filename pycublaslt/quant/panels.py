@@ -1,0 +1,80 @@
+"""The serial part of calibrated rounding: a panel of columns, each of which makes up for the errors after it."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..calls.operands import Array
+from ..dtypes import DType
+from ..formats import policy_settings
+from ..policies import QuantPolicy
+from ..runtime.compiler import Specialization
+from ..runtime.devices import Device
+from ..runtime.kernel_arguments import Arguments, of_type
+from ..runtime.launch import Grid, KernelLaunch
+from ..runtime.programs import Run
+from ..views import View, ceil_div
+from .rounding import as_bytes, divisors, nearest_codes, values_of
+
+PANEL = 128
+_THREADS = 128
+
+
+class Rows(NamedTuple):
+    """Some rows of a weight while they are rounded, in dense arrays of one library. See round_columns.cu."""
+
+    errors: Array
+    feedback: Array
+    order: Array
+    scales: Array
+    zeros: Array
+    codes: Array
+
+
+ARGUMENTS = Arguments(("aims", *Rows._fields), of_type("i64", "n", "k", "groups", "start", "width"))
+
+
+def round_on_host(policy: QuantPolicy, rows: Rows, panel: slice, aims: Array | None) -> None:
+    """Writes the panel's codes, and turns its weights into their errors. Without `aims`, each gets its nearest code."""
+    code, places = policy._code, rows.order[panel]
+    groups, shares = places // (policy.group_size or len(rows.order)), rows.feedback[panel, panel].T.copy()
+    # Here a column is a row, so that it is contiguous.
+    scales, zeros, errors = rows.scales.T[groups], rows.zeros.T[groups], rows.errors[:, panel].T.copy()
+    codes = np.empty(errors.shape, np.uint8)
+
+    def settle(columns: int | slice, targets: Array) -> None:
+        nearest = nearest_codes(code, np.nan_to_num(targets / divisors(scales[columns])), zeros[columns])
+        codes[columns] = as_bytes(code, nearest)
+        errors[columns] -= (values_of(code, nearest) - zeros[columns]) * scales[columns]
+
+    if aims is None:
+        settle(slice(None), errors)
+    else:
+        for column in reversed(range(len(places))):
+            settle(column, aims[:, column] + shares[column, column + 1 :] @ errors[column + 1 :])
+    rows.errors[:, panel], rows.codes[:, places] = errors.T, codes.T
+
+
+@functools.lru_cache(1024)
+def _loaded(policy: QuantPolicy, device: Device, n: int, k: int, start: int) -> Run:
+    kernel = Specialization.of("round_columns", ARGUMENTS, **policy_settings(policy, DType.FP32))
+    views = {name: View.dense(name, DType.UINT8, ()) for name in ARGUMENTS.pointers}
+    constants = {"n": n, "k": k, "groups": policy.groups(k), "start": start, "width": min(PANEL, k - start)}
+    return KernelLaunch(kernel, Grid(ceil_div(32 * n, _THREADS), _THREADS, dependent=False), views, constants).load(
+        device
+    )
+
+
+def round_on_gpu(
+    policy: QuantPolicy,
+    rows: Rows,
+    panel: slice,
+    aims: Array | None,
+    device: Device,
+    address: Callable[[Array], int],
+    stream: int,
+) -> None:
+    pointers = dict(zip(Rows._fields, map(address, rows)), aims=0 if aims is None else address(aims))
+    _loaded(policy, device, *rows.errors.shape, panel.start)(pointers, stream, 1.0, 0.0)

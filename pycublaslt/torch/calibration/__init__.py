@@ -1,0 +1,1 @@
+"""Calibrates a model's quantized weights to sample inputs, one block at a time."""
