@@ -38,13 +38,17 @@ def load_ours(folder, calibration=None):
 
 
 def measure(report, folder, calibration):
+    torch.cuda.reset_peak_memory_stats()
     ours, seconds, result, peak = load_ours(folder, calibration)
     tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
     sizes = {"MB of its tensors": tensors, "MB at the end": result, "MB at the peak": peak}
-    report.rows.append({"calibration": calibration, "seconds": seconds} | {n: s // 10**6 for n, s in sizes.items()})
+    sizes["MB of tensors at their peak"] = torch.cuda.max_memory_allocated()
+    report.rows.append(
+        {"calibration": str(calibration), "seconds": seconds} | {n: s // 10**6 for n, s in sizes.items()}
+    )
     if calibration:
         report.target("calibrated: seconds", seconds, at_most=90)
-        report.target("calibrated: GB above the result", (peak - min(result, tensors)) / 1e9, at_most=6)
+        report.target("calibrated: GB above the result", (peak - result) / 1e9, at_most=6)
     else:
         report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
 

@@ -68,7 +68,8 @@ def factored(library: Library, source: Source) -> Factored | None:
     sizes = to_host("hessian", hessian.diagonal())
     places = np.argsort(sizes, kind="stable").astype(np.int32)
     order, sizes, diagonal = library.put(places), sizes[places], (library.put(np.arange(len(places))),) * 2
-    hessian = hessian[order[:, None], order]
+    hessian = library.columns(hessian, order)  # each step frees the matrix before it, which may be gigabytes
+    hessian = hessian[order]
     hessian = hessian + hessian.T
     hessian /= 2
     hessian[diagonal] = library.put(sizes + damping(sizes))

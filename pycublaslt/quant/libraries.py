@@ -30,7 +30,7 @@ class Library:
         return contextlib.nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return self._framework.allocator(shape, dtype, self.device.ordinal)()[0]
+        return self._framework.allocator(tuple(shape), dtype, self.device.ordinal)()[0]
 
     def put(self, values: Values) -> Array:
         return to_framework(values, self.kind, self.device)

@@ -36,10 +36,10 @@ def test_it_halves_the_error_on_other_inputs(backend, policy):
     assert (fitted.policy, fitted.nbytes, fitted.device) == (plain.policy, plain.nbytes, plain.device)
 
 
-def test_the_codes_are_those_of_textbook_gptq():
+def test_the_codes_are_those_of_textbook_gptq(backend):
     """The reference updates the remaining weights with the inverse Hessian after each column, in float64."""
     weight, hessian = random((N, K), "fp32"), hessian_of(inputs(2000, 1))
-    parts = lt.quantize(weight, INT4, scaling="absmax", hessian=hessian).unpack()
+    parts = lt.quantize(backend.put(weight), INT4, scaling="absmax", hessian=hessian).to("cpu").unpack()
     scales = lt.quantize(weight, INT4, scaling="absmax").unpack().scales
     assert np.array_equal(parts.scales, scales)
     inverse = np.linalg.inv(hessian + np.diag(0.1 * hessian.diagonal() + 0.01 * hessian.diagonal().mean()))
@@ -85,6 +85,19 @@ def test_torch_tensors_give_the_same_bits(torch):
     assert np.array_equal(found.dequantize(), lt.quantize(weight, INT4, hessian=hessian).dequantize())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+def test_a_gpu_gives_nearly_every_row_the_bits_of_the_cpu(torch, policy, monkeypatch):
+    """Sums in another order can tip one code, which changes the rest of its row."""
+    monkeypatch.setattr("pycublaslt.quant.calibrated._SLICE", 50 * K)
+    weight, hessian = random((170, K), "fp16"), hessian_of(inputs(500, 1)).astype("f4")
+    expected = lt.quantize(weight, policy, hessian=hessian).dequantize()
+    with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+        arrays = torch.from_numpy(weight.T.copy()).cuda().T, torch.from_numpy(hessian).cuda()
+        found, again = (lt.quantize(arrays[0], policy, hessian=arrays[1]).dequantize().cpu().numpy() for _ in range(2))
+    assert np.array_equal(found, again) and (found == expected).all(axis=1).mean() > 0.9
+
+
 @pytest.mark.parametrize(
     ("hessian", "policy", "message"),
     [
@@ -96,6 +109,6 @@ def test_torch_tensors_give_the_same_bits(torch):
         (np.eye(K), lt.NoWeightQuant(), "give a policy"),
     ],
 )
-def test_a_wrong_hessian_is_refused(hessian, policy, message):
+def test_a_wrong_hessian_is_refused(backend, hessian, policy, message):
     with pytest.raises(lt.Error, match=message):
-        lt.quantize(random((N, K), "fp32"), policy, hessian=hessian)
+        lt.quantize(backend.put(random((N, K), "fp32")), policy, hessian=backend.put(hessian))

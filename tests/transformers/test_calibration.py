@@ -179,6 +179,14 @@ def test_every_form_of_the_same_ids_gives_the_same_weights():
     assert_same(values(ltt.convert(ltt.convert(made(LLAMA)), INT4, calibration=tokens)), expected)
 
 
+def test_a_model_inside_another_keeps_no_kv_cache_between_runs():
+    wrapped = ltt.convert(torch.nn.Sequential(made(LLAMA)), INT4, calibration=ids(0))[0]
+    assert wrapped.config.use_cache
+    assert len(quantized_in(wrapped)) == 14 and error(wrapped, made(LLAMA), ids(1)) < 0.9 * error(
+        ltt.convert(made(LLAMA), INT4), made(LLAMA), ids(1)
+    )
+
+
 def test_a_fused_model_and_a_head_are_calibrated(device):
     dense = made(LLAMA)
     models = [ltt.convert(made(LLAMA).to(device)) for _ in range(3)]

@@ -81,6 +81,9 @@ class Statistics:
         diagonal = hessian.diagonal()
         sizes = diagonal + (_OWN_PRIOR * len(hessian) * diagonal + _EVEN_PRIOR * diagonal.mean()) / tokens
         diagonal.copy_(sizes + damping(sizes))
-        moves = torch.cholesky_solve(drift, torch.linalg.cholesky(hessian)).T.mul_(_DRIFT).to(self._weights[0].dtype)
+        factor = torch.linalg.cholesky(hessian)
+        for triangle, is_upper in ((factor, False), (factor.T, True)):  # `cholesky_solve` would copy the factor
+            drift = torch.linalg.solve_triangular(triangle, drift, upper=is_upper)
+        moves = drift.T.mul_(_DRIFT).to(self._weights[0].dtype)
         diagonal.copy_(sizes)
         return [each.addmm(each, moves) if self._narrow is None else each + moves for each in self._weights], hessian

@@ -5,7 +5,6 @@ block's argument is the previous block's result, the two are linked. Every other
 """
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -20,7 +19,6 @@ from ...calls.torch_private import tree_flatten, tree_leaves, tree_map, tree_unf
 from ...errors import ArgumentError
 from ...progress import progress
 from ..annotations import DuckModule
-from ..transformers_private import is_transformers_model
 from .samples import Batch
 
 DENSE, QUANTIZED = STREAMS = range(2)  # the hidden states of the dense model, and of the one that is being made
@@ -178,10 +176,7 @@ def _possible_blocks(model: nn.Module, layers: Collection[nn.Module]) -> list[nn
 def _call_model(model: nn.Module, batch: Batch) -> None:
     device = next(model.parameters()).device
     args, kwargs = tree_map(lambda leaf: leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf, tuple(batch))
-    for inner in itertools.islice(filter(is_transformers_model, model.modules()), 1):
-        takes_it = "use_cache" in inspect.signature(inner.forward).parameters or hasattr(inner.config, "use_cache")
-        if takes_it and (inner is model or hasattr(model, "peft_config")):
-            kwargs["use_cache"] = False  # a block is run many times, and would add to a cache each time
+    kwargs.pop("use_cache", None)
     with contextlib.suppress(_Reached), _CheckingIds():
         model(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from ...runtime.devices import Device
 from ...runtime.kernel_arguments import Arguments, of_type
 from ...runtime.launch import Grid
 from ...steps.norm import NormOptions
+from ...views import ceil_div
 from . import launching
 from .launching import FLOATS, type_name
 from .step import DecodeStep
@@ -137,11 +138,11 @@ class Sizes(NamedTuple):
     @property
     def passes(self) -> int:
         """The number of teams that share a KV head, since one takes at most eight queries."""
-        return -(-self.group // 8)
+        return ceil_div(self.group, 8)
 
     @property
     def part_bytes(self) -> int:
-        return -(-self.group // self.passes) * self.width * 8
+        return ceil_div(self.group, self.passes) * self.width * 8
 
     def ring_bytes(self, warps: int) -> int:
         return warps * _RING_BYTES * (self.width + (8 if self.width % 64 else 0))

@@ -10,6 +10,7 @@ from ...runtime.compiler import Specialization
 from ...runtime.kernel_arguments import Arguments, of_type
 from ...runtime.launch import Grid
 from ...steps.norm import NORM_CONSTANTS, NormOptions
+from ...views import ceil_div
 from . import launching
 from .launching import FLOATS, type_name
 from .step import DecodeStep
@@ -134,7 +135,7 @@ class Router(NamedTuple):
         launching.launch_teams(
             lambda clusters: self.kernel(weights.weight.shape, dtypes, gain is not None, clusters),
             Grid(ids.numel() // self.top_k * split, 256, split),
-            64 * -(-len(weights.weight) // (16 * split)),
+            64 * ceil_div(len(weights.weight), 16 * split),
             step,
             {"x": x, "gain": gain, **weights._asdict(), "normed": normed, "ids": ids, "shares": shares},
             constants,

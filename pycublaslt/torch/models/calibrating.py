@@ -22,6 +22,7 @@ from ..experts.layout import Layout
 from ..layer_types import holds_codes, is_transposed
 from ..names import by_cause
 from ..spec import LayerSpec
+from ..transformers_private import is_transformers_model
 from ..weight import QuantizedParameter
 from . import tree
 from .installing import install, quantized
@@ -52,10 +53,16 @@ def _standing_in(weights: Weights) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
+    modules: list[DuckModule] = list(model.modules())
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad(), cuda.translated():
-        for module in model.modules():
+        for module in modules:
             stack.callback(setattr, module, "training", module.training)
         model.eval()
+        # A block is run many times, and would add to a KV cache each time.
+        for config in (module.config for module in modules if is_transformers_model(module)):
+            if getattr(config, "use_cache", False):
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
         for kind in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -96,6 +103,7 @@ class _BlockCalibration:
         statistics = Statistics([_upright(each, self._streams[DENSE][each]["weight"]) for each in layers])
         for call, x, (z, *_) in self._inputs(layers[0]):
             statistics.add(x, z, row_factors(x, call))
+        torch.cuda.empty_cache()  # the activations' memory, in which no Hessian would fit
         weights, hessian = statistics.finished()
         return {
             layer: {"weight": quantized(weight, self._targets[layer].policy, self._scaling, hessian=hessian)}
@@ -139,8 +147,21 @@ class _BlockCalibration:
                     name: self._stand_in_for(module, each) for name, each in own.items()
                 }
             results |= fitted
+            torch.cuda.empty_cache()
         self._advance()
         return results
+
+
+def _install(results: Weights, targets: Mapping[nn.Module, Target], spec: LayerSpec) -> None:
+    """The weights pass through the CPU, since they lie in large blocks of torch's allocator, and would hold those."""
+    places = [(weight, weight.device) for own in results.values() for weight in own.values()]
+    for weight, _ in places:
+        weight._move(torch.device("cpu"), weight.dtype)
+    torch.cuda.empty_cache()
+    for weight, device in places:
+        weight._move(device, weight.dtype)
+    for module, own in results.items():
+        install(module, own, spec, targets[module].layout)
 
 
 def calibrate(
@@ -163,6 +184,6 @@ def calibrate(
             causes = by_cause(dict.fromkeys(left, "not called on this sample, or called from several places"))
             warnings.warn(f"these weights are quantized without calibration: {causes}", stacklevel=3)
         for block in progress(blocks, "calibrating", "blocks"):
-            for module, weights in _BlockCalibration(block, targets, scaling).run().items():
-                install(module, weights, spec, targets[module].layout)
+            _install(_BlockCalibration(block, targets, scaling).run(), targets, spec)
             block.calls.clear()
+    torch.cuda.empty_cache()
