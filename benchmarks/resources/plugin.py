@@ -27,7 +27,7 @@ def load_ours(folder, calibration=None):
     before, samples, done, start = used_bytes(), [], threading.Event(), time.perf_counter()
 
     def watch():
-        while not done.wait(0.001):
+        while not done.wait(0.02 if calibration else 0.001):  # it takes the GIL from a load that runs much Python
             samples.append(used_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
@@ -38,6 +38,7 @@ def load_ours(folder, calibration=None):
 
 
 def measure(report, folder, calibration):
+    """Returns the seconds that loading takes, and the memory that it ends with and peaks at."""
     torch.cuda.reset_peak_memory_stats()
     ours, seconds, result, peak = load_ours(folder, calibration)
     tensors = sum(each.nbytes for each in (*ours.parameters(), *ours.buffers()))
@@ -46,11 +47,10 @@ def measure(report, folder, calibration):
     report.rows.append(
         {"calibration": str(calibration), "seconds": seconds} | {n: s // 10**6 for n, s in sizes.items()}
     )
-    if calibration:
-        report.target("calibrated: seconds", seconds, at_most=90)
-        report.target("calibrated: GB above the result", (peak - result) / 1e9, at_most=6)
-    else:
-        report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
+    del ours
+    gc.collect()
+    torch.cuda.empty_cache()
+    return seconds, result, peak
 
 
 def run():
@@ -61,8 +61,9 @@ def run():
         stock.save_pretrained(folder)
         del stock
         torch.cuda.empty_cache()
-        for calibration in (None, "self"):
-            measure(report, folder, calibration)
-            gc.collect()
-            torch.cuda.empty_cache()
+        _, result, peak = measure(report, folder, None)
+        seconds, calibrated, calibrated_peak = measure(report, folder, "self")
+    report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
+    report.target("calibrated: seconds", seconds, at_most=90)
+    report.target("calibrated: GB above the result", (calibrated_peak - min(result, calibrated)) / 1e9, at_most=6)
     return report

@@ -29,16 +29,17 @@ from .transfers import Source, to_host
 # mean, are added to the diagonal.
 _OWN_DAMPING, _MEAN_DAMPING = 0.1, 0.01
 _SLICE = 1 << 24  # elements of the weight that are rounded at a time
-_NOISE = 1e-5  # of float32 in a row's loss, relative to the loss with uncorrelated inputs
+_NOISE = 1e-4  # of float32 in a row's damped loss
 
 
 class Factored(NamedTuple):
-    """A Hessian, prepared for rounding. The matrices have their rows and columns in `order`."""
+    """A Hessian, prepared for rounding. All but `emphasis` are in `order`."""
 
     order: Array  # the columns, by the size of their inputs
-    hessian: Array  # with a largest magnitude of 1
-    feedback: Array  # the damped Hessian's Cholesky factor, with each column divided by its diagonal element
-    emphasis: Values  # for each of the weight's columns, what an error costs once the others have made up for it
+    added: Array  # the damping on its diagonal
+    pivots: Array  # the diagonal of its Cholesky factor
+    feedback: Array  # that factor, with each column divided by its pivot
+    emphasis: Values  # the pivots, in the weight's own order: what an error costs once others have made up for it
 
 
 def damping(diagonal: Array) -> Array:
@@ -75,26 +76,34 @@ def factored(library: Library, source: Source) -> Factored | None:
     hessian[diagonal] = library.put(sizes + damping(sizes))
     if (factor := library.cholesky(hessian)) is None:
         raise ArgumentError("hessian is not positive semidefinite; pass x.T @ x for the layer's inputs x")
-    hessian[diagonal] = library.put(sizes)
     pivots = factor[diagonal]
     factor /= pivots
-    return Factored(order, hessian, factor, to_host("hessian", pivots)[np.argsort(places)])
+    return Factored(order, library.put(damping(sizes)), pivots, factor, to_host("hessian", pivots)[np.argsort(places)])
 
 
-def _rounded(
-    library: Library, weight: Array, hessian: Factored, policy: QuantPolicy, parameters: Parameters, feeds_back: bool
-) -> Rows:
+def _unrounded(library: Library, weight: Array, hessian: Factored, policy: QuantPolicy, parameters: Parameters) -> Rows:
     scales, given = parameters.scales.astype(np.float32), parameters.zero_points
     zeros = np.full_like(scales, policy._code.zero or 0) if given is None else given.astype(np.float32)
-    errors, codes = library.columns(weight, hessian.order), library.empty(weight.shape, DType.UINT8)
-    rows = Rows(errors, hessian.feedback, hessian.order, library.put(scales), library.put(zeros), codes)
-    for start in reversed(range(0, weight.shape[1], PANEL)):
-        panel, later, aims = slice(start, start + PANEL), slice(start + PANEL, None), None
-        if feeds_back:
-            aims = rows.errors[:, later] @ hessian.feedback[later, panel]
-            aims += rows.errors[:, panel]
+    errors, misses = library.columns(weight, hessian.order), library.empty(weight.shape, DType.FP32)
+    codes = library.empty(weight.shape, DType.UINT8)
+    return Rows(errors, misses, hessian.feedback, hessian.order, library.put(scales), library.put(zeros), codes)
+
+
+def _round_in_turn(library: Library, policy: QuantPolicy, rows: Rows) -> None:
+    for start in reversed(range(0, len(rows.order), PANEL)):
+        panel, later = slice(start, start + PANEL), slice(start + PANEL, None)
+        aims = rows.errors[:, later] @ rows.feedback[later, panel]
+        aims += rows.errors[:, panel]
         library.round_panel(policy, rows, panel, aims)
-    return rows
+
+
+def _improves(hessian: Factored, new: Rows, old: Rows) -> Array:
+    """Returns whether each row's loss is lower without the damping too. `misses` are the errors times the feedback."""
+    new_loss, old_loss = (
+        ((each * hessian.pivots) ** 2).sum(axis=1) for each in (new.misses, old.errors @ old.feedback)
+    )
+    new_added, old_added = ((each.errors**2 * hessian.added).sum(axis=1) for each in (new, old))
+    return (new_loss - new_added < (1 - _NOISE) * old_loss - old_added)[:, None]
 
 
 def _combined(function: Callable[..., Any], *parameters: Parameters) -> Parameters:
@@ -116,10 +125,12 @@ def calibrated(
     for start in range(0, n, step):
         rows = slice(start, start + step)
         weight = library.copy_of(source, DType.FP32, source.view.narrow(0, start, min(step, n - start)))
-        new = _rounded(library, weight, hessian, policy, _combined(itemgetter(rows), searched), feeds_back=True)
-        old = _rounded(library, weight, hessian, policy, _combined(itemgetter(rows), plain), feeds_back=False)
-        gain = ((old.errors - new.errors) @ hessian.hessian * (old.errors + new.errors)).sum(axis=1)
-        gains = (gain > _NOISE * (old.errors * old.errors * hessian.hessian.diagonal()).sum(axis=1))[:, None]
+        new, old = (
+            _unrounded(library, weight, hessian, policy, _combined(itemgetter(rows), each))
+            for each in (searched, plain)
+        )
+        _round_in_turn(library, policy, new)
+        library.round_panel(policy, old, slice(0, k), None)
+        gains = _improves(hessian, new, old)
         codes[rows], is_better[rows] = library.functions.where(gains, new.codes, old.codes), to_host("weight", gains)
-        del new, old
     return codes, _combined(functools.partial(np.where, is_better), searched, plain)

@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     """Some rows of a weight while they are rounded, in dense arrays of one library. See round_columns.cu."""
 
     errors: Array
+    misses: Array
     feedback: Array
     order: Array
     scales: Array
@@ -33,38 +34,44 @@ class Rows(NamedTuple):
     codes: Array
 
 
-ARGUMENTS = Arguments(("aims", *Rows._fields), of_type("i64", "n", "k", "groups", "start", "width"))
+ARGUMENTS = Arguments(("aims", *Rows._fields), of_type("i64", "n", "k", "groups", "start", "panels"))
 
 
 def round_on_host(policy: QuantPolicy, rows: Rows, panel: slice, aims: Array | None) -> None:
-    """Writes the panel's codes, and turns its weights into their errors. Without `aims`, each gets its nearest code."""
+    """Writes the panel's codes, and turns its weights into their errors.
+
+    Without `aims`, each weight gets its nearest code, and `panel` may be wider than `PANEL`.
+    """
     code, places = policy._code, rows.order[panel]
-    groups, shares = places // (policy.group_size or len(rows.order)), rows.feedback[panel, panel].T.copy()
+    groups = places // (policy.group_size or len(rows.order))
     # Here a column is a row, so that it is contiguous.
     scales, zeros, errors = rows.scales.T[groups], rows.zeros.T[groups], rows.errors[:, panel].T.copy()
-    codes = np.empty(errors.shape, np.uint8)
+    codes, misses = np.empty(errors.shape, np.uint8), np.empty_like(errors)
 
     def settle(columns: int | slice, targets: Array) -> None:
         nearest = nearest_codes(code, np.nan_to_num(targets / divisors(scales[columns])), zeros[columns])
         codes[columns] = as_bytes(code, nearest)
-        errors[columns] -= (values_of(code, nearest) - zeros[columns]) * scales[columns]
+        values = (values_of(code, nearest) - zeros[columns]) * scales[columns]
+        misses[columns] = targets - values
+        errors[columns] -= values
 
     if aims is None:
         settle(slice(None), errors)
     else:
+        shares = rows.feedback[panel, panel].T.copy()
         for column in reversed(range(len(places))):
             settle(column, aims[:, column] + shares[column, column + 1 :] @ errors[column + 1 :])
-    rows.errors[:, panel], rows.codes[:, places] = errors.T, codes.T
+    rows.errors[:, panel], rows.misses[:, panel], rows.codes[:, places] = errors.T, misses.T, codes.T
 
 
 @functools.lru_cache(1024)
-def _loaded(policy: QuantPolicy, device: Device, n: int, k: int, start: int) -> Run:
+def _loaded(policy: QuantPolicy, device: Device, n: int, k: int, start: int, panels: int) -> Run:
     kernel = Specialization.of("round_columns", ARGUMENTS, **policy_settings(policy, DType.FP32))
     views = {name: View.dense(name, DType.UINT8, ()) for name in ARGUMENTS.pointers}
-    constants = {"n": n, "k": k, "groups": policy.groups(k), "start": start, "width": min(PANEL, k - start)}
-    return KernelLaunch(kernel, Grid(ceil_div(32 * n, _THREADS), _THREADS, dependent=False), views, constants).load(
-        device
-    )
+    constants = {"n": n, "k": k, "groups": policy.groups(k), "start": start, "panels": panels}
+    return KernelLaunch(
+        kernel, Grid(ceil_div(32 * n * panels, _THREADS), _THREADS, dependent=False), views, constants
+    ).load(device)
 
 
 def round_on_gpu(
@@ -77,4 +84,5 @@ def round_on_gpu(
     stream: int,
 ) -> None:
     pointers = dict(zip(Rows._fields, map(address, rows)), aims=0 if aims is None else address(aims))
-    _loaded(policy, device, *rows.errors.shape, panel.start)(pointers, stream, 1.0, 0.0)
+    panels = ceil_div(panel.stop - panel.start, PANEL)
+    _loaded(policy, device, *rows.errors.shape, panel.start, panels)(pointers, stream, 1.0, 0.0)

@@ -39,7 +39,8 @@ def row_factors(x: Tensor, call: Call | None = None) -> Tensor:
             is_real = call.mask.to(x.device) != 0
         counts &= is_real.flatten()
         limits = limits.masked_fill((is_real.cumsum(1) == 1).flatten(), torch.inf)
-    factors = _LARGEST_TOKEN * sizes.where(counts, torch.nan).nanmedian() / sizes
+    middle = (counts.sum(0, keepdim=True) - 1).clamp(min=0) // 2  # `nanmedian` would wait for the GPU
+    factors = _LARGEST_TOKEN * sizes.where(counts, torch.inf).sort().values[middle] / sizes
     return factors.minimum(limits).where(counts, 0)[:, None]
 
 

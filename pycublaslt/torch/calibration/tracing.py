@@ -44,18 +44,18 @@ class Call:
     module: nn.Module
     leaves: list[Any]
     structure: Any
-    previous: "Call | None"
+    inputs: list[dict[int, Tensor]]  # the previous call's `results`
     tokens: torch.Size  # the leading axes of its first float argument
     mask: Tensor | None  # of the batch's padding
     # For each stream, those of its results that the next call takes, by their places.
     wanted: set[int] = field(default_factory=set)
-    results: list[dict[int, Tensor]] = field(default_factory=list)
+    results: list[dict[int, Tensor]] = field(default_factory=lambda: [{} for _ in STREAMS])
 
     def _value(self, leaf: Any, stream: int) -> Any:
         if not isinstance(leaf, _Argument):
             return leaf
-        values = leaf.source if isinstance(leaf.source, Tensor) else self.previous.results[stream][leaf.source]  # type: ignore[union-attr]
-        return values.to(leaf.device, copy=True)  # since the block may write to it
+        values = leaf.source if isinstance(leaf.source, Tensor) else self.inputs[stream][leaf.source]
+        return values.to(leaf.device, non_blocking=values.is_cpu, copy=True)  # a copy, since the block may write to it
 
     def run(self, stream: int) -> Any:
         args, kwargs = tree_unflatten([self._value(leaf, stream) for leaf in self.leaves], self.structure)
@@ -73,11 +73,23 @@ class Call:
             self.run(stream)
         return found
 
-    def keep_results(self, stream: int, room: int) -> None:
-        """Runs the block for the next one. Results of more than `room` bytes go to the CPU."""
-        leaves = tree_leaves(self.run(stream))
-        fits = sum(leaves[place].nbytes for place in self.wanted) <= room
-        self.results.append({place: leaves[place] if fits else leaves[place].cpu() for place in self.wanted})
+    def keep_results(self, stream: int) -> None:
+        """Runs the block for the next one. The results overwrite its own inputs, or else go to the CPU.
+
+        New tensors on a GPU would settle among the activations in torch's allocator, and hold their memory.
+        """
+        leaves, kept = tree_leaves(self.run(stream)), {}
+        for place in self.wanted:
+            result, spent = leaves[place], self.inputs[stream].get(place)
+            is_alike = spent is not None and (spent.shape, spent.dtype) == (result.shape, result.dtype)
+            kept[place] = self.inputs[stream][place].copy_(result) if is_alike else result.to("cpu", copy=True)
+        self.results[stream].update(kept)
+
+    def bring_inputs(self, device: torch.device, room: int) -> None:
+        """Moves the previous call's results to the block's device, if they take at most `room` bytes."""
+        if sum(each.nbytes for stream in self.inputs for each in stream.values()) <= room:
+            for stream in self.inputs:
+                stream.update({place: each.to(device) for place, each in stream.items()})
 
 
 @dataclass
@@ -127,7 +139,8 @@ class _Tracer:
         if previous:
             previous.wanted = {linked[key][1] for key in map(_identity, tensors) if key in linked}
         tokens = next((each.shape[:-1] for each in tensors if each.is_floating_point()), torch.Size())
-        self._call = Call(module, leaves, structure, previous, tokens, self._mask)
+        inputs = previous.results if previous else [{} for _ in STREAMS]
+        self._call = Call(module, leaves, structure, inputs, tokens, self._mask)
         self._is_inside, self._inputs, self._latest_input = True, {}, None
         block.calls.append(self._call)
 

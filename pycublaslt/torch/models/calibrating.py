@@ -79,6 +79,9 @@ class _BlockCalibration:
 
     def __init__(self, block: Block, targets: Mapping[nn.Module, Target], scaling: str) -> None:
         self._block, self._targets, self._scaling = block, targets, scaling
+        device = next(block.calls[0].module.parameters()).device
+        for call in block.calls:
+            call.bring_inputs(device, samples.room_on(device) // len(block.calls))
         dense = {module: self._dense_weights(module) for stage in block.stages for module in stage}
         self._streams: list[Weights] = [dense, dict(dense)]
 
@@ -99,10 +102,14 @@ class _BlockCalibration:
             # Without the same tokens in both streams, there is no drift to make up for.
             yield call, (dense if dense and dense[0].shape == inputs[0].shape else inputs)[0], inputs
 
-    def _fit_layers(self, layers: list[nn.Module]) -> Weights:
+    def _statistics(self, layers: list[nn.Module]) -> Statistics:
         statistics = Statistics([_upright(each, self._streams[DENSE][each]["weight"]) for each in layers])
         for call, x, (z, *_) in self._inputs(layers[0]):
             statistics.add(x, z, row_factors(x, call))
+        return statistics
+
+    def _fit_layers(self, layers: list[nn.Module]) -> Weights:
+        statistics = self._statistics(layers)
         torch.cuda.empty_cache()  # the activations' memory, in which no Hessian would fit
         weights, hessian = statistics.finished()
         return {
@@ -129,13 +136,10 @@ class _BlockCalibration:
 
     def _advance(self) -> None:
         """Replaces each call's hidden states with its results."""
-        calls = self._block.calls
-        room = samples.room_on(next(calls[0].module.parameters()).device) // (len(STREAMS) * len(calls))
-        for call in calls:
+        for call in self._block.calls:
             for stream in STREAMS if call.wanted else ():
                 with _standing_in(self._streams[stream]):
-                    call.keep_results(stream, room)
-            call.leaves, call.previous = [], None
+                    call.keep_results(stream)
 
     def run(self) -> Weights:
         results: Weights = {}
@@ -147,7 +151,6 @@ class _BlockCalibration:
                     name: self._stand_in_for(module, each) for name, each in own.items()
                 }
             results |= fitted
-            torch.cuda.empty_cache()
         self._advance()
         return results
 
