@@ -22,7 +22,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..calls.torch_private import attention_backend_for, flash_attention
 from ..torch.decoding.attention import Formula, Operands, attend, can_attend
-from ..torch.decoding.step import current_step
+from ..torch.decoding.step import running_step
 from ..torch.transformers_private import attention_name, set_attention_name
 
 NAME = "pycublaslt"
@@ -40,7 +40,7 @@ def _groups_need_no_copies(heads: int, groups: int, widths: tuple[int, int], dty
 
 def _on_static_cache(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     (batch, heads, _, width), groups = query.shape, key.shape[1]
-    if step := None if torch.compiler.is_compiling() else current_step.get():
+    if step := running_step():
         if can_attend(operands := Operands(query[:, :, 0], key, value, mask)):
             return attend(Formula(width**-0.5 if scale is None else scale), operands, step)
         if mask.dtype is torch.bool:

@@ -153,6 +153,8 @@ class _Tracer:
     def meet_layer(self, layer: nn.Module, *arguments: Any) -> None:
         assert self._call
         block, (x, *others) = self.blocks[self._call.module], tree_leaves(arguments)
+        if not x.numel():
+            return
         if layer in self._inputs or self.owners.get(layer, block) is not block:
             self.shared.add(layer)
         if layer not in self.owners:

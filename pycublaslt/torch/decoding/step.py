@@ -39,3 +39,8 @@ class DecodeStep:
 
 
 current_step: ContextVar[DecodeStep | None] = ContextVar("current_step", default=None)
+
+
+def running_step() -> DecodeStep | None:
+    """Returns the current step, unless `torch.compile` is tracing, which cannot follow pycublaslt's launches."""
+    return None if torch.compiler.is_compiling() else current_step.get()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...steps.norm import NormOptions
 from ..decoding.router import RouterWeights
-from ..decoding.step import current_step
+from ..decoding.step import running_step
 from ..direct import PLAIN_CLASSES
 from .lazy import LazyResult, LazySum, computed
 from .mixture_form import MixtureForm
@@ -41,7 +41,7 @@ class MixtureRewrite(Rewrite):
 
     def _routed(self, x: Any, weights: RouterWeights) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the input's value, each token's experts, and their routing weights."""
-        router, step = self.form.router, None if torch.compiler.is_compiling() else current_step.get()
+        router, step = self.form.router, running_step()
         if step and isinstance(x, LazyResult) and x.is_pending_norm():
             gain, norm = x.parameters["gain"], NormOptions(x.recipe.eps, x.recipe.offset)
             if router.fits_kernel(x.x, weights, gain):

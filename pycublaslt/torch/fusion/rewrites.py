@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..decoding.step import current_step
+from ..decoding.step import running_step
 from ..joined import Part
 from ..names import inside
 from ..spec import FusedSpec
@@ -48,7 +48,7 @@ class Run:
         return self.plan.steps[index].take(self, x)
 
     def function(self, index: int) -> Callable[..., Any]:
-        step = None if torch.compiler.is_compiling() else current_step.get()
+        step = running_step()
         if step and index in self.plan.attention:
             return functools.partial(self.plan.attention[index].run, step, self.plan.functions[index])
         return self.plan.functions[index]

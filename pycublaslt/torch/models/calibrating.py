@@ -37,9 +37,7 @@ class Target(NamedTuple):
     name: str
     policy: QuantPolicy
     layout: Layout | None = None
-    read: Callable[[str], Tensor] | None = (
-        None  # gives a dense weight by its name, if the module's is quantized already
-    )
+    read: Callable[[str], Tensor] | None = None  # gives a dense weight by name, if the module is quantized already
 
 
 @contextlib.contextmanager
@@ -156,7 +154,10 @@ class _BlockCalibration:
 
 
 def _install(results: Weights, targets: Mapping[nn.Module, Target], spec: LayerSpec) -> None:
-    """The weights pass through the CPU, since they lie in large blocks of torch's allocator, and would hold those."""
+    """Installs a block's weights.
+
+    They pass through the CPU, since they lie in large blocks of torch's allocator, and would hold those.
+    """
     places = [(weight, weight.device) for own in results.values() for weight in own.values()]
     for weight, _ in places:
         weight._move(torch.device("cpu"), weight.dtype)

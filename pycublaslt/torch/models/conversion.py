@@ -203,9 +203,8 @@ def convert(
     selection.report("convert")
     try:
         if calibration:
-            calibrate(
-                model, calibration, _targets(selection, groups, policy) | head_targets(heads, head), scaling, spec
-            )
+            targets = _targets(selection, groups, policy) | head_targets(heads, head)
+            calibrate(model, calibration, targets, scaling, spec)
         convert_layers(selection.layers, spec)
         if isinstance(policy, QuantPolicy):
             _quantize_all([group for group in groups if not is_quantized(group[0])], policy, scaling)
