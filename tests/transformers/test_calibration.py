@@ -199,6 +199,11 @@ def test_a_fused_model_and_a_head_are_calibrated(device):
     assert error(next(heads), dense, ids(1)) < error(next(heads), dense, ids(1))
 
 
+def test_a_model_in_float64_is_calibrated():
+    plain, fitted = (ltt.convert(made(LLAMA).double(), INT4, calibration=each) for each in (None, ids(0)))
+    assert error(fitted, made(LLAMA), ids(1)) < 0.9 * error(plain, made(LLAMA), ids(1))
+
+
 def test_padding_has_no_say():
     mask, found = (torch.arange(16) >= torch.arange(32)[:, None] % 8).long(), []
     for padding in (5, 50):
@@ -334,7 +339,7 @@ def test_streamed_weights_are_as_good_as_those_of_convert(family, device, stream
     model = loaded(saved(family, tmp_path), device, calibration=sample, head=lt.PerChannelInt8())
     converted = ltt.convert(decoder(family).to(device), INT4, calibration=sample, head=lt.PerChannelInt8())
     assert error(model, dense, ids(1)) == pytest.approx(error(converted, dense, ids(1)), rel=0.05)
-    assert model.config.quantization_config.calibration is None
+    assert model.config.quantization_config.calibration is None and values(model).keys() == values(converted).keys()
     options = {"quantization_config": PycublasltConfig(INT4, calibration=sample, head=lt.PerChannelInt8())}
     unsaved = type(dense).from_pretrained(
         None, config=dense.config, state_dict=dense.state_dict(), device_map=device, **options

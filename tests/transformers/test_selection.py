@@ -44,6 +44,7 @@ def test_the_three_entry_points_agree(backend, tmp_path, name, head):
     assert_same_bits(load(tmp_path / "dense", device_map=device, quantization_config=config), converted)
 
     flags = ["--policy=int4", "--group-size=32", f"--device={device}", f"--head={'int8' if head else 'none'}"]
+    flags += ["--calibration=none"]
     assert cli.main(["quantize", str(tmp_path / "dense"), str(tmp_path / "new"), *flags]) == 0
     assert_same_bits(load(tmp_path / "new", device_map=device), converted)
 

@@ -68,7 +68,10 @@ class Statistics:
         """Takes the same tokens from the dense stream and from the quantized one."""
         factors = factors.to(self._hessian.device)
         x, z = (each.reshape(len(factors), -1).to(factors.device) for each in (x, z))
-        gap, z = ((each * factors).nan_to_num_(0, 0, 0).to(self._dtype) for each in (x - z, z))
+        gap, z = (
+            torch.mul(each, factors, out=z.new_empty(z.shape, dtype=self._dtype)).nan_to_num_(0, 0, 0)
+            for each in (x - z, z)
+        )
         _add_product(self._hessian, z, z)
         _add_product(self._drift, z, gap if self._narrow is None else F.linear(gap, self._narrow))
         self._tokens += factors.count_nonzero()

@@ -61,16 +61,21 @@ class Call:
         args, kwargs = tree_unflatten([self._value(leaf, stream) for leaf in self.leaves], self.structure)
         return self.module(*args, **kwargs)
 
-    def inputs_of(self, layer: nn.Module, stream: int) -> list[Tensor]:
-        """Runs the block as far as one of its layers. Returns that layer's tensors, or none if it is not called."""
+    def inputs_of(self, layer: nn.Module, stream: int, finishes: bool = False) -> list[Tensor]:
+        """Runs the block as far as one of its layers. Returns that layer's tensors, or none if it is not called.
+
+        If it `finishes`, it goes on to `keep_results`, after which this stream cannot run again.
+        """
         found: list[Tensor] = []
 
         def take(_: nn.Module, *arguments: Any) -> None:
-            found.extend(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
-            raise _Reached
+            tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+            found.extend(map(Tensor.clone, tensors) if finishes else tensors)  # the block may yet write to them
+            if not finishes:
+                raise _Reached
 
         with layer.register_forward_pre_hook(take, with_kwargs=True), contextlib.suppress(_Reached):
-            self.run(stream)
+            (self.keep_results if finishes else self.run)(stream)
         return found
 
     def keep_results(self, stream: int) -> None:

@@ -96,7 +96,8 @@ class _BlockCalibration:
             if not inputs or not inputs[0].numel():
                 continue
             with _standing_in(self._streams[DENSE]):
-                dense = call.inputs_of(layer, DENSE) if has_every_token(inputs[0], call) else []
+                finishes = bool(call.wanted) and layer in self._block.stages[-1]
+                dense = call.inputs_of(layer, DENSE, finishes) if has_every_token(inputs[0], call) else []
             # Without the same tokens in both streams, there is no drift to make up for.
             yield call, (dense if dense and dense[0].shape == inputs[0].shape else inputs)[0], inputs
 
@@ -135,7 +136,7 @@ class _BlockCalibration:
     def _advance(self) -> None:
         """Replaces each call's hidden states with its results."""
         for call in self._block.calls:
-            for stream in STREAMS if call.wanted else ():
+            for stream in (stream for stream in STREAMS if call.wanted and not call.results[stream]):
                 with _standing_in(self._streams[stream]):
                     call.keep_results(stream)
 
@@ -154,10 +155,14 @@ class _BlockCalibration:
 
 
 def _install(results: Weights, targets: Mapping[nn.Module, Target], spec: LayerSpec) -> None:
-    """Installs a block's weights.
+    """Gives a block its new weights, which lie in large blocks of torch's allocator, and must not hold those.
 
-    They pass through the CPU, since they lie in large blocks of torch's allocator, and would hold those.
+    So they overwrite uncalibrated weights, or else pass through the CPU.
     """
+    for holder in list(filter(holds_codes, results)):
+        for name, weight in holder.quantized_weights().items():
+            weight.copy_(results[holder][name])
+        del results[holder]
     places = [(weight, weight.device) for own in results.values() for weight in own.values()]
     for weight, _ in places:
         weight._move(torch.device("cpu"), weight.dtype)
