@@ -10,6 +10,8 @@ from tests.support.backends import Cuda, Host
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's torch would start a thread on every core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or the collector could free an earlier test's graph in the middle of a capture, which spoils that capture.
+os.environ["TORCH_CUDAGRAPH_GC"] = "1"
 
 
 def pytest_addoption(parser):
