@@ -57,6 +57,17 @@ def test_every_kernel_compiles_for_every_architecture(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_86", "sm_103", "sm_121"])
+def test_a_sample_of_each_kernel_compiles_for_a_sibling_architecture(arch):
+    if arch != "sm_86" and compiler.toolchain()[:2] < (12, 9):
+        pytest.skip("needs NVRTC 12.9")
+    jobs = [variants(name, [arch])[0] for name in SETTINGS if not name.endswith("prefill")]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for job, (cubin, log) in zip(jobs, pool.map(lambda job: compiled_with_log(*job), jobs)):
+            assert job[0] == arch and cubin.startswith(b"\x7fELF") and "warning" not in log, (job, log)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "shapes"), [("sm_90a", (18432, 28672)), ("sm_120", (28672,))])
 def test_the_tilings_that_spill_most_stay_within_the_manuals_limit(arch, shapes):
     for n, group, zero_points in itertools.product(shapes, (32, 128), (False, True)):

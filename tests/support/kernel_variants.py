@@ -31,6 +31,9 @@ FLOATS = ["float", "__half", "__nv_bfloat16"]
 BYTES = ["__nv_fp8_e4m3", "__nv_fp8_e5m2", "i8", "u8"]
 ADDEND = ["Absent", "__nv_bfloat16", "double"]
 SCALE = ["Absent", "float"]
+# The most shared memory that one block can have.
+SHARED_KIB = {"sm_80": 163} | dict.fromkeys(("sm_90a", "sm_100", "sm_103"), 227)
+SHARED_KIB |= dict.fromkeys(("sm_86", "sm_89", "sm_120", "sm_121"), 99)
 
 QUANTIZER = {"source_t": FLOATS, "codes_t": BYTES[:3], "largest_code": (448,), "vectorized": (0, 1), "bytewise": (0, 1)}
 
@@ -198,7 +201,7 @@ def covering(options):
 
 def device_of(arch):
     capability = divmod(int(re.search(r"\d+", arch)[0]), 10)
-    return Device(0, arch, capability, 132, 0, {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(capability, 99) << 10)
+    return Device(0, arch, capability, 132, 0, SHARED_KIB[arch] << 10)
 
 
 def grouped_variant(
@@ -206,7 +209,7 @@ def grouped_variant(
 ):
     """The settings that a route offers on such a GPU."""
     n, k, gate = 1536, 4096, None if k_first or sums_slots else gate
-    if sums_slots and code == "dense" and arch in ("sm_89", "sm_120"):
+    if sums_slots and code == "dense" and SHARED_KIB[arch] < 100:
         rows = min(rows, 2)  # many do not fit their shared memory, and are sorted instead
     weight = weight_of(code, group, zero_points, n, DType.BF16, False)
     b = View.dense("b", activations, (8, n, k)) if code == "dense" else weight.stack_view("b", 8)
