@@ -11,9 +11,9 @@ from .binding import ComputeType
 from .dtypes import DType, DTypeLike
 from .errors import ArgumentError, UnsupportedError
 from .runtime import cuda
+from .runtime.architectures import Capability, least_capability
 from .runtime.devices import Device, parse_device
 
-Capability: TypeAlias = tuple[int, int]
 CapabilityLike: TypeAlias = Capability | float | str | None
 HOST_CAPABILITY = (9, 0)  # CPU arrays are narrowed as they would be on such a GPU
 
@@ -44,7 +44,11 @@ CONVERTED = {
     Precision.BF16: DType.BF16,
     Precision.FP8: DType.FP8_E4M3,
 }
-LEAST_CAPABILITY = {Precision.TF32: (8, 0), Precision.BF16: (8, 0), Precision.FP8: (8, 9)}
+LEAST_CAPABILITY = {
+    Precision.TF32: least_capability("has_mma"),
+    Precision.BF16: least_capability("has_mma"),
+    Precision.FP8: least_capability("has_fp8"),
+}
 _FAST_COMPUTE_TYPES = {
     Precision.TF32: ComputeType.COMPUTE_32F_FAST_TF32,
     Precision.FP16: ComputeType.COMPUTE_32F_FAST_16F,

@@ -51,8 +51,8 @@ template <class Real> DEVICE Real slope(int activation, Real x) {
 
 // Branches once on an activation chosen at run time, and passes `work` a constant.
 template <class Work> DEVICE void with_activation(int activation, Work work) {
-  if (activation == IDENTITY) return;
-  if (activation == SILU) work(SILU);
+  if (activation == IDENTITY) work(IDENTITY);
+  else if (activation == SILU) work(SILU);
   else if (activation == GELU) work(GELU);
   else if (activation == RELU) work(RELU);
   else work(GELU_ERF);

@@ -1,4 +1,4 @@
-// What a gate does to its two halves. Setting: ACTIVATION; or CLAMP_LIMIT and CLAMP_ALPHA, for the clamped SwiGLU.
+// What a gate does to its two halves. The settings CLAMP_LIMIT and CLAMP_ALPHA, if given, make it a clamped SwiGLU.
 #pragma once
 #include "common/activations.cuh"
 
@@ -6,7 +6,7 @@
 template <class Real> struct Gating {
   Real activated, up, gate_slope, up_slope = 1;
 
-  DEVICE Gating(Real gate, Real plain_up) : up(plain_up) {
+  DEVICE Gating(int activation, Real gate, Real plain_up) : up(plain_up) {
 #ifdef CLAMP_LIMIT
     constexpr Real LIMIT = CLAMP_LIMIT, ALPHA = CLAMP_ALPHA;
     const Real clamped = gate > LIMIT ? LIMIT : gate;  // these comparisons keep a NaN
@@ -15,8 +15,8 @@ template <class Real> struct Gating {
     up_slope = abs(up) > LIMIT ? 0 : 1;
     up = (up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up) + 1;
 #else
-    activated = activate(ACTIVATION, gate);
-    gate_slope = slope(ACTIVATION, gate);
+    activated = activate(activation, gate);
+    gate_slope = slope(activation, gate);
 #endif
   }
 };

@@ -12,53 +12,33 @@
 
 struct Arguments {
   const u8 *x, *gain, *codes, *scales, *zeros;
+  const float* factors;
   EpiloguePointers pointers;
   double alpha, beta;
   NormOptions norm;
   u32 m, n, k, x_row_bytes;
-  EpilogueOptions options;
   u32 activation, weight_row_bytes;
+  EpilogueSteps steps;
+
+  DEVICE Epilogue epilogue() const { return {pointers, steps, n}; }
 };
 
 // The results of one quad. Their inputs are loaded before the main loop, which hides the latency.
 struct Results {
-  static constexpr u32 QUAD_ROWS = MAX_ROWS > 1 ? 2 : 1, RESULT_COLUMNS = GATED ? 1 : 2;
-  ColumnInputs columns[2];
-  u16 sides[2][QUAD_ROWS];
+  Column columns[2];
+  Quad<(MAX_ROWS > 1 ? 2 : 1)> quad;
 
   DEVICE void load(const Arguments& args, uint2 corner) {
     UNROLL
-    for (u32 c = 0; c < 2; ++c) {
-      const u32 column = corner.y + 8 * c;
-      columns[c].load(args.pointers, args.options, column, column < args.n);
-      UNROLL
-      for (u32 r = 0; r < QUAD_ROWS; ++r)
-        sides[c][r] =
-            load_side(args.pointers, args.options, corner.x + r, column, corner.x + r < args.m && column < args.n);
-    }
+    for (u32 half = 0; half < 2; ++half)
+      columns[half] = args.epilogue().column<FACTORS>(args.factors, 0, corner.y + 8 * half, half);
+    quad = {args.epilogue(), corner.x, args.m, corner.y};
   }
 
   DEVICE void store(const Arguments& args, uint2 corner, float4 sum) const {
-    float values[2][2] = {{sum.x, sum.y}, {sum.z, sum.w}};
-    const auto each = [&](auto change) {
-      UNROLL
-      for (u32 c = 0; c < 2; ++c) {
-        UNROLL
-        for (u32 r = 0; r < QUAD_ROWS; ++r) change(values[c][r], c, r);
-      }
-    };
-    each([&](float& value, u32 c, u32) {
-      value = value * Code::GAIN * columns[c].factor * float(args.alpha) + columns[c].wide_bias(args.options);
-    });
-    with_activation(SIDE == RESIDUAL ? args.activation : IDENTITY, [&](int known) {
-      each([=](float& value, u32 c, u32) { value = c < RESULT_COLUMNS ? activate(known, value) : value; });
-    });
-    each([&](float value, u32 c, u32 r) {
-      const u32 row = corner.x + r, column = corner.y + 8 * c;
-      if (c < RESULT_COLUMNS && row < args.m && column < args.n)
-        store_result(args.pointers, args.options, row, column, args.activation, GATED ? value * values[1][r] : value,
-                     sides[c][r]);
-    });
+    const auto z = [&](u32 half, float own) { return columns[half].z(own * Code::GAIN, args.alpha); };
+    quad.store(args.epilogue(), args.activation, corner.x, args.m, corner.y,
+               {{z(0, sum.x), z(0, sum.y)}, {z(1, sum.z), z(1, sum.w)}});
   }
 };
 

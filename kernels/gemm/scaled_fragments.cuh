@@ -1,4 +1,4 @@
-// Turns codes into the A registers of a step of wgmma, whose sums are too slow to read after every small group.
+// Turns codes into the A registers of a step of a prefill kernel, which has too many sums to scale after every group.
 //
 // So the group's scale goes into the weights, which rounds them once. The exception is a group of 128 under promotion,
 // where the sums are read anyway. Settings: FP8, and PROMOTE, which is 1 if FP8 sums are moved to float32 each chunk.
@@ -24,8 +24,12 @@ constexpr float WEIGHT_GAIN = ONE_FMA ? 0x1p8f : INCLUDES_FACTOR ? 1 : !FP8 ? Co
 constexpr float GAIN_IN_SCALE = INCLUDES_FACTOR ? Code::GAIN / (1 << Code::GAIN_BEFORE_SCALE) : 1;
 
 DEVICE u32 mul_pair(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
   asm("mul.rn." PTX_HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+#else
+  return fma_pair(a, b, SIGNS);  // bfloat16 has no multiplication there
+#endif
 }
 
 // One half of a pair, twice. It costs nothing, as it becomes an operand's selector.

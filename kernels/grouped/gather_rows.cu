@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const __grid_c
   const u32 row = blockIdx.x, group = find_tile<1>(args, row).group;
   if (group == args.groups) return;
   const u32 source = source_of(args, row);
-  for (u32 column = threadIdx.x; column < args.matrix[OUT].columns; column += THREADS) {
+  for (u32 column = threadIdx.x; column < (args.k + RUN - 1) / RUN * RUN; column += THREADS) {
     u16 bits = 0;
     if (column < args.k) {
       const u32 from = REORDERED ? section_of<u32>(args, COLUMN_SECTION, group)[column] : column;
@@ -21,6 +21,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather_rows(const __grid_c
         bits = __bfloat16_as_ushort(__nv_bfloat16(__uint_as_float(bits << 16) * factor));
       }
     }
-    *reinterpret_cast<u16*>(element_at(args, OUT, row, column)) = bits;
+    *reinterpret_cast<u16*>(args.epilogue().at<u16>(OUT, row, column)) = bits;
   }
 }

@@ -25,7 +25,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     const auto [row, column] = corner_of(first_slab, quad);
     if (row >= tile.rows) continue;
     const float4 z = owned_sum(base, quad);
-    finish(args, has_group, tile.row + row, column, {z.x, z.z});
-    if (row + 1 < tile.rows) finish(args, has_group, tile.row + row + 1, column, {z.y, z.w});
+    finish(args, has_group, tile.row + row, tile.row + tile.rows, column, {{z.x, z.y}, {z.z, z.w}});
   }
 }

@@ -4,7 +4,6 @@
 // Further settings: X_T; and SUMS_ALONG_ROWS, which is 1 if the sum runs along the rows of a quantized weight, or along
 // the contiguous axis of a dense one. A dense weight has WEIGHT_T, and a quantized one its own settings and REORDERED,
 // with which its column section says where each column is stored.
-#include "grouped/epilogue.cuh"
 #include "grouped/tiles.cuh"
 #include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
@@ -46,7 +45,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped_general(const __gr
     UNROLL
     for (u32 row = first_row; row < first_row + ROWS_EACH; ++row) {
       const bool exists = row < tile.rows && start + lane < args.k;
-      x[row][lane] = exists ? Loaded<X_T>(args, X, source_of(args, tile.row + row), start + lane).value() : 0;
+      x[row][lane] =
+          exists ? widen<REAL>(read_element<X_T>(element_at(args, X, source_of(args, tile.row + row), start + lane)))
+                 : 0;
     }
     UNROLL
     for (u32 round = 0; round < TILE_N * TILE_K / THREADS; ++round) {
@@ -66,11 +67,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped_general(const __gr
     }
     __syncthreads();
   }
-  const ColumnTerms<false> terms(args, tile.group, first_column + column);
+  const bool has_group = tile.group < args.groups;
+  Column columns[2] = {};
   UNROLL
-  for (u32 i = 0; i < ROWS_EACH; ++i) {
-    const REAL z[2] = {sums[i][0] * REAL(args.alpha) + terms.bias(0), sums[i][1] * REAL(args.alpha) + terms.bias(1)};
-    if (first_row + i < tile.rows)
-      finish(args, tile.group < args.groups, tile.row + first_row + i, first_column + column, z);
+  for (u32 half = 0; half < 2; ++half)
+    if (has_group) columns[half] = column_of_group<false>(args, tile.group, first_column + column + 8 * half, half);
+  UNROLL
+  for (u32 i = 0; i < ROWS_EACH; i += 2) {
+    const auto z = [&](u32 half, u32 row) { return columns[half].z(sums[i + row][half], args.alpha); };
+    finish(args, has_group, tile.row + first_row + i, tile.row + tile.rows, first_column + column,
+           {{z(0, 0), z(0, 1)}, {z(1, 0), z(1, 1)}});
   }
 }

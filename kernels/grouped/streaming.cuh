@@ -4,7 +4,7 @@
 #include "decode/copies.cuh"
 #include "decode/multiply.cuh"
 #include "decode/reduce.cuh"
-#include "grouped/epilogue.cuh"
+#include "grouped/groups.cuh"
 #include "ptx/pdl.cuh"
 
 // Where the rows are that one thread copies.
@@ -34,28 +34,6 @@ DEVICE WeightStream stream_of(const Arguments& args, u32 group, Slabs slabs, u32
 }
 #endif
 
-// The terms of a lane's columns in each of its slabs.
-template <u32 COUNT> struct SlabTerms {
-  ColumnTerms<FACTORS> first;
-  SlabTerms<COUNT - 1> rest;
-
-  DEVICE SlabTerms(const Arguments& args, u32 group, u32 column)
-      : first(args, group, column), rest(args, group, column + 16) {}
-  DEVICE void apply(float (*sums)[M_TILES][4], float multiplier, bool adds_bias) const {
-    UNROLL
-    for (u32 i = 0; i < M_TILES * 4; ++i) {
-      float& sum = sums[0][i / 4][i % 4];
-      sum = sum * (multiplier * first.factors[i / 2 % 2]) + (adds_bias ? first.bias(i / 2 % 2) : 0);
-    }
-    rest.apply(sums + 1, multiplier, adds_bias);
-  }
-};
-
-template <> struct SlabTerms<0> {
-  DEVICE SlabTerms(const Arguments&, u32, u32) {}
-  DEVICE void apply(float (*)[M_TILES][4], float, bool) const {}
-};
-
 // Leaves in `sums` the warp's share of the pre-activations of `rows` rows from `row`. If WAITS, it requests the first
 // of the weight, and only then waits for the previous kernel.
 template <bool WAITS>
@@ -73,7 +51,10 @@ DEVICE void multiply(Sums& sums, const Arguments& args, u32 group, u32 row, u32 
   UNROLL
   for (u32 turn = 0; turn != AHEAD; ++turn)
     if (turn < turns) weights.next();
-  const SlabTerms<SLABS> terms(args, group, own_slab * 16 + lane / 4);
+  Column columns[2 * SLABS];
+  UNROLL
+  for (u32 i = 0; i < 2 * SLABS; ++i)
+    columns[i] = column_of_group<FACTORS>(args, group, own_slab * 16 + 8 * i + lane / 4, i % 2);
   if (WAITS) wait_for_previous_kernel(), release_next_kernel();
   UNROLL
   for (u32 turn = 0; turn < DEPTH; ++turn) {
@@ -101,5 +82,10 @@ DEVICE void multiply(Sums& sums, const Arguments& args, u32 group, u32 row, u32 
     free_slot = slot;
     slot = slot == DEPTH ? 0 : slot + 1;
   }
-  terms.apply(sums, Code::GAIN * float(args.alpha), chunk == 0);
+  UNROLL
+  for (u32 i = 0; i < SLABS * M_TILES * 4; ++i) {
+    const Column& column = columns[i / (M_TILES * 4) * 2 + i / 2 % 2];
+    float& sum = sums[i / (M_TILES * 4)][i / 4 % M_TILES][i % 4];
+    sum = sum * (Code::GAIN * float(args.alpha) * column.factor) + (chunk == 0 ? column.bias() : 0);
+  }
 }

@@ -22,8 +22,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) token_decode(c
   if (!SUMS_SLOTS) wait_for_previous_kernel(), release_next_kernel();
   const u64 id = read_index(id_at, args.matrix[IDS].columns);  // unsigned, a negative one is above every group
   const bool has_group = id < args.groups;
-  const Loaded<RESIDUAL_T> residuals[2] = {{args, RESIDUAL, 0, column, finishes && column < args.n},
-                                           {args, RESIDUAL, 0, column + 8, finishes && column + 8 < args.n}};
+  const u32 row = SUMS_SLOTS ? 0 : slot;
+  const Quad<1> quad(args.epilogue(), row, row + finishes, column);
   const float share = SUMS_SLOTS ? read_any_float<float>(element_at(args, SHARES, 0, slot), args.shares_type) : 1;
 
   Sums sums = {};
@@ -37,6 +37,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) token_decode(c
   share_sums(sums, base, 0, warp * W_RING, threadIdx.x % 32);
   if (!finishes) return;
   const float4 z = owned_sum(base, threadIdx.x);
-  finish(args, has_group || SUMS_SLOTS, SUMS_SLOTS ? 0 : slot, column,
-         {z.x + residuals[0].value(), z.z + residuals[1].value()});
+  if (has_group || SUMS_SLOTS) quad.store(args.epilogue(), ACTIVATION, row, row + 1, column, {{z.x}, {z.z}});
+  else store_zeros(args, row, column);
 }

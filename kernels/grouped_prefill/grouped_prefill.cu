@@ -20,7 +20,7 @@ DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, 
   for (u32 stage = 0; stage < stages; ++stage, ring.advance()) {
     barrier_wait(ring.full(), ring.parity);
     fence_before_tma();  // wgmma reads as TMA does, and ordinary copies wrote x
-    Reader strip(ring, warpgroup, row_factors);
+    Reader strip = ring.reader(warpgroup, row_factors);
     if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
     __syncwarp();  // one lane releases the slot for all
     UNROLL
@@ -45,17 +45,21 @@ DEVICE void consume(const Arguments& args, u32 warpgroup) {
       sit_out(stages_of(args), ring);
       continue;
     }
-    const float2 row_factors = row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip);
-    const Terms terms(args, work.group, strip * STRIP + column_of(0));
+    const float2 row_factors =
+        row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip, threadIdx.x % 128);
+    const auto column = [&](u32 half) {
+      return column_of_group<APPLIES_FACTORS>(args, work.group, strip * STRIP + column_of(2 * half), half);
+    };
+    const Column columns[2] = {column(0), column(1)};
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
     Sums sums = {};  // as in prefill.cu
 #else
     Sums sums;
 #endif
     multiply_rows(__shfl_sync(~0u, work.rows, 0), sums, row_factors, stages_of(args), ring, warpgroup);
-    results.store(args, work, terms, sums);
+    results.store(args, work, columns, sums);
   }
-  zero_rows_past_the_last_group(args);
+  zero_rows_past_the_last_group(args, 128 * WARPGROUPS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -2,14 +2,10 @@
 //   STAGED     1 if the 16-bit results have rows of whole, aligned runs, and pass through shared memory
 //   SCATTERED  1 if the result's columns are in the order of the weight's column section
 #pragma once
-#include "gemm/scaled_fragments.cuh"
-#include "grouped/epilogue.cuh"
 #include "grouped_prefill/work.cuh"
 
 constexpr u32 PIECE_SUMS = PIECE_ROWS / 2;
 using Piece = float[PIECE_SUMS];
-// With K_FIRST, the factors are in x already.
-using Terms = ColumnTerms<FACTORS && !INCLUDES_FACTOR && !K_FIRST>;
 
 // In a piece, where sum i belongs.
 DEVICE u32 row_of(u32 i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
@@ -23,7 +19,7 @@ struct Results {
   DEVICE explicit Results(u32 warpgroup) : buffer(warpgroup * 2 * PIECE_BYTES), warpgroup(warpgroup) {}
 
   // If HALVED, only the sums of each slab's first 8 columns are results. A row has RUNS runs, which are swizzled.
-  template <class T, bool HALVED> DEVICE void stage(const Arguments& args, Role role, const Piece& values) {
+  template <class T, bool HALVED> DEVICE void stage(const Arguments& args, Operand operand, const Piece& values) {
     constexpr u32 RUNS = HALVED ? 4 : 8, STORED_ROWS = HALVED ? 32 : 16;
     const auto at = [&](u32 row, u32 run) { return buffer + (row * RUNS + (run ^ row / (8 / RUNS) % RUNS)) * 16; };
     const u32 thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
@@ -42,31 +38,32 @@ struct Results {
                    : "memory");
     }
     asm volatile("bar.sync %0, 128;" : : "r"(warpgroup + 1) : "memory");
-    const Matrix& matrix = args.matrix[role];
+    const i64 pitch = args.steps.row[operand];
     const u32 own = thread / RUNS, column = (strip * RUNS + thread % RUNS) * RUN;
-    char* const out = args.base[role] + (row + own) * matrix.row + column * sizeof(T);
+    char* const out = args.pointers.of[operand] + (row + own) * pitch + column * sizeof(T);
     UNROLL
     for (u32 first = 0; first < PIECE_ROWS; first += 128 / RUNS) {
       const uint4 run = shared_at<uint4>(at(own, thread % RUNS) + first * RUNS * 16);
-      if (own + first < rows && column < u32(matrix.columns)) *reinterpret_cast<uint4*>(out + first * matrix.row) = run;
+      if (own + first < rows && column < u32(args.n) >> HALVED) *reinterpret_cast<uint4*>(out + first * pitch) = run;
     }
     buffer ^= PIECE_BYTES;
   }
 
-  template <class T, bool HALVED> DEVICE void emit(const Arguments& args, Role role, u32 group, const Piece& values) {
+  template <class T, bool HALVED>
+  DEVICE void emit(const Arguments& args, Operand operand, u32 group, const Piece& values) {
     if constexpr (STAGED && sizeof(T) == 2) {
-      stage<T, HALVED>(args, role, values);
+      stage<T, HALVED>(args, operand, values);
     } else if constexpr (present<T>) {
       UNROLL
       for (u32 half = 0; half < 2 - HALVED; ++half) {
         u32 column = strip * STRIP + column_of(2 * half);
         if (column >= args.n) continue;
         if (SCATTERED) column = section_of<u32>(args, COLUMN_SECTION, group)[column];
-        char* const out = element_at(args, role, row + row_of(0), HALVED ? result_column(column) : column);
+        char* const out = args.epilogue().at<T>(operand, row + row_of(0), HALVED ? result_column(column) : column);
         UNROLL
         for (u32 i = 2 * half; i < PIECE_SUMS; i += i % 2 ? 3 : 1)
           if (row_of(i) < rows)
-            write_element(out + (i / 4 * 8 + i % 2) * args.matrix[role].row, round_to<T>(values[i]));
+            write_element(out + (i / 4 * 8 + i % 2) * args.steps.row[operand], round_to<T>(values[i]));
       }
     }
   }
@@ -74,14 +71,12 @@ struct Results {
   DEVICE void activate_piece(const Arguments& args, Piece& z) const {
     UNROLL
     for (u32 i = 0; i < PIECE_SUMS; ++i) {
-      const u32 column = strip * STRIP + column_of(i);
-      const Loaded<GATE_T> gate(args, GATE, row + row_of(i), column, row_of(i) < rows && column < args.n);
-      if (!PAIRED) z[i] = activated(gate.value(), z[i]);
-      else if (i % 4 < 2) z[i] = activated(z[i], z[i ^ 2]);
+      const auto side = args.epilogue().side(row + row_of(i), strip * STRIP + column_of(i), row_of(i) < rows);
+      if (!GATED || i % 4 < 2) z[i] = with_side(ACTIVATION, before_side(ACTIVATION, z[i], z[i ^ 2]), side.value());
     }
   }
 
-  DEVICE void store(const Arguments& args, const Work& work, const Terms& terms, const Sums& sums) {
+  DEVICE void store(const Arguments& args, const Work& work, const Column (&columns)[2], const Sums& sums) {
     const float multiplier = WEIGHT_GAIN * float(args.alpha);
     strip = work.strip + warpgroup;
     UNROLL
@@ -91,20 +86,10 @@ struct Results {
       Piece z = {};
       UNROLL
       for (u32 i = 0; i < PIECE_SUMS; ++i)
-        if (first / 2 + i < TILE_M / 2)
-          z[i] = sums[first / 2 + i] * (multiplier * terms.factors[i / 2 % 2]) + terms.bias(i / 2 % 2);
-      emit<PREACTIVATION_T, false>(args, PREACTIVATION, work.group, z);
+        if (first / 2 + i < TILE_M / 2) z[i] = columns[i / 2 % 2].z(sums[first / 2 + i], multiplier);
+      emit<SECOND_T, false>(args, SECOND_RESULT, work.group, z);
       activate_piece(args, z);
-      emit<OUT_T, PAIRED>(args, OUT, work.group, z);
+      emit<OUT_T, GATED>(args, OUT, work.group, z);
     }
   }
 };
-
-// For all the consumers of the grid.
-DEVICE void zero_rows_past_the_last_group(const Arguments& args) {
-  for (u32 row = before(args.groups).rows + blockIdx.x; row < args.m; row += gridDim.x) {
-    NO_UNROLL
-    for (u32 pair = threadIdx.x; pair / 8 * 16 < args.n; pair += 128 * WARPGROUPS)
-      finish(args, false, row, pair / 8 * 16 + pair % 8, {0, 0});
-  }
-}

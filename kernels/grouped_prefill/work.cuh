@@ -1,11 +1,8 @@
-// How the grouped prefill kernel divides its work and its shared memory.
-//
-// A tile is up to TILE_M rows of one group by up to WARPGROUPS strips of its weight. A group's rows are shared evenly
-// among its tiles, in steps of ROW_STEP, and a tile multiplies only the steps that it has. Settings beside ring.cuh's:
+// How the grouped wgmma kernel divides its shared memory. Settings beside those of the headers:
 //   PIECE_ROWS    of a result, which pass through shared memory together
 //   SHARED_BYTES  but for the table, as pycublaslt/routes/grouped/prefill.py works them out
 #pragma once
-#include "grouped/tiles.cuh"
+#include "grouped/table.cuh"
 #include "prefill/ring.cuh"
 
 struct Maps {
@@ -14,64 +11,11 @@ struct Maps {
 
 constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
 constexpr u32 PIECE_BYTES = PIECE_ROWS * ROW_BYTES;
-constexpr u32 RING_AT = WARPGROUPS * 2 * PIECE_BYTES, TABLE_AT = RING_AT + RING_BYTES;
+constexpr u32 RING_AT = WARPGROUPS * 2 * PIECE_BYTES;
 
-static_assert(TABLE_AT == SHARED_BYTES, "the host and the kernel must agree");
-static_assert(TILE_M % ROW_STEP == 0 && PIECE_ROWS % 32 == 0, "a tile has whole steps, and a store of a warp 32 rows");
+static_assert(RING_AT + RING_BYTES == SHARED_BYTES, "the host and the kernel must agree");
+static_assert(PIECE_ROWS % 32 == 0, "a store of a warp has 32 rows");
 
-// What lies before a group. There is one more entry than there are groups.
-struct alignas(8) Before {
-  u32 rows, row_tiles;
-};
-
-DEVICE Before& before(u32 group) { return shared_at<Before>(TABLE_AT + group * sizeof(Before)); }
-
-// For one warp.
-DEVICE void fill_table(const Arguments& args) {
-  for (GroupWalk<TILE_M> walk; walk.next < args.groups;)
-    walk.round(args, [&](u32 group, u32, u32 end, u32, u32 row_tiles) {
-      if (group == 0) before(0) = {};
-      if (group < args.groups) before(group + 1) = {end, row_tiles};
-    });
-}
+using Work = GroupedWork<WARPGROUPS>;
 
 DEVICE u32 stages_of(const Arguments& args) { return ceil_div(args.k, STAGE_K); }
-
-// Every warp walks its block's tiles in the same order: group by group, down a band of row tiles, then across it.
-struct Work {
-  u32 index = blockIdx.x - gridDim.x, group = 0;
-  u32 row, rows, strip;
-
-  DEVICE bool advance(const Arguments& args) {
-    const u32 column_tiles = args.column_tiles, groups = args.groups;
-    index += gridDim.x;
-    if (index >= before(groups).row_tiles * column_tiles) return false;
-    u32 reaching;
-    for (;; group += 32) {
-      reaching = __ballot_sync(~0u, before(min(group + threadIdx.x % 32 + 1, groups)).row_tiles * column_tiles > index);
-      if (reaching) break;
-    }
-    group += __ffs(reaching) - 1;
-    const Before start = before(group), end = before(group + 1);
-    u32 column = index - start.row_tiles * column_tiles;
-    row = start.rows, rows = end.rows - row;
-    if (rows > TILE_M) column = take_row_tile(column, column_tiles, end.row_tiles - start.row_tiles);
-    // The last column may be narrow, and must not always fall to the same blocks.
-    strip = (column + group) % column_tiles * WARPGROUPS;
-    return true;
-  }
-
-  // Narrows the rows from the group's to those of its tile `inside`, and returns that tile's column.
-  DEVICE u32 take_row_tile(u32 inside, u32 column_tiles, u32 row_tiles) {
-    const u32 first = inside / (BAND * column_tiles) * BAND, height = min(BAND, row_tiles - first);
-    const u32 in_band = inside - first * column_tiles, tile = first + in_band % height;
-    const u32 steps = ceil_div(rows, ROW_STEP), fewest = steps / row_tiles, longer = steps % row_tiles;
-    const u32 skipped = (tile * fewest + min(tile, longer)) * ROW_STEP;
-    row += skipped, rows = min(rows - skipped, (fewest + (tile < longer)) * ROW_STEP);
-    return in_band / height;
-  }
-
-  DEVICE bool has_strip(const Arguments& args, u32 warpgroup) const {
-    return warpgroup < WARPGROUPS && (strip + warpgroup) * STRIP < u32(args.n);
-  }
-};

@@ -36,23 +36,23 @@ DEVICE void produce(const Arguments& args, const Maps& maps, Work work) {
 
 DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread) {
   constexpr u32 ROUNDS = ceil_div(WARPGROUPS * STRIP, EPILOGUE_THREADS);
-  ColumnInputs inputs[ROUNDS];
+  Column inputs[ROUNDS];
   UNROLL
   for (u32 round = 0; round < ROUNDS; ++round) {
     const u32 column = work.strip * STRIP + round * EPILOGUE_THREADS + thread;
-    inputs[round].load(args.pointers, args.options, column, column < args.n);
+    inputs[round] = args.epilogue().column<FACTORS>(args.factors, 0, column, thread / 8 % 2);
     if (INCLUDES_FACTOR) inputs[round].factor = FP8 && column < args.n ? args.units[column] : 1;
   }
   UNROLL
   for (u32 round = 0; round < ROUNDS; ++round)
     if (const u32 i = round * EPILOGUE_THREADS + thread; i < WARPGROUPS * STRIP)
       shared_at<float2>(COLUMNS_AT + i * 8) = {WEIGHT_GAIN * inputs[round].factor * float(args.alpha),
-                                               inputs[round].wide_bias(args.options)};
+                                               inputs[round].bias()};
 }
 
 // It lands where the results will replace it.
 DEVICE void fetch_side(const Arguments& args, const Maps& maps, const Work& work) {
-  const u32 boxes = STAGED && args.pointers.side ? work.strips : 0;
+  const u32 boxes = STAGED && args.pointers.of[SIDE_INPUT] ? work.strips : 0;
   barrier_expect(inputs_ready(), boxes * OUT_BYTES);
   for (u32 i = 0; i != boxes; ++i)
     load_box(shared_address(i * OUT_BYTES), maps.side, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());

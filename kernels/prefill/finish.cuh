@@ -50,22 +50,22 @@ struct Staging {
   // What belongs with the sums from i to i + 3.
   DEVICE void load(u32 i, float (&values)[4]) const {
     u32 words[2];
-    RESULT_T four[4];
+    OUT_T four[4];
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])
                  : "r"(first + 2 * i * ROW_BYTES)
                  : "memory");
-    memcpy(four, words, sizeof(four));
+    memcpy(four, words, sizeof(words));
     UNROLL
     for (u32 j = 0; j < 4; ++j) values[j] = float(four[j]);
   }
 
   DEVICE void store(u32 i, const float* values) const {
     u32 words[2];
-    RESULT_T four[4];
+    OUT_T four[4];
     UNROLL
     for (u32 j = 0; j < 4; j += 2) round_pair(four + j, values[j], values[j + 1]);
-    memcpy(words, four, sizeof(four));
+    memcpy(words, four, sizeof(words));
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                  :
                  : "r"(first + 2 * i * ROW_BYTES), "r"(words[0]), "r"(words[1])
@@ -95,14 +95,10 @@ DEVICE void activate_all(Sums& sums, const Arguments& args, const Work& work, u3
   }
   if (SECOND && SIDE == RESIDUAL) Staging(SECOND_AT, warpgroup).store_all(sums);
   // The branch is always taken. Without it, ptxas mixes this with the code around it, and spills.
-  if (SIDE == RESIDUAL && ACTIVATION != IDENTITY && args.m) {
+  if (SIDE == RESIDUAL && (ACTIVATION != IDENTITY || GATED) && args.m) {
     UNROLL
     for (u32 i = 0; i < OWNED_SUMS; ++i)
-      if (is_result(i)) sums[i] = activate(ACTIVATION, sums[i]);
-  }
-  if (GATED) {
-    UNROLL
-    for (u32 i = 0; i < OWNED_SUMS; i += 4) sums[i] *= sums[i + 2], sums[i + 1] *= sums[i + 3];
+      if (is_result(i)) sums[i] = before_side(ACTIVATION, sums[i], sums[i ^ 2]);
   }
 }
 
@@ -126,7 +122,7 @@ DEVICE void store_column_sums(const Sums& sums, const Arguments& args, const Wor
 // The side input has arrived where the results replace it.
 DEVICE void stage_results(Sums& sums, const Arguments& args, const Work& work, u32 warpgroup) {
   const Staging results(0, warpgroup), second(SECOND_AT, warpgroup);
-  if (args.pointers.side) {
+  if (args.pointers.of[SIDE_INPUT]) {
     UNROLL
     for (u32 i = 0; i < OWNED_SUMS; i += 4) {
       float side[4];
@@ -149,10 +145,10 @@ DEVICE void stage_gated_results(const Sums& sums, u32 warpgroup) {
   const u32 first = shared_address(warpgroup * OUT_BYTES + row * ROW_BYTES / 2 + (piece ^ row / 2) * 16);
   UNROLL
   for (u32 i = 0; i < OWNED_SUMS; i += 4) {
-    RESULT_T two[2];
+    OUT_T two[2];
     u32 word;
     round_pair(two, sums[i], sums[i + 1]);
-    memcpy(&word, two, sizeof(two));
+    memcpy(&word, two, sizeof(word));
     asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};"
                  :
                  : "r"(first + i * ROW_BYTES), "r"(word)
@@ -166,15 +162,17 @@ DEVICE void store_directly(const Sums& sums, const Arguments& args, const Work& 
       OWNED_SUMS % 8 ? 4 : 8;  // loads in flight; out may be the residual, so none can pass a store
   UNROLL
   for (u32 first = 0; first < OWNED_SUMS; first += TOGETHER) {
-    u16 sides[TOGETHER];
+    Loaded<SIDE_T> sides[TOGETHER];
     UNROLL
     for (u32 pass = 0; pass < 2; ++pass) {
       UNROLL
       for (u32 i = 0; i < TOGETHER; ++i) {
         const u32 row = work.owned_row() + row_of(first + i), column = (work.strip + warpgroup) * STRIP + column_of(i);
         const bool exists = is_result(i) && row < args.m && column < args.n;
-        if (pass == 0) sides[i] = load_side(args.pointers, args.options, row, column, exists);
-        else if (exists) store_result(args.pointers, args.options, row, column, ACTIVATION, sums[first + i], sides[i]);
+        if (pass == 0) sides[i] = args.epilogue().side(row, column, exists);
+        else if (exists)
+          args.epilogue().store<OUT_T>(OUT, row, result_column(column),
+                                       with_side(ACTIVATION, sums[first + i], sides[i].value()));
       }
     }
   }

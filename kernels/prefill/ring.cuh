@@ -1,32 +1,17 @@
-// The ring in shared memory through which a prefill kernel's operands pass. A slot has TILE_M rows of x, and a strip of
-// the weight for each of the WARPGROUPS warpgroups of consumers. Further settings:
-//   STAGE_K  columns in a slot, 64 or 128
-//   STAGES   slots
-//   K_FIRST  1 if the weight's rows are along the result's columns, as a backward pass sees it
+// The ring in shared memory through which a wgmma kernel's operands pass. Each of its STAGES slots has TILE_M rows of
+// x, and a strip of the weight for each of the WARPGROUPS warpgroups of consumers.
 #pragma once
-#include "common/shared_memory.cuh"
+#include "gemm/strips.cuh"
 #include "ptx/barriers.cuh"
 #include "ptx/tma.cuh"
-#include "weights/packed_weight.cuh"
 
-constexpr u32 STEP_K = FP8 ? 32 : 16;  // one wgmma takes 32 bytes of each row of x
-constexpr u32 STEPS = STAGE_K / STEP_K;
-constexpr u32 RECORDS = GROUP && GROUP < STAGE_K ? STAGE_K / (GROUP ? GROUP : 1) : 1;  // of a strip, in a slot
-
-constexpr u32 ROW_BYTES = 128;  // of a box of x or of the result
 constexpr u32 X_BOXES = STEPS / 4, X_BOX_BYTES = TILE_M * ROW_BYTES;
-constexpr u32 CODE_BYTES = STRIP * STAGE_K * CODE_BITS / 8;
-constexpr u32 SCALE_BYTES = GROUP ? RECORDS * STRIP * sizeof(SCALE_T) : 0, ZERO_BYTES = ZERO_POINTS * RECORDS * STRIP;
-constexpr u32 STRIP_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
 
 // From the ring's base. The boxes of x and the codes are swizzled, and each of their buffers starts on 1024 bytes.
 constexpr u32 CODES_AT = STAGES * X_BOXES * X_BOX_BYTES;
 constexpr u32 RECORDS_AT = CODES_AT + STAGES * WARPGROUPS * CODE_BYTES;
 constexpr u32 RING_BARRIERS_AT = CODES_AT + STAGES * WARPGROUPS * STRIP_BYTES;
 constexpr u32 RING_BYTES = RING_BARRIERS_AT + 16 * STAGES;
-
-static_assert((!FP8 || STAGE_K == CHUNK) && (!DENSE || STAGE_K == CHUNK / 2), "a row of a box is 128 bytes");
-static_assert(!K_FIRST || STAGE_K == STRIP, "a stage is then a strip of the weight's rows");
 
 using Sums = float[TILE_M / 2];
 
@@ -39,6 +24,9 @@ struct Ring {
     return base + RECORDS_AT + (slot * WARPGROUPS + warpgroup) * (SCALE_BYTES + ZERO_BYTES);
   }
   DEVICE u32 zeros(u32 warpgroup) const { return scales(warpgroup) + SCALE_BYTES; }
+  DEVICE Reader reader(u32 warpgroup, float2 row_factors) const {
+    return {codes(warpgroup), scales(warpgroup), threadIdx.x % 128, row_factors};
+  }
   DEVICE u32 full() const { return base + RING_BARRIERS_AT + 16 * slot; }
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE void advance() {
@@ -60,7 +48,7 @@ struct Ring {
                           u32 strip, u32 stage) const {
     const u32 index = strip * chunks * (CHUNK / STAGE_K) + stage;
     if (CODE_BITS == 4) load_bytes<ONCE>(codes(warpgroup), all_codes + u64(index) * CODE_BYTES, CODE_BYTES, full());
-    const u64 record = !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
+    const u64 record = first_record(strip, index);
     if (GROUP) load_bytes<ONCE>(scales(warpgroup), all_scales + record * STRIP * sizeof(SCALE_T), SCALE_BYTES, full());
     if (ZERO_POINTS) load_bytes<ONCE>(zeros(warpgroup), all_zeros + record * STRIP, ZERO_BYTES, full());
   }

@@ -4,7 +4,6 @@
 // of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Settings beside ring.cuh's:
 //   STAGED        1 if out and the side input have maps, and pass through shared memory
 //   STORED_ROWS   in a box of a staged result
-//   SECOND        1 for a second, staged result: the pre-activation or, with a SAVED one, the activation of that
 //   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
 //   SHARED_BYTES  as pycublaslt/routes/prefill/tilings.py works them out
 #pragma once
@@ -14,15 +13,17 @@
 struct Arguments {
   const float* x_scales;  // or null; aligned, and readable up to an even count
   const u8 *codes, *scales, *zeros;
-  const float* units;
+  const float *factors, *units;
   float* column_sums;  // or null; with SAVED and STAGED, a row of N for each OWNED_ROWS rows of out
   EpiloguePointers pointers;
   double alpha, beta;
   u32 m, n, chunks;
-  EpilogueOptions options;
   u32 row_tiles, column_tiles;
   u32 fewest_strips, wide_tiles;  // the first wide_tiles column tiles have one strip more than the rest
   u32 padding;
+  EpilogueSteps steps;
+
+  DEVICE Epilogue epilogue() const { return {pointers, steps, n}; }
 };
 
 struct Maps {
@@ -34,6 +35,8 @@ struct Maps {
   TensorMap side, out, second;
 };
 
+// A second result is always staged. It is the pre-activation or, with a SAVED one, the activation of that.
+constexpr bool SECOND = present<SECOND_T>;
 constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
 constexpr u32 EPILOGUE_THREADS = 96;        // the last warpgroup's threads, but for the producer's warp
 constexpr u32 BAND_ROWS = 1024;             // of x, which stay in L2 while the weight streams by

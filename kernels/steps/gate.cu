@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const __grid_constant
   place.load<DY_T>(dy, args, DY);
   UNROLL
   for (int i = 0; i < RUN; ++i) {
-    const Gating<REAL> halves(gates[0][i] + gate_biases[0][i], ups[0][i] + up_biases[0][i]);
+    const Gating<REAL> halves(ACTIVATION, gates[0][i] + gate_biases[0][i], ups[0][i] + up_biases[0][i]);
     out[0][i] = halves.activated * halves.up;
     gate_grad[0][i] = dy[0][i] * halves.up * halves.gate_slope;
     up_grad[0][i] = dy[0][i] * halves.activated * halves.up_slope;

@@ -349,8 +349,11 @@ def bridges(problem: Problem, needs: Needs | None) -> Iterator[tuple[LoweringOpt
 def _padding_pays(plain: Lowered, padded: Lowered) -> bool:
     """Whether padding is quicker.
 
-    On an H100, kernels for unaligned operands reach 100 TFLOP/s, and the others six times that.
+    On an H100, kernels for aligned operands reach 56% of the tensor cores' peak and the others a sixth of that, and a
+    copy reaches 70% of the memory's bandwidth. Other GPUs are taken to be in proportion.
     """
+    device = plain.core.device
+    peak, bandwidth = device.flops(device.architecture.gemm_rate) / 1e6, 0.7 * device.bandwidth / 1e6
 
     def microseconds(lowered: Lowered, flops_per_microsecond: float) -> float:
         views = [
@@ -359,7 +362,7 @@ def _padding_pays(plain: Lowered, padded: Lowered) -> bool:
             for role, view in step.views.items()
             if role in ("source", "out")
         ]
-        copies = sum(1 + view.size * view.dtype.itemsize / 2.3e6 for view in views)
+        copies = sum(1 + view.size * view.dtype.itemsize / bandwidth for view in views)
         return copies + lowered.core.flops / flops_per_microsecond
 
-    return microseconds(padded, 6e8) < microseconds(plain, 1e8)
+    return microseconds(padded, 0.56 * peak) < microseconds(plain, 0.56 * peak / 6)

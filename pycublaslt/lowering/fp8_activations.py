@@ -2,13 +2,17 @@
 
 from ..problem.problem import Problem
 from ..problem.rows import row_class
+from ..runtime.devices import Device
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
 _FEWEST_ROWS_BY_RULE = 97
-# On an H100, quantizing a row of x takes as long as FP8 saves on this many columns of the result, and its launch as
-# long
-# as it saves on this many multiplications.
-_COLUMNS_TO_REPAY, _PRODUCTS_TO_REPAY = 1500, 4.2e9
+# Measured on an H100, and taken to hold elsewhere in proportion to a GPU's balance, which is its tensor cores' FLOP for
+# each byte of memory traffic. Quantizing a row of x takes as long as FP8 saves on this many columns of the result for
+# each unit of balance, and its launch as long as FP8 saves on the multiplications of this many seconds at peak.
+_COLUMNS_TO_REPAY, _SECONDS_TO_REPAY = 4.7, 3.9e-6
+# Without wgmma, other codes must first be converted to E4M3 for cuBLASLt, which moves this many bytes for each.
+_BYTES_TO_CONVERT = 2.5
+_H100 = Device(0, "H100", (9, 0), 132)  # on the CPU, the reference narrows x where this GPU would
 
 
 def declines(problem: Problem) -> str | None:
@@ -20,7 +24,14 @@ def declines(problem: Problem) -> str | None:
 
 
 def reservation(problem: Problem) -> str | None:
-    saved = row_class(problem.m) * problem.k * (problem.n - _COLUMNS_TO_REPAY)
-    if problem.has_fp8_activations and (problem.m < _FEWEST_ROWS_BY_RULE or saved < _PRODUCTS_TO_REPAY):
+    if not problem.has_fp8_activations:
+        return None
+    device, rows = _H100 if problem.device.is_host else problem.device, row_class(problem.m)
+    peak = device.flops(device.architecture.gemm_rate)
+    balance = peak / device.bandwidth
+    saved = rows * problem.k * (problem.n - _COLUMNS_TO_REPAY * balance)
+    if problem.m < _FEWEST_ROWS_BY_RULE or saved < _SECONDS_TO_REPAY * peak:
         return "at this size, quantizing x costs more than FP8 saves"
+    if not (device.architecture.has_wgmma or problem.weight.format.is_plain_fp8) and rows < _BYTES_TO_CONVERT * balance:
+        return "at this size, converting the weight to FP8 costs more than that saves"
     return None

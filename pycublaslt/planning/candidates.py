@@ -122,7 +122,7 @@ def by_rule(problem: Problem) -> Candidate:
     if found := next(candidates(problem), None):
         return found
     listed = "; ".join(f"{each}: {each.refusal or 'it has no algorithm for it'}" for each in options(problem))
-    remedy = ". Batch invariance needs a Hopper GPU and 16-bit activations" if problem.batch_invariant else ""
+    remedy = ". Batch invariance needs compute capability 8.0 and 16-bit activations" if problem.batch_invariant else ""
     raise UnsupportedError(f"nothing can run {problem} on {problem.device.model}. {listed}{remedy}")
 
 

@@ -7,15 +7,17 @@ from .decode.route import Decode
 from .empty import Empty
 from .grouped.decode import GroupedDecode
 from .grouped.general import GroupedGeneral
+from .grouped.mma import GroupedMmaPrefill
 from .grouped.prefill import GroupedPrefill
 from .grouped.reference import GroupedReference
 from .grouped.token import TokenDecode
+from .mma.route import MmaPrefill
 from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default heuristic prefers them.
-_PLAIN = Prefill(), Decode(), CublasLt(), Int8AsFp16(), Empty(), Reference()
-_GROUPED = TokenDecode(), GroupedPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
+_PLAIN = Prefill(), MmaPrefill(), Decode(), CublasLt(), Int8AsFp16(), Empty(), Reference()
+_GROUPED = TokenDecode(), GroupedPrefill(), GroupedMmaPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
 ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 
 

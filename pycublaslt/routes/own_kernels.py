@@ -1,10 +1,8 @@
-"""What the backends of pycublaslt's own kernels share: they read a quantized or a dense weight in place, and have one
-epilogue.
-"""
+"""What the backends of pycublaslt's own kernels share: they read a quantized or a dense weight in place."""
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..dtypes import DType
 from ..formats import AnyFormat, DenseFormat, WeightView
@@ -13,20 +11,14 @@ from ..lowering.prologue import lines_of, usable
 from ..policies import SIZE_LIMIT
 from ..precision import CONVERTED, Precision
 from ..problem.problem import Problem
-from ..steps.gate import activation_named
 from ..views import View
 from .base import MalformedSettingsError, Route, Settings
 
 TilingT = TypeVar("TilingT", bound=tuple[Any, ...])
-_WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)  # numbered in this order in epilogue.cuh
+_WIDE_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 # The only scales are those of FP8 activations.
 _FUSED_STAGES = ("scale", "bias", "save", "activation", "gate", "paired_gate", "residual", "gradients")
-_SIDES = ("residual", "gate", "saved")  # numbered in this order in epilogue.cuh
 FEWEST_DENSE_ELEMENTS = 1 << 19  # a smaller weight is not worth a compilation
-
-# The structs of epilogue.cuh, as members of a kernel's arguments.
-EPILOGUE_POINTERS = tuple(f"pointers.{name}" for name in ("factors", "bias", "up_bias", "side", "out"))
-EPILOGUE_OPTIONS = {f"options.{name}": "u32" for name in ("out_pitch", "side_pitch", "bias_type", "out_is_float32")}
 
 
 def activation_type(problem: Problem) -> DType:
@@ -75,72 +67,10 @@ def why_table_is_left(problem: Problem) -> str | None:
     return None
 
 
-def side_input(core: Problem) -> View | None:
-    return core.residual or core.gate or core.saved
-
-
-def can_fuse(core: Problem) -> bool:
-    """Whether both kernels' epilogues have these stages of `_FUSED_STAGES`, leaving aside any further results."""
-    sides = [role for role in _SIDES if role in core.operands]
-    if is_gated(core):
-        return not (core.preactivation or core.bias or core.activation or sides)
-    return len(sides) <= (core.out.dtype is not DType.FP32) and not (core.gate and core.activation)
-
-
-def has_further_results(core: Problem) -> bool:
-    return bool(core.preactivation or core.activated or core.bias_grad)
-
-
-def is_gated(core: Problem) -> bool:
-    return core.paired_gate_activation is not None
-
-
-class Epilogue(NamedTuple):
-    """The settings of epilogue.cuh."""
-
-    result: DType  # which a float32 result does not use
-    gated: bool = False
-    side: str = _SIDES[0]
-
-    @classmethod
-    def of(cls, core: Problem) -> "Epilogue":
-        result = next((view.dtype for view in (core.out, core.a) if view.dtype.bits == 16), DType.BF16)
-        return cls(result, is_gated(core), next((role for role in _SIDES if role in core.operands), _SIDES[0]))
-
-    def settings(self) -> dict[str, int | str]:
-        return {"result_t": self.result.kernel_name, "gated": self.gated, "side": _SIDES.index(self.side)}
-
-
-def epilogue_activation(core: Problem) -> str | None:
-    return activation_named(core.paired_gate_activation or core.gate_activation) or core.activation
-
-
 def weight_pointers(core: Problem, *sections: str) -> dict[str, View | None]:
     if isinstance(core.b, WeightView):
-        return {name: core.b.section(name) for name in sections} | {"pointers.factors": core.b.section("factors")}
+        return {name: core.b.section(name) for name in sections}
     return {"codes": core.b}
-
-
-def epilogue_pointers(core: Problem) -> dict[str, View | None]:
-    return {
-        "pointers.bias": core.bias or core.gate_bias,
-        "pointers.up_bias": core.up_bias,
-        "pointers.side": side_input(core),
-        "pointers.out": core.out,
-    }
-
-
-def epilogue_options(core: Problem) -> dict[str, int]:
-    def pitch(view: View | None) -> int:
-        return view.steps[-2] // view.dtype.itemsize if view else 0
-
-    bias = core.bias or core.gate_bias or core.up_bias
-    return {
-        "options.out_pitch": pitch(core.out),
-        "options.side_pitch": pitch(side_input(core)),
-        "options.bias_type": _WIDE_TYPES.index(bias.dtype) if bias else 0,
-        "options.out_is_float32": core.out.dtype is DType.FP32,
-    }
 
 
 class TiledRoute(Route, Generic[TilingT]):
@@ -163,14 +93,14 @@ class OwnKernelRoute(TiledRoute[TilingT]):
     def declines(self, problem: Problem) -> str | None:
         if problem.device.is_host:
             return "the arrays are on the CPU"
+        if not problem.device.architecture.has_mma:
+            return "it needs compute capability 8.0"
         if activation_type(problem).bits > 16:
             return "the activations are wider than 16 bits"
         if problem.is_quantized:
             return why_table_is_left(problem) if problem.sums_along_weights_k else "the sum runs along the weight's N"
         if activation_type(problem).bits < 16 or problem.scale_kind == "block":
             return "it multiplies a dense weight only in 16 bits"
-        if problem.device.capability != (9, 0):
-            return "it takes a dense weight only on compute capability 9.0"
         if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
             return "the dense weight is empty, or too large"
         return None if problem.batch_invariant else _why_dense_is_left(problem)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CudaError, UnavailableError
 from . import cuda, store
+from .architectures import Capability, architecture_of
 from .kernel_arguments import Arguments
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -38,8 +39,8 @@ class Specialization(NamedTuple):
         return cls(name, arguments, tuple(macros))
 
 
-def architecture(capability: tuple[int, int]) -> str:
-    return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+def architecture(capability: Capability) -> str:
+    return "sm_{}{}".format(*capability) + "a" * architecture_of(capability).has_wgmma
 
 
 @functools.cache

@@ -8,17 +8,30 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, UnsupportedError
 from . import cuda
+from .architectures import Architecture, Capability, architecture_of
 
 
 class Device(NamedTuple):
     ordinal: int  # -1 for the CPU
     model: str
-    capability: tuple[int, int] = (0, 0)
+    capability: Capability = (0, 0)
     multiprocessors: int = 0
     l2_bytes: int = 0
     shared_bytes: int = 0  # the most that one block may ask for
     has_pools: bool = True  # some virtual GPUs have no memory pools
     under_mps: bool = False
+    # These two default to an H100's.
+    clock_hz: float = 1.98e9
+    bandwidth: float = 3.35e12  # of its memory, in bytes per second
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.capability)
+
+    def flops(self, rate: int) -> float:
+        """Returns the whole GPU's FLOP per second, at one of its architecture's rates."""
+        is_halved = self.architecture.halved_on_geforce and "GeForce" in self.model
+        return rate * self.multiprocessors * self.clock_hz / (1 + is_halved)
 
     @property
     def is_host(self) -> bool:
@@ -29,6 +42,7 @@ class Device(NamedTuple):
 
 
 HOST = Device(-1, "host")
+_INTEGRATED_CLOCK_HZ, _INTEGRATED_BANDWIDTH = 1.5e9, 250e9  # for a GPU that reports none, as an integrated one may
 
 
 def device_name(ordinal: int) -> str:
@@ -37,8 +51,10 @@ def device_name(ordinal: int) -> str:
 
 @functools.cache
 def get_device(ordinal: int) -> Device:
-    if ordinal < 0:
-        return HOST
+    return HOST if ordinal < 0 else query_gpu(ordinal)
+
+
+def query_gpu(ordinal: int) -> Device:
     cu = cuda.driver()
     count = cuda.check(cu.cuDeviceGetCount())
     if ordinal >= count:
@@ -59,6 +75,8 @@ def get_device(ordinal: int) -> Device:
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         bool(attribute("MEMORY_POOLS_SUPPORTED")),
         cuda.check(cu.cuDriverGetVersion()) >= 12030 and bool(attribute("MPS_ENABLED")),
+        1e3 * attribute("CLOCK_RATE") or _INTEGRATED_CLOCK_HZ,
+        2e3 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 or _INTEGRATED_BANDWIDTH,
     )
 
 

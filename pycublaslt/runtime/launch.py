@@ -64,7 +64,7 @@ def _launch_function() -> Any:
 
 @functools.cache
 def _has_dependent_launch(device: Device) -> bool:
-    return device.capability >= (9, 0) and cuda.check(cuda.driver().cuDriverGetVersion()) >= 12030  # in graphs too
+    return device.architecture.has_clusters and cuda.check(cuda.driver().cuDriverGetVersion()) >= 12030  # in graphs too
 
 
 class Grid(NamedTuple):

@@ -110,7 +110,7 @@ class Quantize(NamedTuple):
         source, codes = self.views["source"].T, self.views["codes"]
         count, columns, rows = codes.shape
         vectorized = is_vectorized(source) and alignment_of(codes.alignment, rows) == 16
-        has_clusters = device.capability >= (9, 0)
+        has_clusters = device.architecture.has_clusters
         can_stash = vectorized and source.dtype.bits == 16 and has_clusters and device.shared_bytes > 2 * _STASH_BYTES
         # It halves the blocks, so a small matrix goes without unless its panels would have to be read twice.
         is_large = source.size >= device.multiprocessors * 2 * _HELD

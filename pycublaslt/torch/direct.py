@@ -22,7 +22,7 @@ from ..layers.operations.experts import ExpertsOperation
 from ..layers.operations.gated import GatedOperation
 from ..layers.operations.linear import LinearOperation
 from ..planning.planner import recent_calls
-from ..precision import LEAST_CAPABILITY, Precision
+from ..runtime.architectures import architecture_of
 from . import weight_bytes
 from .spec import Computation
 
@@ -38,7 +38,7 @@ _GRADIENTS = {role: (role, f"{role}_grad") for role in ("weight", "bias", "weigh
 
 @functools.cache
 def _has_tf32(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= LEAST_CAPABILITY[Precision.TF32]
+    return architecture_of(torch.cuda.get_device_capability(device)).has_mma
 
 
 def uses_tf32(dtype: torch.dtype, beside: Tensor) -> bool:

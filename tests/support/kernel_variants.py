@@ -15,8 +15,10 @@ from pycublaslt.quant import assembly, panels, quantizer, steps
 from pycublaslt.routes import ROUTES
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
+from pycublaslt.routes.epilogue import Epilogue
 from pycublaslt.routes.grouped import launching
-from pycublaslt.routes.own_kernels import Epilogue
+from pycublaslt.routes.mma import route as mma
+from pycublaslt.routes.mma.tilings import ranking
 from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
@@ -46,12 +48,11 @@ WEIGHT = {
 }
 
 GROUPED_EPILOGUE = {
-    **dict.fromkeys(("bias_t", "up_bias_t", "gate_t", "preactivation_t"), ("Absent", "__half")),
+    **dict.fromkeys(("bias_t", "up_bias_t", "side_t", "second_t"), ("Absent", "__half")),
     "out_t": FLOATS[::2],
     "real": ["float", "double"],
     "activation": (0, 3),
-    **dict.fromkeys(("paired", "two_weights", "bytewise"), (0, 1)),
-    "residual_t": ("Absent",),
+    **dict.fromkeys(("gated", "side", "strided", "two_weights", "bytewise"), (0, 1)),
 }
 GROUPED = {
     "code": [*KINDS, "dense"],
@@ -114,6 +115,19 @@ SETTINGS = {
         "staged": (False, True),
         "epilogue": ("residual", "paired", "gate", "saved", "residual and second", "saved and second"),
     },
+    "mma_prefill": {
+        "code": [*KINDS, "dense", "dense, K first"],
+        "group": (None, *GROUP_SIZES),
+        "scale_type": SCALE_TYPES,
+        "zero_points": (False, True),
+        "global_scale": (False, True),
+        "activations": (DType.BF16, DType.FP16),
+        "rows": (32, 100, 4096),
+        "offer": (0, 3),
+        "activation": ACTIVATIONS,
+        "staged": (False, True),
+        "epilogue": ("residual", "paired", "gate", "saved"),
+    },
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
         "out_t": ["double", "int", *FLOATS, *BYTES],
@@ -157,6 +171,7 @@ SETTINGS = {
     "grouped_prefill": GROUPED
     | {"rows": (8, 128, 512, 16384)}
     | dict.fromkeys(("k_first", "final_offsets"), (False, True)),
+    "grouped_mma_prefill": GROUPED | {"rows": (64, 512, 16384), "k_first": (False, True)},
     "token_decode": GROUPED | {"rows": (1, 2, 8, 16), "sums_slots": (False, True)},
     "grouped_general": GROUPED_EPILOGUE
     | {"code": [*KINDS, "dense"], "group": (0, 32), "scale_t": FLOATS[:2], "x_t": FLOATS[::2], "weight_t": FLOATS[:2]}
@@ -249,7 +264,19 @@ def weight_of(code, group, zero_points, n, scale_type, global_scale):
 
 
 def epilogue_of(name, result):
-    return Epilogue(result, gated=True) if name == "paired" else Epilogue(result, side=name.removesuffix(" and second"))
+    if name == "paired":
+        return Epilogue(result, bias_t=result, up_bias_t=result, gated=True)
+    side, _, second = name.partition(" and ")
+    return Epilogue(result, result, result if second else None, DType.FP32, side=side)
+
+
+def mma_variant(
+    arch, code, group, scale_type, zero_points, global_scale, activations, rows, offer, activation, staged, epilogue
+):
+    device, weight_format = device_of(arch), weight_of(code, group, zero_points, 6144, scale_type, global_scale)
+    offers = ranking(rows, weight_format, device, may_split=True)
+    tile, epilogue = offers[offer % len(offers)].tile, epilogue_of(epilogue, activations)
+    return mma.specialization(weight_format, activations, tile, device, epilogue, activation, staged)
 
 
 def prefill_variant(code, group, scale_type, zero_points, global_scale, products, rows, activation, staged, epilogue):
@@ -291,13 +318,17 @@ def arguments_of(name, settings):
 def variants(name, architectures):
     if name == "prefill":
         return [("sm_90a", prefill_variant(**row)) for row in covering(SETTINGS[name])]
+    if "mma" in name:
+        architectures = [arch for arch in architectures if arch != "sm_90a"]
     rows = covering({"arch": ["sm_90a"] if name == "grouped_prefill" else architectures, **SETTINGS[name]})
     if name == "quantize_gate":
         return [(row.pop("arch"), quantize_gate.specialization(**row)) for row in rows]
-    if name in ("grouped_decode", "grouped_prefill", "token_decode"):
+    if name in ("grouped_decode", "grouped_prefill", "grouped_mma_prefill", "token_decode"):
         return [(row["arch"], grouped_variant(name, **row)) for row in rows]
     if name in ("attend", "route", "next_token"):
         return [(row["arch"], generating_variant(name, **row)) for row in rows]
+    if name == "mma_prefill":
+        return [(row["arch"], mma_variant(**row)) for row in rows]
     if name == "decode":
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it

@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ...formats import CHUNK, WeightView
 from ...lowering.needs import LARGEST_SIZE, Needs
 from ...lowering.prologue import batch_overlaps
-from ...precision import LEAST_CAPABILITY, Precision
+from ...precision import Precision
 from ...problem.problem import Problem
 from ...runtime import streams
 from ...runtime.programs import Program
@@ -46,7 +46,7 @@ _TILE_SIZES = {int(tile): tuple(map(int, tile.name[5:].split("x"))) for tile in 
 
 
 def _has_fine_scales(problem: Problem) -> bool:
-    return problem.device.capability == (9, 0) and binding.version() >= 120900
+    return problem.device.architecture.has_block_scales and binding.version() >= 120900
 
 
 def _shares_an_input(problem: Problem) -> bool:
@@ -56,7 +56,7 @@ def _shares_an_input(problem: Problem) -> bool:
 
 
 def _has_faulty_fp8(problem: Problem) -> bool:
-    has_fp8 = problem.factor_types[0].is_fp8 and problem.device.capability >= LEAST_CAPABILITY[Precision.FP8]
+    has_fp8 = problem.factor_types[0].is_fp8 and problem.device.architecture.has_fp8
     return has_fp8 and known_faults.FP8_ON_GEFORCE.concerns(Platform.of(problem.device))
 
 
@@ -84,10 +84,10 @@ class CublasLt(Route):
             return "there is nothing to multiply"
         if problem.k > (1 << 31) - 16:
             return "K does not fit 32 bits"
-        factor, capability = problem.factor_types[0], problem.device.capability
-        if factor is DType.BF16 and capability < LEAST_CAPABILITY[Precision.BF16]:
+        factor, architecture = problem.factor_types[0], problem.device.architecture
+        if factor is DType.BF16 and not architecture.has_mma:
             return "BF16 needs compute capability 8.0; use FP16 or FP32"
-        if factor.is_fp8 and capability < LEAST_CAPABILITY[Precision.FP8]:
+        if factor.is_fp8 and not architecture.has_fp8:
             return 'FP8 GEMMs need compute capability 8.9; pass precision="bf16" to widen the operands'
         if factor is DType.INT8 and known_faults.INT8.concerns(Platform.of(problem.device)):
             return f"in this version, {known_faults.INT8.effect}"

@@ -17,30 +17,27 @@ from ...steps.activations import ACTIVATIONS
 from ...steps.norm import NORM_CONSTANTS, NormOptions
 from ...views import View
 from ..base import Settings
-from ..own_kernels import (
-    EPILOGUE_OPTIONS,
+from ..epilogue import (
     EPILOGUE_POINTERS,
+    EPILOGUE_STEPS,
     Epilogue,
-    OwnKernelRoute,
-    activation_type,
     can_fuse,
     epilogue_activation,
-    epilogue_options,
     epilogue_pointers,
-    format_of,
+    epilogue_steps,
     has_further_results,
-    weight_pointers,
 )
+from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
 from .tilings import ROW_CLASSES, Tiling, is_one_wave, nearby, tilings
 
 _MOST_ROWS = 128  # beyond four passes over the weight, dequantizing it once is faster
 _MOST_NORMED = 1 << 14  # elements of x. Every block repeats a fused norm, so with more a kernel of its own is faster.
 ARGUMENTS = Arguments(
-    ("x", "gain", "codes", "scales", "zeros", *EPILOGUE_POINTERS),
+    ("x", "gain", "codes", "scales", "zeros", "factors", *EPILOGUE_POINTERS),
     NORM_CONSTANTS
     | of_type("u32", "m", "n", "k", "x_row_bytes")
-    | EPILOGUE_OPTIONS
-    | of_type("u32", "activation", "weight_row_bytes"),
+    | of_type("u32", "activation", "weight_row_bytes")
+    | EPILOGUE_STEPS,
 )
 
 
@@ -81,7 +78,11 @@ class Decode(OwnKernelRoute[Tiling]):
             return f"it takes 1 to {most} rows"
         if isinstance(weight_format, DenseFormat) and weight_format.k_first:
             return "the dense weight is not contiguous along K"
-        return "it needs compute capability 8.0" if problem.device.capability < (8, 0) else None
+        return (
+            None
+            if problem.is_quantized or problem.device.architecture.has_wgmma
+            else "off Hopper it takes no dense weight"
+        )
 
     def needs(self, problem: Problem) -> Needs:
         needs = super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])
@@ -106,13 +107,13 @@ class Decode(OwnKernelRoute[Tiling]):
             # Under dependent launch, a grid meant as one block an SM lands two to one wherever two fit.
             shared_bytes = max(shared_bytes, device.shared_bytes // 2 + 2048)
         grid = Grid(blocks, 32 * tiling.warps, tiling.split, shared_bytes, dependent=not tiling.portable)
-        pointers = weight_pointers(core, "codes", "scales", "zeros")
+        pointers = weight_pointers(core, "codes", "scales", "zeros", "factors")
         pointers |= {"x": core.a, "gain": core.gain, **epilogue_pointers(core)}
         constants: dict[str, float] = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
         constants |= {
             "activation": ACTIVATIONS.index(epilogue_activation(core)),
             "weight_row_bytes": core.b.steps[-1] if isinstance(core.b, View) else 0,
-            **epilogue_options(core),
+            **epilogue_steps(core),
         }
         constants |= (core.norm or NormOptions(0, 0)).constants()
         gain = core.gain.dtype if core.gain else None

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
 
     def fits(self, weight_format: AnyFormat, device: Device, normed: bool = False) -> bool:
         """Whether the kernel compiles and launches with these settings, which may come from outside."""
-        hopper = device.capability >= (9, 0)
+        has_clusters = device.architecture.has_clusters
         return (
             self.max_rows in ROW_CLASSES
             and self.slabs in (1, 2, 3)
@@ -60,7 +60,7 @@ class Tiling(NamedTuple):
             and self.min_blocks <= 16
             and (self.warps_n == 1 or self.teams < 16)
             and 1 <= self.early <= self.depth <= 4
-            and (self.portable, self.split) in (((0, 1), (0, 2), (0, 4), (1, 1)) if hopper else ((1, 1),))
+            and (self.portable, self.split) in (((0, 1), (0, 2), (0, 4), (1, 1)) if has_clusters else ((1, 1),))
             and self.shared_bytes(weight_format, normed) <= device.shared_bytes
         )
 
@@ -157,8 +157,8 @@ def _multi_row_blocks(
     for split in splits:
         per_block, chunks = _block_slabs(weight_format, device, split), ceil_div(weight_format.k, CHUNK * split)
         widths: tuple[int, ...] = (1, 2) if per_block <= 5 else (3, 1) if per_block in (9, 11, 12) else (2, 1)
-        if max_rows > 16 and device.capability >= (10, 0):
-            widths = (1,)  # with more slabs, a warp spills hundreds of bytes of registers there
+        if max_rows > 16 and device.architecture.spills_wide_warps:
+            widths = (1,)
         for slabs in widths if split == splits[0] else widths[:1]:
             for teams, depth in _teams_and_depths(split, chunks):
                 early = depth if chunks >= 6 * teams else 1
@@ -197,7 +197,7 @@ def tilings(rows: int, weight_format: AnyFormat, device: Device, normed: bool = 
         found = [option for option in options if option.fits(weight_format, device, normed)]
         return list(dict.fromkeys(found)) or [Tiling(max_rows, 1, 1, 2, depth=1, portable=portable)]
 
-    if device.capability >= (9, 0):
+    if device.architecture.has_clusters:
         yield from fitting(_splits(weight_format, device), portable=0)
         yield fitting((1,), portable=1)[0]
     else:

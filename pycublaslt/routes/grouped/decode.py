@@ -13,7 +13,7 @@ from ...views import View, ceil_div
 from ..base import Settings
 from ..decode.tilings import Tiling
 from ..own_kernels import TiledRoute, format_of
-from .launching import arrays_of, is_in_place, launch_of, most_row_tiles, why_not_tensor_cores, with_rows_ready
+from .launching import is_in_place, launch_of, most_row_tiles, why_not_tensor_cores, with_rows_ready
 
 _TILE_ROWS = (8, 16, 32)
 _BUSY_SLABS = 16  # this many for each SM keep it busy without splitting K among a block's warps
@@ -65,7 +65,7 @@ def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, *
     settings = weight_format.kernel_settings() | tiling._asdict() | {"shared_bytes": shared_bytes, **own}
     settings |= {"fp16": core.a.dtype is DType.FP16, "gain_t": "Absent"}
     tiles = row_tiles, tiling.blocks(core.n)
-    return launch_of(name, core, arrays_of(core), tiles, 32 * tiling.warps, settings, shared_bytes)
+    return launch_of(name, core, tiles, 32 * tiling.warps, settings, shared_bytes)
 
 
 class GroupedDecode(TiledRoute[Tiling]):

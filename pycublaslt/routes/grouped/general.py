@@ -6,7 +6,7 @@ from ...runtime.programs import Program
 from ...steps.step import runs_down
 from ...views import ceil_div
 from ..base import Route, Settings
-from .launching import arrays_of, launch_of, most_row_tiles
+from .launching import launch_of, most_row_tiles
 
 _THREADS, _TILE_M, _TILE_N = 256, 32, 64  # as in grouped_general.cu
 
@@ -34,7 +34,7 @@ class GroupedGeneral(Route):
             own = DenseFormat(core.n, core.k).kernel_settings()
             own |= {"weight_t": b.dtype.kernel_name, "sums_along_rows": runs_down(b)}
         tiles, own["x_t"] = (most_row_tiles(core, _TILE_M), ceil_div(core.n, _TILE_N)), core.a.dtype.kernel_name
-        launch = launch_of("grouped_general", core, arrays_of(core), tiles, _THREADS, own, column_section="stored_at")
+        launch = launch_of("grouped_general", core, tiles, _THREADS, own, column_section="stored_at")
         return launch.program()
 
     def explain(self, settings: Settings) -> str:

@@ -2,36 +2,49 @@
 
 from collections.abc import Mapping
 
-from ...dtypes import WIDE_FLOATS, DType
+from ...dtypes import WIDE_FLOATS
 from ...errors import UnsupportedError
 from ...formats import WeightView
 from ...lowering.prologue import usable
 from ...policies import SIZE_LIMIT
 from ...problem.problem import Operands, Problem
 from ...runtime.compiler import Specialization
-from ...runtime.kernel_arguments import Arguments
+from ...runtime.kernel_arguments import Arguments, of_type
 from ...runtime.launch import Grid, KernelLaunch
 from ...runtime.programs import BumpAllocator, Program
 from ...steps.gate import gating_settings
-from ...steps.step import RUN, arguments_with_matrices, base_pointers, is_bytewise, type_settings, values_of_matrices
+from ...steps.step import RUN, arguments_with_matrices, base_pointers, is_bytewise, values_of_matrices
 from ...views import View, round_up
-from ..own_kernels import epilogue_activation, is_gated, why_table_is_left
+from ..epilogue import (
+    EPILOGUE_POINTERS,
+    EPILOGUE_STEPS,
+    Epilogue,
+    epilogue_activation,
+    epilogue_pointers,
+    epilogue_steps,
+    epilogue_views,
+)
+from ..own_kernels import why_table_is_left
 
-_EPILOGUE_ROLES = ("bias", "up_bias", "gate", "residual", "preactivation", "out")
+_INPUT_ROLES = ("offsets", "sources", "ids", "shares")
 _SECTIONS = tuple(f"sections + {index}" for index in range(4))
-_ROLES = ("x", "weight", "up_weight", "offsets", "sources", "ids", "shares", *_EPILOGUE_ROLES, *_SECTIONS)
+_ROLES = ("x", "weight", "up_weight", *_INPUT_ROLES, *_SECTIONS)
 _INTEGERS = ("m", "n", "k", "groups", "weight_step", "row_tiles", "column_tiles", "shares_type")
-ARGUMENTS = arguments_with_matrices(_ROLES, *_INTEGERS)
+_MATRICES = arguments_with_matrices(_ROLES)
+ARGUMENTS = Arguments(
+    (*_MATRICES.pointers, *EPILOGUE_POINTERS), of_type("i64", *_INTEGERS) | EPILOGUE_STEPS | _MATRICES.constants
+)
 WITH_MAPS = Arguments(ARGUMENTS.pointers, ARGUMENTS.constants, maps=("weight", "up_weight"))
 _GATHER_THREADS = 256  # as in gather_rows.cu
 _MOST_BLOCKS = (1 << 31) - 1
 
 
-def arrays_of(problem: Problem) -> dict[str, View]:
-    """Returns all operands except the weight, by their names in the kernels."""
-    operands = {"bias" if role == "gate_bias" else role: view for role, view in problem.operands.items()}
-    operands.pop("up_b", None)
-    return {"x": problem.a, "out": problem.out, **operands}
+def _inputs(problem: Problem) -> dict[str, View]:
+    return {"x": problem.a} | {role: view for role, view in problem.operands.items() if role in _INPUT_ROLES}
+
+
+def has_unaligned_elements(problem: Problem) -> bool:
+    return is_bytewise([*_inputs(problem).values(), *epilogue_views(problem).values()])
 
 
 def most_row_tiles(problem: Problem, tile_rows: int) -> int:
@@ -54,7 +67,6 @@ def _weight_pointers(problem: Problem, column_section: str) -> dict[str, View]:
 def launch_of(
     name: str,
     problem: Problem,
-    arrays: Mapping[str, View],
     tiles: tuple[int, int],
     threads: int,
     settings: Mapping[str, int | str],
@@ -68,24 +80,23 @@ def launch_of(
     """
     if (blocks := tiles[0] * tiles[1]) > _MOST_BLOCKS:
         raise UnsupportedError("it would have more blocks than a grid holds")
-    views, b = {**arrays, **_weight_pointers(problem, column_section)}, problem.b
+    views, b = _inputs(problem) | _weight_pointers(problem, column_section), problem.b
+    epilogue = Epilogue.of(problem)
     kernel = Specialization.of(
         name,
         arguments,
-        **type_settings(_EPILOGUE_ROLES, views),
+        **epilogue._replace(bytewise=epilogue.bytewise or is_bytewise(views.values())).settings(),
         **gating_settings(epilogue_activation(problem), problem.clamps),
-        real="double" if problem.sum_type is DType.FP64 else "float",
-        paired=is_gated(problem),
         two_weights="up_b" in problem.operands,
         final_offsets=problem.final_offsets,
-        bytewise=is_bytewise(views.values()),
         **settings,
     )
     constants = {"m": problem.m, "n": problem.n, "k": problem.k, "row_tiles": tiles[0], "column_tiles": tiles[1]}
     constants |= {"weight_step": b.stack_step if isinstance(b, WeightView) else b.steps[0], "groups": problem.groups}
     constants["shares_type"] = WIDE_FLOATS.index(views["shares"].dtype) if "shares" in views else 0
     grid = Grid(blocks, threads, shared_bytes=shared_bytes)
-    return KernelLaunch(kernel, grid, base_pointers(views), constants | values_of_matrices(_ROLES, views))
+    constants |= values_of_matrices(_ROLES, views) | epilogue_steps(problem)
+    return KernelLaunch(kernel, grid, {**base_pointers(views), **epilogue_pointers(problem)}, constants)
 
 
 def is_in_place(matrices: View) -> bool:
@@ -98,7 +109,7 @@ def why_not_tensor_cores(problem: Problem) -> str | None:
     """Returns why no grouped tensor-core kernel can run the problem, or None."""
     if problem.device.is_host:
         return "the arrays are on the CPU"
-    if problem.device.capability < (8, 0):
+    if not problem.device.architecture.has_mma:
         return "it needs compute capability 8.0"
     if problem.a.dtype.bits != 16:
         return "the activations are wider than 16 bits"
@@ -119,8 +130,9 @@ def with_rows_ready(
         return Program(scratch_bytes=scratch_start), problem
     scratch = BumpAllocator(scratch_start)
     rows = scratch.take(problem.a.dtype, (problem.m, round_up(problem.k, RUN)))
-    moved = {role: view for role, view in arrays_of(problem).items() if role in ("x", "offsets", "sources")}
+    indices = Operands({role: view for role, view in problem.operands.items() if role in ("offsets", "sources")})
+    copying = problem.only(())._replace(out=rows, operands=indices)
     own = {"reordered": reordered, "scaled": scaled}
-    copy = launch_of("gather_rows", problem.only(()), moved | {"out": rows}, (problem.m, 1), _GATHER_THREADS, own)
+    copy = launch_of("gather_rows", copying, (problem.m, 1), _GATHER_THREADS, own)
     operands = Operands({role: view for role, view in problem.operands.items() if role != "sources"})
     return copy.program(scratch.size), problem._replace(a=rows, k=rows.shape[1], operands=operands)

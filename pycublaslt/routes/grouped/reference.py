@@ -13,7 +13,7 @@ from ...steps.activations import activate
 from ...steps.gate import gating, in_turns, unpaired
 from ...steps.host import Values
 from ..base import Route, Settings
-from ..own_kernels import epilogue_activation, is_gated
+from ..epilogue import epilogue_activation, is_gated
 
 
 def matrix_of(view: AnyView, arrays: Mapping[str, Values], group: int, columns: Values) -> Values:

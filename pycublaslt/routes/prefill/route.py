@@ -18,22 +18,19 @@ from ...steps.activations import ACTIVATIONS
 from ...steps.gradient import Gradient
 from ...views import FULL_ALIGNMENT, View, alignment_of, ceil_div
 from ..base import Settings
-from ..own_kernels import (
-    EPILOGUE_OPTIONS,
+from ..epilogue import (
     EPILOGUE_POINTERS,
+    EPILOGUE_STEPS,
     Epilogue,
-    OwnKernelRoute,
-    activation_type,
     can_fuse,
     epilogue_activation,
-    epilogue_options,
     epilogue_pointers,
-    format_of,
+    epilogue_steps,
     has_further_results,
     is_gated,
-    side_input,
-    weight_pointers,
+    result_shaped,
 )
+from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
 from .tilings import Arithmetic, Tiling, schedule, schedules, why_scales_do_not_fit
 
 _FEWEST_ROWS = 17
@@ -41,10 +38,10 @@ _MOST_ROWS_OF_BARE_FP8 = 512
 _OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
 _STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
 ARGUMENTS = Arguments(
-    ("x_scales", "codes", "scales", "zeros", "units", "column_sums", *EPILOGUE_POINTERS),
+    ("x_scales", "codes", "scales", "zeros", "factors", "units", "column_sums", *EPILOGUE_POINTERS),
     of_type("u32", "m", "n", "chunks")
-    | EPILOGUE_OPTIONS
-    | of_type("u32", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding"),
+    | of_type("u32", "row_tiles", "column_tiles", "fewest_strips", "wide_tiles", "padding")
+    | EPILOGUE_STEPS,
     maps=("x", "x_tail", "codes", "side", "out", "second"),
 )
 
@@ -67,20 +64,13 @@ def specialization(
         activation=ACTIVATIONS.index(activation),
         staged=staged,
         stored_rows=tiling.stored_rows(arithmetic),
-        second=arithmetic.results == 2,
     )
 
 
 def _arithmetic(problem: Problem) -> Arithmetic:
     activations = activation_type(problem)
-    promote, results = activations.is_fp8 and not problem.fast_accumulation, 1 + ("second" in _tiled_arrays(problem))
+    promote, results = activations.is_fp8 and not problem.fast_accumulation, 1 + ("second" in result_shaped(problem))
     return Arithmetic(format_of(problem), activations, promote, results, may_split=not problem.batch_invariant)
-
-
-def _tiled_arrays(core: Problem) -> dict[str, View]:
-    """Returns the arrays that have the result's shape, by the names of their tensor maps."""
-    views = {"out": core.out, "side": side_input(core), "second": core.preactivation or core.activated}
-    return {name: view for name, view in views.items() if view}
 
 
 def _can_fuse(core: Problem) -> bool:
@@ -92,7 +82,7 @@ def _can_fuse(core: Problem) -> bool:
     if not has_further_results(core):
         return can_fuse(core)
     is_backward = bool(core.activated or core.bias_grad)
-    is_staged = all(map(_can_be_staged, _tiled_arrays(core).values()))
+    is_staged = all(map(_can_be_staged, result_shaped(core).values()))
     return can_fuse(core) and is_staged and not (core.gate or core.batch_invariant) and is_backward == bool(core.saved)
 
 
@@ -118,7 +108,7 @@ def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, Te
     elif arithmetic.bits == 8:
         codes = core.weight.format.code_rows(core.b.slot)
         maps["codes"] = TensorMap.of(codes, STRIP, tiling.ring(arithmetic).stage_k, reads_ahead=True)
-    results = _tiled_arrays(core)
+    results = result_shaped(core)
     if all(map(_can_be_staged, results.values())):
         strip_bytes = STRIP if is_gated(core) else 2 * STRIP
         for name, view in results.items():
@@ -139,7 +129,7 @@ class Prefill(OwnKernelRoute[Tiling]):
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        if problem.device.capability != (9, 0):
+        if not problem.device.architecture.has_wgmma:
             return "it needs compute capability 9.0"
         if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
             return f"it takes {_FEWEST_ROWS} rows or more"
@@ -189,14 +179,14 @@ class Prefill(OwnKernelRoute[Tiling]):
         if not _can_fuse(core) or not tiling.fits(arithmetic):
             raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
         tiles, maps = schedule(tiling, arithmetic, core.m, core.device), _maps(core, arithmetic, tiling)
-        pointers = weight_pointers(core, "codes", "scales", "zeros", "units")
+        pointers = weight_pointers(core, "codes", "scales", "zeros", "factors", "units")
         pointers |= {"x_scales": core.a_scale, **epilogue_pointers(core)}
         fewest_strips, wide_tiles = divmod(ceil_div(core.n, STRIP), tiles.column_tiles)
         constants = {
             "m": core.m,
             "n": core.n,
             "chunks": ceil_div(arithmetic.weight_format.k, CHUNK),
-            **epilogue_options(core),
+            **epilogue_steps(core),
             "row_tiles": tiles.row_tiles,
             "column_tiles": tiles.column_tiles,
             "fewest_strips": fewest_strips,

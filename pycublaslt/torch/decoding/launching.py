@@ -29,7 +29,7 @@ def device_of(tensor: Tensor) -> Device:
 
 def has_tensor_cores_for(tensor: Tensor) -> bool:
     """Whether a tensor has 16 bits, and is on a GPU of sm_80 or later."""
-    return tensor.is_cuda and tensor.dtype in HALVES and device_of(tensor).capability >= (8, 0)
+    return tensor.is_cuda and tensor.dtype in HALVES and device_of(tensor).architecture.has_mma
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def launch(
 
 
 def has_clusters(device: Device) -> bool:
-    return device.capability >= (9, 0)
+    return device.architecture.has_clusters
 
 
 def launch_teams(

@@ -1,0 +1,88 @@
+"""What the two grouped backends for many rows in each group share. See grouped/table.cuh."""
+
+from ...dtypes import DType
+from ...formats import CHUNK, WeightView
+from ...precision import Precision
+from ...problem.problem import Problem
+from ...runtime.programs import Program
+from ...views import View, round_up
+from ..epilogue import can_be_staged
+from ..own_kernels import TiledRoute, TilingT
+from ..prefill.tilings import Arithmetic, why_scales_do_not_fit
+from .launching import has_unaligned_elements, is_in_place, why_not_tensor_cores, with_rows_ready
+
+_MOST_GROUPS = 2048  # shared memory has a table of them
+
+
+def is_k_first(problem: Problem) -> bool:
+    return not problem.b.transposed if isinstance(problem.b, WeightView) else not is_in_place(problem.b.T)
+
+
+def _may_scale_a(problem: Problem) -> bool:
+    """Whether the scales may be applied before the MMA.
+
+    That rounds each term, so a group's scale rules it out, except in NVFP4, whose scaled codes are exact in BF16.
+    """
+    weight = problem.weight.format
+    is_exact = not weight.group_size or (weight.policy.code, weight.scale_type) == ("fp4_e2m1", DType.FP8_E4M3)
+    return is_exact and problem.a.dtype is DType.BF16 and problem.precision is Precision.DEFAULT
+
+
+def table_bytes(problem: Problem) -> int:
+    """Returns the size of the table of groups, rounded up so that the usual numbers of groups share their kernels."""
+    return 8 * (round_up(problem.groups, 256) + 1)
+
+
+def rows_per_group(problem: Problem) -> float:
+    """Estimates the rows in a group, assuming uniform routing and rounding M up to a power of two."""
+    return (1 << (problem.m - 1).bit_length()) / problem.groups
+
+
+def _why_dense_is_left(problem: Problem, b: View) -> str | None:
+    if problem.groups > 1 and b.steps[0] <= 0:
+        return "the dense weights do not follow each other"
+    up = problem.operands.get("up_b")
+    fits = is_in_place(b.T) and is_in_place(up.T) if up else is_in_place(b.T) or is_in_place(b)
+    return None if fits else "the dense weights are not aligned and contiguous"
+
+
+def prepared(core: Problem, scratch_start: int) -> tuple[Program, Problem, dict[str, int | str]]:
+    """Returns any copy of `a` that the kernel needs, the problem that remains, and the settings that its layout decides."""
+    k_first, reordered = is_k_first(core), core.is_quantized and core.weight.format.reordered
+    scaled = k_first and core.is_quantized and "factors" in core.weight.format.sections
+    copy, core = with_rows_ready(core, scratch_start, reordered and not k_first, scaled)
+    scattered = reordered and k_first
+    staged = can_be_staged(core) and not scattered
+    return (
+        copy,
+        core,
+        {"k_first": k_first, "scattered": scattered, "staged": staged, "fp16": core.a.dtype is DType.FP16},
+    )
+
+
+class ManyRowsRoute(TiledRoute[TilingT]):
+    is_grouped = True
+    uses_wgmma: bool
+
+    def declines(self, problem: Problem) -> str | None:
+        if reason := why_not_tensor_cores(problem):
+            return reason
+        if problem.device.architecture.has_wgmma != self.uses_wgmma:
+            return "it needs compute capability 9.0" if self.uses_wgmma else "this GPU has wgmma"
+        if "ids" in problem.operands or problem.groups > _MOST_GROUPS:
+            return f"it needs sorted rows, in at most {_MOST_GROUPS} groups"
+        if has_unaligned_elements(problem):
+            return "some elements are not aligned"
+        if isinstance(problem.b, View):
+            return _why_dense_is_left(problem, problem.b)
+        weight_format = problem.weight.format
+        if is_k_first(problem) and "factors" in weight_format.sections and not _may_scale_a(problem):
+            return "the sum runs along rows that have factors, and it would round a times those to 16 bits"
+        if is_k_first(problem) and weight_format.reordered and "bias" in problem.operands:
+            return "the sum runs along the weights' N, and a bias would not follow their column order"
+        return why_scales_do_not_fit(Arithmetic(weight_format, problem.a.dtype), problem.precision)
+
+    def reservation(self, problem: Problem) -> str | None:
+        # The decode kernel is faster for those, unless K is too short to fill its ring.
+        few = rows_per_group(problem) <= 4 and problem.k > 4 * CHUNK
+        return "the groups have few rows" if few and not is_k_first(problem) else None

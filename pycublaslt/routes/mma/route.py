@@ -1,0 +1,146 @@
+"""The backend of the `mma.sync` prefill kernel: many rows, on GPUs without wgmma."""
+
+import math
+from collections.abc import Iterator
+
+from ...dtypes import DType
+from ...errors import UnsupportedError
+from ...formats import AnyFormat, DenseFormat
+from ...lowering.needs import Needs
+from ...problem.problem import Problem
+from ...problem.rows import row_class
+from ...runtime.compiler import Specialization
+from ...runtime.devices import Device
+from ...runtime.kernel_arguments import Arguments, of_type
+from ...runtime.launch import Grid, KernelLaunch, kernel_launches
+from ...runtime.programs import BumpAllocator, Program
+from ...steps.activations import ACTIVATIONS
+from ...views import View, ceil_div
+from ..base import Settings
+from ..epilogue import (
+    EPILOGUE_POINTERS,
+    EPILOGUE_STEPS,
+    Epilogue,
+    can_be_staged,
+    can_fuse,
+    epilogue_activation,
+    epilogue_pointers,
+    epilogue_steps,
+    has_further_results,
+)
+from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
+from ..prefill.tilings import Arithmetic, why_scales_do_not_fit
+from ..stream_k import PARTIAL_POINTERS, SHARING, partial_sums
+from .tilings import Tile, Tiling, ranking
+
+_FEWEST_ROWS = 17
+_OFFERS, _NEIGHBOURS = 6, 12
+ARGUMENTS = Arguments(
+    ("x", "codes", "scales", "zeros", "factors", *PARTIAL_POINTERS, *EPILOGUE_POINTERS),
+    of_type("u32", "m", "n", "k", "x_row_bytes", "weight_row_bytes", "padding") | SHARING | EPILOGUE_STEPS,
+)
+
+
+def specialization(
+    weight_format: AnyFormat,
+    activations: DType,
+    tile: Tile,
+    device: Device,
+    epilogue: Epilogue,
+    activation: str | None,
+    staged: bool,
+) -> Specialization:
+    return Specialization.of(
+        "mma_prefill",
+        ARGUMENTS,
+        **tile.kernel_settings(weight_format, device),
+        **epilogue.settings(),
+        row_step=tile.tile_m,
+        k_first=isinstance(weight_format, DenseFormat) and weight_format.k_first,
+        fp16=activations is DType.FP16,
+        activation=ACTIVATIONS.index(activation),
+        staged=staged,
+        scattered=False,
+    )
+
+
+def _can_fuse(core: Problem) -> bool:
+    return can_fuse(core) and not has_further_results(core)
+
+
+class MmaPrefill(OwnKernelRoute[Tiling]):
+    name = "mma prefill"
+    accepts = (
+        f"{_FEWEST_ROWS} rows or more of FP16 or BF16 with a quantized weight, and batch-invariant GEMMs, on GPUs without "
+        "wgmma; fuses bias, activation or its derivative, and a gate or a residual"
+    )
+    can_be_invariant = True
+    tiling_type, fields = Tiling, Tiling._fields
+
+    def declines(self, problem: Problem) -> str | None:
+        if reason := super().declines(problem):
+            return reason
+        if problem.device.architecture.has_wgmma:
+            return "this GPU has wgmma"
+        if activation_type(problem).is_fp8:
+            return "it takes 16-bit activations only"
+        if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
+            return f"it takes {_FEWEST_ROWS} rows or more"
+        if not problem.is_quantized:
+            return None if problem.batch_invariant else "it takes a dense weight only for batch invariance"
+        return why_scales_do_not_fit(Arithmetic(format_of(problem), activation_type(problem)), problem.precision)
+
+    def reservation(self, problem: Problem) -> str | None:
+        if math.prod(problem.batch) > 8 and problem.m < 256:
+            return "it would read the weight again for each of many small matrices"
+        return None
+
+    def needs(self, problem: Problem) -> Needs:
+        return super().needs(problem)._replace(turns_weight=True)
+
+    def _ranking(self, core: Problem) -> list[Tiling]:
+        return ranking(row_class(core.m), format_of(core), core.device, not core.batch_invariant)
+
+    def offers(self, core: Problem) -> Iterator[Settings]:
+        if _can_fuse(core):
+            yield from map(self.settings_of, self._ranking(core)[:_OFFERS])
+
+    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
+        return map(self.settings_of, self._ranking(core)[_OFFERS : _OFFERS + _NEIGHBOURS])
+
+    def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
+        tiling, weight_format, device = self.tiling_of(settings), format_of(core), core.device
+        if not _can_fuse(core) or not tiling.fits(weight_format, device, not core.batch_invariant):
+            raise UnsupportedError(
+                "the mma.sync prefill kernel's settings do not fit these stages, this weight or this GPU"
+            )
+        tile, sharing, scratch = (
+            tiling.tile,
+            tiling.sharing(core.m, weight_format, device),
+            BumpAllocator(scratch_start),
+        )
+        pointers = (
+            weight_pointers(core, "codes", "scales", "zeros", "factors") | {"x": core.a} | epilogue_pointers(core)
+        )
+        if tiling.split > 1:  # Fewer rows of the same class may have more sharers, and must need no more workspace.
+            pointers |= partial_sums(scratch, tiling.room(device), tile.warps, tile.tile_m * tile.columns)
+        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2], "padding": 0}
+        constants["weight_row_bytes"] = max(core.b.steps[-2:]) if isinstance(core.b, View) else 0
+        constants |= sharing.constants() | epilogue_steps(core)
+        epilogue, activation = Epilogue.of(core), epilogue_activation(core)
+        kernel = specialization(weight_format, core.a.dtype, tile, device, epilogue, activation, can_be_staged(core))
+        grid = Grid(sharing.blocks(tiling.room(device)), 32 * tile.warps, 1, tile.launch_bytes(weight_format, device))
+        return KernelLaunch(kernel, grid, pointers, constants).program(scratch.size)
+
+    def with_rows(self, core: Problem, settings: Settings, program: Program, rows: int) -> Program:
+        if ceil_div(rows, settings["tile_m"]) != ceil_div(core.m, settings["tile_m"]):
+            return super().with_rows(core, settings, program, rows)
+        (launch,) = kernel_launches(program)
+        return launch._replace(constants={**launch.constants, "m": rows}).program(program.scratch_bytes)
+
+    def explain(self, settings: Settings) -> str:
+        tile = self.tiling_of(settings).tile
+        return (
+            f"mma.sync prefill kernel, tile {tile.tile_m} x {tile.columns} by {tile.warps_m} x {tile.warps_n} warps, "
+            f"{tile.resident} on an SM, split {settings['split']}"
+        )
