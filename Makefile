@@ -15,11 +15,11 @@ else
 RUN := $(VENV)/bin/python
 demo: $(VENV)/$(if $(DRIVER_CUDA),with-cuda,base)
 lint sanitize fuzz: $(VENV)/with-tools
-lint test test-all stress: $(VENV)/with-models
+lint test test-all test-emulated stress: $(VENV)/with-models
 bench: $(VENV)/with-peers
 endif
 
-.PHONY: demo test test-all test-oldest test-oldest-torch test-newest lint bench sanitize fuzz stress
+.PHONY: demo test test-all test-emulated test-oldest test-oldest-torch test-newest lint bench sanitize fuzz stress
 .DEFAULT_GOAL := demo
 
 demo:
@@ -31,6 +31,15 @@ test:
 # Also compiles every kernel for five architectures, and downloads models from the Hugging Face hub.
 test-all:
 	$(RUN) $(PYTEST) $(ARGS)
+
+# On a Hopper GPU, the GPU tests and the fuzzers with the code of each of these architectures.
+EMULATED ?= 80 89 120
+test-emulated:
+	set -e; for gpu in $(EMULATED); do export EMULATED_GPU=$$gpu; \
+	  $(RUN) $(PYTEST) -m "gpu and not hub" --require-gpu $(ARGS); \
+	  for kind in "" --layers --experts --mma; do $(RUN) -m tests.fuzz.products $$kind --seconds 60; done; \
+	  $(RUN) -m tests.fuzz.generating --seconds 30; \
+	done
 
 # The oldest libraries that pyproject.toml admits, without torch.
 test-oldest: .venv-oldest/ready

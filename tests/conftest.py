@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import pycublaslt as lt
-from pycublaslt.runtime import compiler
-from tests.support.backends import Cuda, Host
+from pycublaslt.runtime import compiler, devices
+from tests.support.backends import Cuda, Host, lacks_what_is_asked
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's torch would start a thread on every core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,6 +23,19 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail("this test needs an NVIDIA GPU, and --require-gpu was given", pytrace=False)
         pytest.skip("needs an NVIDIA GPU")
+    needed = item.get_closest_marker("gpu") and item.get_closest_marker("needs")
+    if needed and not getattr(devices.get_device(0).architecture, needed.args[0]):
+        pytest.skip(f"needs a GPU that {needed.args[0].replace('_', ' ')}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except lt.UnsupportedError as error:
+        if lacks_what_is_asked(error):
+            pytest.skip("this GPU refused it, as it should: FP8")
+        raise
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -86,3 +99,14 @@ def kernel_sources(tmp_path, monkeypatch):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def plan_as(gpu, monkeypatch):
+    """A function that changes what the planner is told of the GPU. Kernels are still compiled for the real one."""
+    lt.clear_memory_cache()
+    real = devices.get_device(0)
+    architecture = compiler.architecture(real.capability)
+    monkeypatch.setattr(compiler, "architecture", lambda capability: architecture)
+    yield lambda **facts: monkeypatch.setattr("pycublaslt.calls.operands.get_device", lambda _: real._replace(**facts))
+    lt.clear_memory_cache()

@@ -66,7 +66,7 @@ def test_a_stage_is_one_file_one_kernel_and_one_row(backend, tmp_path, row, befo
     table.write_text(text.replace("import epilogue", "import epilogue, mix"))
     script = shutil.copy(sample / "use.py", tmp_path)  # beside the copy, which it then imports
     routes = python(script, backend.device, before).split()
-    assert routes == (["cublaslt", "decode", "empty", "prefill"] if backend.device == "cuda" else ["reference"])
+    assert routes == (["cublaslt", "decode", "empty", backend.prefill] if backend.device == "cuda" else ["reference"])
 
 
 def test_a_new_field_of_a_problem_enters_its_key_once_it_is_off_its_default():
@@ -137,4 +137,6 @@ def test_a_code_type_is_one_header_and_one_row(backend, e3m4, tmp_path):
     assert np.array_equal(codes, lt.quantize(dense, e3m4).unpack().codes)
     assert (abs(values - dense) <= abs(values) / 32 + 1e-3).all()
     found = check(backend, weight, values, random((20, 200), "bf16"), one_of_each)
-    assert set(found) == ({"prefill", "decode", "portable", "cublaslt"} if backend.device == "cuda" else {"reference"})
+    assert set(found) == (
+        {backend.prefill, *backend.decodes, "cublaslt"} if backend.device == "cuda" else {"reference"}
+    )

@@ -5,14 +5,16 @@
 // Ranges go to blocks in descending order, and a block makes its one contribution before it waits for any. So it waits
 // only for blocks that were launched before it, and the grid need not be resident at once.
 #pragma once
-#include "common/numbers.cuh"
+#include "common/divisor.cuh"
 
-// As in pycublaslt/routes/stream_k.py, which keeps shared_tiles * stages * sharers within 32 bits.
+// As in pycublaslt/routes/stream_k.py, which keeps shared_stages * sharers within 32 bits.
 struct Sharing {
-  u32 whole_tiles, shared_tiles, sharers, stages;
+  u32 whole_tiles, shared_stages;
+  Divisor sharers, tile_stages;
 
   static DEVICE u32 own_place() { return gridDim.x - 1 - blockIdx.x; }
-  DEVICE u32 start_of(u32 place) const { return min(place, sharers) * shared_tiles * stages / sharers; }
+  DEVICE u32 start_of(u32 place) const { return sharers.quotient(min(place, u32(sharers.value)) * shared_stages); }
+  DEVICE u32 stages() const { return tile_stages.value; }
 };
 
 // A block's walk over its segments, each of which is some stages of one tile.
@@ -25,12 +27,13 @@ struct Segments {
 
   DEVICE bool advance(const Sharing& sharing) {
     if (next_whole < sharing.whole_tiles) {
-      tile = next_whole, first_stage = 0, last_stage = sharing.stages;
+      tile = next_whole, first_stage = 0, last_stage = sharing.stages();
       next_whole += gridDim.x;
       return true;
     }
-    tile = sharing.whole_tiles + next_shared / sharing.stages, first_stage = next_shared % sharing.stages;
-    last_stage = min(sharing.stages, first_stage + end - next_shared);
+    tile = sharing.whole_tiles + sharing.tile_stages.quotient(next_shared);
+    first_stage = sharing.tile_stages.remainder(next_shared);
+    last_stage = min(sharing.stages(), first_stage + end - next_shared);
     next_shared += last_stage - first_stage;
     return first_stage < last_stage;
   }
@@ -46,19 +49,20 @@ struct PartialSums {
 
   static DEVICE u64 raised(const u64* flag) { return 0xc7a1'5e3d'9b64'f028 ^ reinterpret_cast<u64>(flag); }
 
-  // For a whole warp, the `warp`-th of WARPS. Returns whether it now holds the tile's complete sums.
-  template <u32 WARPS, u32 COUNT>
+  // For a whole warp, the `warp`-th of BLOCK_WARPS. Returns whether it now holds the tile's complete sums.
+  template <u32 BLOCK_WARPS, u32 COUNT>
   DEVICE bool exchange(const Sharing& sharing, const Segments& segment, u32 warp, float* own) const {
     if (segment.first_stage > 0) {
-      contribute<COUNT>(Sharing::own_place() * WARPS + warp, own);
+      contribute<COUNT>(Sharing::own_place() * BLOCK_WARPS + warp, own);
       return false;
     }
-    if (segment.last_stage < sharing.stages) {
+    if (segment.last_stage < sharing.stages()) {
       const u32 place = Sharing::own_place() + 1 + threadIdx.x % 32;
-      const bool contributes = sharing.start_of(place) < (segment.tile - sharing.whole_tiles + 1) * sharing.stages;
-      if (contributes) await(flags + place * WARPS + warp);
+      const bool contributes = sharing.start_of(place) < (segment.tile - sharing.whole_tiles + 1) * sharing.stages();
+      if (contributes) await(flags + place * BLOCK_WARPS + warp);
       __syncwarp();
-      add<WARPS, COUNT>((Sharing::own_place() + 1) * WARPS + warp, __popc(__ballot_sync(~0u, contributes)), own);
+      add<BLOCK_WARPS, COUNT>((Sharing::own_place() + 1) * BLOCK_WARPS + warp, __popc(__ballot_sync(~0u, contributes)),
+                              own);
     }
     return true;
   }
@@ -86,13 +90,13 @@ struct PartialSums {
   }
 
   // Several contributions are in flight together where the registers allow, since each costs a trip to L2.
-  template <u32 WARPS, u32 COUNT> DEVICE void add(u32 slot, u32 contributors, float* own) const {
+  template <u32 BLOCK_WARPS, u32 COUNT> DEVICE void add(u32 slot, u32 contributors, float* own) const {
     constexpr u32 TOGETHER = COUNT <= 32 ? 3 : COUNT <= 64 ? 2 : 1;
     NO_UNROLL
     for (u32 first = 0; first < contributors; first += TOGETHER) {
       UNROLL
       for (u32 other = first; other != first + TOGETHER; ++other) {
-        const float4* const from = sums_of<COUNT>(slot + other * WARPS);
+        const float4* const from = sums_of<COUNT>(slot + other * BLOCK_WARPS);
         UNROLL
         for (u32 i = 0; i < COUNT; i += 4) {
           const float4 quad = TOGETHER == 1 || other < contributors ? __ldcg(from + i * 8) : float4{};

@@ -26,7 +26,7 @@ DEVICE u64 first_record(u32 strip, u32 index) {
   return !GROUP ? strip : GROUP > STAGE_K ? index / 2 : u64(index) * RECORDS;
 }
 
-// One thread's part of a strip. 128 threads read it, 32 to a slab, and `thread` says which of those this is.
+// A lane's part of one of a strip's four slabs.
 struct StripReader {
   static constexpr u32 SLICES_IN_A_LOAD = 16 / CODE_BITS;
   u32 codes_at, scales_at, zeros_at;
@@ -35,23 +35,21 @@ struct StripReader {
   Group group;
 
   StripReader() = default;
-  DEVICE StripReader(u32 codes, u32 records, u32 thread, float2 row_factors) : row_factors(row_factors) {
-    const u32 row = thread / 32 * 16 + thread % 16;
-    const u32 swizzle = STAGE_K == 128 ? row % 8 : row / 2 % 4;
-    codes_at = codes + (CODE_BITS == 4 ? thread * 16 : row * STAGE_K + (thread / 16 % 2 ^ swizzle) * 16);
-    if (DENSE) codes_at = codes + dense_place(thread);
-    scales_at = records + thread / 4 * 2 * sizeof(SCALE_T);
-    zeros_at = records + SCALE_BYTES + thread / 4 * 2;
+  DEVICE StripReader(u32 codes, u32 records, u32 slab, u32 lane, float2 row_factors) : row_factors(row_factors) {
+    const u32 swizzle = STAGE_K == 128 ? lane % 8 : lane / 2 % 4;
+    const u32 own = CODE_BITS == 4 ? lane * 16 : lane % 16 * STAGE_K + (lane / 16 ^ swizzle) * 16;
+    codes_at = codes + (DENSE ? dense_place(slab, lane) : slab * (CODE_BITS == 4 ? 512 : 16 * STAGE_K) + own);
+    scales_at = records + (slab * 16 + lane / 4 * 2) * sizeof(SCALE_T);
+    zeros_at = records + SCALE_BYTES + slab * 16 + lane / 4 * 2;
   }
 
-  // Of the 8 elements whose address a thread gives in the first slice. A strip has 64 swizzled rows either way.
-  // With two weights, its first half is the gate's.
-  DEVICE static u32 dense_place(u32 thread) {
-    const u32 warp = thread / 32, lane = thread % 32;
+  // Of the 8 elements whose address a lane gives in the first slice. With two weights, a strip's first half is the
+  // gate's.
+  DEVICE static u32 dense_place(u32 slab, u32 lane) {
     const u32 row = K_FIRST       ? lane / 16 * 8 + lane % 8
-                    : TWO_WEIGHTS ? lane / 8 % 2 * (STRIP / 2) + warp * 8 + lane % 8
-                                  : warp * 16 + lane % 16;
-    return row * ROW_BYTES + ((K_FIRST ? warp * 2 + lane / 8 % 2 : lane / 16) ^ lane % 8) * 16;
+                    : TWO_WEIGHTS ? lane / 8 % 2 * (STRIP / 2) + slab * 8 + lane % 8
+                                  : slab * 16 + lane % 16;
+    return row * ROW_BYTES + ((K_FIRST ? slab * 2 + lane / 8 % 2 : lane / 16) ^ lane % 8) * 16;
   }
 
   DEVICE void load_codes(u32 first_slice, u32 slices) {
@@ -87,8 +85,7 @@ struct TurnedReader {
   u32 words[STEPS * CODE_BITS / 4];
 
   TurnedReader() = default;
-  DEVICE TurnedReader(u32 codes, u32 records, u32 thread, float2) {
-    const u32 slice = thread / 32, lane = thread % 32;
+  DEVICE TurnedReader(u32 codes, u32 records, u32 slice, u32 lane, float2) {
     const u32 record = slice / (SLICES / RECORDS) * STRIP + lane / 4 * 2;
     codes_at = codes + (CODE_BITS == 4 ? lane * 16 + slice * 4 : lane * STAGE_K + (slice ^ lane / 2 % 4) * 16);
     scales_at = records + record * sizeof(SCALE_T);
@@ -119,13 +116,13 @@ using Reader = TurnedReader;
 using Reader = StripReader;
 #endif
 
-// What a group's scales are multiplied by, for the thread's two rows.
-DEVICE float2 row_factors_of(const float* all_factors, const float* units, u32 strip, u32 thread) {
+// What a group's scales are multiplied by, for the thread's two rows in a slab of the weight.
+DEVICE float2 row_factors_of(const float* all_factors, const float* units, u32 slab) {
   float factors[2] = {1, 1};
   if (INCLUDES_FACTOR) {
     UNROLL
     for (u32 half = 0; half < 2; ++half) {
-      const u32 row = strip * STRIP + thread / 32 * 16 + thread % 32 / 4 + 8 * half;
+      const u32 row = slab * 16 + threadIdx.x % 32 / 4 + 8 * half;
       if (FACTORS) factors[half] = all_factors[row];
       if (FP8) factors[half] = __fdividef(factors[half], units[row]);
     }

@@ -46,7 +46,7 @@ DEVICE void consume(const Arguments& args, u32 warpgroup) {
       continue;
     }
     const float2 row_factors =
-        row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip, threadIdx.x % 128);
+        row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip * 4 + threadIdx.x / 32 % 4);
     const auto column = [&](u32 half) {
       return column_of_group<APPLIES_FACTORS>(args, work.group, strip * STRIP + column_of(2 * half), half);
     };

@@ -5,32 +5,37 @@
 #pragma once
 #include "mma_prefill/tiling.cuh"
 
-// The rest of the piece becomes zeros. A stage of 8-bit codes has half of each row's cache line, so L2 fetches the
-// rest.
-DEVICE void copy_bytes(u32 to, const void* from, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(bytes) : "memory");
+// Copies `bytes` of a piece, and makes the rest zeros. With the condition inside, the main loop stays one basic block.
+// A stage of 8-bit codes has half of each row's cache line, so L2 fetches the whole line.
+DEVICE void copy_if(bool wanted, u32 to, const void* from, u32 bytes) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;}"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(u32(wanted))
+               : "memory");
 }
 
 struct ActivationCopies {
   static constexpr u32 ROUND_ROWS = THREADS / 8, ROUNDS = ceil_div(TILE_M, ROUND_ROWS);
-  const char* x;
-  u32 sources[ROUNDS], row_bytes, to;
-  int rows_left, columns_left;
+  const char* rows[ROUNDS];
+  u32 to;
+  int rows_left, column, k;
 
   template <class SourceOf> DEVICE void start(const Factors& in, const Job& job, SourceOf source_of) {
-    const u32 row = threadIdx.x / 8, piece = threadIdx.x % 8, column = job.first_stage * STAGE_K + piece * 8;
-    x = in.x + column * 2, row_bytes = in.x_row_bytes, to = row * ROW_BYTES + (piece ^ row % 8) * 16;
-    rows_left = job.rows - row, columns_left = in.k - column;
-    UNROLL
-    for (u32 i = 0; i < ROUNDS; ++i) sources[i] = source_of(job.row + min(row + i * ROUND_ROWS, job.rows - 1));
-  }
-
-  DEVICE void next(u32 slot, bool wanted) {
+    const u32 row = threadIdx.x / 8, piece = threadIdx.x % 8;
+    to = row * ROW_BYTES + (piece ^ row % 8) * 16;
+    rows_left = job.rows - row, column = job.first_stage * STAGE_K + piece * 8, k = in.k;
     UNROLL
     for (u32 i = 0; i < ROUNDS; ++i)
-      if (wanted && int(i * ROUND_ROWS) < rows_left)
-        copy_or_zero(slot + to + i * ROUND_ROWS * ROW_BYTES, x + u64(sources[i]) * row_bytes, columns_left > 0);
-    x += 2 * STAGE_K, columns_left -= STAGE_K;
+      rows[i] = in.x + u64(source_of(job.row + min(row + i * ROUND_ROWS, job.rows - 1))) * in.x_row_bytes;
+  }
+
+  // No job has more than MOST_ROWS rows.
+  template <u32 MOST_ROWS> DEVICE void next(u32 slot, bool wanted) {
+    UNROLL
+    for (u32 row = 0; row < MOST_ROWS; row += ROUND_ROWS)
+      copy_if(wanted & int(row) < rows_left, slot + to + row * ROW_BYTES, rows[row / ROUND_ROWS] + i64(column) * 2,
+              column < k ? 16 : 0);
+    column += STAGE_K;
   }
 };
 
@@ -72,9 +77,9 @@ struct CodeCopies {
           line + ROUND_LINES <= STRIPS * STRIP_LINES || line + threadIdx.x / PIECES < STRIPS * STRIP_LINES;
       const int columns = along_left - place.y * STAGE_K;
       const u32 bytes = !DENSE ? 16 : has_line ? 2 * min(max(columns, 0), 8) : 0;
-      if (wanted && in_tile && (DENSE || (K_FIRST ? columns > 0 : has_line)))
-        copy_bytes(slot + to + line * PIECES * 16,
-                   from + (is_up ? to_up : 0) + u64(place.x) * pitch + place.y * PIECES * 16, bytes);
+      const u8* const piece = from + (is_up ? to_up : 0) + u64(place.x) * pitch + place.y * PIECES * 16;
+      copy_if(wanted & in_tile & (DENSE || (K_FIRST ? columns > 0 : has_line)), slot + to + line * PIECES * 16, piece,
+              bytes);
     }
     if (K_FIRST) from += u64(STRIP_LINES) * pitch, across_left -= STRIP_LINES;
     else from += PIECES * 16, along_left -= STAGE_K;
@@ -85,8 +90,9 @@ struct CodeCopies {
 struct RecordCopies {
   static constexpr u32 PIECES = RECORD_BYTES / 16, ROUNDS = ceil_div(STRIPS * PIECES, THREADS);
   struct Piece {
-    const u8* from;  // in the weight's first record, or null
+    const u8* from;  // in the weight's first record
     u32 strip, index, record_bytes;
+    bool exists;
   } pieces[ROUNDS ? ROUNDS : 1];
   u32 stages_along;
 
@@ -98,7 +104,7 @@ struct RecordCopies {
       const bool is_zero = ZERO_POINTS && byte + 1 > SCALE_BYTES;
       Piece& piece = pieces[round];
       piece.from = is_zero ? in.zeros + (byte - SCALE_BYTES) : in.scales + byte;
-      if (own >= STRIPS || (job.strip + own) * STRIP >= in.n) piece.from = nullptr;
+      piece.exists = own < STRIPS && (job.strip + own) * STRIP < in.n;
       piece.strip = K_FIRST ? job.first_stage : job.strip + own;
       piece.index = piece.strip * stages_along + (K_FIRST ? job.strip + own : job.first_stage);
       piece.record_bytes = is_zero ? STRIP : STRIP * sizeof(SCALE_T);
@@ -110,7 +116,7 @@ struct RecordCopies {
     for (u32 round = 0; round != ROUNDS; ++round) {
       Piece& piece = pieces[round];
       const u8* const from = piece.from + first_record(piece.strip, piece.index) * piece.record_bytes;
-      if (wanted && piece.from) copy_bytes(slot + RECORDS_AT + (round * THREADS + threadIdx.x) * 16, from, 16);
+      copy_if(wanted & piece.exists, slot + RECORDS_AT + (round * THREADS + threadIdx.x) * 16, from, 16);
       piece.index += K_FIRST ? stages_along : 1, piece.strip += K_FIRST;
     }
   }
@@ -129,10 +135,12 @@ struct Copies {
     stages_left = job.stages;
     NO_UNROLL
     for (u32 slot = shared_address(0); slot != shared_address((STAGES - 1) * SLOT_BYTES); slot += SLOT_BYTES)
-      weight(slot), activations(slot);
+      next<TILE_M>(slot);
   }
 
-  // These two take turns.
-  DEVICE void weight(u32 slot) { codes.next(slot, stages_left > 0), records.next(slot, stages_left > 0); }
-  DEVICE void activations(u32 slot) { x.next(slot, stages_left-- > 0), commit_copies(); }
+  template <u32 MOST_ROWS> DEVICE void next(u32 slot) {
+    const bool wanted = stages_left-- > 0;
+    codes.next(slot, wanted), records.next(slot, wanted), x.next<MOST_ROWS>(slot, wanted);
+    commit_copies();
+  }
 };

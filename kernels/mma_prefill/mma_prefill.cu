@@ -13,14 +13,13 @@ struct Arguments {
   PartialSums partial;
   EpiloguePointers pointers;
   double alpha, beta;
-  u32 m, n, k, x_row_bytes, weight_row_bytes, padding;
+  u32 m, n, k, x_row_bytes, weight_row_bytes, full_band_tiles;
+  Divisor band_tiles, band_height, last_band_height;
   Sharing sharing;
   EpilogueSteps steps;
 };
 
-constexpr u32 BAND_TILES = ceil_div(1024, TILE_M);  // so many rows of x stay in L2 while the weight streams by
-
-// Tiles are numbered down a band of rows, then across it.
+// Tiles are numbered down a band of rows, then across it, so that those rows stay in L2 while the weight streams by.
 struct Walk {
   const Arguments& args;
   Segments segments;
@@ -28,10 +27,15 @@ struct Walk {
 
   DEVICE bool advance() {
     if (!segments.advance(args.sharing)) return false;
-    const u32 band_size = BAND_TILES * ceil_div(args.n, STRIPS * STRIP), first = segments.tile / band_size * BAND_TILES;
-    const u32 inside = segments.tile % band_size, height = min(BAND_TILES, ceil_div(args.m, TILE_M) - first);
-    const u32 row = (first + inside % height) * TILE_M, stages = segments.last_stage - segments.first_stage;
-    job = {0, row, min(args.m - row, TILE_M), inside / height * STRIPS, segments.first_stage, stages};
+    const Divisor height = segments.tile < args.full_band_tiles ? args.band_height : args.last_band_height;
+    const u32 band = args.band_tiles.quotient(segments.tile), inside = args.band_tiles.remainder(segments.tile);
+    const u32 row = (band * u32(args.band_height.value) + height.remainder(inside)) * TILE_M;
+    job = {0,
+           row,
+           min(args.m - row, TILE_M),
+           height.quotient(inside) * STRIPS,
+           segments.first_stage,
+           segments.last_stage - segments.first_stage};
     return true;
   }
 

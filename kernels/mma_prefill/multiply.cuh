@@ -7,7 +7,7 @@
 
 // A warp's operands for one step of its first USED bands.
 template <u32 USED> struct Fragments {
-  u32 a[SLABS][4], b[ceil_div(USED, 2)][4];
+  u32 a[SLABS][4], b[USED / 2][4];
 
   DEVICE void multiply(Sums& sums) const {
     UNROLL
@@ -24,30 +24,26 @@ struct SlotReader {
   u32 x;
 
   DEVICE SlotReader(const Factors& in, const Job& job, const Warp& warp) {
-    const u32 strip = min(job.strip + warp.slab / 4, (in.n - 1) / STRIP);
+    const u32 first = min(job.strip * 4 + warp.slab, ceil_div(in.n, STRIP) * 4 - SLABS);
     UNROLL
-    for (u32 s = 0; s < SLABS; ++s) row_factors[s] = row_factors_of(in.factors, nullptr, strip, thread_of(warp, s));
+    for (u32 s = 0; s < SLABS; ++s) row_factors[s] = row_factors_of(in.factors, nullptr, first + s);
   }
-
-  static DEVICE u32 thread_of(const Warp& warp, u32 s) { return warp.slab % 4 * 32 + warp.lane + s * 32; }
 
   DEVICE void aim(u32 slot, const Warp& warp) {
-    const u32 strip = warp.slab / 4, row = warp.row + warp.lane / 16 * BAND_STEP + warp.lane % 8;
-    x = slot + row * ROW_BYTES + (warp.lane / 8 % 2 ^ warp.lane % 8) * 16;
+    const u32 strip = warp.slab / 4, lane = warp.lane;
+    x = slot + (lane / 16 * 8 + lane % 8) * ROW_BYTES + (lane / 8 % 2 ^ lane % 8) * 16;
     UNROLL
     for (u32 s = 0; s < SLABS; ++s)
-      slabs[s] = {slot + CODES_AT + strip * CODE_BYTES, slot + RECORDS_AT + strip * RECORD_BYTES, thread_of(warp, s),
-                  row_factors[s]};
+      slabs[s] = {slot + CODES_AT + strip * CODE_BYTES, slot + RECORDS_AT + strip * RECORD_BYTES, warp.slab % 4 + s,
+                  lane, row_factors[s]};
   }
 
-  // With an odd count of bands, the last load reads past them, within the slot.
   template <u32 USED> DEVICE void read(Fragments<USED>& into, u32 step) {
     UNROLL
     for (u32 s = 0; s < SLABS; ++s)
       if (step % Reader::SLICES_IN_A_LOAD == 0) slabs[s].load_codes(step, 1);
     UNROLL
-    for (u32 band = 0; band < USED; band += 2)
-      load_matrices(into.b[band / 2], (x ^ step * 32) + band * BAND_STEP * ROW_BYTES);
+    for (u32 band = 0; band < USED; band += 2) load_matrices(into.b[band / 2], (x ^ step * 32) + band * 8 * ROW_BYTES);
     UNROLL
     for (u32 s = 0; s < SLABS; ++s) slabs[s].convert(step, into.a[s]);
   }
@@ -59,10 +55,10 @@ DEVICE void wait_for_next_stage() {
 }
 
 // Adds a job, whose copies have been started, over the fewest bands that cover its rows.
-template <u32 USED = ROW_STEP / BAND_STEP>
+template <u32 USED = ROW_STEP / 8>
 DEVICE void multiply(Sums& sums, Copies& copies, SlotReader& reader, const Job& job, const Warp& warp) {
   if constexpr (USED < BANDS)
-    if (job.rows > USED * BAND_STEP) return multiply<USED + ROW_STEP / BAND_STEP>(sums, copies, reader, job, warp);
+    if (job.rows > USED * 8) return multiply<USED + ROW_STEP / 8>(sums, copies, reader, job, warp);
   const u32 first_slot = shared_address(0), last_slot = first_slot + (STAGES - 1) * SLOT_BYTES;
   u32 slot = first_slot, free_slot = last_slot;
   Fragments<USED> fragments[2];
@@ -78,8 +74,7 @@ DEVICE void multiply(Sums& sums, Copies& copies, SlotReader& reader, const Job& 
         reader.aim(slot, warp);
       }
       reader.read(fragments[1 - step % 2], (step + 1) % STEPS);
-      if (step == 0) copies.weight(free_slot);
-      if (step == 1) copies.activations(free_slot);
+      if (step == (USED > 8)) copies.next<USED * 8>(free_slot);  // a large tile is 5% faster with them a step later
       fragments[step % 2].multiply(sums);
     }
   }

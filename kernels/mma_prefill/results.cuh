@@ -26,7 +26,7 @@ struct Results {
   u32 row, end_row, column, lane, buffer;
 
   DEVICE Results(const Epilogue& epilogue, const u32* order, const Job& job, const Warp& warp)
-      : epilogue(epilogue), order(order), row(job.row + warp.row), end_row(job.row + job.rows), lane(warp.lane) {
+      : epilogue(epilogue), order(order), row(job.row), end_row(job.row + job.rows), lane(warp.lane) {
     column = job.strip * STRIP + warp.slab * 16;
     buffer = shared_address((STAGES - 1) * SLOT_BYTES + warp.index * 4 * FRAGMENT_PITCH);
   }
@@ -34,9 +34,8 @@ struct Results {
   // The lane's run in the four fragments from `first`, or null.
   template <bool HALVED> DEVICE uint4* run_of(Operand operand, u32 first) const {
     constexpr u32 WIDTH = FragmentOrder<HALVED>::WIDTH;
-    const u32 down = first / WIDTH * BAND_STEP, across = first % WIDTH * RUN;
-    const u32 own_row = row + lane % 4 / WIDTH * BAND_STEP + lane / 4,
-              own_column = (column >> HALVED) + lane % 4 % WIDTH * RUN;
+    const u32 down = first / WIDTH * 8, across = first % WIDTH * RUN;
+    const u32 own_row = row + lane % 4 / WIDTH * 8 + lane / 4, own_column = (column >> HALVED) + lane % 4 % WIDTH * RUN;
     char* const run = epilogue.at<u16>(operand, own_row, own_column) + down * epilogue.steps.row[operand] + across * 2;
     return own_row + down < end_row && own_column + across < epilogue.n >> HALVED ? reinterpret_cast<uint4*>(run)
                                                                                   : nullptr;
@@ -47,7 +46,7 @@ struct Results {
     using Order = FragmentOrder<HALVED>;
     UNROLL
     for (u32 i = 0; i < 2 * Order::COUNT; ++i)
-      visit(Order::sums_of(sums, i / 2) + i % 2, row + lane % 4 * 2 + i / 2 / Order::WIDTH * BAND_STEP + i % 2,
+      visit(Order::sums_of(sums, i / 2) + i % 2, row + lane % 4 * 2 + i / 2 / Order::WIDTH * 8 + i % 2,
             column + lane / 4 + i / 2 % Order::WIDTH * (HALVED ? 16 : 8));
   }
 
@@ -102,7 +101,6 @@ struct Results {
         memcpy(sides, words, sizeof(words));
         UNROLL
         for (u32 i = 0; i < 8; ++i) {
-          if (first + i / 2 >= Order::COUNT) break;
           float& sum = Order::sums_of(sums, first + i / 2)[i % 2];
           sum = with_side(ACTIVATION, sum, float(sides[i]));
         }

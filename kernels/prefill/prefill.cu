@@ -33,7 +33,8 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
 #else
       Sums sums;
 #endif
-      const float2 row_factors = row_factors_of(args.factors, args.units, work.strip + warpgroup, threadIdx.x % 128);
+      const float2 row_factors =
+          row_factors_of(args.factors, args.units, (work.strip + warpgroup) * 4 + threadIdx.x / 32 % 4);
       multiply(sums, row_factors, work.first_stage, work.last_stage, ring, warpgroup);
       if constexpr (SPLIT > 1) reduce(sums, work.rank, warpgroup);
       barrier_wait(inputs_ready(), parity);

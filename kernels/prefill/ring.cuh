@@ -25,7 +25,7 @@ struct Ring {
   }
   DEVICE u32 zeros(u32 warpgroup) const { return scales(warpgroup) + SCALE_BYTES; }
   DEVICE Reader reader(u32 warpgroup, float2 row_factors) const {
-    return {codes(warpgroup), scales(warpgroup), threadIdx.x % 128, row_factors};
+    return {codes(warpgroup), scales(warpgroup), threadIdx.x / 32 % 4, threadIdx.x % 32, row_factors};
   }
   DEVICE u32 full() const { return base + RING_BARRIERS_AT + 16 * slot; }
   DEVICE u32 empty() const { return full() + 8; }

@@ -55,4 +55,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "tool" in options:  # its errors, warnings and exit status are its own
         return report()
     print(json.dumps(report, indent=1) if options.json else _render(report))
-    return FAILED if getattr(options, "require_gpu", False) and not report["gpu_ready"] else 0
+    lacks_gpu = getattr(options, "require_gpu", False) and not report["gpu_ready"]
+    return FAILED if lacks_gpu or report.get("failures") else 0

@@ -9,7 +9,7 @@ from .. import __version__
 from ..checkpoints.saving import FORMATS
 from ..policies import GROUP_SIZES
 from ..quant.quantizer import SCALINGS
-from . import cache, info, models, tools
+from . import cache, check, info, models, tools
 
 
 def _positive(text: str) -> int:
@@ -66,6 +66,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     added = command(commands, "info", info.report, "show the GPUs and libraries, and the remedy for what is missing")
     added.add_argument("--require-gpu", action="store_true", help="exit with 1 unless a GPU can be used")
+
+    added = command(commands, "check", check.report, "compare every kernel family on this GPU with the reference")
+    added.add_argument("--device", default="cuda", help="default: cuda")
 
     _add_layers(added := command(commands, "tune", models.tune, "tune a model's layers into the cache"))
     rows = added.add_mutually_exclusive_group()

@@ -122,7 +122,8 @@ def by_rule(problem: Problem) -> Candidate:
     if found := next(candidates(problem), None):
         return found
     listed = "; ".join(f"{each}: {each.refusal or 'it has no algorithm for it'}" for each in options(problem))
-    remedy = ". Batch invariance needs compute capability 8.0 and 16-bit activations" if problem.batch_invariant else ""
+    needed = "compute capability 8.0 and 16-bit activations, or on Hopper a quantized weight with FP8 ones"
+    remedy = f". Batch invariance needs {needed}" if problem.batch_invariant else ""
     raise UnsupportedError(f"nothing can run {problem} on {problem.device.model}. {listed}{remedy}")
 
 

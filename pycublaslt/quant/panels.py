@@ -1,6 +1,5 @@
 """The serial part of calibrated rounding: a panel of columns, each of which makes up for the errors after it."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,9 +12,8 @@ from ..policies import QuantPolicy
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernel_arguments import Arguments, of_type
-from ..runtime.launch import Grid, KernelLaunch
-from ..runtime.programs import Run
-from ..views import View, ceil_div
+from ..runtime.launch import Grid, load_on_addresses
+from ..views import ceil_div
 from .rounding import as_bytes, divisors, nearest_codes, values_of
 
 PANEL = 128
@@ -64,16 +62,6 @@ def round_on_host(policy: QuantPolicy, rows: Rows, panel: slice, aims: Array | N
     rows.errors[:, panel], rows.misses[:, panel], rows.codes[:, places] = errors.T, misses.T, codes.T
 
 
-@functools.lru_cache(1024)
-def _loaded(policy: QuantPolicy, device: Device, n: int, k: int, start: int, panels: int) -> Run:
-    kernel = Specialization.of("round_columns", ARGUMENTS, **policy_settings(policy, DType.FP32))
-    views = {name: View.dense(name, DType.UINT8, ()) for name in ARGUMENTS.pointers}
-    constants = {"n": n, "k": k, "groups": policy.groups(k), "start": start, "panels": panels}
-    return KernelLaunch(
-        kernel, Grid(ceil_div(32 * n * panels, _THREADS), _THREADS, dependent=False), views, constants
-    ).load(device)
-
-
 def round_on_gpu(
     policy: QuantPolicy,
     rows: Rows,
@@ -84,5 +72,8 @@ def round_on_gpu(
     stream: int,
 ) -> None:
     pointers = dict(zip(Rows._fields, map(address, rows)), aims=0 if aims is None else address(aims))
-    panels = ceil_div(panel.stop - panel.start, PANEL)
-    _loaded(policy, device, *rows.errors.shape, panel.start, panels)(pointers, stream, 1.0, 0.0)
+    (n, k), panels = rows.errors.shape, ceil_div(panel.stop - panel.start, PANEL)
+    kernel = Specialization.of("round_columns", ARGUMENTS, **policy_settings(policy, DType.FP32))
+    grid = Grid(ceil_div(32 * n * panels, _THREADS), _THREADS, dependent=False)
+    constants = {"n": n, "k": k, "groups": policy.groups(k), "start": panel.start, "panels": panels}
+    load_on_addresses(kernel, grid, tuple(constants.items()), device)(pointers, stream, 1.0, 0.0)

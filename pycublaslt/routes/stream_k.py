@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..runtime.kernel_arguments import of_type
+from ..runtime.kernel_arguments import divisor_members, divisor_values, of_type
 from ..runtime.programs import BumpAllocator
 from ..views import View
 
 MOST_SPLIT = 16  # a warp's lanes await a tile's contributions, and a range may reach into the next tile
 PARTIAL_POINTERS = ("partial.sums", "partial.flags")
+SHARING = of_type("u32", "sharing.whole_tiles", "sharing.shared_stages") | divisor_members(
+    "sharing.sharers", "sharing.tile_stages"
+)
 
 
 class Sharing(NamedTuple):
@@ -30,10 +33,12 @@ class Sharing(NamedTuple):
         return min(room, self.whole_tiles) or self.sharers
 
     def constants(self) -> dict[str, int]:
-        return dict(zip(SHARING, self))
-
-
-SHARING = of_type("u32", *(f"sharing.{field}" for field in Sharing._fields))
+        counts = {"sharing.whole_tiles": self.whole_tiles, "sharing.shared_stages": self.shared_tiles * self.stages}
+        return (
+            counts
+            | divisor_values("sharing.sharers", self.sharers)
+            | divisor_values("sharing.tile_stages", self.stages)
+        )
 
 
 def partial_sums(scratch: BumpAllocator, blocks: int, warps: int, tile_elements: int) -> dict[str, View]:

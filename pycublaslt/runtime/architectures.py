@@ -23,8 +23,8 @@ class Architecture(NamedTuple):
         return self.mma_rate > 0
 
 
-# A row holds from its capability up to the next row's. The rates are from NVIDIA's architecture whitepapers, except that
-# Hopper's for `mma.sync` is measured, and that the data-centre Blackwell's is assumed to be no higher than the A100's.
+# A row holds from its capability up to the next row's. The rates follow from NVIDIA's published peaks, except two for
+# `mma.sync`: Hopper's is five eighths of wgmma's, and the data-centre Blackwell's is assumed to be the A100's.
 _ARCHITECTURES = {
     (0, 0): Architecture(256),
     (7, 0): Architecture(1024),

@@ -31,7 +31,7 @@ class Device(NamedTuple):
     def flops(self, rate: int) -> float:
         """Returns the whole GPU's FLOP per second, at one of its architecture's rates."""
         is_halved = self.architecture.halved_on_geforce and "GeForce" in self.model
-        return rate * self.multiprocessors * self.clock_hz / (1 + is_halved)
+        return rate * max(self.multiprocessors, 1) * self.clock_hz / (1 + is_halved)
 
     @property
     def is_host(self) -> bool:

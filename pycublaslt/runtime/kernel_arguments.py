@@ -43,3 +43,12 @@ class Arguments:
 def of_type(kind: str, *names: str) -> dict[str, str]:
     """Declares several constants of one C type."""
     return dict.fromkeys(names, kind)
+
+
+def divisor_members(*names: str) -> dict[str, str]:
+    """Declares several `Divisor`s of common/divisor.cuh."""
+    return of_type("u64", *(f"{name}.{member}" for name in names for member in ("value", "inverse")))
+
+
+def divisor_values(name: str, value: int) -> dict[str, int]:
+    return {f"{name}.value": value, f"{name}.inverse": -(-(1 << 63) // value)}

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..dtypes import DType
 from ..errors import UnsupportedError
 from ..progress import progress
 from ..views import View
@@ -137,6 +138,15 @@ class KernelLaunch(NamedTuple):
 
     def program(self, scratch_bytes: int = 0) -> Program:
         return Program((self,), scratch_bytes)
+
+
+@functools.lru_cache(2048)
+def load_on_addresses(
+    kernel: Specialization, grid: Grid, constants: tuple[tuple[str, float], ...], device: Device
+) -> Run:
+    """Returns a launch that takes each of the kernel's pointers by its own name, for callers that have no views."""
+    views = {name: View.dense(name, DType.UINT8, ()) for name in kernel.arguments.pointers}
+    return KernelLaunch(kernel, grid, views, dict(constants)).load(device)
 
 
 def kernel_launches(program: Program) -> list[KernelLaunch]:

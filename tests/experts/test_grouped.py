@@ -45,8 +45,7 @@ def first_of_each_route(found):
 def routes_on(backend, *names):
     if backend.device != "cuda":
         return {"grouped reference"}
-    is_hopper = backend.cupy.cuda.Device().compute_capability == "90"
-    return {f"grouped {name}" for name in names if name != "prefill" or is_hopper}
+    return {f"grouped {backend.prefill if name == 'prefill' else name}" for name in names}
 
 
 @pytest.mark.parametrize(
@@ -205,7 +204,7 @@ def test_every_described_gpu_has_a_tiling_that_fits(device, code):
     for tokens in (1, 16, 256, 56_000):
         problem = problem_on(device, code, tokens)
         found = list(candidates(problem))
-        first = "prefill" if device.capability == (9, 0) and tokens >= 256 else "decode"
+        first = "decode" if tokens < 256 else "prefill" if device.model == "H100" else "mma prefill"
         assert (found[0].route, found[-1].route) == (f"grouped {first}", "grouped general")
         for (launch,) in (build(problem, each).launches for each in found):
             assert launch.grid.shared_bytes <= device.shared_bytes

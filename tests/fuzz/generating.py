@@ -53,7 +53,9 @@ class Draws(random.Random):
         is_older, split = self.flip(), self.choice([1, 2, 4, 8])
         smaller = {"shared_bytes": 99 << 10} if is_older else {}
         with (
-            mock.patch.object(launching, "has_clusters", lambda device: not is_older and device.capability >= (9, 0)),
+            mock.patch.object(
+                launching, "has_clusters", lambda device: not is_older and device.architecture.has_clusters
+            ),
             mock.patch.object(
                 attention, "_prepare", lambda variant, device: variant.sizes.warps_on(device._replace(**smaller))
             ),

@@ -13,18 +13,22 @@ import os
 import sys
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 
 import pycublaslt as lt
+from pycublaslt.planning import planner
 from pycublaslt.planning.candidates import Candidate, compile_all, neighbours
 from pycublaslt.routes import own_kernels
-from pycublaslt.runtime.devices import using
+from pycublaslt.routes.mma.tilings import Tile
+from pycublaslt.runtime.devices import get_device, using
+from pycublaslt.runtime.programs import Program
 from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
-from tests.support.backends import GUARD_BYTE, Cuda, Host
+from tests.support.backends import GUARD_BYTE, Cuda, Host, lacks_what_is_asked
 from tests.support.oracle import Expected
-from tests.support.problems import any_problem, put_conjugated
+from tests.support.problems import Draw, any_problem, many_rows_problem, put_conjugated
 from tests.support.weights import expected_on
 
 SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
@@ -35,9 +39,11 @@ MOST_FAILURES = 100  # after a fault on the GPU, all that its process tries fail
 class Case:
     """One seed's problem, with its arrays in place."""
 
+    problem = staticmethod(any_problem)
+
     def __init__(self, backend, seed):
         self.backend, self.generator = backend, np.random.default_rng(seed)
-        self.keywords, self.misalignments, self.quantized = any_problem(seed)
+        self.keywords, self.misalignments, self.quantized = self.problem(seed)
         keywords, self.written = self.keywords, [name for name in ("out", "amax_out") if name in self.keywords]
         alike = [
             name for name in ("c", "residual") if name in keywords and keywords[name].shape == keywords["out"].shape
@@ -129,6 +135,34 @@ class Case:
             )
 
 
+class MmaCase(Case):
+    """The `mma.sync` prefill kernel alone, on a GPU without wgmma. Seeds of one kind share a tile."""
+
+    problem = staticmethod(many_rows_problem)
+
+    def __init__(self, backend, seed):
+        super().__init__(backend, seed)
+        kind = Draw(seed, 7).kind
+        slabs, warps, resident = kind.pick((2, 8, 1), (2, 4, 1), (2, 4, 2), (1, 4, 2), (1, 8, 1), (4, 4, 1))
+        self.tile = Tile(slabs, warps, kind.pick(32, 48, 64, 96, 128), resident)
+
+    def choices(self):
+        with mock.patch.object(planner.Decision, "program", Program()):  # or it would compile the heuristic's tile too
+            found = lt.plan_matmul(**self.arguments(), tune="heuristic").candidates()
+        first = [choice for choice in found if choice["route"] == "mma prefill"][:1]
+        tile = self.tile if self.tile.fits(self.weight._format, get_device(0)) else Tile(2, 4, 64)
+        return [
+            choice | {"settings": tile._asdict() | {"split": split}}
+            for choice in first
+            for split in (1, 2, 3, 5, 8, 16)
+        ]
+
+    def check(self, choice):
+        smaller = get_device(0)._replace(multiprocessors=int(self.generator.choice([3, 11, 28, 108])))
+        with mock.patch("pycublaslt.calls.operands.get_device", lambda _: smaller):
+            super().check(choice)
+
+
 def run_seed(seed, backend=None, kind=Case):
     """The executions by route, and a line for each failure."""
     counts, failures = collections.Counter(), []
@@ -136,7 +170,10 @@ def run_seed(seed, backend=None, kind=Case):
     def attempt(title, work, *arguments):
         try:
             return work(*arguments)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, lt.UnsupportedError) and lacks_what_is_asked(error):
+                counts["refused, for lack of hardware"] += 1
+                return None
             failures.append(f"seed {seed}, {title}: {traceback.format_exc(limit=-1)}")
 
     case = attempt("setting up", kind, backend or (Cuda if lt.gpu_available() else Host)(), seed)
@@ -161,14 +198,14 @@ def main():
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
     kinds.add_argument("--experts", action="store_true", help="grouped products and mixtures of experts")
+    kinds.add_argument("--mma", action="store_true", help="the mma.sync prefill kernel, on a GPU without wgmma")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     deadline = time.monotonic() + options.seconds
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
-        run = functools.partial(
-            run_seed, kind=LayerCase if options.layers else experts_case if options.experts else Case
-        )
+        kind = LayerCase if options.layers else experts_case if options.experts else MmaCase if options.mma else Case
+        run = functools.partial(run_seed, kind=kind)
         results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems))
         for done, (executions, failures) in zip(itertools.count(1), results):
             counts, failed = counts + executions, failed + len(failures)

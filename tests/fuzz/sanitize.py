@@ -183,12 +183,32 @@ def generating():
         generating.sampling_case(seed, "cuda", steps=2)
 
 
-def on_five_multiprocessors(work, *arguments, **options):
+def on_five_multiprocessors(work, *arguments, facts=(), **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     real = operands.get_device
-    operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5)
+    operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5, **dict(facts))
     work(*arguments, **options)
     operands.get_device = real
+
+
+def mma_prefill():
+    for index, policy in enumerate(POLICIES):
+        weight = lt.QuantizedWeight.from_codes(policy, **random_codes(policy, 132 + index % 2 * 4, 840)).to("cuda")
+        for rows in (41, 171):
+            arrays = product(weight, rows)
+            choice = lt.plan_matmul(**arrays).choice
+            for split in (1, 4):
+                lt.matmul(**arrays, tune=choice | {"settings": choice["settings"] | {"split": split}})
+    gated_rows(171, 840)
+    for weight in (array(101, 200), array(200, 104).T):
+        lt.Linear(weight, precision=lt.AMPConfig(batch_invariant=True))(array(41, 200))
+
+
+def without_wgmma(work):
+    """Plans as for sm_80, and compiles for the real GPU."""
+    real = compiler.architecture(operands.get_device(0).capability)
+    with mock.patch.object(compiler, "architecture", lambda capability: real):
+        on_five_multiprocessors(work, facts={"capability": (8, 0)})
 
 
 def wide(k=840, *arguments):
@@ -208,6 +228,7 @@ def edited(edits, work, *arguments):
 PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefill, index) for index in range(4)}
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
 FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": lambda: on_five_multiprocessors(experts)}
+FAMILIES |= {"mma prefill": lambda: without_wgmma(mma_prefill), "mma experts": lambda: without_wgmma(experts)}
 FAMILIES["generating"] = generating
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}

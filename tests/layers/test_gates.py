@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import pycublaslt as lt
+from pycublaslt.runtime.devices import get_device
 from tests.layers.test_backward import close, eps, term_error
+from tests.routes.test_described_gpus import partial_sums
 from tests.support import oracle
 from tests.support.gates_and_norms import STEEPEST, Subject, extreme_rows, gains
 from tests.support.oracle import random
@@ -47,8 +49,6 @@ def test_every_tiling_of_the_decode_kernel_with_a_norm_and_a_gate(gpu, rows):
 @pytest.mark.parametrize("out_dtype", ["bf16", "fp32"])
 def test_tilings_of_the_prefill_kernel(gpu, tiling, out_dtype):
     subject = Subject(gpu, 328, 1024, INT4, biases=("bf16", "bf16"))
-    if subject.layer().plan(171).route != "prefill":
-        pytest.skip("needs the prefill kernel")
     subject.check(random((171, 1024), "bf16"), tiled(*tiling), out_dtype=out_dtype)
 
 
@@ -109,11 +109,9 @@ def test_half_a_decoder_block_in_place(backend, policy, rows):
 def test_an_mlp_takes_two_launches_and_no_array_of_both_halves(gpu, rows, kernels):
     gated = Subject(gpu, 4096, 512, INT4, gain=gains(512)).layer()
     mlp = lt.MLP(gated, lt.Linear(random_weight(gpu, INT4, 512, 4096)[0])).build(rows=[rows], residual=True)
-    if gated.plan(rows).route == "cublaslt":
-        pytest.skip("needs the prefill kernel")
     x = gpu.put(random((rows, 512), "bf16"))
     assert gpu.kernel_count(lambda: mlp(x, residual=x, out=x)) == kernels
-    assert mlp.state_bytes <= 2 * rows * (4096 + 512) + 1024
+    assert mlp.state_bytes <= 2 * rows * (4096 + 512) + 1024 + partial_sums(gated.plan(rows).route, get_device(0))
 
 
 def test_one_copy_of_the_weights_remains_and_gives_the_halves_back(backend):

@@ -44,7 +44,7 @@ def bits(backend, array):
         ("MLP", None, "bf16", "default"),
         ("Linear", lt.PerChannelInt8(), "fp16", "default"),
         ("MLP", INT4, "bf16", "default"),
-        ("Gated", lt.PerGroupInt4(128), "bf16", "fp8"),
+        pytest.param("Gated", lt.PerGroupInt4(128), "bf16", "fp8", marks=pytest.mark.needs("has_wgmma")),
     ],
     ids=str,
 )
@@ -80,7 +80,7 @@ def test_every_candidate_and_a_tuned_cache_give_the_same_right_bits(backend, wei
 def test_a_choice_that_would_change_the_bits_is_refused(gpu):
     arrays = gpu.put_all({"a": random((70, K), "bf16"), "b": random((N, K), "bf16").T, "bias": random((N,), "bf16")})
     choice = lt.plan_matmul(**arrays, precision=INVARIANT).choice
-    split = choice | {"settings": {"warpgroups": 1, "tile_m": 32, "split": 2}}
+    split = choice | {"settings": choice["settings"] | {"tile_m": 32, "split": 2}}
     for other in (lt.plan_matmul(**arrays).choice, split, choice | {"fused": []}):
         with pytest.raises(lt.UnsupportedError, match="the given choice cannot run"):
             lt.matmul(**arrays, precision=INVARIANT, tune=other)
@@ -88,12 +88,16 @@ def test_a_choice_that_would_change_the_bits_is_refused(gpu):
 
 @pytest.mark.parametrize(
     ("device", "dtype", "precision"),
-    [(GPUS[1], BF16, "default"), (GPUS[0], lt.DType.FP32, "tf32"), (GPUS[0], BF16, "fp8")],
+    [
+        (GPUS[1]._replace(capability=(7, 5)), lt.DType.FP16, "default"),
+        (GPUS[0], lt.DType.FP32, "tf32"),
+        (GPUS[0], BF16, "fp8"),
+    ],
 )
 def test_what_cannot_be_invariant_raises(device, dtype, precision):
     views = {role: View.dense(role, dtype, (64, 64)) for role in "ab"}
     request = Request.parse(None, None, lt.AMPConfig(precision, batch_invariant=True), None)
-    with pytest.raises(lt.UnsupportedError, match="Batch invariance needs a Hopper GPU"):
+    with pytest.raises(lt.UnsupportedError, match="Batch invariance needs compute capability 8.0"):
         by_rule(make_problem(views, device, request)[0])
 
 

@@ -110,8 +110,8 @@ def test_the_function_and_a_pickle_agree_with_the_layer(backend):
 )
 def test_a_norm_costs_one_kernel_at_most(gpu, eager_fp8, rows, precision, kernels):
     layer = Subject(gpu, 264, 1024, INT4, gated=False, gain=gains(1024), precision=precision).layer()
-    if rows > 128 and layer.plan(rows).route != "prefill":
-        pytest.skip("needs the prefill kernel")
+    if precision and not gpu.architecture.has_wgmma:
+        pytest.skip("needs a GPU that has wgmma")
     x = gpu.put(random((rows, 1024), "bf16"))
     out = layer(x)
     assert gpu.kernel_count(lambda: layer(x, out=out)) == kernels

@@ -14,6 +14,8 @@ from tests.support.gates_and_norms import Subject, gains
 from tests.support.oracle import NAMES, Expected, poisoned, random
 from tests.support.weights import tiled
 
+pytestmark = pytest.mark.needs("has_wgmma")  # elsewhere a dense weight is left to cuBLASLt
+
 
 def check(gpu, x, b, choices, **keywords):
     arrays, expected = gpu.put_all({"a": x, "b": b, **keywords}), Expected(x, b, **keywords)

@@ -8,7 +8,7 @@ import pytest
 import pycublaslt as lt
 from pycublaslt.formats import Format, ScaleLimits
 from pycublaslt.layers.operations.passes import Pass
-from pycublaslt.planning.candidates import build, by_rule, ways
+from pycublaslt.planning.candidates import accepting, build, by_rule, ways
 from pycublaslt.planning.planner import Decision
 from pycublaslt.planning.resizing import Resizer
 from pycublaslt.problem.request import Request, make_problem
@@ -17,15 +17,21 @@ from pycublaslt.routes import ROUTES
 from pycublaslt.runtime.devices import Device
 from pycublaslt.views import View
 
+
+def described(model, capability, multiprocessors, shared_kib, gigahertz, gigabytes_per_second):
+    rates = {"clock_hz": gigahertz * 1e9, "bandwidth": gigabytes_per_second * 1e9}
+    return Device(0, model, capability, multiprocessors, shared_bytes=shared_kib << 10, **rates)
+
+
 GPUS = [
-    Device(0, "H100", (9, 0), 132, 50 << 20, 227 << 10),
-    Device(0, "A100", (8, 0), 108, 40 << 20, 163 << 10),
-    Device(0, "RTX 4090", (8, 9), 128, 72 << 20, 99 << 10),
-    Device(0, "B200", (10, 0), 148, 126 << 20, 227 << 10),
-    Device(0, "RTX 5090", (12, 0), 170, 96 << 20, 99 << 10),
-    Device(0, "RTX 3060", (8, 6), 28, 3 << 20, 99 << 10),
-    Device(0, "L4", (8, 9), 58, 48 << 20, 99 << 10),
-    Device(0, "GB10", (12, 1), 48, 24 << 20, 99 << 10),
+    described("H100", (9, 0), 132, 227, 1.98, 3350),
+    described("A100", (8, 0), 108, 163, 1.41, 2039),
+    described("GeForce RTX 4090", (8, 9), 128, 99, 2.52, 1008),
+    described("B200", (10, 0), 148, 227, 1.96, 7700),
+    described("GeForce RTX 5090", (12, 0), 170, 99, 2.41, 1792),
+    described("GeForce RTX 3060", (8, 6), 28, 99, 1.78, 360),
+    described("L4", (8, 9), 58, 99, 2.04, 300),
+    described("GB10", (12, 1), 48, 99, 2.42, 273),
 ]
 POLICIES = [lt.PerGroupInt4(128), lt.PerGroupInt4(32, False), lt.PerChannelFp8(), lt.QuantPolicy("int8", 16, True)]
 SHAPES = [(6144, 4096), (4096, 14336), (128_256, 4096), (101, 203)]
@@ -50,6 +56,11 @@ def own_programs(problem):
                 yield way.route, build(problem, way.having(settings))
 
 
+def partial_sums(route, device):
+    """The most bytes that stream-K takes, as the manual gives them."""
+    return (route == "mma prefill") * device.multiprocessors * (129 << 10)
+
+
 def check_launch(launch, problem, scratch_bytes):
     device, grid, declared = problem.device, launch.grid, launch.kernel.arguments
     assert 0 < grid.blocks < 2**31 and grid.blocks % grid.cluster == 0
@@ -70,14 +81,20 @@ def check_launch(launch, problem, scratch_bytes):
 def rows_covered(launch, problem):
     """Checks that a core's grid spans the weight."""
     settings, given, blocks = dict(launch.kernel.settings), launch.constants, launch.grid.blocks
-    assert given["n"] == problem.n and launch.grid.cluster == settings["SPLIT"]
-    assert launch.pointers["pointers.bias"].slot == "bias"
+    assert given["n"] == problem.n and launch.grid.cluster == settings.get("SPLIT", 1)
+    assert launch.pointers["pointers.of[3]"].slot == "bias"
     if launch.kernel.name == "decode":
         block_columns = 16 * settings["SLABS"] * settings["WARPS_N"]
         assert blocks // settings["SPLIT"] == -(-problem.n // block_columns)
         assert launch.grid.threads == 32 * settings["WARPS_N"] * settings["TEAMS"]
         assert given["m"] <= settings["MAX_ROWS"] and problem.k <= given["k"] < problem.k + 8
         assert given["x_row_bytes"] % 16 == 0 and settings["PORTABLE"] >= (problem.device.capability < (9, 0))
+    elif launch.kernel.name == "mma_prefill":
+        stages, tile_n = -(-problem.k // 64), 16 * settings["SLABS"] * settings["WARPS"]
+        tiles = -(-problem.m // settings["TILE_M"]) * -(-problem.n // tile_n)
+        assert given["sharing.whole_tiles"] * stages + given["sharing.shared_stages"] == tiles * stages
+        assert given["sharing.sharers.value"] <= blocks <= settings["RESIDENT"] * problem.device.multiprocessors
+        assert launch.grid.threads == 32 * settings["WARPS"] and settings["SHARED_BYTES"] <= 99 << 10
     else:
         assert given["column_tiles"] * given["fewest_strips"] + given["wide_tiles"] == -(-problem.n // 64)
         assert given["fewest_strips"] + bool(given["wide_tiles"]) <= settings["WARPGROUPS"]
@@ -97,11 +114,14 @@ def test_every_offer_fits_the_gpu_and_covers_the_product(device, policy):
             routes.add(route)
             for launch in program.launches:
                 check_launch(launch, problem, program.scratch_bytes)
-            cores = [launch for launch in program.launches if launch.kernel.name == route]
+            cores = [launch for launch in program.launches if launch.kernel.name == route.replace(" ", "_")]
             assert sum(rows_covered(launch, problem) for launch in cores) == m
             if n % 8 == 0 and n != 4096 and precision is None:
-                assert (len(program.launches), program.scratch_bytes) == (len(cores), 0)
-        assert ("decode" in routes, "prefill" in routes) == (m <= 128, m > 16 and device.model == "H100")
+                assert len(program.launches) == len(cores) and program.scratch_bytes <= partial_sums(route, device)
+        assert routes == {
+            *["decode"] * (m <= 128),
+            *["prefill" if device.model == "H100" else "mma prefill"] * (m > 16),
+        }
 
 
 def gated_problem_on(device, policy, m, n, k):
@@ -125,7 +145,8 @@ def test_a_gate_is_always_fused_and_a_norm_at_one_row(device, policy):
         problem, kernels = gated_problem_on(device, policy, m, n, k), []
         for route, program in own_programs(problem):
             kernels.append({launch.kernel.name for launch in program.launches})
-            assert kernels[-1] <= {route, "rms_norm"} and program.scratch_bytes <= 2 * m * k + 256
+            assert kernels[-1] <= {route.replace(" ", "_"), "rms_norm"}
+            assert program.scratch_bytes <= 2 * m * k + 256 + partial_sums(route, device)
             for launch in program.launches:
                 assert launch.grid.threads <= 1024 and launch.grid.shared_bytes <= device.shared_bytes
         if m == 1 and (n != 8192 or device.multiprocessors > 100):  # with few SMs, one block each is too wide
@@ -152,7 +173,7 @@ def as_sent(program):
 )
 def test_a_program_resized_from_its_class_is_the_one_planned_for_its_rows(device, policy, n, k, precision):
     hopper, resizers = device.model == "H100", {}
-    for m in [*range(2, 129), *(range(129, 5000, 29) if hopper else ())]:
+    for m in [*range(2, 129), *range(129, 5000 if hopper else 1500, 29)]:
         exact, largest = (
             problem_on(device, policy, rows, n, k, precision if hopper else None) for rows in (m, row_class(m))
         )
@@ -161,3 +182,24 @@ def test_a_program_resized_from_its_class_is_the_one_planned_for_its_rows(device
             resizers[largest] = Resizer(Decision(largest, choice, "heuristic", None, build(largest, choice)), "auto")
         if m < largest.m:
             assert as_sent(resizers[largest].program(m)) == as_sent(build(exact, by_rule(exact))), m
+
+
+@pytest.mark.parametrize(("index", "teraflops"), [(1, 312), (2, 165), (4, 210), (5, 25.5), (6, 121)])
+def test_the_table_gives_the_published_peak(index, teraflops):
+    assert GPUS[index].flops(GPUS[index].architecture.gemm_rate) / 1e12 == pytest.approx(teraflops, 0.01)
+
+
+def test_the_heuristic_follows_the_devices_own_figures():
+    def first(device, m, precision=None):
+        return str(accepting(problem_on(device, POLICIES[0], m, 6144, 4096, precision))[0])
+
+    a100, rtx, b200 = GPUS[1:4]
+    assert [first(a100, m) for m in (16, 32, 33, 1024, 16384)] == [*["decode"] * 2, *["mma prefill"] * 2, "cublaslt"]
+    assert first(rtx, 16384) == first(b200, 64) == first(a100._replace(bandwidth=2e11), 16384) == "mma prefill"
+    assert first(b200, 512) == "cublaslt" and first(GPUS[5], 32) == "mma prefill"
+    assert [first(GPUS[6], m, "fp8") for m in (256, 2048)] == ["mma prefill", "cublaslt in FP8"]
+
+
+def test_fp8_on_a_gpu_without_it_is_refused_by_name():
+    with pytest.raises(lt.UnsupportedError, match="fp8 needs compute capability 8.9, but this GPU has 8.0"):
+        problem_on(GPUS[1], POLICIES[0], 256, 6144, 4096, "fp8")

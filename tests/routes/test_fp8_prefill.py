@@ -52,7 +52,7 @@ def lossless(backend, policy, scale_type, m, n, k, positive=False):
 
 @pytest.mark.parametrize(("policy", "scale_type"), FORMATS, ids=str)
 def test_every_format_on_every_route(backend, policy, scale_type):
-    expected_routes = {"prefill", "cublaslt"} if backend.device == "cuda" else {"reference"}
+    expected_routes = {backend.route, *["prefill"] * (backend.device == "cuda" and backend.architecture.has_wgmma)}
     for m, n, k in ((37, 104, 1100), (37, 1, 7)):
         weight, values, x = lossless(backend, policy, scale_type, m, n, k)
         routes = check(backend, weight, values, x, narrowed, precision="fp8", formed="fp8", out_dtype="bf16")
@@ -110,6 +110,7 @@ def test_rows_of_any_size_and_rows_of_zeros_each_keep_their_digits(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.needs("has_wgmma")
 def test_a_row_with_very_uneven_scales_is_never_rounded_to_fp8(gpu):
     parts = random_codes(INT4, 64, 256)
     parts["scales"][3, 1] *= 1e-5

@@ -16,6 +16,7 @@ from tests.support.kernel_variants import SETTINGS, decode_variant, variants
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cu12 or cu13 extra")
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
+WGMMA = ("prefill", "grouped_prefill")
 COPY = Finish({role: View.dense(role, lt.DType.BF16, (4, 8)) for role in ("source", "out")}).specialization()
 
 
@@ -50,7 +51,7 @@ def test_every_kernel_compiles_for_every_architecture(name):
             machine_code.check_bytes(code := machine_code.disassemble(cubin))
             if name.endswith(("decode", "prefill")):
                 machine_code.check_copies(code)
-                assert "prefill" not in name or not machine_code.overwritten_operands(code), job
+                assert name not in WGMMA or not machine_code.overwritten_operands(code), job
             # Byte-wise access is a last resort, and FP8 is converted in software before sm_89.
             if not dict(job[1].settings).get("BYTEWISE") and job[0] != "sm_80":
                 assert spilled_bytes(log) <= spill_limit(*job), (job, log)
@@ -61,7 +62,7 @@ def test_every_kernel_compiles_for_every_architecture(name):
 def test_a_sample_of_each_kernel_compiles_for_a_sibling_architecture(arch):
     if arch != "sm_86" and compiler.toolchain()[:2] < (12, 9):
         pytest.skip("needs NVRTC 12.9")
-    jobs = [variants(name, [arch])[0] for name in SETTINGS if not name.endswith("prefill")]
+    jobs = [variants(name, [arch])[0] for name in SETTINGS if name not in WGMMA]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for job, (cubin, log) in zip(jobs, pool.map(lambda job: compiled_with_log(*job), jobs)):
             assert job[0] == arch and cubin.startswith(b"\x7fELF") and "warning" not in log, (job, log)
@@ -131,9 +132,9 @@ DISAGREEMENTS = [
     ("decode/decode.cu", "weight_row_bytes;", "weight_row_bytes, added;", "bytes of Arguments"),
     (
         "gemm/epilogue.cuh",
-        "u32 bias_type, out_is_float32;",
-        "u32 out_is_float32, bias_type;",
-        "options.bias_type at byte",
+        "row[OPERANDS], column[OPERANDS]",
+        "column[OPERANDS], row[OPERANDS]",
+        r"steps.row\[0\] at byte",
     ),
     ("prefill/tiling.cuh", "TensorMap side, out,", "TensorMap out, side,", "declares side at byte"),
     ("steps/finish.cu", "C, BIAS,", "BIAS, C,", r"declares base\[C\] at byte"),

@@ -30,7 +30,8 @@ from tests.support.processes import ROOT, python
 
 A100, H100 = Device(0, "NVIDIA A100", (8, 0)), Device(0, "NVIDIA H100 80GB HBM3", (9, 0))
 B200, THOR = Device(0, "NVIDIA B200", (10, 0)), Device(0, "NVIDIA Thor", (11, 0))
-RTX_4090, RTX_5090 = Device(0, "NVIDIA GeForce RTX 4090", (8, 9)), Device(0, "NVIDIA GeForce RTX 5090", (12, 0))
+RTX_4090 = Device(0, "NVIDIA GeForce RTX 4090", (8, 9), 128, shared_bytes=99 << 10)
+RTX_5090 = Device(0, "NVIDIA GeForce RTX 5090", (12, 0))
 SPARK = Device(0, "NVIDIA GB10", (12, 1))
 
 

@@ -73,7 +73,7 @@ def test_small_activations_keep_their_digits(gpu):
 def test_the_range_of_scales(gpu, policy, scale, dtype, routes):
     weight, values = random_weight(gpu, policy, 64, 256, scale=scale)
     ran = check(gpu, weight, values, random((130, 256), dtype), one_of_each, out_dtype="fp32")
-    assert ran.count("prefill") == routes
+    assert ran.count(gpu.prefill) == routes
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
@@ -102,7 +102,9 @@ def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, e
 
     chain(pairs[0], gpu.synchronize)
     alone = gpu.get(pairs[0][0])
-    assert np.isfinite(alone.astype(np.float32)).all() and layers[0].plan(rows).route == "prefill"
+    assert np.isfinite(alone.astype(np.float32)).all() and layers[0].plan(rows).route == (
+        gpu.prefill if gpu.architecture.has_wgmma or not precision else "cublaslt"
+    )
     graph, streams = gpu.capture(lambda: chain(pairs[0]))[0], (gpu.stream(), gpu.stream())
     for _ in range(25):
         graph.launch(streams[0])
@@ -111,6 +113,7 @@ def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, e
         assert all(gpu.get(pair[0]).tobytes() == alone.tobytes() for pair in pairs)
 
 
+@pytest.mark.needs("has_wgmma")
 def test_the_rule_by_rows_and_its_reasons(gpu):
     weight, _ = random_weight(gpu, INT4, 8192, 1024)
     plans = {rows: lt.Linear(weight, precision="fp8").plan(rows) for rows in (8, 64, 1024)}
@@ -123,6 +126,7 @@ def test_the_rule_by_rows_and_its_reasons(gpu):
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.needs("has_wgmma")
 def test_tuning_serves_the_bucket_where_its_tiles_fit(gpu, cache_dir, precision):
     weight, values = random_weight(gpu, INT4, 8192, 1024)
     x = random((512, 1024), "bf16")
@@ -136,37 +140,12 @@ def test_tuning_serves_the_bucket_where_its_tiles_fit(gpu, cache_dir, precision)
 @pytest.mark.parametrize(
     "settings", [{"warpgroups": 5}, {"tile_m": 40}, {"split": 4}, {"tile_m": 256, "warpgroups": 3}]
 )
+@pytest.mark.needs("has_wgmma")
 def test_bad_settings_never_run(gpu, settings):
     arrays = gpu.put(random((64, 256), "bf16")), random_weight(gpu, INT4, 64, 256)[0].T
     choice = lt.plan_matmul(*arrays).choice
     with pytest.raises(lt.UnsupportedError, match="do not fit"):
         lt.plan_matmul(*arrays, tune=choice | {"settings": choice["settings"] | settings})
-
-
-@pytest.fixture(params=[(8, 0), (8, 9)], ids=str)
-def older_gpu(request, gpu, monkeypatch, cache_dir):
-    """Plans as if for that compute capability, and compiles for the real one."""
-    from pycublaslt.calls import operands
-    from pycublaslt.runtime import compiler, devices
-
-    real = devices.get_device(0)
-    architecture = compiler.architecture(real.capability)
-    monkeypatch.setattr(compiler, "architecture", lambda capability: architecture)
-    monkeypatch.setattr(
-        operands, "get_device", lambda _: real._replace(capability=request.param, shared_bytes=99 << 10)
-    )
-    yield request.param
-    lt.clear_memory_cache()
-
-
-@pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
-def test_other_gpus_take_the_portable_kernel_then_dequantize(gpu, older_gpu, eager_fp8, monkeypatch, policy):
-    monkeypatch.setattr("pycublaslt.routes.cublaslt.route._DEQUANTIZED_BYTES", 400_000)
-    weight, values = random_weight(gpu, policy, 1040, 520)
-    extras = {"bias": random((1040,), "bf16"), "activation": "silu"}
-    assert check(gpu, weight, values, random((40, 520), "bf16"), **extras) == ["portable"]
-    for precision in (None, "fp8")[: 1 + (older_gpu >= (8, 9))]:
-        assert check(gpu, weight, values, random((300, 520), "bf16"), precision=precision, **extras) == ["cublaslt"]
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])

@@ -42,8 +42,10 @@ def test_every_format_on_every_route(backend, policy, scale_type, dtype, rows):
     for n, k, mean in ((101, 4304, 30), (200, 67, 0), (1, 1, 1)):
         weight, values = random_weight(backend, policy, n, k, **options)
         routes = check(backend, weight, values, random((rows, k), dtype, mean=mean), one_of_each)
-        on_gpu = {"decode", "portable", "cublaslt"} | ({"prefill"} if rows > 16 else set())
-        assert set(routes) == (on_gpu if backend.device == "cuda" else {"reference"})
+        if backend.device == "cuda":
+            assert set(routes) == {*backend.decodes, "cublaslt", *[backend.prefill] * (rows > 16)}
+        else:
+            assert routes == ["reference"]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import re
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+
+from pycublaslt.runtime.devices import get_device
 
 GUARD = 512
 GUARD_BYTE = 0xFF  # NaN in every float type, so a stray read shows as well
@@ -13,6 +16,13 @@ GUARD_BYTE = 0xFF  # NaN in every float type, so a stray read shows as well
 def _plain(array):
     """A type of the same size that every library knows."""
     return array.dtype if array.dtype.kind == "c" else f"u{array.itemsize}"
+
+
+def lacks_what_is_asked(error):
+    """Whether an error names a kind of FP8 product for which the planner's GPU really has no hardware."""
+    if re.search(r"(fp8 needs|FP8 GEMMs need) compute capability 8\.9", str(error)):
+        return not get_device(0).architecture.has_fp8
+    return "block scales need compute capability 9.0" in str(error) and not get_device(0).architecture.has_block_scales
 
 
 class Backend:
@@ -77,7 +87,9 @@ class Cuda(Backend):
         import cupy
 
         super().__init__()
-        self.cupy = cupy
+        self.cupy, self.architecture = cupy, get_device(0).architecture
+        self.prefill = "prefill" if self.architecture.has_wgmma else "mma prefill"  # the backend for many rows
+        self.decodes = {"portable", "decode"} if self.architecture.has_clusters else {"portable"}
 
     def upload(self, image):
         buffer = self.cupy.asarray(image)

@@ -31,6 +31,7 @@ def formed_on(route, b, dtype):
     """The prefill kernel rounds each term once: a group's scaled codes, or `a` times the factor of a row."""
     if not isinstance(b, lt.QuantizedWeight):
         return None
+    route = route.replace(" mma", "")
     rounds = route == "grouped prefill" and (b.policy.group_size or not b._view.transposed)
     return rounding_of(b.policy, dtype, rounds, route in ("grouped prefill", "grouped decode"))
 

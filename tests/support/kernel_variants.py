@@ -298,7 +298,7 @@ def generating_variant(name, arch, dtype=None, extras=False, **settings):
     if name == "next_token":
         return Specialization.of(name, pytest.importorskip("pycublaslt.transformers.sampling").ARGUMENTS, **settings)
     device, dtype, extra_dtype = device_of(arch), getattr(torch, dtype), torch.float32 if extras else None
-    clusters = device.capability >= (9, 0)
+    clusters = device.architecture.has_clusters
     if name == "route":
         formula = router.Router(6, extras, router.Groups(4, 2, 2) if extras else router.Groups())
         return formula.kernel(settings["shape"], (dtype, extra_dtype, extra_dtype), extras, clusters)

@@ -179,7 +179,7 @@ def put_conjugated(backend, array, misalign=0):
     return lt.conjugated(placed)
 
 
-def _quantized(draw, seed):
+def _quantized(draw, seed, sizes=None):
     """Each format costs dozens of compilations, so 100,000 seeds in a row share fourteen."""
     kind = Draw(seed // 100_000, number := int(draw.kind.generator.integers(14)))
     code, dtype = (
@@ -192,7 +192,7 @@ def _quantized(draw, seed):
         0.03 if scale_type == "fp8_e4m3" or kind.chance(0.2) else None,
         kind.pick(None, None, "fp8"),
     )
-    m, n, k = (
+    m, n, k = sizes or (
         draw.pick(1, 1, 2, 7, 8, 9, 16, 17, 33, 70, 130, 300),
         draw.pick(1, 40, 64, 101, 264),
         draw.pick(7, 128, 200, 328, 1024, 2000),
@@ -219,3 +219,11 @@ def any_problem(seed):
     if family is not _quantized and keywords["b"].ndim > 1 and draw.chance(0.5):
         keywords["b"] = keywords["b"].mT.copy().mT  # as a layer's weight lies
     return *draw.laid_out(keywords, 0.4), weight
+
+
+def many_rows_problem(seed):
+    """As `any_problem`, for the prefill kernels: a quantized weight, with 16-bit activations."""
+    draw = Draw(seed, 6)
+    sizes = draw.pick(17, 33, 64, 70, 129, 300), draw.pick(8, 40, 101, 264, 520), draw.pick(7, 64, 200, 328, 1024, 2000)
+    keywords, weight = _quantized(draw, seed, sizes)
+    return *draw.laid_out(keywords | {"precision": None}, 0.1), weight

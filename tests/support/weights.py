@@ -1,8 +1,10 @@
 """Random quantized weights, and their values by the published formula in float64."""
 
 import numpy as np
+import pytest
 
 import pycublaslt as lt
+from pycublaslt.runtime.devices import get_device
 from tests.support.oracle import NAMES, TYPES, Expected, poisoned
 
 INT4, FP8 = lt.PerGroupInt4(128), lt.PerChannelFp8()
@@ -64,6 +66,7 @@ def rounding_of(policy, dtype, rounds, on_tensor_cores):
 def expected_on(route, x, values, formed=None, policy=None, **keywords):
     """The routes for many rows may round the weight, and our kernels round a table."""
     narrow = {np.dtype(TYPES[name]): name for name in ("bf16", "fp16")}.get(x.dtype)
+    route = "prefill" if route == "mma prefill" else route
     if route in ("cublaslt", "prefill") and narrow and keywords.get("precision") is None:
         formed = f"weight to {narrow}"
     if route in ("decode", "prefill") and policy and policy.code in TABLES:
@@ -90,9 +93,11 @@ def one_of_each(found):
 
 
 def tiled(warpgroups, tile_m, split):
-    """Picks the prefill kernel with this tiling."""
+    """Picks the wgmma prefill kernel with this tiling, or skips the test on a GPU without it."""
 
     def choices(found):
+        if not get_device(0).architecture.has_wgmma:
+            pytest.skip("needs a GPU that has wgmma")
         choice = next(each for each in found if each["route"] == "prefill" and "wide" not in each)
         return [
             choice | {"settings": choice["settings"] | {"warpgroups": warpgroups, "tile_m": tile_m, "split": split}}

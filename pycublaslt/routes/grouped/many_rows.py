@@ -47,7 +47,7 @@ def _why_dense_is_left(problem: Problem, b: View) -> str | None:
 
 
 def prepared(core: Problem, scratch_start: int) -> tuple[Program, Problem, dict[str, int | str]]:
-    """Returns any copy of `a` that the kernel needs, the problem that remains, and the settings that its layout decides."""
+    """Returns any copy of `a` that the kernel needs, the problem that remains, and the settings for its layouts."""
     k_first, reordered = is_k_first(core), core.is_quantized and core.weight.format.reordered
     scaled = k_first and core.is_quantized and "factors" in core.weight.format.sections
     copy, core = with_rows_ready(core, scratch_start, reordered and not k_first, scaled)

@@ -13,6 +13,7 @@ from .launching import launch_of, most_row_tiles
 from .many_rows import ManyRowsRoute, prepared, rows_per_group, table_bytes
 
 _ROW_STEP = 16
+_SHORT_K = 2048
 
 
 def _fits(tile: Tile, problem: Problem) -> bool:
@@ -22,8 +23,12 @@ def _fits(tile: Tile, problem: Problem) -> bool:
 def _tiles(problem: Problem) -> Iterator[Tile]:
     """Yields tiles, with the heuristic's first. Its tile leaves room for the spread of the groups' sizes."""
     rows = rows_per_group(problem)
-    yield from [Tile(4, 4, 2, 128)] * (rows > 32)
-    yield from (Tile(2, 8, 1, 64), Tile(2, 4, 2, 128), Tile(2, 4, 2, 64))
+    few = [Tile(4, 4, 32, 2), Tile(2, 4, 32, 2)]
+    some = [Tile(4, 4, 64, 2), Tile(2, 4, 64, 2), Tile(2, 8, 64)]
+    # With a short K, a second block on the SM hides more of the epilogues than the narrower tile costs.
+    many = [Tile(2, 8, 128), Tile(2, 4, 128, 2)][:: -1 if problem.k <= _SHORT_K else 1]
+    yield from few + some if rows <= 8 else some + few if rows <= 32 else [*many, Tile(2, 4, 128), *some]
+    yield Tile(2, 4, 64)  # which fits any weight on any GPU
 
 
 class GroupedMmaPrefill(ManyRowsRoute[Tile]):
@@ -47,5 +52,4 @@ class GroupedMmaPrefill(ManyRowsRoute[Tile]):
         return Program.chain([copy, launch._replace(grid=grid).program()])
 
     def explain(self, settings: Settings) -> str:
-        tile = self.tiling_of(settings)
-        return f"grouped mma.sync kernel, tile up to {tile.tile_m} x {tile.columns} by {tile.warps_m} x {tile.warps_n} warps, {tile.resident} on an SM"
+        return f"grouped mma.sync kernel, {self.tiling_of(settings)}"

@@ -11,7 +11,7 @@ from ...problem.problem import Problem
 from ...problem.rows import row_class
 from ...runtime.compiler import Specialization
 from ...runtime.devices import Device
-from ...runtime.kernel_arguments import Arguments, of_type
+from ...runtime.kernel_arguments import Arguments, divisor_members, divisor_values, of_type
 from ...runtime.launch import Grid, KernelLaunch, kernel_launches
 from ...runtime.programs import BumpAllocator, Program
 from ...steps.activations import ACTIVATIONS
@@ -31,13 +31,23 @@ from ..epilogue import (
 from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
 from ..prefill.tilings import Arithmetic, why_scales_do_not_fit
 from ..stream_k import PARTIAL_POINTERS, SHARING, partial_sums
-from .tilings import Tile, Tiling, ranking
+from .tilings import Tile, Tiling, microseconds, ranking
 
 _FEWEST_ROWS = 17
 _OFFERS, _NEIGHBOURS = 6, 12
+_BAND_ROWS = 1024
+_STALE = 1.1  # how much slower than the heuristic's a tuned tiling must look, at another row count, to be dropped
+# Up to 32 rows the decode kernel is faster, unless a weight of 4 bits has this many elements for each SM.
+_MOST_DECODE_ROWS, _MOST_DECODE_ELEMENTS = 32, 300_000
+# Dequantizing for cuBLASLt moves this many bytes for each element, beside its code, and takes two launches. cuBLASLt is
+# taken to reach this share of the tensor cores' peak.
+_DEQUANTIZED_BYTES, _LAUNCHES_MICROSECONDS, _LIBRARY_SHARE = 4, 8, 0.85
 ARGUMENTS = Arguments(
     ("x", "codes", "scales", "zeros", "factors", *PARTIAL_POINTERS, *EPILOGUE_POINTERS),
-    of_type("u32", "m", "n", "k", "x_row_bytes", "weight_row_bytes", "padding") | SHARING | EPILOGUE_STEPS,
+    of_type("u32", "m", "n", "k", "x_row_bytes", "weight_row_bytes", "full_band_tiles")
+    | divisor_members("band_tiles", "band_height", "last_band_height")
+    | SHARING
+    | EPILOGUE_STEPS,
 )
 
 
@@ -64,15 +74,36 @@ def specialization(
     )
 
 
+def _bands(core: Problem, tile: Tile) -> dict[str, int]:
+    """Returns the arguments by which the kernel numbers its tiles."""
+    height, column_tiles = ceil_div(_BAND_ROWS, tile.tile_m), ceil_div(core.n, tile.columns)
+    full_bands, last_height = divmod(ceil_div(core.m, tile.tile_m), height)
+    return {
+        "full_band_tiles": full_bands * height * column_tiles,
+        **divisor_values("band_tiles", height * column_tiles),
+        **divisor_values("band_height", height),
+        **divisor_values("last_band_height", last_height or height),
+    }
+
+
 def _can_fuse(core: Problem) -> bool:
     return can_fuse(core) and not has_further_results(core)
+
+
+def _dequantizing_pays(problem: Problem) -> bool:
+    """Whether cuBLASLt's lead at these rows repays making a dense copy of the weight."""
+    device, weight_format, rows = problem.device, format_of(problem), row_class(problem.m)
+    seconds_each = 2 * rows / (_LIBRARY_SHARE * device.flops(device.architecture.gemm_rate))
+    seconds_each += (_DEQUANTIZED_BYTES + weight_format.bits / 8) / device.bandwidth
+    own = microseconds(ranking(rows, weight_format, device, True)[0], rows, weight_format, device)
+    return _LAUNCHES_MICROSECONDS + 1e6 * problem.n * problem.k * seconds_each < own
 
 
 class MmaPrefill(OwnKernelRoute[Tiling]):
     name = "mma prefill"
     accepts = (
-        f"{_FEWEST_ROWS} rows or more of FP16 or BF16 with a quantized weight, and batch-invariant GEMMs, on GPUs without "
-        "wgmma; fuses bias, activation or its derivative, and a gate or a residual"
+        f"{_FEWEST_ROWS} rows or more of FP16 or BF16 with a quantized weight, and batch-invariant GEMMs, on GPUs "
+        "without wgmma; fuses bias, activation or its derivative, and a gate or a residual"
     )
     can_be_invariant = True
     tiling_type, fields = Tiling, Tiling._fields
@@ -93,7 +124,10 @@ class MmaPrefill(OwnKernelRoute[Tiling]):
     def reservation(self, problem: Problem) -> str | None:
         if math.prod(problem.batch) > 8 and problem.m < 256:
             return "it would read the weight again for each of many small matrices"
-        return None
+        is_large = problem.n * problem.k > _MOST_DECODE_ELEMENTS * problem.device.multiprocessors
+        if problem.m <= _MOST_DECODE_ROWS and not (is_large and format_of(problem).bits == 4):
+            return f"the decode kernel is faster up to {_MOST_DECODE_ROWS} rows"
+        return "at this many rows, dequantizing for cuBLASLt is faster" if _dequantizing_pays(problem) else None
 
     def needs(self, problem: Problem) -> Needs:
         return super().needs(problem)._replace(turns_weight=True)
@@ -107,6 +141,13 @@ class MmaPrefill(OwnKernelRoute[Tiling]):
 
     def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
         return map(self.settings_of, self._ranking(core)[_OFFERS : _OFFERS + _NEIGHBOURS])
+
+    def adapt(self, core: Problem, settings: Settings) -> Settings:
+        tiling, best, weight_format = self.tiling_of(settings), self._ranking(core)[0], format_of(core)
+        if not tiling.fits(weight_format, core.device, not core.batch_invariant):
+            return settings
+        tuned, fresh = (microseconds(each, row_class(core.m), weight_format, core.device) for each in (tiling, best))
+        return self.settings_of(best) if tuned > _STALE * fresh else settings
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, weight_format, device = self.tiling_of(settings), format_of(core), core.device
@@ -124,9 +165,9 @@ class MmaPrefill(OwnKernelRoute[Tiling]):
         )
         if tiling.split > 1:  # Fewer rows of the same class may have more sharers, and must need no more workspace.
             pointers |= partial_sums(scratch, tiling.room(device), tile.warps, tile.tile_m * tile.columns)
-        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2], "padding": 0}
+        constants = {"m": core.m, "n": core.n, "k": core.k, "x_row_bytes": core.a.steps[-2]}
         constants["weight_row_bytes"] = max(core.b.steps[-2:]) if isinstance(core.b, View) else 0
-        constants |= sharing.constants() | epilogue_steps(core)
+        constants |= _bands(core, tile) | sharing.constants() | epilogue_steps(core)
         epilogue, activation = Epilogue.of(core), epilogue_activation(core)
         kernel = specialization(weight_format, core.a.dtype, tile, device, epilogue, activation, can_be_staged(core))
         grid = Grid(sharing.blocks(tiling.room(device)), 32 * tile.warps, 1, tile.launch_bytes(weight_format, device))
@@ -139,8 +180,4 @@ class MmaPrefill(OwnKernelRoute[Tiling]):
         return launch._replace(constants={**launch.constants, "m": rows}).program(program.scratch_bytes)
 
     def explain(self, settings: Settings) -> str:
-        tile = self.tiling_of(settings).tile
-        return (
-            f"mma.sync prefill kernel, tile {tile.tile_m} x {tile.columns} by {tile.warps_m} x {tile.warps_n} warps, "
-            f"{tile.resident} on an SM, split {settings['split']}"
-        )
+        return f"mma.sync prefill kernel, {self.tiling_of(settings).tile}, split {settings['split']}"

@@ -8,14 +8,11 @@ from torch import Tensor
 
 from ... import dtypes
 from ...calls import torch_private
-from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...runtime import cuda
 from ...runtime.compiler import Specialization
 from ...runtime.devices import Device, get_device, using
-from ...runtime.launch import Grid, KernelLaunch, compile_in_parallel
-from ...runtime.programs import Run
-from ...views import View
+from ...runtime.launch import Grid, KernelLaunch, compile_in_parallel, load_on_addresses
 from .step import DecodeStep
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -42,12 +39,6 @@ def compile_together(kernels: Sequence[Specialization], device: Device) -> None:
     compile_in_parallel((KernelLaunch(kernel, Grid(1, 1), {}, {}).program(), device) for kernel in kernels)
 
 
-@functools.lru_cache(1024)
-def _loaded(kernel: Specialization, grid: Grid, constants: tuple[tuple[str, float], ...], device: Device) -> Run:
-    views = {name: View.dense(name, DType.UINT8, ()) for name in kernel.arguments.pointers}
-    return KernelLaunch(kernel, grid, views, dict(constants)).load(device)
-
-
 def launch(
     kernel: Specialization,
     grid: Grid,
@@ -60,7 +51,7 @@ def launch(
     pointers = dict.fromkeys(kernel.arguments.pointers, 0)
     pointers.update({name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None})
     with cuda.translated(), using(device):
-        run = _loaded(kernel, grid, tuple(constants.items()), device)
+        run = load_on_addresses(kernel, grid, tuple(constants.items()), device)
         run(pointers, torch_private.current_raw_stream(device.ordinal), alpha, 0.0)
 
 
