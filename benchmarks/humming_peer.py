@@ -7,12 +7,19 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from humming.layer import HummingLayer
-from humming.tune import get_heuristics_config
+from humming.tune import get_heuristics_config, heuristics_map
 
 from .measure import COLD_BYTES
 
 INT4, FP8 = {"dtype": "int4", "group_size": 128}, {"dtype": "float8e4m3"}
 CONFIGS = {"W4A16": (INT4, None), "W8A16": (FP8, None), "W4A8": (INT4, FP8)}  # for the weight and the input
+_OVERRIDES = {}
+
+
+def act_as_on_an_a100():
+    """On Hopper, makes Humming use its `mma.sync` kernel, and its heuristic for the A100."""
+    heuristics_map[90] = heuristics_map[80]
+    _OVERRIDES["mma_type"] = "mma"
 
 
 def layer(name, dense):
@@ -28,7 +35,7 @@ def cold_layers(name, dense):
 
 def _config(layer, rows, pdl):
     """Without an explicit one, Humming first compiles for every range of rows."""
-    return json.dumps(get_heuristics_config(layer.humming_config, shape_m=rows) | {"use_pdl": pdl})
+    return json.dumps(get_heuristics_config(layer.humming_config, shape_m=rows) | {"use_pdl": pdl} | _OVERRIDES)
 
 
 def caller(layers, x, pdl):
@@ -42,9 +49,9 @@ def function(layer, rows, pdl):
     return functools.partial(layer, tuning_config=_config(layer, rows, pdl), use_pdl=pdl)
 
 
-def compile_all(cases):
+def compile_all(cases, pdls=(False, True)):
     """`cases` are (layers, x). Errors are left for the checks that follow."""
-    jobs = [(caller(layers, x, pdl), layers[0]) for layers, x in cases for pdl in (False, True)]
+    jobs = [(caller(layers, x, pdl), layers[0]) for layers, x in cases for pdl in pdls]
     jobs[0][0](jobs[0][1])  # loads its launcher, once, before the threads
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         pool.map(lambda job: job[0](job[1]), jobs)

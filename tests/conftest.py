@@ -6,7 +6,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.runtime import compiler, devices
-from tests.support.backends import Cuda, Host, lacks_what_is_asked
+from tests.support.backends import Cuda, Host, lacks_what_is_asked, told
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's torch would start a thread on every core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -33,8 +33,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except lt.UnsupportedError as error:
-        if lacks_what_is_asked(error):
-            pytest.skip("this GPU refused it, as it should: FP8")
+        if item.get_closest_marker("asks_for_fp8") and lacks_what_is_asked(error):
+            pytest.skip("this GPU lacks the FP8 hardware for it, and said so")
         raise
 
 
@@ -105,8 +105,7 @@ def torch():
 def plan_as(gpu, monkeypatch):
     """A function that changes what the planner is told of the GPU. Kernels are still compiled for the real one."""
     lt.clear_memory_cache()
-    real = devices.get_device(0)
-    architecture = compiler.architecture(real.capability)
+    architecture = compiler.architecture(devices.get_device(0).capability)
     monkeypatch.setattr(compiler, "architecture", lambda capability: architecture)
-    yield lambda **facts: monkeypatch.setattr("pycublaslt.calls.operands.get_device", lambda _: real._replace(**facts))
+    yield lambda **facts: monkeypatch.setattr("pycublaslt.calls.operands.get_device", told(**facts))
     lt.clear_memory_cache()

@@ -65,7 +65,7 @@ def test_a_stage_is_one_file_one_kernel_and_one_row(backend, tmp_path, row, befo
     text = re.sub(rf'(?=Stage\(\s*"{before}")', f"{row},\n    ", table.read_text())
     table.write_text(text.replace("import epilogue", "import epilogue, mix"))
     script = shutil.copy(sample / "use.py", tmp_path)  # beside the copy, which it then imports
-    routes = python(script, backend.device, before).split()
+    routes = python(script, backend.device, before).splitlines()
     assert routes == (["cublaslt", "decode", "empty", backend.prefill] if backend.device == "cuda" else ["reference"])
 
 

@@ -23,6 +23,7 @@ BLOCKS = [
 
 
 @pytest.mark.parametrize("code", BLOCKS)
+@pytest.mark.asks_for_fp8
 def test_a_code_block_runs_and_uses_the_package(code, monkeypatch):
     if "import binding" in code:
         pytest.importorskip("cuda.pathfinder", reason="needs the cu12 or cu13 extra")

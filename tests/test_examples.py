@@ -53,6 +53,7 @@ def run_in_this_process(name, monkeypatch, capsys):
         pytest.param("bare_binding", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.asks_for_fp8
 def test_an_example_stays_within_its_error_limit(name, monkeypatch, capsys):
     assert re.search(r"relative error \S+ against float64, \S+ us", run_in_this_process(name, monkeypatch, capsys))
 
@@ -63,6 +64,7 @@ def test_the_decoder_block(torch, monkeypatch, capsys):
     )
 
 
+@pytest.mark.asks_for_fp8
 def test_training_reaches_float32s_accuracy_in_every_precision(monkeypatch, capsys):
     pytest.importorskip("sklearn")
     results = re.findall(

@@ -29,13 +29,30 @@ struct EpilogueSteps {
 // Where a column of the product goes in the result.
 DEVICE u32 result_column(u32 column) { return GATED ? column / 16 * 8 + column % 8 : column; }
 
-// An element as it was loaded, since converting it would wait for the load.
+template <int BYTES> struct Unsigned {
+  using Type = u16;
+};
+template <> struct Unsigned<4> {
+  using Type = u32;
+};
+template <> struct Unsigned<8> {
+  using Type = u64;
+};
+
+// An element's bits. A conversion, even of the stand-in for one that does not exist, would wait for the load.
 template <class T> struct Loaded {
-  T element = {};
+  using Bits = typename Unsigned<sizeof(T)>::Type;
+  static constexpr Bits NEGATIVE_ZERO = Bits(1) << (8 * sizeof(Bits) - 1);
+  Bits bits;
 
   DEVICE REAL value() const {
-    if constexpr (present<T>) return widen<REAL>(element);
-    else return 0;
+    if constexpr (present<T>) {
+      T element;
+      memcpy(&element, &bits, sizeof(T));
+      return widen<REAL>(element);
+    } else {
+      return 0;
+    }
   }
 };
 
@@ -80,10 +97,11 @@ struct Epilogue {
   }
 
   // What does not exist is `otherwise`.
-  template <class T> DEVICE Loaded<T> load(Operand operand, u32 row, u32 column, bool exists, float otherwise) const {
-    if constexpr (present<T>)
-      return {exists && pointers.of[operand] ? read_element<T>(at<T>(operand, row, column)) : T(otherwise)};
-    else return {};
+  template <class T>
+  DEVICE Loaded<T> load(Operand operand, u32 row, u32 column, bool exists, Loaded<T> otherwise) const {
+    if (present<T> && exists && pointers.of[operand])
+      otherwise.bits = read_element<typename Loaded<T>::Bits>(at<T>(operand, row, column));
+    return otherwise;
   }
 
   template <class T> DEVICE void store(Operand operand, u32 row, u32 column, REAL value) const {
@@ -92,15 +110,15 @@ struct Epilogue {
 
   // Adding -0 changes no bit.
   DEVICE Loaded<SIDE_T> side(u32 row, u32 column, bool exists) const {
-    return load<SIDE_T>(SIDE_INPUT, row, column, exists && column < n, -0.0f);
+    return load<SIDE_T>(SIDE_INPUT, row, column, exists && column < n, {Loaded<SIDE_T>::NEGATIVE_ZERO});
   }
 
   // `half` is column / 8 % 2, which most callers know at compile time.
   template <bool HAS_FACTORS> DEVICE Column column(const float* factors, u32 group, u32 column, u32 half) const {
     const bool exists = column < n, is_up = GATED && half;
     return {HAS_FACTORS && exists ? factors[column] : 1,
-            load<BIAS_T>(BIAS, group, result_column(column), exists && !is_up, 0),
-            load<UP_BIAS_T>(UP_BIAS, group, result_column(column), exists && is_up, 0), is_up};
+            load<BIAS_T>(BIAS, group, result_column(column), exists && !is_up, {}),
+            load<UP_BIAS_T>(UP_BIAS, group, result_column(column), exists && is_up, {}), is_up};
   }
 };
 

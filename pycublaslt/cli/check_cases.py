@@ -142,7 +142,7 @@ def _training(device: str, dtype: DType = FP16, **options: Any) -> list[Any]:
 def _scaled_gradients(device: str) -> list[Any]:
     layer = _linear(device, None, 72, 200, 0, FP32, bias=_on(device, _normal(FP32, 72)), activation="gelu_erf")
     y, saved = layer.forward_train(_on(device, _normal(FP32, 70, 200)))
-    grads, scaler = layer.backward(y, saved), LossScaler()
+    grads, scaler = layer.backward(y, saved), LossScaler(device=device)
     scaler.update(scaler.unscale(grads))
     return _fetched(grads.input, grads.weight, grads.bias)
 

@@ -23,7 +23,7 @@ def mixed_work(backend):
     mlp = lt.MLP(lt.Linear(weight(0), bias, activation="gelu"), lt.Linear(weight(1)))
     return [
         lt.Linear(weight(2), bias, activation="silu"),
-        lt.Linear(weight(3), precision="fp8"),
+        lt.Linear(weight(3), precision="fp8" if backend.device == "cpu" or backend.architecture.has_fp8 else None),
         lt.Linear(weight(4, INT4), bias, activation="relu"),
         lt.Linear(weight(5, FP8)),
         mlp,

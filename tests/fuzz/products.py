@@ -26,7 +26,7 @@ from pycublaslt.runtime.devices import get_device, using
 from pycublaslt.runtime.programs import Program
 from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
-from tests.support.backends import GUARD_BYTE, Cuda, Host, lacks_what_is_asked
+from tests.support.backends import GUARD_BYTE, Cuda, Host, lacks_what_is_asked, told
 from tests.support.oracle import Expected
 from tests.support.problems import Draw, any_problem, many_rows_problem, put_conjugated
 from tests.support.weights import expected_on
@@ -158,8 +158,8 @@ class MmaCase(Case):
         ]
 
     def check(self, choice):
-        smaller = get_device(0)._replace(multiprocessors=int(self.generator.choice([3, 11, 28, 108])))
-        with mock.patch("pycublaslt.calls.operands.get_device", lambda _: smaller):
+        smaller = told(multiprocessors=int(self.generator.choice([3, 11, 28, 108])))
+        with mock.patch("pycublaslt.calls.operands.get_device", smaller):
             super().check(choice)
 
 

@@ -15,7 +15,7 @@ import pycublaslt as lt
 from pycublaslt.calls import operands
 from pycublaslt.routes import own_kernels
 from pycublaslt.runtime import compiler
-from tests.support.backends import Cuda
+from tests.support.backends import Cuda, told
 from tests.support.experts import random_stack, routing
 from tests.support.oracle import random
 from tests.support.weights import random_codes, tiled
@@ -185,10 +185,8 @@ def generating():
 
 def on_five_multiprocessors(work, *arguments, facts=(), **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
-    real = operands.get_device
-    operands.get_device = lambda ordinal: real(ordinal)._replace(multiprocessors=5, **dict(facts))
-    work(*arguments, **options)
-    operands.get_device = real
+    with mock.patch.object(operands, "get_device", told(multiprocessors=5, **dict(facts))):
+        work(*arguments, **options)
 
 
 def mma_prefill():

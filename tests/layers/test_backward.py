@@ -77,6 +77,7 @@ def test_every_activation_and_shape(backend, dtype, activation):
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("fp32", "tf32"), ("fp32", "bf16"), ("fp32", "fp8"), ("bf16", "fp8")])
+@pytest.mark.asks_for_fp8
 def test_narrowing_precisions(backend, dtype, precision):
     for shape, n in SHAPES:
         grads, derivative = run_linear(backend, shape, n, dtype, "gelu", precision)
@@ -114,6 +115,7 @@ def test_accumulation_and_needs(backend, buffer_type):
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.asks_for_fp8
 def test_matmul_bias_gelu_with_strided_arrays_and_a_wide_result(backend, precision):
     (w, bias), x, dy = parameters(), random((3, 9, 80), "bf16")[:, :7, :72], random((7, 3, 40)).swapaxes(0, 1)
     layer = lt.MatmulBiasGelu(backend.put(w.T.copy()), backend.put(bias), precision=precision)
@@ -149,6 +151,7 @@ def check_mlp(backend, rows, sizes, dtype, activations, precision=None, keep_hid
 
 @pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
 @pytest.mark.parametrize(("dtype", "precision"), [("bf16", None), ("fp32", None), ("bf16", "fp8")])
+@pytest.mark.asks_for_fp8
 def test_mlp(backend, dtype, precision, activation):
     for rows, sizes in (((2, 100), (64, 256, 64)), ((37,), (19, 35, 11)), ((1,), (8, 16, 1)), ((5,), (1, 1, 3))):
         saved, _ = check_mlp(backend, rows, sizes, dtype, (activation, None), precision)

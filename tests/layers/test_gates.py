@@ -53,6 +53,7 @@ def test_tilings_of_the_prefill_kernel(gpu, tiling, out_dtype):
 
 
 @pytest.mark.parametrize("policy", [None, INT4, FP8])
+@pytest.mark.asks_for_fp8
 def test_with_a_norm_and_fp8_activations(backend, eager_fp8, policy):
     subject = Subject(backend, 136, 400, policy, gain=gains(400), precision="fp8")
     subject.check(random((300, 400), "bf16"), one_of_each)

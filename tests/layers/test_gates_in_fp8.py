@@ -66,6 +66,7 @@ def forward_and_backward(backend, layer, x, dy, **options):
         ((300,), 48, 32, "bf16", "gelu_erf", ["up"]),
     ],
 )
+@pytest.mark.asks_for_fp8
 def test_gradients_of_a_gate(backend, leading, n, k, dtype, activation, needs):
     subject = Subject(backend, n, k, None, dtype, activation=activation, precision="fp8")
     x, dy = uneven((*leading, k), dtype, 1), uneven((*leading, n), dtype, 2)
@@ -92,6 +93,7 @@ def test_the_bound_sees_one_wrong_scale():
 
 @pytest.mark.parametrize("down_precision", ["fp8", None])
 @pytest.mark.parametrize("keep_hidden", [False, True])
+@pytest.mark.asks_for_fp8
 def test_an_mlp_accumulates_the_gradients_of_its_layers(backend, keep_hidden, down_precision):
     subject, weight = Subject(backend, 144, 48, precision="fp8"), random((48, 144), "bf16", scale=0.1)
     gated, down = subject.layer(), lt.Linear(backend.put(weight), precision=down_precision)
@@ -116,6 +118,7 @@ def test_an_mlp_accumulates_the_gradients_of_its_layers(backend, keep_hidden, do
         check_product(backend.get(twice.down.weight), term, earlier=earlier)
 
 
+@pytest.mark.asks_for_fp8
 def test_a_nan_spoils_its_own_row_of_the_inputs_gradient(backend):
     layer, x, dy = (
         Subject(backend, 144, 48, precision="fp8").layer(),
@@ -128,6 +131,7 @@ def test_a_nan_spoils_its_own_row_of_the_inputs_gradient(backend):
         assert np.flatnonzero(np.isnan(backend.get(array).astype("f4")).any(1)).tolist() == [spoiled]
 
 
+@pytest.mark.asks_for_fp8
 def test_row_counts_of_one_bucket_share_their_tuned_choices(backend):
     subject = Subject(backend, 32, 32, precision="fp8")
     subject.layer().build(rows=[256], tune="measure", train=True)
@@ -139,6 +143,7 @@ def test_row_counts_of_one_bucket_share_their_tuned_choices(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("biases", [(None, None), ("bf16", "bf16")])
+@pytest.mark.asks_for_fp8
 def test_a_step_quantizes_x_once_each_way(gpu, biases):
     layer = Subject(gpu, 256, 128, biases=biases, precision="fp8").layer()
     passes = list(layer._passes(layer._operation, 64, "bf16", False, None, train=True))

@@ -41,6 +41,7 @@ def test_the_other_ways_to_call_a_layer(backend):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "auto", "tf32", "fp8"])
+@pytest.mark.asks_for_fp8
 def test_float32_parameters_under_a_narrowing_precision(backend, precision):
     (w, bias), x = parameters(dtype="fp32"), random((20, 72), "bf16")
     result = lt.Linear(backend.put(w), backend.put(bias), precision=precision)(backend.put(x))
@@ -93,6 +94,7 @@ def test_inference_keeps_nothing():
     ("sizes", "options"),
     [((264, 4096), {"activation": "silu"}), ((1001, 1003), {"activation": "gelu"}), ((256, 512), {"precision": "fp8"})],
 )
+@pytest.mark.asks_for_fp8
 def test_after_build_no_row_count_compiles_waits_or_grows_scratch(gpu, sizes, options):
     (w, bias), stream = parameters(*sizes), gpu.stream()
     layer, x = lt.Linear(gpu.put(w), gpu.put(bias), **options), random((700, sizes[1]), "bf16")
@@ -107,8 +109,8 @@ def test_after_build_no_row_count_compiles_waits_or_grows_scratch(gpu, sizes, op
         gpu.stall(stream, 300)
         for rows in (2, 77, 599):
             layer(placed[:rows], out=out[:rows])
-        assert not stream.done
-        assert before == (len(launch._loaded), lt.scratch_usage().eager_bytes)
+        is_still_busy = not stream.done
+        assert before == (len(launch._loaded), lt.scratch_usage().eager_bytes) and is_still_busy
     gpu.synchronize()
     graph, _ = gpu.capture(lambda: layer(placed[:601], out=out[:601]))
     graph.launch()

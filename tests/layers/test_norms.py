@@ -75,6 +75,7 @@ def test_short_ragged_and_long_rows(backend, k):
 
 
 @pytest.mark.parametrize("policy", [None, INT4, FP8])
+@pytest.mark.asks_for_fp8
 def test_with_fp8_activations(backend, eager_fp8, policy):
     subject = Subject(backend, 136, 400, policy, gated=False, gain=gains(400), precision="fp8")
     subject.check(random((300, 400), "bf16", scale=50), one_of_each)

@@ -53,7 +53,7 @@ def test_a_second_process_finds_the_choice_and_writes_nothing(backend, cache_dir
     choice = plan(backend.device, "measure").choice
     before = {path: path.stat().st_mtime_ns for path in cache_dir.rglob("*")}
     code = f"""
-import json, pycublaslt as lt
+import json, tests, pycublaslt as lt
 a, b = (lt.Spec((rows, 64), "bf16", device="{backend.device}") for rows in (32, 48))
 plan = lt.plan_matmul(a, b.T, tune="measure")
 print(json.dumps([plan.source, plan.choice]))"""

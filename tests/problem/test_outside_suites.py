@@ -53,6 +53,7 @@ TORCH_SHAPES = shapes(
 
 @every_type
 @pytest.mark.parametrize("cases", [NUMPY_SHAPES, TORCH_SHAPES], ids=["numpy", "torch"])
+@pytest.mark.asks_for_fp8
 def test_shapes_values_and_types(backend, dtype, cases):
     for a, b in cases:
         assert_as_numpy(backend, integers(a, dtype), integers(b, dtype, 1), dtype)

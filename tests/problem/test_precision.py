@@ -51,6 +51,7 @@ def test_auto_narrows_float32_only_and_a_missing_precision_is_an_error():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16", "fp8"])
+@pytest.mark.asks_for_fp8
 def test_describe_shows_the_precision(backend, precision):
     spec = lt.Spec((64, 64), "fp32", device=backend.device)
     assert f"products in {precision}" in lt.plan_matmul(spec, spec, precision=lt.AMPConfig(precision)).describe()
@@ -86,6 +87,7 @@ BLOCK_KINDS = ["vector blocks", "square blocks", "rows and square blocks", "bloc
 
 @pytest.mark.parametrize("kind", KINDS + BLOCK_KINDS)
 @pytest.mark.parametrize(("m", "n", "k"), [(64, 256, 128), (32, 384, 384), (128, 256, 640), (17, 131, 259), (1, 1, 1)])
+@pytest.mark.asks_for_fp8
 def test_fp8_with_every_kind_of_scale(backend, kind, m, n, k):
     a, w = random((m, k), E4), random((n, k), E4, 1)
     check_candidates(backend, a, w.T, **scales(kind, m, n, k))
@@ -95,6 +97,7 @@ def test_fp8_with_every_kind_of_scale(backend, kind, m, n, k):
 
 @pytest.mark.parametrize("out_dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("types", [(E4, E4), (E4, E5), (E5, E4), (E5, E5)])
+@pytest.mark.asks_for_fp8
 def test_fp8_pairs(backend, types, out_dtype):
     a, b = random((48, 96), types[0]), random((40, 96), types[1], 1).T
     extras = {"bias": random((40,), "fp32"), "c": random((48, 40), out_dtype), "beta": -1.0}
@@ -102,6 +105,7 @@ def test_fp8_pairs(backend, types, out_dtype):
 
 
 @pytest.mark.parametrize("kind", ["one", "rows", "square blocks"])
+@pytest.mark.asks_for_fp8
 def test_fp8_in_batches(backend, kind):
     a, b = random((3, 20, 160), E4), random((3, 144, 160), E4, 1).swapaxes(1, 2)
     check_candidates(backend, a, b, **scales(kind, 20, 144, 160))
@@ -110,6 +114,7 @@ def test_fp8_in_batches(backend, kind):
 
 @pytest.mark.parametrize(("dtype", "kind"), [(E4, "one"), (E4, "rows"), ("bf16", "none")])
 @pytest.mark.parametrize(("out_dtype", "n"), [(E4, 64), (E4, 37), (E5, 64)])
+@pytest.mark.asks_for_fp8
 def test_fp8_output_divides_by_its_scale_and_saturates(backend, dtype, kind, out_dtype, n):
     a, b = random((32, 64), dtype), random((n, 64), dtype, 1).T
     keywords = scales(kind, 32, n, 64) | {"bias": random((n,), "bf16"), "out_dtype": out_dtype}
@@ -123,12 +128,14 @@ def test_fp8_output_divides_by_its_scale_and_saturates(backend, dtype, kind, out
 
 
 @pytest.mark.parametrize("kind", ["one", "rows", "square blocks"])
+@pytest.mark.asks_for_fp8
 def test_long_fp8_sums_far_from_zero_mean_are_promoted(backend, kind):
     a, b = random((16, 28672), E4, mean=3), random((128, 28672), E4, 1, mean=3).T
     check_candidates(backend, a, b, **scales(kind, 16, 128, 28672), out_dtype="fp32")
 
 
 @pytest.mark.gpu
+@pytest.mark.asks_for_fp8
 def test_fast_accumulation_takes_effect(gpu, cache_dir):
     a, b = random((128, 8192), E4, mean=3), random((128, 8192), E4, 1, mean=3).T
     placed, fast = (gpu.put(a), gpu.put(b)), lt.AMPConfig(fast_accumulation=True)
@@ -141,6 +148,7 @@ def test_fast_accumulation_takes_effect(gpu, cache_dir):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("shapes", [((64, 256), (256, 96)), ((17, 259), (259, 131)), ((2, 3, 9, 40), (3, 40, 24))])
+@pytest.mark.asks_for_fp8
 def test_fp8_precision_quantizes_on_the_fly(backend, dtype, shapes):
     a, b = random(shapes[0], dtype), random(shapes[1], dtype, 1)
     a[..., 1, :], a[..., 2, :], b[..., 3] = 0, a[..., 2, :] * 1e4, b[..., 3] / 1e4
@@ -202,6 +210,7 @@ def test_int8_with_scales_to_a_float(backend, kind, out_dtype):
         {"a": random((70, 300), "bf16"), "b": random((300, 200), "bf16"), "precision": "fp8"},
     ],
 )
+@pytest.mark.asks_for_fp8
 def test_narrow_types_can_be_tuned(backend, cache_dir, keywords):
     plan = lt.plan_matmul(**backend.put_all(keywords), tune="measure")
     assert plan.source == "measured" and "rejected" not in plan.describe()
@@ -224,7 +233,11 @@ WIDE_PAIR = {"a": random((4, 256)), "b": random((256, 6))}
         ),
         (FP8_PAIR | {"b": random((256, 6), "bf16")}, "must match"),
         (WIDE_PAIR | {"a_scale": random((4, 2))}, r"a_scale has shape \(4, 2\)"),
-        (WIDE_PAIR | {"a_scale": random((4, 1)), "precision": "fp8"}, "its own scales"),
+        pytest.param(
+            WIDE_PAIR | {"a_scale": random((4, 1)), "precision": "fp8"},
+            "its own scales",
+            marks=pytest.mark.needs("has_fp8"),
+        ),
         (WIDE_PAIR | {"precision": lt.AMPConfig("bf16", fast_accumulation=True)}, "fast_accumulation"),
         (WIDE_PAIR | {"out_dtype": "int32"}, "^out_dtype"),
         (INT8_PAIR | {"alpha": 2}, "float out_dtype"),
@@ -257,6 +270,7 @@ def held_by_fp8(shape, seed):
     return (values * 2.0 ** (np.arange(shape[0])[:, None] % 5 - 10)).astype(TYPES["bf16"])
 
 
+@pytest.mark.asks_for_fp8
 def test_fp8_products_of_values_that_it_holds_meet_the_tight_bound(backend):
     x, weight = held_by_fp8((64, 1024), 0), held_by_fp8((256, 1024), 1)
     arrays, expected = (backend.put(x), backend.put(weight).T), Expected(x, weight.T, formed="fp8", out_dtype="bf16")

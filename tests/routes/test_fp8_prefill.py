@@ -51,6 +51,7 @@ def lossless(backend, policy, scale_type, m, n, k, positive=False):
 
 
 @pytest.mark.parametrize(("policy", "scale_type"), FORMATS, ids=str)
+@pytest.mark.asks_for_fp8
 def test_every_format_on_every_route(backend, policy, scale_type):
     expected_routes = {backend.route, *["prefill"] * (backend.device == "cuda" and backend.architecture.has_wgmma)}
     for m, n, k in ((37, 104, 1100), (37, 1, 7)):
@@ -75,6 +76,7 @@ def test_every_format_on_every_route(backend, policy, scale_type):
     ],
     ids=str,
 )
+@pytest.mark.asks_for_fp8
 def test_tilings_with_the_whole_epilogue(gpu, policy, precision, tiling):
     for m, n, k in ((301, 701, 2440), (1101, 4168, 392)):
         weight, values, x = lossless(gpu, policy, "bf16", m, n, k)
@@ -84,6 +86,7 @@ def test_tilings_with_the_whole_epilogue(gpu, policy, precision, tiling):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("policy", [INT4, lt.PerGroupInt4(64), FP8], ids=str)
+@pytest.mark.asks_for_fp8
 def test_long_sums_far_from_zero_are_promoted_unless_the_user_opts_out(gpu, policy):
     weight, values, x = lossless(gpu, policy, "bf16", 40, 64, 28_672, positive=True)
     check(gpu, weight, values, x, narrowed, precision="fp8", formed="fp8", out_dtype="fp32")
@@ -94,12 +97,14 @@ def test_long_sums_far_from_zero_are_promoted_unless_the_user_opts_out(gpu, poli
 
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+@pytest.mark.asks_for_fp8
 def test_other_activation_types_layouts_and_reordered_columns(backend, policy, dtype):
     for reordered, x in ((True, random((2, 40, 333), dtype)[:, :39]), (False, random((333, 40), dtype).T)):
         weight, values = random_weight(backend, policy, 70, 333, reordered=reordered)
         check(backend, weight, values, x, narrowed, precision="fp8", bias=random((70,), dtype), activation="relu")
 
 
+@pytest.mark.asks_for_fp8
 def test_rows_of_any_size_and_rows_of_zeros_each_keep_their_digits(backend):
     parts = random_codes(lt.PerGroupInt4(64), 64, 256, "fp32")
     parts["scales"] *= np.float32(2) ** -(np.arange(64, dtype=np.float32)[:, None] ** 0.9)
@@ -123,6 +128,7 @@ def test_a_row_with_very_uneven_scales_is_never_rounded_to_fp8(gpu):
 
 
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
+@pytest.mark.asks_for_fp8
 def test_activations_are_narrowed_only_with_leave_and_many_rows(backend, eager_fp8, policy):
     weight, values = random_weight(backend, policy, 72, 256)
     x = random((300, 256), "bf16")
@@ -137,6 +143,7 @@ def test_activations_are_narrowed_only_with_leave_and_many_rows(backend, eager_f
                 lt.matmul(backend.put(x), weight.T, tune=choice)
 
 
+@pytest.mark.asks_for_fp8
 def test_the_backward_pass_keeps_16_bits(backend, eager_fp8):
     weight, values = random_weight(backend, INT4, 72, 256)
     layer, x, dy = lt.Linear(weight, precision=FAST), random((300, 256), "bf16"), random((300, 72), "bf16")
@@ -145,6 +152,7 @@ def test_the_backward_pass_keeps_16_bits(backend, eager_fp8):
     expected_on(backend.route, dy, values).check(backend.get(layer.backward(backend.put(dy), saved).input))
 
 
+@pytest.mark.needs("has_fp8")
 def test_what_could_never_be_narrowed_is_refused(backend):
     x = backend.put(random((300, 128), "bf16"))
     with pytest.raises(lt.UnsupportedError, match="int8"):

@@ -94,7 +94,7 @@ def test_tilings_with_the_whole_epilogue(gpu, without_wgmma, policy, tile):
 def test_the_gate_is_fused(gpu, without_wgmma, tiling, out_dtype):
     subject = Subject(gpu, 264, 328, INT4, biases=("bf16", "fp32"))
     (plan,) = subject.check(random((171, 328), "bf16"), pick=tiled(*tiling), out_dtype=out_dtype)
-    assert plan.route == "mma prefill" and "gate" in plan.choice["fused"]
+    assert plan.route == "mma prefill" and "paired_gate" in plan.choice["fused"]
 
 
 @pytest.mark.gpu

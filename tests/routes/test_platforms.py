@@ -286,6 +286,7 @@ def test_planning_under_a_capture_that_it_would_spoil_is_refused(gpu, cache_dir,
 
 
 @pytest.mark.gpu
+@pytest.mark.needs("has_clusters")
 def test_a_gpu_with_no_room_for_clusters_gets_other_tilings(gpu, cache_dir, monkeypatch):
     weight = lt.quantize(gpu.put(random((256, 8192), "bf16", scale=0.02)), lt.PerGroupInt4(128))
     asked = []

@@ -77,6 +77,7 @@ def test_the_range_of_scales(gpu, policy, scale, dtype, routes):
 
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.asks_for_fp8
 def test_zero_rows_outliers_and_a_nan(gpu, eager_fp8, precision):
     weight, values = random_weight(gpu, INT4, 72, 200)
     x = random((300, 256), "bf16")
@@ -87,6 +88,7 @@ def test_zero_rows_outliers_and_a_nan(gpu, eager_fp8, precision):
 
 
 @pytest.mark.parametrize(("rows", "precision"), [(50, None), (300, None), (1100, None), (300, "fp8")])
+@pytest.mark.asks_for_fp8
 def test_a_chain_of_dependent_launches_on_two_streams_gives_the_same_bits(gpu, eager_fp8, rows, precision):
     """Each layer reads what the one before wrote, and overwrites what that one read."""
     weights = [random_weight(gpu, INT4, 2048, 2048, scale=0.1, seed=seed)[0] for seed in range(2)]
@@ -150,6 +152,7 @@ def test_bad_settings_never_run(gpu, settings):
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
 @pytest.mark.parametrize("policy", [INT4, FP8], ids=str)
+@pytest.mark.asks_for_fp8
 def test_scratch_is_bounded_whatever_the_weight(gpu, policy, precision):
     m, n, k = 4096, 50_257, 2048
     weight = lt.quantize(gpu.cupy.zeros((n, k), TYPES["fp16"]), policy)

@@ -233,6 +233,7 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits_every_time(gpu, rows)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.asks_for_fp8
 def test_after_build_no_row_count_compiles_or_grows_scratch(gpu, precision):
     from pycublaslt.runtime import launch
 

@@ -25,6 +25,11 @@ def lacks_what_is_asked(error):
     return "block scales need compute capability 9.0" in str(error) and not get_device(0).architecture.has_block_scales
 
 
+def told(**facts):
+    """A stand-in for `get_device` that changes these facts of every GPU."""
+    return lambda ordinal: get_device(ordinal)._replace(**facts if ordinal >= 0 else {})
+
+
 class Backend:
     def __init__(self):
         self.images = {}  # by id: the array, its buffer, the buffer's first content, and the array's offset

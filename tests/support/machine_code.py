@@ -30,6 +30,17 @@ def check_bytes(code):
     assert not re.search(r"F2I\.[US]8\.B?F16", code)
 
 
+def _lines(code):
+    """The labels and the instructions."""
+    return [label or text for label, text in re.findall(r"^(\.L_x_\d+):|^\s+/\*\w+\*/\s+(.*?) ?;", code, re.MULTILINE)]
+
+
+def spills_among_products(code):
+    """The most accesses to spilled registers in any basic block that has `mma.sync` instructions."""
+    blocks = [block for block in re.split(r"\.L_x_\d+", "\n".join(_lines(code))) if "HMMA" in block]
+    return max(len(re.findall(r"\b(LDL|STL)", block)) for block in blocks)
+
+
 def _written(line):
     found = re.match(r"(?:@\S+ )?(\S+) (?:U?P\w, )*R(\d+)", line)
     if not found or found[1].startswith(("R2UR", "ISETP", "FSETP")):
@@ -40,7 +51,7 @@ def _written(line):
 
 def overwritten_operands(code):
     """Instructions that write a register which a wgmma may still be reading. ptxas does not always prevent that."""
-    lines = [label or text for label, text in re.findall(r"^(\.L_x_\d+):|^\s+/\*\w+\*/\s+(.*?) ?;", code, re.MULTILINE)]
+    lines = _lines(code)
     labels = {line: index for index, line in enumerate(lines) if line.startswith(".L")}
     # Follows every path from each wgmma until all is drained. A state is a place, and the registers of each group
     # that is in flight there, the last of which is not yet committed.
