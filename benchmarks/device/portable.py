@@ -32,7 +32,7 @@ def layer_row(dense, weights, peers, x):
     )
     check(layers[0](x), x @ weights[0].dequantize().to(x.dtype).T)
     check(peer(peers[0]), expected, 0.2)  # 4 bits lose about 0.11
-    contestants = {"ours": (lambda layer: layer(x, out=out), layers), "Humming": (peer, peers)}
+    contestants = {"pycublaslt": (lambda layer: layer(x, out=out), layers), "Humming": (peer, peers)}
     times = device_times(contestants | {"torch BF16": (lambda weight: F.linear(x, weight), dense)}, len(x))
     return {"M": len(x), "N, K": tuple(dense[0].shape), "backend": layers[0].plan(len(x)).route, **times}
 
@@ -53,7 +53,7 @@ def experts_row(count, top_k, hidden, inner):
     expected = (with_torch(None)[order.argsort()].view(TOKENS, top_k, -1) * shares[..., None]).sum(1)
     check(layer(x, ids, shares), expected, 0.3)  # three weights of 4 bits lose about 0.19
     times = device_times(
-        {"ours": (lambda _: layer(x, ids, shares), [None]), "torch BF16": (with_torch, [None])}, TOKENS
+        {"pycublaslt": (lambda _: layer(x, ids, shares), [None]), "torch BF16": (with_torch, [None])}, TOKENS
     )
     return {"M": TOKENS, "N, K": f"{count} experts", **times}
 
@@ -74,9 +74,9 @@ def run():
         report.rows += [layer_row(*copies, normal(m, shape[1])) for m in GOALS]
     report.rows.sort(key=lambda row: row["M"])
     for m, goal in GOALS.items():
-        ratio = geometric_mean(row["Humming"] / row["ours"] for row in report.rows if row["M"] == m)
+        ratio = geometric_mean(row["Humming"] / row["pycublaslt"] for row in report.rows if row["M"] == m)
         report.target(f"M = {m}: over Humming", ratio, at_least=goal)
     report.rows += (mixtures := [experts_row(*sizes) for sizes in MIXTURES])
-    ratio = geometric_mean(row["torch BF16"] / row["ours"] for row in mixtures)
+    ratio = geometric_mean(row["torch BF16"] / row["pycublaslt"] for row in mixtures)
     report.target(f"Experts at {TOKENS} tokens: over torch BF16", ratio, at_least=0.72)
     return report
