@@ -1,4 +1,4 @@
-"""What each GPU architecture can do, and how fast. Backends and heuristics ask this table, never for a capability."""
+"""What each GPU architecture can do, and how fast. Backends and heuristics ask this table, in place of a capability."""
 
 import functools
 from typing import NamedTuple, TypeAlias

@@ -29,7 +29,7 @@ class Device(NamedTuple):
         return architecture_of(self.capability)
 
     def flops(self, rate: int) -> float:
-        """Returns the whole GPU's FLOP per second, at one of its architecture's rates."""
+        """Returns the whole GPU's FLOP per second, at one of its architecture's rates. The CPU counts as one SM."""
         is_halved = self.architecture.halved_on_geforce and "GeForce" in self.model
         return rate * max(self.multiprocessors, 1) * self.clock_hz / (1 + is_halved)
 

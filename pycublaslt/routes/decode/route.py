@@ -78,11 +78,9 @@ class Decode(OwnKernelRoute[Tiling]):
             return f"it takes 1 to {most} rows"
         if isinstance(weight_format, DenseFormat) and weight_format.k_first:
             return "the dense weight is not contiguous along K"
-        return (
-            None
-            if problem.is_quantized or problem.device.architecture.has_wgmma
-            else "off Hopper it takes no dense weight"
-        )
+        if not (problem.is_quantized or problem.device.architecture.has_wgmma):
+            return "it takes a dense weight only on compute capability 9.0"
+        return None
 
     def needs(self, problem: Problem) -> Needs:
         needs = super().needs(problem)._replace(largest_rows=ROW_CLASSES[-1])

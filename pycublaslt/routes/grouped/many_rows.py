@@ -7,6 +7,7 @@ from ...problem.problem import Problem
 from ...runtime.programs import Program
 from ...views import View, round_up
 from ..epilogue import can_be_staged
+from ..many_rows import why_other_kernel_runs
 from ..own_kernels import TiledRoute, TilingT
 from ..prefill.tilings import Arithmetic, why_scales_do_not_fit
 from .launching import has_unaligned_elements, is_in_place, why_not_tensor_cores, with_rows_ready
@@ -60,15 +61,13 @@ def prepared(core: Problem, scratch_start: int) -> tuple[Program, Problem, dict[
     )
 
 
-class ManyRowsRoute(TiledRoute[TilingT]):
+class GroupedPrefillRoute(TiledRoute[TilingT]):
     is_grouped = True
     uses_wgmma: bool
 
     def declines(self, problem: Problem) -> str | None:
-        if reason := why_not_tensor_cores(problem):
+        if reason := why_not_tensor_cores(problem) or why_other_kernel_runs(self.uses_wgmma, problem):
             return reason
-        if problem.device.architecture.has_wgmma != self.uses_wgmma:
-            return "it needs compute capability 9.0" if self.uses_wgmma else "this GPU has wgmma"
         if "ids" in problem.operands or problem.groups > _MOST_GROUPS:
             return f"it needs sorted rows, in at most {_MOST_GROUPS} groups"
         if has_unaligned_elements(problem):

@@ -10,7 +10,7 @@ from ..base import Settings
 from ..mma.tilings import Tile
 from ..own_kernels import format_of
 from .launching import launch_of, most_row_tiles
-from .many_rows import ManyRowsRoute, prepared, rows_per_group, table_bytes
+from .many_rows import GroupedPrefillRoute, prepared, rows_per_group, table_bytes
 
 _ROW_STEP = 16
 _SHORT_K = 2048
@@ -31,7 +31,7 @@ def _tiles(problem: Problem) -> Iterator[Tile]:
     yield Tile(2, 4, 64)  # which fits any weight on any GPU
 
 
-class GroupedMmaPrefill(ManyRowsRoute[Tile]):
+class GroupedMmaPrefill(GroupedPrefillRoute[Tile]):
     name = "grouped mma prefill"
     accepts = "grouped GEMMs of FP16 or BF16 with quantized or dense weights, on GPUs without wgmma"
     uses_wgmma = False

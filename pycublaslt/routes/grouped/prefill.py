@@ -17,7 +17,7 @@ from .launching import (
     launch_of,
     most_row_tiles,
 )
-from .many_rows import ManyRowsRoute, is_k_first, prepared, rows_per_group, table_bytes
+from .many_rows import GroupedPrefillRoute, is_k_first, prepared, rows_per_group, table_bytes
 
 _TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 160: 16, 192: 16}  # with each one's step
 _LARGEST_TILES = {2: 192, 3: 160, 4: 96}  # by warpgroups, for their registers
@@ -71,7 +71,7 @@ def _maps(problem: Problem, stage_k: int) -> dict[str, TensorMap]:
     }
 
 
-class GroupedPrefill(ManyRowsRoute[GroupedTiling]):
+class GroupedPrefill(GroupedPrefillRoute[GroupedTiling]):
     name = "grouped prefill"
     accepts = "grouped GEMMs of FP16 or BF16 with quantized or dense weights, on compute capability 9.0"
     uses_wgmma = True

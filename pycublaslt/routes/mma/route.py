@@ -1,8 +1,5 @@
 """The backend of the `mma.sync` prefill kernel: many rows, on GPUs without wgmma."""
 
-import math
-from collections.abc import Iterator
-
 from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import AnyFormat, DenseFormat
@@ -28,15 +25,13 @@ from ..epilogue import (
     epilogue_steps,
     has_further_results,
 )
-from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
+from ..many_rows import FEWEST_ROWS, PrefillRoute
+from ..own_kernels import activation_type, format_of, weight_pointers
 from ..prefill.tilings import Arithmetic, why_scales_do_not_fit
 from ..stream_k import PARTIAL_POINTERS, SHARING, partial_sums
 from .tilings import Tile, Tiling, microseconds, ranking
 
-_FEWEST_ROWS = 17
-_OFFERS, _NEIGHBOURS = 6, 12
 _BAND_ROWS = 1024
-_STALE = 1.1  # how much slower than the heuristic's a tuned tiling must look, at another row count, to be dropped
 # Up to 32 rows the decode kernel is faster, unless a weight of 4 bits has this many elements for each SM.
 _MOST_DECODE_ROWS, _MOST_DECODE_ELEMENTS = 32, 300_000
 # Dequantizing for cuBLASLt moves this many bytes for each element, beside its code, and takes two launches. cuBLASLt is
@@ -86,10 +81,6 @@ def _bands(core: Problem, tile: Tile) -> dict[str, int]:
     }
 
 
-def _can_fuse(core: Problem) -> bool:
-    return can_fuse(core) and not has_further_results(core)
-
-
 def _dequantizing_pays(problem: Problem) -> bool:
     """Whether cuBLASLt's lead at these rows repays making a dense copy of the weight."""
     device, weight_format, rows = problem.device, format_of(problem), row_class(problem.m)
@@ -99,31 +90,27 @@ def _dequantizing_pays(problem: Problem) -> bool:
     return _LAUNCHES_MICROSECONDS + 1e6 * problem.n * problem.k * seconds_each < own
 
 
-class MmaPrefill(OwnKernelRoute[Tiling]):
+class MmaPrefill(PrefillRoute[Tiling]):
     name = "mma prefill"
     accepts = (
-        f"{_FEWEST_ROWS} rows or more of FP16 or BF16 with a quantized weight, and batch-invariant GEMMs, on GPUs "
+        f"{FEWEST_ROWS} rows or more of FP16 or BF16 with a quantized weight, and batch-invariant GEMMs, on GPUs "
         "without wgmma; fuses bias, activation or its derivative, and a gate or a residual"
     )
-    can_be_invariant = True
+    uses_wgmma = False
     tiling_type, fields = Tiling, Tiling._fields
 
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        if problem.device.architecture.has_wgmma:
-            return "this GPU has wgmma"
         if activation_type(problem).is_fp8:
             return "it takes 16-bit activations only"
-        if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
-            return f"it takes {_FEWEST_ROWS} rows or more"
         if not problem.is_quantized:
             return None if problem.batch_invariant else "it takes a dense weight only for batch invariance"
         return why_scales_do_not_fit(Arithmetic(format_of(problem), activation_type(problem)), problem.precision)
 
     def reservation(self, problem: Problem) -> str | None:
-        if math.prod(problem.batch) > 8 and problem.m < 256:
-            return "it would read the weight again for each of many small matrices"
+        if reason := super().reservation(problem):
+            return reason
         is_large = problem.n * problem.k > _MOST_DECODE_ELEMENTS * problem.device.multiprocessors
         if problem.m <= _MOST_DECODE_ROWS and not (is_large and format_of(problem).bits == 4):
             return f"the decode kernel is faster up to {_MOST_DECODE_ROWS} rows"
@@ -132,26 +119,19 @@ class MmaPrefill(OwnKernelRoute[Tiling]):
     def needs(self, problem: Problem) -> Needs:
         return super().needs(problem)._replace(turns_weight=True)
 
-    def _ranking(self, core: Problem) -> list[Tiling]:
+    def can_fuse(self, core: Problem) -> bool:
+        return can_fuse(core) and not has_further_results(core)
+
+    def ranking(self, core: Problem) -> list[Tiling]:
         return ranking(row_class(core.m), format_of(core), core.device, not core.batch_invariant)
 
-    def offers(self, core: Problem) -> Iterator[Settings]:
-        if _can_fuse(core):
-            yield from map(self.settings_of, self._ranking(core)[:_OFFERS])
-
-    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
-        return map(self.settings_of, self._ranking(core)[_OFFERS : _OFFERS + _NEIGHBOURS])
-
-    def adapt(self, core: Problem, settings: Settings) -> Settings:
-        tiling, best, weight_format = self.tiling_of(settings), self._ranking(core)[0], format_of(core)
-        if not tiling.fits(weight_format, core.device, not core.batch_invariant):
-            return settings
-        tuned, fresh = (microseconds(each, row_class(core.m), weight_format, core.device) for each in (tiling, best))
-        return self.settings_of(best) if tuned > _STALE * fresh else settings
+    def microseconds(self, core: Problem, tiling: Tiling) -> float | None:
+        fits = tiling.fits(format_of(core), core.device, not core.batch_invariant)
+        return microseconds(tiling, row_class(core.m), format_of(core), core.device) if fits else None
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, weight_format, device = self.tiling_of(settings), format_of(core), core.device
-        if not _can_fuse(core) or not tiling.fits(weight_format, device, not core.batch_invariant):
+        if not self.can_fuse(core) or not tiling.fits(weight_format, device, not core.batch_invariant):
             raise UnsupportedError(
                 "the mma.sync prefill kernel's settings do not fit these stages, this weight or this GPU"
             )

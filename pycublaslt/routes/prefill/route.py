@@ -1,8 +1,5 @@
 """The prefill kernel's route: many rows, on Hopper."""
 
-import math
-from collections.abc import Iterator
-
 from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK, STRIP
@@ -30,13 +27,11 @@ from ..epilogue import (
     is_gated,
     result_shaped,
 )
-from ..own_kernels import OwnKernelRoute, activation_type, format_of, weight_pointers
+from ..many_rows import FEWEST_ROWS, PrefillRoute
+from ..own_kernels import activation_type, format_of, weight_pointers
 from .tilings import Arithmetic, Tiling, schedule, schedules, why_scales_do_not_fit
 
-_FEWEST_ROWS = 17
 _MOST_ROWS_OF_BARE_FP8 = 512
-_OFFERS, _NEIGHBOURS = 6, 12  # each costs a compilation
-_STALE = 1.1  # how much slower than the rule's a tuned tiling must look, at another row count, to be dropped
 ARGUMENTS = Arguments(
     ("x_scales", "codes", "scales", "zeros", "factors", "units", "column_sums", *EPILOGUE_POINTERS),
     of_type("u32", "m", "n", "chunks")
@@ -73,19 +68,6 @@ def _arithmetic(problem: Problem) -> Arithmetic:
     return Arithmetic(format_of(problem), activations, promote, results, may_split=not problem.batch_invariant)
 
 
-def _can_fuse(core: Problem) -> bool:
-    """Whether the epilogue can fuse the stages.
-
-    Further results must be staged, which depends on the layout, so a batch-invariant GEMM leaves them to auxiliary
-    kernels.
-    """
-    if not has_further_results(core):
-        return can_fuse(core)
-    is_backward = bool(core.activated or core.bias_grad)
-    is_staged = all(map(_can_be_staged, result_shaped(core).values()))
-    return can_fuse(core) and is_staged and not (core.gate or core.batch_invariant) and is_backward == bool(core.saved)
-
-
 def _beats_the_library(problem: Problem) -> bool:
     """Whether the kernel should beat cuBLASLt on a dense weight, because cuBLASLt would need another pass over the
     result.
@@ -117,22 +99,18 @@ def _maps(core: Problem, arithmetic: Arithmetic, tiling: Tiling) -> dict[str, Te
     return maps
 
 
-class Prefill(OwnKernelRoute[Tiling]):
+class Prefill(PrefillRoute[Tiling]):
     name = "prefill"
     accepts = (
-        f"{_FEWEST_ROWS} rows or more of FP16, BF16 or, with a quantized weight, FP8, on compute capability 9.0; fuses "
+        f"{FEWEST_ROWS} rows or more of FP16, BF16 or, with a quantized weight, FP8, on compute capability 9.0; fuses "
         "bias, activation or its derivative, a saved pre-activation, and a gate or a residual"
     )
-    can_be_invariant = True
+    uses_wgmma = True
     tiling_type, fields = Tiling, Tiling._fields
 
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        if not problem.device.architecture.has_wgmma:
-            return "it needs compute capability 9.0"
-        if (problem.m < _FEWEST_ROWS and not problem.batch_invariant) or not problem.flops:
-            return f"it takes {_FEWEST_ROWS} rows or more"
         return why_scales_do_not_fit(_arithmetic(problem), problem.precision) if problem.is_quantized else None
 
     def reservation(self, problem: Problem) -> str | None:
@@ -146,37 +124,40 @@ class Prefill(OwnKernelRoute[Tiling]):
             and problem.m > _MOST_ROWS_OF_BARE_FP8
         ):
             return f"with no epilogue, cuBLASLt is faster above {_MOST_ROWS_OF_BARE_FP8} rows"
-        if math.prod(problem.batch) > 8 and problem.m < 256:
-            return "it would read the weight again for each of many small matrices"
-        return None
+        return super().reservation(problem)
 
     def needs(self, problem: Problem) -> Needs:
         scale_kinds = ("vector",) if activation_type(problem).is_fp8 else ()
         return super().needs(problem)._replace(scale_kinds=scale_kinds, turns_weight=True)
 
-    def _ranking(self, core: Problem, start: int, count: int) -> Iterator[Settings]:
-        ranking = schedules(_arithmetic(core), row_class(core.m), core.device)
-        return (self.settings_of(each.tiling) for each in ranking[start : start + count])
+    def can_fuse(self, core: Problem) -> bool:
+        """Whether the epilogue can fuse the stages.
 
-    def offers(self, core: Problem) -> Iterator[Settings]:
-        if _can_fuse(core):
-            yield from self._ranking(core, 0, _OFFERS)
-
-    def neighbours(self, core: Problem, settings: Settings) -> Iterator[Settings]:
-        return self._ranking(core, _OFFERS, _NEIGHBOURS)
-
-    def adapt(self, core: Problem, settings: Settings) -> Settings:
-        tiling, arithmetic, rows = self.tiling_of(settings), _arithmetic(core), row_class(core.m)
-        best = schedules(arithmetic, rows, core.device)[0]
-        stale = (
-            tiling.fits(arithmetic)
-            and schedule(tiling, arithmetic, rows, core.device).microseconds > _STALE * best.microseconds
+        Further results must be staged, which depends on the layout, so a batch-invariant GEMM leaves them to auxiliary
+        kernels.
+        """
+        if not has_further_results(core):
+            return can_fuse(core)
+        is_backward = bool(core.activated or core.bias_grad)
+        is_staged = all(map(_can_be_staged, result_shaped(core).values()))
+        return (
+            can_fuse(core) and is_staged and not (core.gate or core.batch_invariant) and is_backward == bool(core.saved)
         )
-        return self.settings_of(best.tiling) if stale else settings
+
+    def ranking(self, core: Problem) -> list[Tiling]:
+        return [each.tiling for each in schedules(_arithmetic(core), row_class(core.m), core.device)]
+
+    def microseconds(self, core: Problem, tiling: Tiling) -> float | None:
+        arithmetic = _arithmetic(core)
+        return (
+            schedule(tiling, arithmetic, row_class(core.m), core.device).microseconds
+            if tiling.fits(arithmetic)
+            else None
+        )
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
         tiling, arithmetic = self.tiling_of(settings), _arithmetic(core)
-        if not _can_fuse(core) or not tiling.fits(arithmetic):
+        if not self.can_fuse(core) or not tiling.fits(arithmetic):
             raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
         tiles, maps = schedule(tiling, arithmetic, core.m, core.device), _maps(core, arithmetic, tiling)
         pointers = weight_pointers(core, "codes", "scales", "zeros", "factors", "units")
