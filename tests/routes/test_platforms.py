@@ -255,6 +255,7 @@ def test_int8_is_exact_without_the_librarys_int8_kernels(gpu, shapes, pretend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["FP8_ON_GEFORCE", "HALVES_ON_SPARK", "LONG_VECTOR"])
+@pytest.mark.needs("has_fp8")
 def test_results_are_right_with_wider_operands_or_in_slices(gpu, fault, pretend, monkeypatch):
     pretend(fault)
     monkeypatch.setattr("pycublaslt.routes.cublaslt.route._LONGEST_SAFE_VECTOR", 128)
