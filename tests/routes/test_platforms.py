@@ -292,7 +292,7 @@ def test_a_gpu_with_no_room_for_clusters_gets_other_tilings(gpu, cache_dir, monk
     weight = lt.quantize(gpu.put(random((256, 8192), "bf16", scale=0.02)), lt.PerGroupInt4(128))
     asked = []
     monkeypatch.setattr(launch, "_clusters_at_once", lambda *arguments: asked.append(arguments) or 0)
-    for rows in (1, 200):
+    for rows in (1, 200, 16):  # without wgmma, only the last asks for a cluster
         x, values = random((rows, 8192), "bf16"), gpu.get(weight.dequantize())
         Expected(x, values.T, formed="weight to bf16").check(gpu.get(lt.matmul(gpu.put(x), weight.T)))
     monkeypatch.undo()
