@@ -13,7 +13,7 @@ from .formats.auto_round import AutoRound
 from .formats.awq import Awq
 from .formats.bitsandbytes import BitsAndBytes
 from .formats.compressed_tensors import CompressedTensors
-from .formats.fp8 import FbgemmFp8, Fp8
+from .formats.fp8 import FbgemmFp8, Fp8, Mxfp8
 from .formats.gptq import Gptq
 from .formats.mxfp4 import Mxfp4
 from .formats.quark import Quark
@@ -25,6 +25,7 @@ READERS: dict[str, type[Reader]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp8": Mxfp8,
     "mxfp4": Mxfp4,
     "fbgemm_fp8": FbgemmFp8,
     "bitsandbytes": BitsAndBytes,
@@ -119,6 +120,9 @@ def reader_for(config: Settings, files: dict[str, Path]) -> Reader | None:
     """Returns the reader for a checkpoint's quantization format, or None for a dense checkpoint."""
     places = (each.section(key) for key in SETTINGS_KEYS for each in (config, config.section("text_config")))
     if settings := next((each for each in places if each.data), None):
+        # DeepSeek-V4 has this one setting beside the others, and not among them.
+        outside = {key: value for key, value in config.data.items() if key.lower() == "expert_dtype"}
+        settings = Settings(settings.path, outside).overridden(settings) if outside else settings
         return (_reader_class(settings) or settings.refuse("quant_method is missing"))(settings)
     for path in (files[name] for name in SIDE_FILES if name in files):
         # Other programs, such as ONNX's quantizer, leave files of these names too.

@@ -21,7 +21,7 @@ from ..steps.host import Values
 from . import folders, shards
 from .formats.bitsandbytes import BESIDE_WEIGHT
 from .formats.own import Own
-from .formats.reader import WIDE, StoredLayer, is_table
+from .formats.reader import WIDE, Reader, StoredLayer, is_table
 from .orientation import stored_k_first
 from .shards import Stored
 
@@ -30,6 +30,7 @@ Value = TypeVar("Value")
 _DENSE_TYPES = (*WIDE, "F8_E4M3", "F8_E5M2", "I8")  # the narrow ones count as dense only in pycublaslt's own format
 _CODES = ("qweight", "weight_packed", *BESIDE_WEIGHT)  # tensors that only a quantized layer has
 _SCALES = ("weight_scale", "weight_scale_inv")
+_OF_STACKS = ("_proj_blocks", "_proj_packed", "_proj_scale_inv", "_proj_weight_scale")
 _BESIDE_CODES = ("qzeros", "g_idx", "weight_shape", *_SCALES)
 
 
@@ -72,11 +73,9 @@ def _module_and_part(name: str) -> tuple[str, str]:
 
 
 def is_quantized_tensor(name: str) -> bool:
-    """Whether a tensor's name marks it as quantized, in any supported format. "codes" is pycublaslt's, and the blocks
-    are MXFP4's.
-    """
+    """Whether a tensor's name marks it as quantized, in any supported format. "codes" is pycublaslt's."""
     module, part = _module_and_part(name)
-    return bool(module) and (part in (*_CODES, *_SCALES, "codes") or part.endswith("_proj_blocks"))
+    return bool(module) and (part in (*_CODES, *_SCALES, "codes") or part.endswith(_OF_STACKS))
 
 
 def around_number(argument: str, pattern: object) -> list[str]:
@@ -116,10 +115,16 @@ class CheckpointIndex:
                 del self.stored[name]
             else:
                 modules.setdefault(module, {})[part] = stored
-        if reader:
+        layers: dict[str, StoredLayer] = {}
+        if reader and not isinstance(reader, Own):
             reader.modules = modules.keys()
-        layers = reader.layers_in_stacks(modules) if reader else {}
-        layers |= {name: layer for name, tensors in modules.items() if (layer := self._layer(name, tensors))}
+            self._put_in_dense_weights(reader, modules)
+            layers = reader.layers_in_stacks(modules, self.config)
+        stacked = {stored.name for layer in layers.values() for stored in layer.tensors.values()}
+        for name, tensors in modules.items():
+            layer = self._layer(name, {part: each for part, each in tensors.items() if each.name not in stacked})
+            if layer and layers.setdefault(name, layer) is not layer:
+                layer.refuse("it is stored both as a layer and in a stack")
         self.layers = {name: layers[name] for name in sorted(layers, key=_natural)}
         taken = {stored.name for layer in self.layers.values() for stored in layer.tensors.values()}
         self.others = {name: self.stored[name] for name in sorted(self.stored.keys() - taken, key=_natural)}
@@ -136,6 +141,14 @@ class CheckpointIndex:
         """The settings that a saved copy of this checkpoint must keep."""
         tied = self.reader.tied if isinstance(self.reader, Own) else {}
         return {"published_names": self.has_published_names, "tied": tied}
+
+    def _put_in_dense_weights(self, reader: Reader, modules: Mapping[str, dict[str, Stored]]) -> None:
+        """Replaces the tensors of each quantized layer that can only be loaded as dense values."""
+        for name, tensors in modules.items():
+            if weight := reader.dense_weight(StoredLayer(name, dict(tensors))):
+                for part in tensors.keys() & reader.parts:
+                    del self.stored[tensors.pop(part).name]
+                tensors["weight"] = self.stored[weight.name] = weight
 
     def _own_layer(self, reader: Own, name: str, tensors: dict[str, Stored]) -> StoredLayer | None:
         if name not in self.activations:

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable
 from ..errors import ArgumentError, ArgumentTypeError
 
 # One projection of one expert: its module, its number and its own name.
-EXPERT_LAYER = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
+EXPERT_LAYER = re.compile(r"(.+)\.(\d+)\.(gate_up_proj|gate_proj|up_proj|down_proj|w1|w2|w3)")
+# The stored scales of activations and of the KV cache, which pycublaslt does not use and does not export.
+ACTIVATION_SCALE = re.compile(r"(^|\.|_proj_)(input|output|activation|k|v|kv|q)_(global_)?(scale|zero_point)$")
 
 
 def _matches(name: str, pattern: str) -> bool:

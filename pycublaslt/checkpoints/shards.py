@@ -7,7 +7,7 @@ import os
 import re
 import resource
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
@@ -112,6 +112,11 @@ class Stored(NamedTuple):
     shard: Shard
     start: int
     nbytes: int
+    derive: Callable[[], Values] | None = None
+
+    def derived(self, dtype: str, shape: tuple[int, ...], derive: Callable[[], Values]) -> "Stored":
+        """Returns a tensor that takes this one's place, and whose values are computed whenever it is read."""
+        return self._replace(dtype=dtype, shape=shape, derive=derive)
 
     def at(self, index: int) -> "Stored":
         """Returns the slice at this index of the first axis."""
@@ -119,6 +124,8 @@ class Stored(NamedTuple):
         return self._replace(shape=self.shape[1:], start=self.start + index * size, nbytes=size)
 
     def array(self) -> Values:
+        if self.derive:
+            return self.derive()
         if self.dtype not in TYPES:
             raise CheckpointError(f"{self.path}: {self.name} has the type {self.dtype}, which is not supported")
         content = self.shard.read(self.start, self.nbytes)

@@ -4,6 +4,7 @@ import copy
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -209,8 +210,12 @@ class QuantizedWeight:
             )
         if axis:
             return self._stored_columns(start, length)[0]
-        (codes, parameters), rows = self._on_host(), slice(start, start + length)
-        return self._like(policy, codes[rows], parameters.with_records(lambda records: records[rows]))
+        return self._rows(slice(start, start + length))[0]
+
+    def _rows(self, *parts: slice) -> list["QuantizedWeight"]:
+        """Returns a copy of each of these slices of the rows."""
+        codes, parameters = self._on_host()
+        return [self._like(self.policy, codes[rows], parameters.with_records(itemgetter(rows))) for rows in parts]
 
     def _stored_columns(self, start: int, length: int) -> tuple["QuantizedWeight", Values | None]:
         """Returns some columns in the order of the groups and, with a `column_order`, the columns that they

@@ -35,7 +35,11 @@ def everything(folder):
     return {name: (w.dequantize() if hasattr(w, "policy") else w).tobytes() for name, w in weights.items()}
 
 
-BY_LAYER = ("extra_config", "layer_quant_config")  # their keys are layers' names, which stay as they are
+BY_LAYER = (
+    "extra_config",
+    "layer_quant_config",
+    "quantized_layers",
+)  # their keys are layers' names, which stay as they are
 
 
 def shouted(value, key=""):
@@ -172,6 +176,8 @@ def refuses(folder, pattern):
         (fp8, {"weight_block_size": None}, "a.weight_scale_inv has shape"),
         (fp8, {"weight_block_size": [128]}, "two positive integers"),
         (fp8, {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        (fp8, {"fmt": "float8_e4m3fnuz"}, "fmt is 'float8_e4m3fnuz'"),
+        (fp8, {"expert_dtype": "int4"}, "expert_dtype is 'int4'"),
         (packed_integers, {"format": "marlin-24"}, "format is 'marlin-24'"),
         (packed_integers, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (packed_integers, {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -179,9 +185,15 @@ def refuses(folder, pattern):
         (gptq, {"quant_method": "bitsandbytes"}, "is for another format"),
         (bitsandbytes, {"load_in_8bit": True}, "load_in_8bit"),
         (bitsandbytes, {"quant_method": "fp8"}, "is for another format"),
-        (lambda n, k: bitsandbytes(n, 40), {}, "blocks of 64 cut rows of 40"),
         (modelopt, {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'w4a8_awq'"),
-        (modelopt, {"quant_algo": "MIXED_PRECISION"}, "quant_algo is 'mixed_precision'"),
+        (modelopt, {"quant_algo": "MIXED_PRECISION"}, "config.json gives it no quant_algo"),
+        (modelopt, {"quant_algo": None}, "config.json gives it no quant_algo"),
+        (
+            modelopt,
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"b": {"quant_algo": "INT4_AWQ"}}},
+            "'int4_awq'",
+        ),
+        (modelopt, {"quant_algo": "MXFP4"}, "weight_scale_2 belongs to another quant_algo"),
         (modelopt, {"quant_algo": "FP8"}, "weight_scale_2 belongs to another quant_algo"),
         (modelopt, {"group_size": 32}, "group_size is 32"),
         (auto_round, {"packing_format": "auto_round:llm_compressor"}, "packing_format is 'auto_round:llm_compressor'"),

@@ -38,6 +38,11 @@ def test_a_producers_own_file(backend, name):
         check_layer(backend, layer, values, None if layer.bias is None else backend.get(layer.bias))
 
 
+def with_settings(layer, **changes):
+    parts, settings, values = layer
+    return parts, settings | changes, values
+
+
 FORMS = {
     "gptq, zero points that borrow": lambda: gptq(72, 384),
     "gptq v2, 8 bits, asymmetric": lambda: gptq(68, 256, 8, 64, version="gptq_v2"),
@@ -62,6 +67,10 @@ FORMS = {
     "fp8, exponents as bytes": lambda: fp8(130, 256, scale_type=np.uint8),
     "fp8, exponents as e8m0": lambda: fp8(130, 256, (1, 32), ml_dtypes.float8_e8m0fnu),
     "fp8, one scale": lambda: fp8(70, 200, None, name="weight_scale"),
+    "fp8, torch's name of the dtype": lambda: with_settings(fp8(16, 256), fmt="float8_e4m3fn"),
+    "mxfp8 as a method": lambda: with_settings(
+        fp8(70, 160, (1, 32), np.uint8), quant_method="mxfp8", weight_block_size=None
+    ),
     "compressed fp8, blocks": lambda: fp8(200, 300, name="weight_scale", as_compressed=True),
     "compressed fp8, a scalar scale": lambda: fp8(70, 200, None, name="weight_scale", as_compressed=True),
     "nvfp4": lambda: fp4(70, 208, 16),
@@ -124,6 +133,43 @@ def test_modelopt_needs_only_one_of_its_configs(name, key, tmp_path):
         lt.load_checkpoint(each, "cpu")["model.layers.0.mlp.up_proj"] for each in (tmp_path, SAMPLES / name)
     )
     assert np.array_equal(found.weight.dequantize(), expected.weight.dequantize())
+
+
+def test_modelopt_takes_the_algorithm_of_the_nearest_listed_module(tmp_path):
+    algorithms = {"a.experts.0.up_proj": "NVFP4", "a.experts.0.down_proj": "FP8", "a.experts_gate": "FP8"}
+    layers = {name: published.modelopt(16, 64, algorithm) for name, algorithm in algorithms.items()}
+    listed = {"a": "FP8", "a.experts": "NVFP4", "a.experts.0.down_proj": "FP8"}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {n: {"quant_algo": a} for n, a in listed.items()}}
+    tensors = {key: array for name, layer in layers.items() for key, array in named(name, layer[0]).items()}
+    found = values_in(write(tmp_path, tensors, settings))
+    for name, layer in layers.items():
+        np.testing.assert_allclose(found[name], layer[2], rtol=2**-22)
+
+
+def test_modelopt_with_only_its_kv_cache_quantized_is_dense(tmp_path):
+    weight, settings = random((8, 16), "bf16"), {"quant_method": "modelopt", "kv_cache_scheme": {"num_bits": 8}}
+    layers = lt.load_checkpoint(write(tmp_path, {"a.weight": weight, "a.k_scale": np.float32(1)}, settings), "cpu")
+    assert np.array_equal(layers["a"].weight, weight)
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_fp4_experts_beside_fp8_layers(is_outside, tmp_path):
+    layers = {"ffn.experts.0.w1": published.fp4_in_fp8(16, 256), "ffn.shared_experts.w1": fp8(16, 256, name="scale")}
+    settings = layers["ffn.experts.0.w1"][1]
+    config = {"expert_dtype": settings.pop("expert_dtype")} if is_outside else {}
+    tensors = {key: array for name, layer in layers.items() for key, array in named(name, layer[0]).items()}
+    found = values_in(write(tmp_path, tensors, settings, **config))
+    assert all(np.array_equal(found[name], layer[2].astype("f4")) for name, layer in layers.items())
+
+
+@pytest.mark.parametrize(("k", "double"), [(3420, True), (40, False), (7, False)])
+def test_bitsandbytes_blocks_that_fit_no_group_give_a_dense_layer(backend, k, double, tmp_path):
+    (parts, settings, values), bias = published.bitsandbytes(6, k, double=double), random((6,), "bf16")
+    layers = lt.load_checkpoint(write(tmp_path, named("a", parts | {"bias": bias}), settings), backend.device)
+    assert (list(layers), list(layers.tensors)) == (["a"], [])
+    rounded, x = values.astype("f4").astype(ml_dtypes.bfloat16), random((3, k), "bf16")
+    assert np.array_equal(backend.get(layers["a"].weight), rounded)
+    Expected(x, rounded.T, bias=bias).check(backend.get(layers["a"](backend.put(x))))
 
 
 def test_in_auto_round_the_name_of_a_module_is_no_pattern(tmp_path):

@@ -22,7 +22,16 @@ import numpy as np
 import pycublaslt as lt
 from pycublaslt import cli
 from pycublaslt.planning import cache
-from tests.support.published import SAMPLE_NAMES, SAMPLES, fbgemm, named, write
+from tests.support.published import (
+    SAMPLE_NAMES,
+    SAMPLES,
+    STACKED_FORMS,
+    bitsandbytes,
+    fbgemm,
+    named,
+    stacked_experts,
+    write,
+)
 
 SECONDS, SPARE_BYTES = 5, 1 << 30
 FOLDERS = [*(SAMPLES / name for name in SAMPLE_NAMES), *[SAMPLES.parent / "saved-v1"] * 3]
@@ -47,6 +56,11 @@ WORDS += [
     "bitsandbytes",
     "modelopt",
     "nvfp4",
+    "mxfp4",
+    "mxfp8",
+    "fp8_pb_wo",
+    "mixed_precision",
+    "fp4",
     "auto-round",
     "auto_round:auto_awq",
     "quark",
@@ -155,10 +169,15 @@ def damage(path, generator):
 
 
 def read_a_checkpoint(folder, generator):
-    if source := generator.choice([*FOLDERS, None]):
+    source = generator.choice([*FOLDERS, *STACKED_FORMS, fbgemm, bitsandbytes])
+    if isinstance(source, Path):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("expected*"))
-    else:  # the one format without a sample
-        parts, settings, _ = fbgemm(16, 64)
+    elif source in STACKED_FORMS:
+        first = generator.choice([{"gate_up_proj": (64, 64)}, {"gate_proj": (32, 64), "up_proj": (32, 64)}])
+        stacks = stacked_experts(source, "experts", 2, first | {"down_proj": (64, 32)}, generator.random() < 0.5)
+        write(folder, *stacks[:2], hidden_size=64, intermediate_size=32)
+    else:  # no sample has FBGEMM's format, or bitsandbytes' blocks that fit no group
+        parts, settings, _ = source(16, 40)
         write(folder, named("a", parts), settings)
     for path in generator.sample(sorted(folder.iterdir()), generator.choice([1, 1, 2])):
         damage(path, generator)

@@ -94,8 +94,10 @@ def compressed(layout, **scheme):
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
 
 
-def packed_integers(n, k, bits=4, group=128, shuffled=False, symmetric=True, plain_zeros=False, plain_codes=False):
-    codes, zeros, scales, index, values = _integers(n, k, bits, group, shuffled, symmetric, ml_dtypes.bfloat16, 0)
+def packed_integers(
+    n, k, bits=4, group=128, shuffled=False, symmetric=True, plain_zeros=False, plain_codes=False, seed=0
+):
+    codes, zeros, scales, index, values = _integers(n, k, bits, group, shuffled, symmetric, ml_dtypes.bfloat16, seed)
     parts = {"weight_packed": words(codes, bits, 1).view(np.int32), "weight_shape": np.array([n, k])}
     parts = ({"weight": (codes - (1 << bits - 1)).astype(np.int8)} if plain_codes else parts) | {"weight_scale": scales}
     if not symmetric:
@@ -107,8 +109,8 @@ def packed_integers(n, k, bits=4, group=128, shuffled=False, symmetric=True, pla
     return parts | ({"weight_g_idx": index} if shuffled else {}), compressed(layout, **scheme), values
 
 
-def fp8(n, k, block=(128, 128), scale_type=np.float32, name="weight_scale_inv", as_compressed=False):
-    generator, (down, across) = np.random.default_rng([n, k]), block or (n, k)
+def fp8(n, k, block=(128, 128), scale_type=np.float32, name="weight_scale_inv", as_compressed=False, seed=0):
+    generator, (down, across) = np.random.default_rng([n, k, seed]), block or (n, k)
     codes = (
         generator.integers(127, size=(n, k), dtype=np.uint8) | generator.integers(2, size=(n, k), dtype=np.uint8) << 7
     )
@@ -127,8 +129,8 @@ def fp8(n, k, block=(128, 128), scale_type=np.float32, name="weight_scale_inv", 
     return parts, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, values
 
 
-def fp4(n, k, group):
-    generator = np.random.default_rng([n, k])
+def fp4(n, k, group, seed=0):
+    generator = np.random.default_rng([n, k, seed])
     codes, shape = generator.integers(16, size=(n, k), dtype=np.uint8), (n, k // group)
     parts = {"weight_packed": codes[:, ::2] | codes[:, 1::2] << 4}
     if group == 16:
@@ -145,6 +147,16 @@ def fp4(n, k, group):
 def mxfp8(n, k):
     parts, _, values = fp8(n, k, (1, 32), np.uint8, "weight_scale")
     return parts, compressed("mxfp8-quantized", num_bits=8, type="float", strategy="group", group_size=32), values
+
+
+def fp4_in_fp8(n, k, seed=0):
+    """Returns one of DeepSeek-V4's experts."""
+    theirs, _, values = fp4(n, k, 32, seed)
+    parts = {
+        "weight": theirs["weight_packed"].view(np.int8),
+        "weight_scale_inv": theirs["weight_scale"].view(ml_dtypes.float8_e8m0fnu),
+    }
+    return parts, {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"}, values
 
 
 def fbgemm(n, k):
@@ -194,6 +206,36 @@ def bitsandbytes(n, k, kind="nf4", block=64, double=False, seed=0):
     parts[f"weight.quant_state.bitsandbytes__{kind}"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
     values = table.astype("f8")[codes] * scales.repeat(block)[: n * k]
     return parts, {"quant_method": "bitsandbytes", "load_in_4bit": True}, values.reshape(n, k)
+
+
+# For each form, what joins a part's name to its projection's, and the writer of one expert's layer.
+STACKED_FORMS = {
+    "fp8": ("_", lambda n, k, seed: fp8(n, k, (32, 32), seed=seed)),
+    "fp4 in fp8": (".", lambda n, k, seed: fp4_in_fp8(n, k, seed)),
+    "modelopt fp8": ("_weight_", lambda n, k, seed: modelopt(n, k, "FP8", seed)),
+    "modelopt nvfp4": ("_weight_", lambda n, k, seed: modelopt(n, k, "NVFP4", seed)),
+    "compressed int4": (".", lambda n, k, seed: packed_integers(n, k, group=32, symmetric=False, seed=seed)),
+    "compressed mxfp4": ("_", lambda n, k, seed: fp4(n, k, 32, seed)),
+    "gptq": (".", lambda n, k, seed: gptq(n, k, group=32, seed=seed)),
+    "awq": (".", lambda n, k, seed: awq(n, k, 32, seed)),
+}
+
+
+def stacked_experts(form, module, count, shapes, k_first=False):
+    """Returns the tensors of a module's experts, the settings, and the values of each expert's layers by name.
+
+    GPTQ and AWQ define their own axes, so `k_first` does not apply to them.
+    """
+    (joint, make), tensors, expected = STACKED_FORMS[form], {}, {}
+    for offset, (projection, shape) in enumerate(shapes.items()):
+        experts = [make(*shape, offset * count + index) for index in range(count)]
+        expected |= {f"{module}.{index}.{projection}": values for index, (_, _, values) in enumerate(experts)}
+        for part in experts[0][0]:
+            stack = np.stack([parts[part] for parts, _, _ in experts])
+            is_turned = k_first and stack.ndim == 3 and "qweight" not in experts[0][0]
+            suffix = f".{part}" if joint == "." else f"_{part}".replace("_weight_", joint).removesuffix("_weight")
+            tensors[f"{module}.{projection}{suffix}"] = stack.swapaxes(1, 2) if is_turned else stack
+    return tensors, experts[0][1], expected
 
 
 def skip_unless_on_the_hub(name, listed_at=None):

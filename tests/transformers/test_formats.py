@@ -1,12 +1,14 @@
 """Whole models in each published format give the logits of a dense model with the same values."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import pycublaslt as lt
+from pycublaslt.cli import main
 from tests.support import published
 from tests.support.processes import ROOT
 from tests.support.published import SAMPLES
@@ -14,11 +16,10 @@ from tests.support.published import SAMPLES
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from safetensors import numpy as as_numpy  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 import pycublaslt.torch as ltt  # noqa: E402
-from tests.transformers.test_mixtures import LIMITS, Auto, assert_near, by_plugin, mixtures_in, short_warm_up  # noqa: E402, F401
+from tests.transformers.test_mixtures import LIMITS, Auto, assert_near, by_plugin, mixtures_in, short_warm_up, small  # noqa: E402, F401
 
 MODELS = [name for name in published.SAMPLE_NAMES if name.startswith(("auto", "bnb", "modelopt", "quark", "ct_mxfp8"))]
 MIXTURE = ROOT / "tests/data/mixtures/mixtral_bf16"
@@ -78,6 +79,7 @@ EXPERTS = {
     "modelopt fp8": lambda n, k, seed: published.modelopt(n, k, "FP8", seed),
     "quark": lambda n, k, seed: published.quark(n, k),
     "fbgemm": lambda n, k, seed: published.fbgemm(n, k),
+    "fp4 in fp8": published.fp4_in_fp8,
     "mxfp8": lambda n, k, seed: published.mxfp8(n, k),
 }
 
@@ -97,12 +99,53 @@ def test_experts(backend, form, tmp_path):
     assert_near(logits(model), expected, LIMITS[torch.float32])
 
 
-def test_stacked_fp8_experts_are_not_taken_for_dense(tmp_path):
-    Auto.from_pretrained(MIXTURE, dtype=torch.float32).save_pretrained(tmp_path, save_original_format=False)
-    tensors = as_numpy.load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if ".experts." in name]:
-        tensors |= {name: tensors[name].astype(lt.DType.FP8_E4M3.numpy), f"{name}_weight_scale": np.float32(0.5)}
-    config = json.loads((MIXTURE / "config.json").read_text())
-    published.write(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "FP8"}, **config)
-    with pytest.raises(lt.CheckpointError, match="stacked experts are not supported"):
+def with_stacked_experts(family, form, folder, projections, k_first):
+    """Writes a small model with its experts in quantized stacks, and returns the logits of its dense twin."""
+    twin = small(family, intermediate_size=32).double()
+    ((name, experts),) = ((name, each) for name, each in twin.named_modules() if name.endswith(".experts"))
+    shapes = {each: {"gate_up": (64, 64), "down": (64, 32)}.get(each[:-5], (32, 64)) for each in projections}
+    stacks, settings, values = published.stacked_experts(form, name, 5, shapes, k_first)
+    *first, down = (torch.tensor(np.stack([values[f"{name}.{e}.{each}"] for e in range(5)])) for each in projections)
+    both = torch.stack(first, 2).flatten(1, 2) if family == "GptOss" else torch.cat(first, 1)
+    for parameter, value in ((experts.gate_up_proj, both), (experts.down_proj, down)):
+        parameter.data.copy_(value.mT if experts.is_transposed else value)
+    others = {key: each.float().numpy() for key, each in twin.state_dict().items() if not key.endswith("_proj")}
+    if family == "GraniteMoe":
+        older = {"experts.gate_up_proj": "input_linear", "experts.down_proj": "output_linear"}
+        stacks = {re.sub("|".join(older), lambda found: older[found[0]], key): each for key, each in stacks.items()}
+    config = twin.config.to_dict() | {"dtype": "float32", "architectures": [type(twin).__name__]}
+    published.write(folder, others | stacks, settings, **config)
+    return logits(twin)
+
+
+FUSED, SPLIT = ("gate_up_proj", "down_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "projections", "k_first"),
+    [
+        *(("Mixtral", form, FUSED, False) for form in published.STACKED_FORMS),
+        ("Mixtral", "fp8", FUSED, True),
+        ("Mixtral", "fp8", SPLIT, True),
+        ("Mixtral", "compressed int4", SPLIT, False),
+        ("GptOss", "modelopt nvfp4", FUSED, True),
+        ("GptOss", "fp8", SPLIT, False),
+        ("GraniteMoe", "compressed int4", FUSED, False),
+    ],
+)
+def test_stacked_experts(backend, family, form, projections, k_first, tmp_path):
+    expected = with_stacked_experts(family, form, source := tmp_path / "source", projections, k_first)
+    assert main(["quantize", str(source), str(tmp_path / "copy"), "--policy", "none", "--device", backend.device]) == 0
+    for model in (by_plugin(source, backend.device), ltt.from_pretrained(tmp_path / "copy", backend.device)):
+        assert len(mixtures_in(model)) == 1
+        assert_near(logits(model), expected, LIMITS[torch.float32])
+
+
+def test_an_fp8_tensor_that_belongs_to_no_layer_is_not_taken_for_dense(tmp_path):
+    model = small("GptOss")
+    tensors = {name: each.numpy() for name, each in model.state_dict().items()}
+    name = "model.layers.0.self_attn.sinks"
+    tensors[name] = tensors[name].astype(lt.DType.FP8_E4M3.numpy)
+    published.write(tmp_path, tensors, {"quant_method": "modelopt", "quant_algo": "FP8"}, **model.config.to_dict())
+    with pytest.raises(lt.CheckpointError, match="sinks is quantized but is neither"):
         by_plugin(tmp_path)

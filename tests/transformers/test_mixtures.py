@@ -98,11 +98,13 @@ def test_every_way_of_saving_keeps_the_bits(folder_of, sample, tmp_path):
         assert torch.equal(logits(twin, sample), logits(model, sample))
 
 
-def small(family):
+def small(family, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 16}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 5, "num_experts_per_tok": 2}
     torch.manual_seed(0)
-    model = Auto.from_config(getattr(transformers, f"{family}Config")(**sizes), experts_implementation="eager").eval()
+    model = Auto.from_config(
+        getattr(transformers, f"{family}Config")(**sizes | changes), experts_implementation="eager"
+    ).eval()
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
     return model

@@ -13,10 +13,12 @@ from ...quant.fields import Fields
 from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
+from ..shards import TYPES, Stored
 from .reader import FLOATS, Quantized, Reader, StoredLayer
 
 _CODES = {"nf4": "nf4", "fp4": "bnb_fp4"}
 _STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in _CODES}
+_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _HIGH_HALF_FIRST = Fields(4, order=(1, 0))
 # The tensors whose names continue the weight's own.
 BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")), *_STATES)
@@ -52,6 +54,21 @@ def _block_scales(layer: StoredLayer, state: Settings, blocks: int) -> Values:
         return table[codes] * factors[np.arange(blocks) // size] + np.float32(state.get(float, "nested_offset"))
 
 
+def _flat(layer: StoredLayer) -> tuple[str, Values, Values]:
+    """Returns the name of the layer's code, its bytes, and the scale of each block."""
+    kind, state = _state(layer)
+    state.one_of((kind,), "quant_type")
+    table = layer.array("weight.quant_map", FLOATS, (16,))
+    if not np.array_equal(table, np.array(CODES[_CODES[kind]].table).astype(table.dtype)):
+        layer.refuse(f"is not the table of {kind}, and no other is supported", "weight.quant_map")
+    n, k = state.block("shape")
+    # `bnb_4bit_quant_storage` gives the same bytes a float's type.
+    words = layer.array("weight", ("U8", "I8", *FLOATS), (None, 1), (1, None), (None,)).reshape(-1).view(np.uint8)
+    if len(words) != ceil_div(n * k, 2):
+        layer.refuse(f"has {2 * len(words)} codes, but its quant_state gives the shape {n, k}", "weight")
+    return _CODES[kind], words, _block_scales(layer, state, ceil_div(n * k, _positive(state, "blocksize")))
+
+
 class BitsAndBytes(Reader):
     parts = ("weight", *BESIDE_WEIGHT)
 
@@ -60,21 +77,31 @@ class BitsAndBytes(Reader):
         if any(settings.get(bool, name, default=False) for name in ("load_in_8bit", "_load_in_8bit")):
             settings.refuse("load_in_8bit is set, and LLM.int8() layers are not supported; use a 4-bit checkpoint")
 
-    def read(self, layer: StoredLayer) -> Quantized:
-        kind, state = _state(layer)
-        state.one_of((kind,), "quant_type")
-        table = layer.array("weight.quant_map", FLOATS, (16,))
-        if not np.array_equal(table, np.array(CODES[_CODES[kind]].table).astype(table.dtype)):
-            layer.refuse(f"is not the table of {kind}, and no other is supported", "weight.quant_map")
+    def dense_weight(self, layer: StoredLayer) -> Stored | None:
+        """Returns the values that bitsandbytes multiplies by, if its blocks cut the rows into pieces below a group."""
+        if not layer.tensors.keys() & _STATES.keys() or "weight" not in layer.tensors:
+            return None
+        state = _state(layer)[1]
         (n, k), block = state.block("shape"), _positive(state, "blocksize")
-        if (group := math.gcd(block, k)) % GROUP_SIZES[0]:
-            layer.refuse(
-                f"its blocks of {block} cut rows of {k} into pieces that are not a multiple of {GROUP_SIZES[0]}"
-            )
-        # `bnb_4bit_quant_storage` gives the same bytes a float's type.
-        words = layer.array("weight", ("U8", "I8", *FLOATS), (None, 1), (1, None), (None,)).reshape(-1).view(np.uint8)
-        if 2 * len(words) != n * k:
-            layer.refuse(f"has {2 * len(words)} codes, but its quant_state gives the shape {n, k}", "weight")
-        scales = _block_scales(layer, state, ceil_div(n * k, block))
+        if math.gcd(block, k) % GROUP_SIZES[0] == 0:
+            return None
+        dtype = _DTYPES[state.one_of(tuple(_DTYPES), "dtype")]
+
+        def values() -> Values:
+            code, words, scales = _flat(layer)
+            codes = _HIGH_HALF_FIRST.unpack(words[None], n * k)[0]
+            with np.errstate(all="ignore"):
+                exact = np.array(CODES[code].table, np.float32)[codes] * scales[np.arange(n * k) // block]
+                rounded = exact.astype(TYPES[dtype]).reshape(n, k)
+            if not np.isfinite(rounded).all():
+                layer.refuse("is not finite", "weight")
+            return rounded
+
+        return layer.tensors["weight"].derived(dtype, (n, k), values)
+
+    def read(self, layer: StoredLayer) -> Quantized:
+        (code, words, scales), state = _flat(layer), _state(layer)[1]
+        (n, k), block = state.block("shape"), _positive(state, "blocksize")
+        group = math.gcd(block, k)
         scales = scales if group == block else scales[np.arange(0, n * k, group) // block]
-        return Quantized(_CODES[kind], (n, k), words.reshape(n, -1), _HIGH_HALF_FIRST, group, scales.reshape(n, -1))
+        return Quantized(code, (n, k), words.reshape(n, -1), _HIGH_HALF_FIRST, group, scales.reshape(n, -1))

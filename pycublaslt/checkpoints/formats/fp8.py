@@ -1,4 +1,7 @@
-"""FP8 with a scale for each block, row or weight, as transformers, DeepSeek, GPTQModel and FBGEMM write it."""
+"""FP8 with a scale for each block, row or weight, as transformers, DeepSeek, GPTQModel and FBGEMM write it.
+
+Such a checkpoint may have its experts in MXFP4.
+"""
 
 from collections.abc import Callable
 
@@ -6,9 +9,11 @@ import numpy as np
 
 from ...quant.fields import ONE_A_BYTE
 from ..settings import Settings
+from .mxfp4 import MX_GROUP, mxfp4_layer
 from .reader import EXPONENTS, FLOATS, Overrides, Quantized, Reader, StoredLayer, as_floats
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")  # whatever its name, each multiplies unless the config says so
+_E4M3_NAMES = ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn")
 _METHOD, _SEMANTICS, _BLOCK = "weight_scale_method", "weight_scale_semantics", "weight_block_size"
 
 
@@ -42,7 +47,8 @@ class Fp8(Reader):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        settings.one_of(("e4m3",), "fmt", default="e4m3")
+        settings.one_of(_E4M3_NAMES, "fmt", default="e4m3")
+        self._has_fp4_experts = settings.one_of(("fp8", "fp4"), "expert_dtype", default="fp8") == "fp4"
         settings.one_of(("float", "ue8m0"), "scale_fmt", default="float")
         settings.refuse_extras()
         _block(settings, 1, 1)
@@ -51,11 +57,18 @@ class Fp8(Reader):
 
     def read(self, layer: StoredLayer) -> Quantized:
         settings = self.settings.overridden(self.overrides.of(layer.name))
+        if self._has_fp4_experts and ".experts." in f".{layer.name}":
+            return mxfp4_layer(layer, layer.only(*_SCALES))
         found = scaled_codes(layer, lambda n, k: _block(settings, n, k), layer.only(*_SCALES))
         if not _divides(settings):
             return found
         with np.errstate(all="ignore"):  # a result that is not finite is refused later
             return found._replace(scales=1 / as_floats(found.scales).astype(np.float32))
+
+
+class Mxfp8(Fp8):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(Settings(settings.path, {_BLOCK: [1, MX_GROUP]}).overridden(settings))
 
 
 class FbgemmFp8(Reader):

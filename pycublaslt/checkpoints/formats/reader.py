@@ -20,6 +20,7 @@ from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
 from ..shards import Stored
+from . import stacks
 
 FLOATS = ("F32", "F16", "BF16")
 WIDE = (*FLOATS, "F64")
@@ -157,11 +158,14 @@ class Reader:
         """Whether a layer that is stored as plain floats stands for their quantized values."""
         return False
 
-    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]]) -> dict[str, StoredLayer]:
-        """Returns a layer for each projection of each expert, in a format whose tensors hold all of a
-        module's experts.
-        """
-        return {}
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]], config: Settings) -> dict[str, StoredLayer]:
+        """Returns a layer for each projection of each expert, where tensors hold all of a module's experts."""
+        stored = {each.name: each for tensors in modules.values() for each in tensors.values()}
+        return {name: StoredLayer(name, parts) for name, parts in stacks.layers_in(stored, self.parts, config).items()}
+
+    def dense_weight(self, layer: StoredLayer) -> Stored | None:
+        """Returns the dense weight that stands for a quantized layer, if no policy can hold that layer's values."""
+        return None
 
     def read(self, layer: StoredLayer) -> Quantized:
         raise NotImplementedError

@@ -49,10 +49,16 @@ class Layout(NamedTuple):
         """Returns the projections that one of the module's weights holds."""
         return ("down",) if name == "down_proj" else self.projections[:-1]
 
+    def rows_of_halves(self, width: int) -> tuple[slice, slice]:
+        """Returns where the outputs of the gate and of the up projection are, among all `width` of them."""
+        if self.is_concatenated:
+            return slice(None, width // 2), slice(width // 2, None)
+        return slice(0, None, 2), slice(1, None, 2)
+
     def halves(self, both: Any) -> tuple[Any, Any]:
         """Splits an array whose second axis has the outputs of both the gate and the up projection."""
-        inner = both.shape[1] // 2
-        return (both[:, :inner], both[:, inner:]) if self.is_concatenated else (both[:, ::2], both[:, 1::2])
+        gate, up = self.rows_of_halves(both.shape[1])
+        return both[:, gate], both[:, up]
 
     def by_projection(self, name: str, tensor: Any) -> dict[str, Any]:
         """Views of one of the module's parameters: weights [E, N, K], or biases [E, N]."""

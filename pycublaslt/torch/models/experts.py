@@ -25,7 +25,7 @@ _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 def projection_named(stored: str) -> str:
-    """Returns "gate", "up" or "down" for the last part of the name of an expert's layer."""
+    """Returns "gate", "up", "gate_up" or "down" for the last part of the name of an expert's layer."""
     return _OLDER_NAMES.get(stored, stored.removesuffix("_proj"))
 
 
@@ -47,20 +47,27 @@ class StoredExperts(NamedTuple):
         self, contents: CheckpointIndex, module: nn.Module, device: Device, dtype: torch.dtype
     ) -> dict[str, QuantizedParameter]:
         """Returns the module's quantized weights, by name."""
-        stacks, shapes = {}, self.layout.shapes_in(module)
-        for projection, names in self.layers.items():
-            weights = [contents.weight(name, device, "torch") for name in names]
-            for name, weight in zip(names, weights):
-                layer, needed = contents.layers[name], shapes[projection][1:]
-                if weight.shape != needed:
-                    layer.refuse(f"it has shape {weight.shape}, but the model's experts have {needed}")
-                if "bias" in layer.tensors and layer.tensors["bias"].array().any():  # auto-gptq adds zeros
-                    layer.refuse("has no place among the model's experts", "bias")
+        stacks, shapes = dict[str, QuantizedWeight](), self.layout.shapes_in(module)
+        for stored_as, names in self.layers.items():
+            projections = stored_as.split("_")
+            n, k = shapes[projections[0]][1:]
+            weights = [self._weights(contents, name, device, (n * len(projections), k)) for name in names]
             try:
-                stacks[projection] = QuantizedWeight.stack(weights)
+                stacks |= dict(zip(projections, map(QuantizedWeight.stack, zip(*weights))))
             except (ArgumentError, ArgumentTypeError) as error:
                 contents.layers[names[0]].refuse(f"the experts' {error}")
         return stack_parameters(self.layout, stacks, dtype)
+
+    def _weights(
+        self, contents: CheckpointIndex, name: str, device: Device, shape: tuple[int, int]
+    ) -> list[QuantizedWeight]:
+        """Returns the projections in one stored layer."""
+        layer, weight = contents.layers[name], contents.weight(name, device, "torch")
+        if weight.shape != shape:
+            layer.refuse(f"it has shape {weight.shape}, but the model's experts have {shape}")
+        if "bias" in layer.tensors and layer.tensors["bias"].array().any():  # auto-gptq adds zeros
+            layer.refuse("has no place among the model's experts", "bias")
+        return weight._rows(*self.layout.rows_of_halves(shape[0])) if name.endswith(".gate_up_proj") else [weight]
 
 
 def stored_experts(
@@ -77,13 +84,15 @@ def stored_experts(
     for prefix, layers in found.items():
         if (name := module_named(prefix)) is None or not has_stacked_experts(module := modules[name]):
             continue
-        _check_complete(contents, prefix, layers, module)
+        projections = Layout.by_flags(module).projections
+        if "gate" in projections and any(projection == "gate_up" for projection, _ in layers):
+            projections = "gate_up", "down"
+        _check_complete(contents, prefix, layers, projections, count := len(module.down_proj))
         if dense := [layer for layer in layers.values() if contents.is_dense(layer)]:
             if len(dense) < len(layers):
                 contents.layers[dense[0]].refuse("it is dense, but other experts of its module are quantized")
         elif layout := layout_of(module):
-            count = len(module.down_proj)
-            results[name] = StoredExperts(layout, {p: [layers[p, e] for e in range(count)] for p in layout.projections})
+            results[name] = StoredExperts(layout, {p: [layers[p, e] for e in range(count)] for p in projections})
         else:
             raise CheckpointError(
                 f"{contents.folder}: {name} is quantized, but has a gate or parts that pycublaslt lacks"
@@ -92,9 +101,12 @@ def stored_experts(
 
 
 def _check_complete(
-    contents: CheckpointIndex, prefix: str, layers: Collection[tuple[str, int]], module: DuckModule
+    contents: CheckpointIndex,
+    prefix: str,
+    layers: Collection[tuple[str, int]],
+    projections: Collection[str],
+    count: int,
 ) -> None:
-    projections, count = Layout.by_flags(module).projections, len(module.down_proj)
     expected = {(projection, index) for projection in projections for index in range(count)}
     if differences := expected ^ set(layers):
         projection, index = min(differences)

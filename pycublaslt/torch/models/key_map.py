@@ -11,6 +11,7 @@ from ...checkpoints.formats.awq import Awq
 from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import CheckpointIndex
+from ...checkpoints.selection import ACTIVATION_SCALE
 from ...errors import ArgumentError, CheckpointError
 from ..annotations import DuckModule
 from ..layer_types import check_convertible, holds_codes, is_linear
@@ -19,10 +20,8 @@ from ..transformers_private import Conversion, ignored_keys, is_transformers_mod
 from . import tree
 from .experts import stored_experts
 
-# Scales of activations and caches, which stay in 16 bits here, and tables that a model now computes for itself.
-_NOT_NEEDED = re.compile(
-    r"\.((input|output|activation|k|v|kv|q)_(global_)?(scale|zero_point)|inv_freq|position_ids|attn\.(masked_)?bias)$"
-)
+# Tables that a model now computes for itself.
+_COMPUTED = r"(^|\.)(inv_freq|position_ids|attn\.(masked_)?bias)$"
 _OLDER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
@@ -74,8 +73,8 @@ class KeyMap:
         for name in sorted(used & others.keys()):
             if is_published and others[name].dtype.startswith("F8"):
                 raise CheckpointError(
-                    f"{self.contents.folder}: {name} is quantized but is not a layer's weight; stacked experts are not "
-                    "supported in this format"
+                    f"{self.contents.folder}: {name} is quantized but is neither a layer's weight nor a stack of "
+                    "experts in a known layout"
                 )
 
     def refuse(self, cause: str) -> NoReturn:
@@ -167,7 +166,7 @@ class KeyMap:
         ignored = ignored_keys(self.model, "unexpected")
         unused = []
         for name in names:
-            if _NOT_NEEDED.search(f".{name}") or any(re.search(pattern, name) for pattern in ignored):
+            if ACTIVATION_SCALE.search(name) or any(re.search(pattern, name) for pattern in (_COMPUTED, *ignored)):
                 continue
             if name.endswith(".bias") and not self.contents.stored[name].array().any():
                 continue  # auto-gptq gives every layer one
