@@ -15,9 +15,9 @@ from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
 from . import companions, folders
 from .draft import Draft, exclusively, layer_arrays
-from .formats.compressed_tensors_writer import Written, with_one_global_scale, written
+from .formats.compressed_tensors_writer import BLOCK, Written, with_one_global_scale, written
 from .orientation import is_conv1d
-from .selection import EXPERT_LAYER
+from .selection import ACTIVATION_SCALE, EXPERT_LAYER
 from .settings import Settings
 
 METHOD = "compressed-tensors"
@@ -74,6 +74,25 @@ def _group_of(weight: Written | None) -> dict[str, Any] | None:
     return None if weight is None else {"format": weight.format, "weights": weight.scheme}
 
 
+def _for_experts(group: dict[str, Any]) -> dict[str, Any]:
+    """Adds dynamic FP8 activations to FP8 weights, since vLLM runs such experts in no other way."""
+    if group["format"] != "naive-quantized":
+        return group
+    by = (
+        {"strategy": "group", "group_size": BLOCK} if group["weights"]["strategy"] == "block" else {"strategy": "token"}
+    )
+    activations = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True, **by}
+    return group | {"format": "float-quantized", "input_activations": activations}
+
+
+def _check_blocks(name: str, weight: Written) -> None:
+    """Raises if a block would hold rows of two layers, once vLLM has joined them."""
+    own = name.rpartition(".")[2]
+    is_followed = any(own in each[:-1] for each in _RUN_AS_ONE) or (_is_expert(name) and own == "up_proj")
+    if weight.scheme["strategy"] == "block" and is_followed and (n := len(weight.tensors["weight"])) % BLOCK:
+        raise refusal(name, f"vLLM needs whole blocks of {BLOCK} rows in it, and it has {n} rows; use PerChannelFp8")
+
+
 def _written(name: str, layer: Linear) -> Written | None:
     if not isinstance(layer.weight, QuantizedWeight):
         return None
@@ -114,11 +133,16 @@ class _Export:
         for name, weight in zip(layers, _made_alike(list(layers), weights)):
             self.groups[name] = _group_of(weight)
             if weight:
+                _check_blocks(name, weight)
                 self._draft.add({f"{name}.{part}".lstrip("."): each for part, each in weight.tensors.items()})
 
     def _check(self, name: str, layer: Linear) -> None:
         if layer.activation:
             raise refusal(name, f"it cannot say that a layer ends in {layer.activation}")
+        if _is_expert(name) and name.endswith(".gate_up_proj"):
+            raise refusal(
+                name, "its readers need an expert's gate and up projection apart; load the model and use save_model"
+            )
         if is_conv1d(name, self._config):
             raise conv1d_refusal(name)
         if layer._is_quantized and name.rpartition(".")[2] == "lm_head" and self._config.get("tie_word_embeddings"):
@@ -140,8 +164,8 @@ class _Export:
             else:
                 if group["weights"]["strategy"] == "tensor_group":
                     raise refusal(name, "transformers drops the global scale of experts in NVFP4; use INT4 or MXFP4")
-                experts = groups.setdefault("experts", group | {"targets": []})
-                if experts | group != experts:
+                experts = groups.setdefault("experts", _for_experts(group) | {"targets": []})
+                if experts | _for_experts(group) != experts:
                     raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
                 if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in experts["targets"]:
                     experts["targets"].append(target)
@@ -156,6 +180,14 @@ class _Export:
             "ignore": dense,
             **({"dequantize": True} if loading.must_dequantize else {}),
         }
+
+
+def _scales_activations(name: str, quantized: Mapping[str, bool]) -> bool:
+    """Whether a tensor is a static activation scale of a quantized layer or stack. The export's config has none, and
+    vLLM fails on a tensor that it does not expect.
+    """
+    owner = name.rpartition(".")[0]
+    return bool(ACTIVATION_SCALE.search(name)) and any(map(quantized.get, (owner, f"{owner}.0.down_proj")))
 
 
 def check_ties(tied: Mapping[str, str], known: Container[str] = ()) -> None:
@@ -196,9 +228,10 @@ def export(
             if not any(exported.groups.values()):
                 raise UnsupportedError(f"no layer is quantized, so there is nothing to save as {METHOD}")
             quantized = {name: group is not None for name, group in exported.groups.items()}
-            settings = exported.settings(inspect(config, quantized, tensors.keys()))
-            for name, array in tensors.items():
-                draft.add({name: to_host(name, array)})
+            kept = [name for name in tensors if not _scales_activations(name, quantized)]
+            settings = exported.settings(inspect(config, quantized, kept))
+            for name in kept:
+                draft.add({name: to_host(name, tensors[name])})
             draft.close_shard()
             with draft.new_file("index.draft") as file:
                 index = {"metadata": {"total_size": draft.total_bytes}, "weight_map": draft.shard_of}

@@ -8,6 +8,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.checkpoints import draft
+from tests.support import published, vllm_rules
 from tests.support.oracle import random
 from tests.support.published import SAMPLES
 from tests.support.weights import INT4, random_codes, values_of
@@ -16,7 +17,7 @@ FORMAT = "compressed-tensors"
 POLICIES = [
     lt.QuantPolicy(code, group, zero_points)
     for code in ("int4", "int8", "fp8_e4m3")
-    for group in (None, 16, 128)
+    for group in (None, 16, 128)[: 3 if code.startswith("int") else 1]
     for zero_points in (False, True)[: 1 + code.startswith("int")]
 ]
 
@@ -42,7 +43,8 @@ def test_every_policy_in_one_checkpoint_of_many_shards(tmp_path, monkeypatch, sc
     assert np.array_equal(loaded["head"].weight, dense.weight) and np.array_equal(loaded["head"].bias, dense.bias)
     assert np.array_equal(loaded.tensors["norm.weight"], gain) and loaded.config["depth"] == 3
     settings = loaded.config["quantization_config"]
-    assert (settings["format"], settings["ignore"], len(settings["config_groups"])) == ("mixed-precision", ["head"], 15)
+    assert (settings["format"], settings["ignore"], len(settings["config_groups"])) == ("mixed-precision", ["head"], 13)
+    assert all(map(vllm_rules.linear_scheme, settings["config_groups"].values()))
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert set(index["weight_map"].values()) == {path.name for path in tmp_path.glob("*.safetensors")}
     assert len(set(index["weight_map"].values())) > 5
@@ -74,6 +76,8 @@ def test_published_fp4_comes_back(tmp_path, sample):
         (INT4, {"reordered": True}, "act-order"),
         (INT4, {"global_scale": 0.5}, "global scale only for FP4"),
         (INT4, {"activation": "silu"}, "ends in silu"),
+        (lt.QuantPolicy("fp8_e4m3", 128), {}, "vLLM takes FP8 only with"),
+        (lt.QuantPolicy("fp8_e4m3", 32), {}, "vLLM takes FP8 only with"),
         (lt.PerGroupFp4(16), {}, "only as NVFP4"),
         (lt.PerGroupFp4(32), {}, "only as NVFP4"),
         (lt.QuantPolicy("fp4_e2m1"), {"k": 203}, "only as NVFP4"),
@@ -142,3 +146,58 @@ def test_layers_that_vllm_would_misread_are_refused(tmp_path):
         with pytest.raises(lt.UnsupportedError, match=message):
             lt.save_checkpoint(layers, tmp_path, format=FORMAT)
     assert not list(tmp_path.iterdir())
+
+
+def loaded_from(folder, make, shapes, **others):
+    """Returns a published checkpoint with layers of these shapes, and their values."""
+    made = {name: make(*shape) for name, shape in shapes.items()}
+    tensors = {key: array for name, each in made.items() for key, array in published.named(name, each[0]).items()}
+    published.write(folder, tensors | others, next(iter(made.values()))[1])
+    return lt.load_checkpoint(folder, "cpu"), {name: each[2] for name, each in made.items()}
+
+
+@pytest.mark.parametrize(
+    ("make", "linear", "experts"),
+    [
+        (published.fp8, "fp8 w8a16", "fp8 w8a8"),
+        (published.fbgemm, "fp8 w8a16", "fp8 w8a8"),
+        (published.quark, "fp8 w8a16", "fp8 w8a8"),
+        (published.mxfp8, "mxfp8", "mxfp8"),
+        (lambda n, k: published.fp4(n, k, 32), "mxfp4", "mxfp4"),
+        (published.awq, "wna16", "wna16"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:transformers cannot read experts with zero points")
+def test_vllm_finds_a_scheme_for_layers_and_for_experts(tmp_path, make, linear, experts):
+    shapes = {"o_proj": (200, 256)} | {f"m.experts.0.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
+    source, values = loaded_from(tmp_path / "source", make, shapes)
+    lt.save_checkpoint(source, tmp_path / "export", format=FORMAT)
+    loaded = lt.load_checkpoint(tmp_path / "export", "cpu")
+    assert all(np.array_equal(loaded[name].weight.dequantize(), each.astype("f4")) for name, each in values.items())
+    groups = {
+        "experts" in each["targets"][0]: each for each in loaded.config["quantization_config"]["config_groups"].values()
+    }
+    assert (vllm_rules.linear_scheme(groups[False]), vllm_rules.experts_scheme(groups[True])) == (linear, experts)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("a.k_proj", "needs whole blocks of 128 rows"),
+        ("a.experts.0.up_proj", "needs whole blocks of 128 rows"),
+        ("a.experts.0.gate_up_proj", "gate and up projection apart"),
+    ],
+)
+def test_blocks_and_experts_that_vllm_cannot_load_are_refused(tmp_path, name, cause):
+    source, _ = loaded_from(tmp_path / "source", published.fp8, {name: (192, 256)})
+    with pytest.raises(lt.UnsupportedError, match=cause):
+        lt.save_checkpoint(source, tmp_path / "export", format=FORMAT)
+    assert not (tmp_path / "export").exists()
+
+
+def test_static_activation_scales_are_left_out_and_a_models_own_scales_stay(tmp_path):
+    own = {"norm.input_scale": np.float32(3)}
+    source, _ = loaded_from(tmp_path / "source", published.modelopt, {"a": (16, 64)}, **own)
+    assert "a.input_scale" in source.tensors
+    lt.save_checkpoint(source, tmp_path / "export", format=FORMAT)
+    assert dict(lt.load_checkpoint(tmp_path / "export", "cpu").tensors) == own

@@ -35,7 +35,6 @@ def stock(family, folder, **options):
         lt.PerChannelInt8(),
         lt.QuantPolicy("int8", 16, True),
         lt.PerChannelFp8(),
-        lt.QuantPolicy("fp8_e4m3", 32),
     ],
     ids=str,
 )
@@ -62,6 +61,24 @@ def test_fp4(tmp_path, group):
     ltt.save_model(model, tmp_path, format=FORMAT)
     loaded = stock(LLAMA, tmp_path)
     result(loaded, LLAMA)  # which unpacks them
+    for name, module in quantized_in(model).items():
+        assert torch.equal(loaded.get_submodule(name).weight.float(), module.weight.dequantize())
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 32)], ids=["blocks", "MXFP8"])
+def test_fp8_with_groups(tmp_path, block):
+    """The scales are powers of two, so that any dtype to which a reader unpacks the weights holds them exactly."""
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2, "vocab_size": 16}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    policy = lt.QuantPolicy("fp8_e4m3", block[1])
+    for seed, module in enumerate(quantized_in(ltt.convert(model, policy, skip="lm_head")).values()):
+        parts = random_codes(policy, *module.weight.shape, seed=seed)
+        exponents = np.random.default_rng(seed).integers(-14, -10, parts["scales"].shape)
+        parts["scales"] = 2 ** exponents[:: block[0]].repeat(block[0], 0).astype("f4")
+        module.weight = lt.QuantizedWeight.from_codes(policy, **parts)
+    ltt.save_model(model, tmp_path, format=FORMAT)
+    loaded = stock(LLAMA, tmp_path, dtype=torch.bfloat16)
+    loaded(torch.arange(4)[None])  # which unpacks them
     for name, module in quantized_in(model).items():
         assert torch.equal(loaded.get_submodule(name).weight.float(), module.weight.dequantize())
 

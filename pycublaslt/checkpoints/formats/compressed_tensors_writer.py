@@ -12,6 +12,7 @@ from ...quant.packing import Parameters
 from ...quant.weight import QuantizedWeight
 from ...steps.host import Values
 
+BLOCK = 128  # the rows and the columns that share an FP8 scale, in the only blocks that vLLM takes
 _E4M3, _BF16 = DType.FP8_E4M3.numpy, DType.BF16.numpy
 
 
@@ -28,6 +29,29 @@ def _words(codes: Values, bits: int) -> Values:
     return np.ascontiguousarray(octets).view("<i4")
 
 
+def _exponents(parameters: Parameters) -> Values | None:
+    """Returns the scales as E8M0 exponents, if they are all powers of two in its range."""
+    fractions, exponents = np.frexp(parameters.scales.astype(np.float64) * _global_scale(parameters))
+    fits = (fractions == 0.5).all() and (abs(exponents - 1) <= 127).all()
+    return (exponents + 126).astype(np.uint8) if fits else None
+
+
+def _fp8(codes: Values, scales: Values, parameters: Parameters, scheme: dict[str, Any]) -> Written:
+    tensors, group_size = {"weight": codes.view(_E4M3)}, scheme["group_size"]
+    if group_size is None:
+        return Written(tensors | {"weight_scale": scales}, "naive-quantized", scheme)
+    if group_size == BLOCK and np.array_equal(scales, scales[::BLOCK].repeat(BLOCK, 0)[: len(scales)]):
+        scheme = scheme | {"strategy": "block", "group_size": None, "block_structure": [BLOCK, BLOCK]}
+        return Written(tensors | {"weight_scale": np.ascontiguousarray(scales[::BLOCK])}, "naive-quantized", scheme)
+    if group_size == 32 and (exponents := _exponents(parameters)) is not None:
+        scheme = scheme | {"scale_dtype": "torch.uint8"}
+        return Written(tensors | {"weight_scale": exponents}, "mxfp8-quantized", scheme)
+    raise UnsupportedError(
+        "vLLM takes FP8 only with a scale for each row, for each block of 128 x 128, or as MXFP8 (groups of 32, powers "
+        "of two); use PerChannelFp8"
+    )
+
+
 def _fp4(codes: Values, parameters: Parameters, group_size: int | None, scheme: dict[str, Any]) -> Written:
     tensors, scales = {"weight_packed": _words(codes, 4).view(np.uint8)}, parameters.scales.astype(np.float32)
     if group_size == 16 and np.array_equal(scales.astype(_E4M3).astype(np.float32), scales):
@@ -35,9 +59,8 @@ def _fp4(codes: Values, parameters: Parameters, group_size: int | None, scheme: 
         tensors |= {"weight_scale": scales.astype(_E4M3), "weight_global_scale": divisor}
         scheme = scheme | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
         return Written(tensors, "nvfp4-pack-quantized", scheme)
-    fractions, exponents = np.frexp(scales.astype(np.float64) * _global_scale(parameters))
-    if group_size == 32 and (fractions == 0.5).all() and (abs(exponents - 1) <= 127).all():
-        tensors["weight_scale"] = (exponents + 126).astype(np.uint8)
+    if group_size == 32 and (exponents := _exponents(parameters)) is not None:
+        tensors["weight_scale"] = exponents
         return Written(tensors, "mxfp4-pack-quantized", scheme | {"scale_dtype": "torch.uint8"})
     raise UnsupportedError(
         "it holds FP4 only as NVFP4 (groups of 16, E4M3 scales) or MXFP4 (groups of 32, powers of two); use INT4"
@@ -79,7 +102,8 @@ def written(weight: QuantizedWeight) -> Written:
         raise UnsupportedError(f"it has no {policy.code} codes")
     if parameters.column_order is not None:
         raise UnsupportedError("it no longer has act-order, which this weight needs")
-    if policy.group_size and weight.shape[1] % policy.group_size:
+    may_be_blocks = (policy.code, policy.group_size) == ("fp8_e4m3", BLOCK)  # which may be partial
+    if policy.group_size and weight.shape[1] % policy.group_size and not may_be_blocks:
         raise UnsupportedError(
             f"it has no partial groups, and {policy.group_size} does not divide K = {weight.shape[1]}; "
             "use a group size that does"
@@ -90,7 +114,7 @@ def written(weight: QuantizedWeight) -> Written:
         raise UnsupportedError("it has a global scale only for FP4, and none of 0")
     scales = parameters.scales.astype(_BF16) if parameters.scales.dtype == _E4M3 else parameters.scales
     if policy.code == "fp8_e4m3":
-        return Written({"weight": codes.view(_E4M3), "weight_scale": scales}, "naive-quantized", _scheme(policy))
+        return _fp8(codes, scales, parameters, _scheme(policy))
     bits = policy._code.bits
     tensors = {"weight_packed": _words(codes, bits), "weight_scale": scales, "weight_shape": np.array(codes.shape)}
     if parameters.zero_points is not None:
