@@ -85,6 +85,13 @@ def _for_experts(group: dict[str, Any]) -> dict[str, Any]:
     return group | {"format": "float-quantized", "input_activations": activations}
 
 
+def _unread_by_transformers(experts: Mapping[str, Any]) -> str | None:
+    """Names the feature of the experts' scheme that transformers lacks, if there is one."""
+    if (experts["type"], experts["num_bits"]) == ("float", 8) and experts["strategy"] != "channel":
+        return "FP8 in blocks or groups"
+    return None if experts["symmetric"] else "zero points"
+
+
 def _check_blocks(name: str, weight: Written) -> None:
     """Raises if a block would hold rows of two layers, once vLLM has joined them."""
     own = name.rpartition(".")[2]
@@ -169,8 +176,8 @@ class _Export:
                     raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
                 if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in experts["targets"]:
                     experts["targets"].append(target)
-        if "experts" in groups and not groups["experts"]["weights"]["symmetric"]:
-            warnings.warn("transformers cannot read experts with zero points, and will raise; vLLM can", stacklevel=5)
+        if "experts" in groups and (kind := _unread_by_transformers(groups["experts"]["weights"])):
+            warnings.warn(f"transformers cannot read experts with {kind}, and will raise; vLLM can", stacklevel=5)
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": METHOD,

@@ -167,11 +167,12 @@ def loaded_from(folder, make, shapes, **others):
         (published.awq, "wna16", "wna16"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:transformers cannot read experts with zero points")
-def test_vllm_finds_a_scheme_for_layers_and_for_experts(tmp_path, make, linear, experts):
+def test_vllm_finds_a_scheme_for_layers_and_for_experts(tmp_path, recwarn, make, linear, experts):
     shapes = {"o_proj": (200, 256)} | {f"m.experts.0.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
     source, values = loaded_from(tmp_path / "source", make, shapes)
     lt.save_checkpoint(source, tmp_path / "export", format=FORMAT)
+    warned = any("transformers cannot read experts" in str(each.message) for each in recwarn)
+    assert warned == (make in (published.fp8, published.mxfp8, published.awq))
     loaded = lt.load_checkpoint(tmp_path / "export", "cpu")
     assert all(np.array_equal(loaded[name].weight.dequantize(), each.astype("f4")) for name, each in values.items())
     groups = {

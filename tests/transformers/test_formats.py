@@ -141,6 +141,14 @@ def test_stacked_experts(backend, family, form, projections, k_first, tmp_path):
         assert_near(logits(model), expected, LIMITS[torch.float32])
 
 
+def test_quantized_experts_of_an_unsupported_module_are_refused_by_name(tmp_path):
+    model, name = small("Llama4Text", intermediate_size=32), "model.layers.0.feed_forward.experts"
+    stacks, settings, _ = published.stacked_experts("fp8", name, 5, {"gate_up_proj": (64, 64), "down_proj": (64, 32)})
+    tensors = {key: each.numpy() for key, each in model.state_dict().items()} | stacks
+    with pytest.raises(lt.CheckpointError, match=f"{name} is quantized, but has a gate or parts"):
+        by_plugin(published.write(tmp_path, tensors, settings, **model.config.to_dict()))
+
+
 def test_an_fp8_tensor_that_belongs_to_no_layer_is_not_taken_for_dense(tmp_path):
     model = small("GptOss")
     tensors = {name: each.numpy() for name, each in model.state_dict().items()}

@@ -70,6 +70,13 @@ class StoredExperts(NamedTuple):
         return weight._rows(*self.layout.rows_of_halves(shape[0])) if name.endswith(".gate_up_proj") else [weight]
 
 
+def unsupported_experts(contents: CheckpointIndex, module: str) -> CheckpointError:
+    return CheckpointError(
+        f"{contents.folder}: {module} is quantized, but has a gate or parts that pycublaslt lacks; use a checkpoint "
+        "with dense experts, or read the experts' weights with load_checkpoint"
+    )
+
+
 def stored_experts(
     contents: CheckpointIndex, modules: Mapping[str, DuckModule], module_named: Callable[[str], str | None]
 ) -> dict[str, StoredExperts]:
@@ -94,9 +101,7 @@ def stored_experts(
         elif layout := layout_of(module):
             results[name] = StoredExperts(layout, {p: [layers[p, e] for e in range(count)] for p in projections})
         else:
-            raise CheckpointError(
-                f"{contents.folder}: {name} is quantized, but has a gate or parts that pycublaslt lacks"
-            )
+            raise unsupported_experts(contents, name)
     return results
 
 

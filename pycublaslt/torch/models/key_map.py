@@ -11,14 +11,14 @@ from ...checkpoints.formats.awq import Awq
 from ...checkpoints.formats.compressed_tensors import CompressedTensors
 from ...checkpoints.formats.own import Own
 from ...checkpoints.loading import CheckpointIndex
-from ...checkpoints.selection import ACTIVATION_SCALE
+from ...checkpoints.selection import ACTIVATION_SCALE, EXPERT_LAYER
 from ...errors import ArgumentError, CheckpointError
 from ..annotations import DuckModule
 from ..layer_types import check_convertible, holds_codes, is_linear
 from ..names import inside
 from ..transformers_private import Conversion, ignored_keys, is_transformers_model, match_names
 from . import tree
-from .experts import stored_experts
+from .experts import stored_experts, unsupported_experts
 
 # Tables that a model now computes for itself.
 _COMPUTED = r"(^|\.)(inv_freq|position_ids|attn\.(masked_)?bias)$"
@@ -150,9 +150,17 @@ class KeyMap:
         buffers = [name for name in absent if is_transformers_model(self.model) and _is_real_buffer(*self.slots[name])]
         new_head = list(filter(self._is_in_new_head, absent))
         if missing := [name for name in absent if name not in buffers and name not in new_head]:
+            self._check_expert_kinds(missing)
             self.refuse(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}")
         extras = [name for name, (_, _, value) in self.extras.items() if name not in found and value is not None]
         self.left_as_made = list(dict.fromkeys(buffers + new_head + extras))
+
+    def _check_expert_kinds(self, missing: Collection[str]) -> None:
+        """Raises if weights are missing because they are quantized experts of a module that cannot take them."""
+        prefixes = {match[1] for match in map(EXPERT_LAYER.fullmatch, self.quantized.values()) if match}
+        for name in filter(None, map(self._module_named, sorted(prefixes))):
+            if inside(name, "down_proj") in missing:
+                raise unsupported_experts(self.contents, name)
 
     def _is_in_new_head(self, name: str) -> bool:
         """Whether a tensor belongs to the head of another task than the checkpoint's, which is yet to be trained."""
