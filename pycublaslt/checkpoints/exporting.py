@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 from ..calls.operands import Array
 from ..errors import CheckpointError, UnsupportedError
 from ..layers.linear import Linear
+from ..precision import Precision
 from ..progress import progress
 from ..quant.transfers import to_host
 from ..quant.weight import QuantizedWeight
 from . import companions, folders
 from .draft import Draft, exclusively, layer_arrays
-from .formats.compressed_tensors_writer import BLOCK, Written, with_one_global_scale, written
+from .formats.compressed_tensors_writer import BLOCK, Written, with_fp8_activations, with_one_global_scale, written
 from .orientation import is_conv1d
 from .selection import ACTIVATION_SCALE, EXPERT_LAYER
 from .settings import Settings
@@ -71,18 +72,10 @@ def _siblings(names: Iterable[str]) -> list[list[str]]:
 
 
 def _group_of(weight: Written | None) -> dict[str, Any] | None:
-    return None if weight is None else {"format": weight.format, "weights": weight.scheme}
-
-
-def _for_experts(group: dict[str, Any]) -> dict[str, Any]:
-    """Adds dynamic FP8 activations to FP8 weights, since vLLM runs such experts in no other way."""
-    if group["format"] != "naive-quantized":
-        return group
-    by = (
-        {"strategy": "group", "group_size": BLOCK} if group["weights"]["strategy"] == "block" else {"strategy": "token"}
-    )
-    activations = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True, **by}
-    return group | {"format": "float-quantized", "input_activations": activations}
+    if weight is None:
+        return None
+    activations = {"input_activations": weight.activations} if weight.activations else {}
+    return {"format": weight.format, "weights": weight.scheme, **activations}
 
 
 def _unread_by_transformers(experts: Mapping[str, Any]) -> str | None:
@@ -104,16 +97,20 @@ def _written(name: str, layer: Linear) -> Written | None:
     if not isinstance(layer.weight, QuantizedWeight):
         return None
     try:
-        return written(layer.weight.T if layer._stored_k_first else layer.weight)
+        weight = written(layer.weight.T if layer._stored_k_first else layer.weight)
     except UnsupportedError as error:
         raise refusal(name, error) from None
+    # vLLM runs FP8 experts in no other way.
+    narrows = _is_expert(name) or layer._operation.request.precision is Precision.FP8
+    return with_fp8_activations(weight) if narrows else weight
 
 
 def _made_alike(names: list[str], weights: list[Written | None]) -> list[Written | None]:
     """Returns the weights of layers that vLLM runs as one, with a common global scale. A dense one is None."""
     for name, weight in zip(names, weights):
         if _group_of(weight) != _group_of(weights[0]):
-            raise refusal(name, f"vLLM runs it as one layer with {names[0]}, so give both one policy, or skip both")
+            cause = f"vLLM runs it as one layer with {names[0]}, so give both one policy and precision, or skip both"
+            raise refusal(name, cause)
     quantized = [weight for weight in weights if weight and "weight_global_scale" in weight.tensors]
     if len(quantized) < 2:
         return weights
@@ -171,8 +168,8 @@ class _Export:
             else:
                 if group["weights"]["strategy"] == "tensor_group":
                     raise refusal(name, "transformers drops the global scale of experts in NVFP4; use INT4 or MXFP4")
-                experts = groups.setdefault("experts", _for_experts(group) | {"targets": []})
-                if experts | _for_experts(group) != experts:
+                experts = groups.setdefault("experts", group | {"targets": []})
+                if experts | group != experts:
                     raise refusal(name, "its readers take one scheme for all experts, and an earlier one has another")
                 if (target := rf"re:{re.escape(name.rsplit('.', 2)[0])}\.\d+\.\w+$") not in experts["targets"]:
                     experts["targets"].append(target)

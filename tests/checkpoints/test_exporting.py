@@ -139,7 +139,7 @@ def test_layers_that_vllm_would_misread_are_refused(tmp_path):
     int4, int8, dense = layer_of(INT4)[0], layer_of(lt.PerChannelInt8())[0], lt.Linear(random((4, 8)))
     for layers, message in (
         ({"a.q_proj": int4, "a.k_proj": int4, "a.v_proj": int8}, "'a.v_proj' .* one layer with a.q_proj"),
-        ({"a.q_proj": int4, "a.k_proj": dense}, "give both one policy, or skip both"),
+        ({"a.q_proj": int4, "a.k_proj": dense}, "give both one policy and precision, or skip both"),
         ({"a.gate_proj": nvfp4(1 / 1000, 0), "a.up_proj": nvfp4(1 / 700, 1)}, "cannot be rescaled"),
         ({"a.experts.0.down_proj": nvfp4(1 / 1000, 0)}, "drops the global scale of experts"),
     ):

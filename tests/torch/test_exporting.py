@@ -7,7 +7,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt import cli
-from tests.support import published
+from tests.support import published, vllm_rules
 from tests.support.weights import random_codes
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -63,6 +63,20 @@ def test_fp4(tmp_path, group):
     result(loaded, LLAMA)  # which unpacks them
     for name, module in quantized_in(model).items():
         assert torch.equal(loaded.get_submodule(name).weight.float(), module.weight.dequantize())
+
+
+@pytest.mark.parametrize(("precision", "scheme"), [(None, "fp8 w8a16"), ("fp8", "fp8 w8a8")])
+def test_fp8_activations_are_exported_as_the_layers_have_them(tmp_path, precision, scheme):
+    model = ltt.convert(made(LLAMA), lt.PerChannelFp8(), skip="lm_head", precision=precision)
+    ltt.save_model(model, tmp_path, format=FORMAT)
+    (group,) = lt.load_checkpoint(tmp_path, "cpu").config["quantization_config"]["config_groups"].values()
+    assert vllm_rules.linear_scheme(group) == scheme
+    result(loaded := stock(LLAMA, tmp_path), LLAMA)  # which unpacks them
+    ours, theirs = (each.model.layers[0].mlp.up_proj for each in (model, loaded))
+    x = torch.randn(2, 5, ours.in_features, generator=torch.Generator().manual_seed(0))
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales if precision else x
+    assert_close(theirs(x), rounded.double() @ ours.weight.dequantize().double().T, 2e-4)
 
 
 @pytest.mark.parametrize("block", [(128, 128), (1, 32)], ids=["blocks", "MXFP8"])

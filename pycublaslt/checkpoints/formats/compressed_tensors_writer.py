@@ -20,6 +20,7 @@ class Written(NamedTuple):
     tensors: dict[str, Values]  # by the last part of their names
     format: str
     scheme: dict[str, Any]  # the "weights" of its group in the config
+    activations: dict[str, Any] | None = None  # and the "input_activations"
 
 
 def _words(codes: Values, bits: int) -> Values:
@@ -79,6 +80,15 @@ def with_one_global_scale(weights: Sequence[Written]) -> list[Written] | None:
             changes = ({"weight_scale": scales.astype(_E4M3), "weight_global_scale": divisor} for scales in exact)
             return [each._replace(tensors=each.tensors | change) for each, change in zip(weights, changes)]
     return None
+
+
+def with_fp8_activations(weight: Written) -> Written:
+    """Asks for dynamic FP8 activations beside FP8 weights with a scale for each row or block. Others stay the same."""
+    if weight.format != "naive-quantized":
+        return weight
+    by = {"strategy": "group", "group_size": BLOCK} if weight.scheme["strategy"] == "block" else {"strategy": "token"}
+    activations = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True, **by}
+    return weight._replace(format="float-quantized", activations=activations)
 
 
 def _global_scale(parameters: Parameters) -> float:

@@ -58,8 +58,9 @@ class Fp8(Reader):
     def read(self, layer: StoredLayer) -> Quantized:
         settings = self.settings.overridden(self.overrides.of(layer.name))
         if self._has_fp4_experts and ".experts." in f".{layer.name}":
-            return mxfp4_layer(layer, layer.only(*_SCALES))
-        found = scaled_codes(layer, lambda n, k: _block(settings, n, k), layer.only(*_SCALES))
+            found = mxfp4_layer(layer, layer.only(*_SCALES))
+        else:
+            found = scaled_codes(layer, lambda n, k: _block(settings, n, k), layer.only(*_SCALES))
         if not _divides(settings):
             return found
         with np.errstate(all="ignore"):  # a result that is not finite is refused later

@@ -109,7 +109,8 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, format: str 
                 raise exporting.conv1d_refusal(name)
             bias, activation = tree.stored_parts(module).get("bias"), isinstance(module, Linear) and module.activation
             bias = None if bias is None else bias.detach()
-            layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None)
+            precision = module.spec.precision if format == exporting.METHOD and isinstance(module, Linear) else None
+            layers[name] = linear.Linear(weight_of(module), bias, activation=activation or None, precision=precision)
             own = {part: tensor for part, tensor in own.items() if part not in ("weight", "bias")}
         if isinstance(module, QuantizedExperts):
             stored = published_layers(model, name, module) if format == exporting.METHOD else {}
