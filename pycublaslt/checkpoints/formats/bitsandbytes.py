@@ -54,9 +54,8 @@ def _block_scales(layer: StoredLayer, state: Settings, blocks: int) -> Values:
         return table[codes] * factors[np.arange(blocks) // size] + np.float32(state.get(float, "nested_offset"))
 
 
-def _flat(layer: StoredLayer) -> tuple[str, Values, Values]:
+def _flat(layer: StoredLayer, kind: str, state: Settings) -> tuple[str, Values, Values]:
     """Returns the name of the layer's code, its bytes, and the scale of each block."""
-    kind, state = _state(layer)
     state.one_of((kind,), "quant_type")
     table = layer.array("weight.quant_map", FLOATS, (16,))
     if not np.array_equal(table, np.array(CODES[_CODES[kind]].table).astype(table.dtype)):
@@ -81,14 +80,14 @@ class BitsAndBytes(Reader):
         """Returns the values that bitsandbytes multiplies by, if its blocks cut the rows into pieces below a group."""
         if not layer.tensors.keys() & _STATES.keys() or "weight" not in layer.tensors:
             return None
-        state = _state(layer)[1]
+        kind, state = _state(layer)
         (n, k), block = state.block("shape"), _positive(state, "blocksize")
         if math.gcd(block, k) % GROUP_SIZES[0] == 0:
             return None
         dtype = _DTYPES[state.one_of(tuple(_DTYPES), "dtype")]
 
         def values() -> Values:
-            code, words, scales = _flat(layer)
+            code, words, scales = _flat(layer, kind, state)
             codes = _HIGH_HALF_FIRST.unpack(words[None], n * k)[0]
             with np.errstate(all="ignore"):
                 exact = np.array(CODES[code].table, np.float32)[codes] * scales[np.arange(n * k) // block]
@@ -100,7 +99,8 @@ class BitsAndBytes(Reader):
         return layer.tensors["weight"].derived(dtype, (n, k), values)
 
     def read(self, layer: StoredLayer) -> Quantized:
-        (code, words, scales), state = _flat(layer), _state(layer)[1]
+        kind, state = _state(layer)
+        code, words, scales = _flat(layer, kind, state)
         (n, k), block = state.block("shape"), _positive(state, "blocksize")
         group = math.gcd(block, k)
         scales = scales if group == block else scales[np.arange(0, n * k, group) // block]
