@@ -52,6 +52,11 @@ def test_an_orientation_is_never_guessed(inner, sizes, tmp_path):
         CheckpointIndex(write(tmp_path, tensors, settings, **sizes))
 
 
+def test_the_configs_sizes_may_have_any_letter_case(tmp_path):
+    tensors, settings, expected = stacked_experts("fp8", "experts", 2, SPLIT, k_first=True)
+    check(write(tmp_path, tensors, settings, **{name.upper(): size for name, size in SIZES.items()}), expected)
+
+
 def test_all_experts_may_share_a_scale(tmp_path):
     tensors, settings, _ = stacked_experts("modelopt fp8", "experts", 3, FUSED)
     tensors |= {f"experts.{name}_weight_scale": np.float32(0.25) for name in FUSED}

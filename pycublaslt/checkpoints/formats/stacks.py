@@ -67,7 +67,7 @@ def _is_k_first(codes: Mapping[str, Stored], config: Settings) -> bool:
     if len(steps) == 2:
         text = config.section("text_config") if config.has("text_config") else config
         width = text.get(int, "moe_latent_size", default=None) or text.get(int, "hidden_size", default=None)
-        sizes = [(width, text.data.get(name)) for name in _INNER_SIZES]
+        sizes = [(width, text.get(int, name, default=None)) for name in _INNER_SIZES]
         steps = [step for step in steps if down.shape[1:][::step] in sizes]
     if len(steps) != 1:
         _refuse(
