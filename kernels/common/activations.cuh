@@ -2,7 +2,7 @@
 #pragma once
 #include "common/numbers.cuh"
 
-enum Activation { IDENTITY, RELU, GELU, GELU_ERF, SILU };
+enum Activation { IDENTITY, RELU, GELU, GELU_ERF, SILU, RELU2 };
 
 // `__expf` and `__fdividef` would each spend three more instructions on subnormals, which vanish beside the 1 here.
 DEVICE float sigmoid(float x) {
@@ -27,6 +27,7 @@ template <class Real> DEVICE Real activate(int activation, Real x) {
     case GELU: return x * sigmoid(x * (Real(GELU_LINEAR) + Real(GELU_CUBIC) * x * x));
     case GELU_ERF: return x * normal_cdf(x);
     case SILU: return x * sigmoid(x);
+    case RELU2: return x < 0 ? Real(0) : x * x;
     default: return x;
   }
 }
@@ -45,6 +46,7 @@ template <class Real> DEVICE Real slope(int activation, Real x) {
       const Real gate = sigmoid(x);
       return gate + gate * (1 - gate) * near;
     }
+    case RELU2: return x < 0 ? Real(0) : 2 * x;
     default: return 1;
   }
 }
@@ -55,5 +57,6 @@ template <class Work> DEVICE void with_activation(int activation, Work work) {
   else if (activation == SILU) work(SILU);
   else if (activation == GELU) work(GELU);
   else if (activation == RELU) work(RELU);
+  else if (activation == RELU2) work(RELU2);
   else work(GELU_ERF);
 }

@@ -6,9 +6,9 @@
 #include "gemm/epilogue.cuh"
 
 // As in pycublaslt/routes/grouped/launching.py.
-enum Role { X, WEIGHT, UP_WEIGHT, OFFSETS, SOURCES, IDS, SHARES, SECTIONS, ROLES = SECTIONS + 4 };
+enum Role { X, WEIGHT, UP_WEIGHT, OFFSETS, SOURCES, IDS, SHARES, A_SCALE, PLACES, SECTIONS, ROLES = SECTIONS + 5 };
 // Of the first quantized weight. The last is its column order or the inverse, as a kernel says.
-enum Section { SCALE_SECTION, ZERO_SECTION, FACTOR_SECTION, COLUMN_SECTION };
+enum Section { SCALE_SECTION, ZERO_SECTION, FACTOR_SECTION, UNIT_SECTION, COLUMN_SECTION };
 
 struct Arguments {
   char* base[ROLES];
@@ -37,8 +37,10 @@ DEVICE char* element_at(const Arguments& args, Role role, u32 row, u32 column) {
   return args.base[role] + row * args.matrix[role].row + column * args.matrix[role].column;
 }
 
-template <bool HAS_FACTORS> DEVICE Column column_of_group(const Arguments& args, u32 group, u32 column, u32 half) {
-  return args.epilogue().column<HAS_FACTORS>(section_of<float>(args, FACTOR_SECTION, group), group, column, half);
+template <bool HAS_FACTORS>
+DEVICE Column column_of_group(const Arguments& args, u32 group, u32 column, u32 half,
+                              Section factors = FACTOR_SECTION) {
+  return args.epilogue().column<HAS_FACTORS>(section_of<float>(args, factors, group), group, column, half);
 }
 
 // The results of a row that has no group are zeros. This stores those of `column` and `column + 8`.

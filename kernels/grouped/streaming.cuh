@@ -13,9 +13,9 @@ struct GatheredRows {
   u32 sources[COUNT];
   i64 row_bytes;
 
-  DEVICE GatheredRows(const Arguments& args, u32 row, u32 rows, u32 own_first) : row_bytes(args.matrix[X].row) {
+  DEVICE GatheredRows(const Arguments& args, u32 source, u32 own_first) : row_bytes(args.matrix[X].row) {
     UNROLL
-    for (u32 i = 0; i < COUNT; ++i) sources[i] = source_of(args, row + min(own_first + i * STEP, rows - 1));
+    for (u32 i = 0; i < COUNT; ++i) sources[i] = MAX_ROWS > 1 ? __shfl_sync(~0u, source, own_first + i * STEP) : source;
   }
   DEVICE i64 operator()(int row) const { return sources[row / STEP] * row_bytes; }
 };
@@ -34,10 +34,10 @@ DEVICE WeightStream stream_of(const Arguments& args, u32 group, Slabs slabs, u32
 }
 #endif
 
-// Leaves in `sums` the warp's share of the pre-activations of `rows` rows from `row`. If WAITS, it requests the first
-// of the weight, and only then waits for the previous kernel.
+// Leaves in `sums` the warp's share of the pre-activations of `rows` rows of x. `source` is the one that has the lane's
+// number. If WAITS, it requests the first of the weight, and only then waits for the previous kernel.
 template <bool WAITS>
-DEVICE void multiply(Sums& sums, const Arguments& args, u32 group, u32 row, u32 rows, u32 first_slab, u32 warp) {
+DEVICE void multiply(Sums& sums, const Arguments& args, u32 group, u32 source, u32 rows, u32 first_slab, u32 warp) {
   const u32 lane = threadIdx.x % 32, team = warp / WARPS_N, member = warp % WARPS_N, chunk = team % CHUNK_STRIDE;
   const u32 turns = (ceil_div(args.k, CHUNK) + CHUNK_STRIDE - 1 - chunk) / CHUNK_STRIDE;
   const u32 w_ring = warp * W_RING, x_ring = X_RINGS_AT + team * SLOTS * X_SLOT, own_slab = first_slab + member * SLABS;
@@ -45,12 +45,12 @@ DEVICE void multiply(Sums& sums, const Arguments& args, u32 group, u32 row, u32 
   auto weights = stream_of(args, group, slabs, chunk, w_ring, lane);
   ActivationStream activations(reinterpret_cast<const u8*>(args.base[X]), rows, args.k, 0, chunk, x_ring,
                                member * 32 + lane);
-  const GatheredRows sources(args, row, rows, activations.first_row);
   // With several rows, x's addresses come later than the weight's.
   constexpr u32 AHEAD = WAITS || MAX_ROWS > 1 ? DEPTH : 0;
   UNROLL
   for (u32 turn = 0; turn != AHEAD; ++turn)
     if (turn < turns) weights.next();
+  const GatheredRows sources(args, source, activations.first_row);
   Column columns[2 * SLABS];
   UNROLL
   for (u32 i = 0; i < 2 * SLABS; ++i)

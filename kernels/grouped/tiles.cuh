@@ -12,31 +12,39 @@ template <class Combine> DEVICE u32 warp_scan(u32 value, Combine combine) {
   return value;
 }
 
-// A warp's walk over the groups, in rounds. Each lane takes EACH neighbours, so that few loads wait for each other.
-// The rows past the last offset count as one more group, and any after that are empty.
-template <u32 ROWS> struct GroupWalk {
-  static constexpr u32 EACH = 8;
-  u32 next = 0, rows = 0, tiles = 0;  // the next round's first group, and what lies before it
+constexpr u32 EACH = 8;  // neighbouring groups for each lane of a warp, so that few loads wait for each other
 
-  // `visit` takes a group, its first row, its end, and the tiles before it and up to its end.
-  template <class Visit> DEVICE void round(const Arguments& args, Visit visit) {
+struct Offsets {
+  // For a whole warp. It takes the first row of the warp's groups in `bounds[0]`, and gives the bounds of the lane's.
+  DEVICE void find_bounds(const Arguments& args, u32 first, u32 (&bounds)[EACH + 1]) const {
     const Matrix& offsets = args.matrix[OFFSETS];
-    const u32 lane = threadIdx.x % 32, first = next + lane * EACH;
     i64 given[EACH];
     UNROLL
     for (u32 i = 0; i < EACH; ++i)
       given[i] =
           first + i < args.groups ? read_index(element_at(args, OFFSETS, first + i, 0), offsets.columns) : args.m;
-    u32 bounds[EACH + 1] = {rows}, own_tiles = 0;
     UNROLL
     for (u32 i = 0; i < EACH; ++i) bounds[i + 1] = min(max(given[i], i64(bounds[i])), args.m);
     const u32 end = warp_scan(bounds[EACH], [](u32 a, u32 b) { return max(a, b); });
-    if (const u32 start = __shfl_up_sync(~0u, end, 1); lane) bounds[0] = start;
+    if (const u32 start = __shfl_up_sync(~0u, end, 1); threadIdx.x % 32) bounds[0] = start;
     UNROLL
-    for (u32 i = 0; i < EACH; ++i) {
-      bounds[i + 1] = max(bounds[i + 1], bounds[0]);
-      own_tiles += (bounds[i + 1] - bounds[i] + ROWS - 1) / ROWS;
-    }
+    for (u32 i = 0; i < EACH; ++i) bounds[i + 1] = max(bounds[i + 1], bounds[0]);
+  }
+};
+
+// A warp's walk over the groups, in rounds. The rows past the last offset count as one more group, and any after that
+// are empty.
+template <u32 ROWS> struct GroupWalk {
+  u32 next = 0, rows = 0, tiles = 0;  // the next round's first group, and what lies before it
+
+  // `visit` takes a group, its first row, its end, and the tiles before it and up to its end.
+  template <class Visit, class Groups = Offsets>
+  DEVICE void round(const Arguments& args, Visit visit, Groups groups = {}) {
+    const u32 first = next + threadIdx.x % 32 * EACH;
+    u32 bounds[EACH + 1] = {rows}, own_tiles = 0;
+    groups.find_bounds(args, first, bounds);
+    UNROLL
+    for (u32 i = 0; i < EACH; ++i) own_tiles += (bounds[i + 1] - bounds[i] + ROWS - 1) / ROWS;
     u32 so_far = tiles + warp_scan(own_tiles, [](u32 a, u32 b) { return a + b; }) - own_tiles;
     UNROLL
     for (u32 i = 0; i < EACH; ++i) {
@@ -44,27 +52,32 @@ template <u32 ROWS> struct GroupWalk {
       so_far += (bounds[i + 1] - bounds[i] + ROWS - 1) / ROWS;
       visit(first + i, bounds[i], bounds[i + 1], before, so_far);
     }
-    next += 32 * EACH, rows = __shfl_sync(~0u, end, 31), tiles = __shfl_sync(~0u, so_far, 31);
+    next += 32 * EACH, rows = __shfl_sync(~0u, bounds[EACH], 31), tiles = __shfl_sync(~0u, so_far, 31);
   }
 };
 
 // Some rows of one group.
 struct Tile {
   u32 group, row, rows;
+  u32 skipped;  // the group's rows before these
 };
 
 // For a whole warp. Past the last tile of all, one has no rows.
-template <u32 ROWS> DEVICE Tile find_tile(const Arguments& args, u32 index) {
+template <u32 ROWS, class Groups = Offsets>
+DEVICE Tile find_tile(const Arguments& args, u32 index, Groups groups = {}) {
   GroupWalk<ROWS> walk;
   Tile found = {};
   while (walk.tiles <= index && walk.rows < args.m)
-    walk.round(args, [&](u32 group, u32 begin, u32 end, u32 before, u32 after) {
-      const u32 row = begin + (index - before) * ROWS;
-      if (before <= index && index < after) found = {group, row, min(end - row, ROWS)};
-    });
+    walk.round(
+        args,
+        [&](u32 group, u32 begin, u32 end, u32 before, u32 after) {
+          const u32 row = begin + (index - before) * ROWS;
+          if (before <= index && index < after) found = {group, row, min(end - row, ROWS), row - begin};
+        },
+        groups);
   const u32 owner = __ffs(__ballot_sync(~0u, found.rows)) - 1;
-  return {__shfl_sync(~0u, found.group, owner), __shfl_sync(~0u, found.row, owner),
-          __shfl_sync(~0u, found.rows, owner)};
+  return {__shfl_sync(~0u, found.group, owner), __shfl_sync(~0u, found.row, owner), __shfl_sync(~0u, found.rows, owner),
+          __shfl_sync(~0u, found.skipped, owner)};
 }
 
 // The block's row tile and column tile. Blocks go down a band of row tiles, then across it, so that a group's tiles

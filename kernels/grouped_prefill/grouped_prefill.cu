@@ -1,5 +1,6 @@
 // A grouped product for many rows in each group, by the prefill kernel's method, on sm_90a. The rows of x are aligned
-// to 16 bytes, and K is a multiple of 8. The headers list the settings.
+// to 16 bytes, and a whole number of those long. With FP8, x is of E4M3, in the order of 8-bit codes, and has a scale
+// for each row. The headers list the settings.
 //
 // Grid: up to a block for each multiprocessor, which takes one tile after another.
 #include "grouped_prefill/produce.cuh"
@@ -8,7 +9,15 @@
 
 constexpr u32 LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
 constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / WARPGROUPS / 8 * 8;
-constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 + 64 > LAUNCH_REGISTERS;
+constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 * (1 + PROMOTE) + 64 > LAUNCH_REGISTERS;
+
+template <u32 ROWS> DEVICE void scale_rows(Sums& sums, u32 scales) {
+  UNROLL
+  for (u32 i = 0; i < ROWS / 2; i += 4) {
+    const float2 pair = at_address<float2>(scales + row_of(i) * 4);
+    sums[i] *= pair.x, sums[i + 1] *= pair.y, sums[i + 2] *= pair.x, sums[i + 3] *= pair.y;
+  }
+}
 
 // With the narrowest wgmma that covers the tile's rows. Each stage is finished before the next begins: ptxas serialises
 // the wgmmas of a kernel with several widths if any is in flight from one turn of a loop to the next.
@@ -16,6 +25,11 @@ template <u32 ROWS = ROW_STEP>
 DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, Ring& ring, u32 warpgroup) {
   if constexpr (ROWS < TILE_M)
     if (rows > ROWS) return multiply_rows<ROWS + ROW_STEP>(rows, sums, row_factors, stages, ring, warpgroup);
+  Sums partial = {};
+  if (PROMOTE) {
+    UNROLL
+    for (u32 i = 0; i < ROWS / 2; ++i) sums[i] = 0;
+  }
   NO_UNROLL
   for (u32 stage = 0; stage < stages; ++stage, ring.advance()) {
     barrier_wait(ring.full(), ring.parity);
@@ -27,10 +41,13 @@ DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, 
     for (u32 first = 0; first < STEPS; first += BATCH) {
       u32 a[BATCH][4];
       convert_batch(a, strip, first);
-      issue<ROWS>(sums, a, first, ring, stage > 0);
+      issue<ROWS>(PROMOTE ? partial : sums, a, first, ring, stage > 0 && !PROMOTE);
       if (first > 0 && first + 2 * BATCH < STEPS) wgmma_wait_for_all_but_last();
     }
-    wgmma_wait_for<ROWS / 2>(sums);
+    if (PROMOTE) promote<ROWS>(sums, partial, SCALES_SUMS ? scale_pair(shared_pointer(strip.scales_at)) : float2{});
+    else wgmma_wait_for<ROWS / 2>(sums);
+    if (FP8 && stage == stages - 1) scale_rows<ROWS>(sums, x_scales_in(ring));
+    if (FP8) __syncwarp();
     barrier_arrive_warp(ring.empty());
   }
 }
@@ -46,9 +63,12 @@ DEVICE void consume(const Arguments& args, u32 warpgroup) {
       continue;
     }
     const float2 row_factors =
-        row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group), nullptr, strip * 4 + threadIdx.x / 32 % 4);
+        row_factors_of(section_of<float>(args, FACTOR_SECTION, work.group),
+                       section_of<float>(args, UNIT_SECTION, work.group), strip * 4 + threadIdx.x / 32 % 4);
     const auto column = [&](u32 half) {
-      return column_of_group<APPLIES_FACTORS>(args, work.group, strip * STRIP + column_of(2 * half), half);
+      constexpr bool UNITS = FP8 && INCLUDES_FACTOR;
+      return column_of_group < APPLIES_FACTORS || UNITS > (args, work.group, strip * STRIP + column_of(2 * half), half,
+                                                           UNITS ? UNIT_SECTION : FACTOR_SECTION);
     };
     const Column columns[2] = {column(0), column(1)};
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9

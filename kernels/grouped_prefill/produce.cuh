@@ -6,6 +6,8 @@
 
 constexpr u32 PRODUCERS = 128, ROWS_AT_ONCE = PRODUCERS / 8, ROW_ROUNDS = ceil_div(TILE_M, ROWS_AT_ONCE);
 
+constexpr u32 X_BYTES = FP8 ? 1 : 2;
+
 // With so few rows, a group mostly has one tile.
 constexpr bool READS_ONCE = TILE_M <= 32;
 
@@ -53,14 +55,21 @@ DEVICE void produce(const Arguments& args, const Maps& maps, u32 warp) {
       if (stage >= loaded && work.has_strip(args, warp) && elect()) load_strip(args, maps, ring, work, warp, stage);
       UNROLL
       for (u32 box = 0; box < X_BOXES; ++box) {
-        const u32 column = stage * STAGE_K + box * 64 + piece * 8, to = ring.x() + box * X_BOX_BYTES + place;
-        const char* const from = args.base[X] + column * 2;
+        const u32 column = stage * STAGE_K + (box * ROW_BYTES + piece * 16) / X_BYTES;
+        const u32 to = ring.x() + box * X_BOX_BYTES + place;
+        const char* const from = args.base[X] + column * X_BYTES;
         UNROLL
         for (u32 i = 0; i < ROW_ROUNDS; ++i) {
           asm volatile("" : "+r"(sources[i]));  // or each becomes a whole address, for which the registers lack
           if (int(i * ROWS_AT_ONCE) < rows_left)
             copy_or_zero(to + i * ROWS_AT_ONCE * ROW_BYTES, from + u64(sources[i]) * row_bytes, column < u32(args.k));
         }
+      }
+      if (FP8 && stage == stages_of(args) - 1 && piece == 0) {
+        UNROLL
+        for (u32 i = 0; i < ROW_ROUNDS; ++i)
+          if (int(i * ROWS_AT_ONCE) < rows_left)
+            copy_word(x_scales_in(ring) + (first_row + i * ROWS_AT_ONCE) * 4, args.base[A_SCALE] + u64(sources[i]) * 4);
       }
       barrier_arrive_after_copies(ring.full());
     }

@@ -13,12 +13,12 @@ constexpr bool CODES_ARE_OPERANDS = DENSE || FP8 && Code::IS_E4M3 && !SCALES_WEI
 static_assert(STEPS % (2 * BATCH) == 0, "two sets of A registers alternate within a stage");
 
 // FP8 tensor cores keep about 14 bits of a sum, so each stage's is added to the total by ordinary instructions.
-DEVICE void promote(Sums& total, Sums& partial, float2 scales) {
-  wgmma_wait_for<TILE_M / 2>(partial);
+template <u32 ROWS = TILE_M> DEVICE void promote(Sums& total, Sums& partial, float2 scales) {
+  wgmma_wait_for<ROWS / 2>(partial);
   UNROLL
-  for (u32 i = 0; i < TILE_M / 2; ++i)
+  for (u32 i = 0; i < ROWS / 2; ++i)
     total[i] += SCALES_SUMS ? partial[i] * (i / 2 % 2 ? scales.y : scales.x) : partial[i];
-  pin<TILE_M / 2>(total);
+  pin<ROWS / 2>(total);
 }
 
 DEVICE void convert_batch(u32 (&a)[BATCH][4], Reader& strip, u32 first) {

@@ -27,14 +27,24 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
   const u32 pairs = args.pairs, top_k = args.top_k, stretch = (pairs + blockDim.x - 1) / blockDim.x * 32;
   const u32 first = warp * stretch, last = min(first + stretch, pairs);
   const bool is_flat = args.token_step == top_k * args.slot_step;
+  const bool is_plain = is_flat && args.slot_step == 4 * args.words;
   // A lane's ids in TOGETHER rounds of the warp. One that names no expert, or is past the stretch, is above them all.
   const auto read_ids = [&](u32 start, u32(&ids)[TOGETHER]) {
     u64 wide[TOGETHER];
-    UNROLL
-    for (u32 i = 0; i < TOGETHER; ++i) {
-      const u32 pair = start + 32 * i + lane;
-      const i64 at = is_flat ? pair * args.slot_step : pair / top_k * args.token_step + pair % top_k * args.slot_step;
-      wide[i] = pair < last ? read_index(args.ids + at, args.words) : -1;
+    const auto read_plain = [&](u32 words) {  // with a constant, each address is an offset in the instruction
+      const char* const from = args.ids + u64(start + lane) * 4 * words;
+      UNROLL
+      for (u32 i = 0; i < TOGETHER; ++i) wide[i] = read_index(from + 128 * words * i, words);
+    };
+    if (is_plain && start + 32 * TOGETHER <= last) {
+      args.words == 1 ? read_plain(1) : read_plain(2);
+    } else {
+      UNROLL
+      for (u32 i = 0; i < TOGETHER; ++i) {
+        const u32 pair = start + 32 * i + lane;
+        const i64 at = is_flat ? pair * args.slot_step : pair / top_k * args.token_step + pair % top_k * args.slot_step;
+        wide[i] = pair < last ? read_index(args.ids + at, args.words) : -1;
+      }
     }
     UNROLL
     for (u32 i = 0; i < TOGETHER; ++i) ids[i] = min(wide[i], u64(gridDim.x));
@@ -63,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_const
     UNROLL
     for (u32 i = 0; i < TOGETHER; ++i) {
       const u32 pair = start + 32 * i + lane, found = __ballot_sync(~0u, ids[i] == expert);
+      if (!found) continue;
       if (found >> lane & 1) {
         const u32 place = row + __popc(found & ((1u << lane) - 1));
         args.places[pair] = place, args.sources[place] = pair / top_k;

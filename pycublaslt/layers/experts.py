@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 from .. import stored
@@ -22,7 +22,7 @@ from ..problem.request import Request, grouped_precision
 from ..quant.pairing import paired_stacks
 from ..quant.weight import Stack
 from ..runtime.streams import StreamLike
-from ..steps.gate import Clamps
+from ..steps.gate import CLAMP_MODES, Clamps
 from ..views import View
 from .base import BaseLayer
 from .calls import forward_call
@@ -36,15 +36,37 @@ _HALVES = ("gate.weight", "up.weight")
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
-    """gpt-oss's gate: `(clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g)`, where `g = min(gate, limit)`."""
+    """A SwiGLU gate with bounded factors. The defaults are gpt-oss's.
+
+    With `swish(g) = g * sigmoid(alpha * g)` and `cap(v, c) = c * tanh(v / c)`, the `mode` chooses its formula:
+
+        "input"   swish(min(gate, limit)) * (clip(up, -up_limit, up_limit) + up_offset)
+        "output"  min(swish(gate), limit) * (clip(up, -up_limit, up_limit) + up_offset)
+        "soft"    cap(gate, limit) * sigmoid(alpha * gate) * (cap(up, up_limit) + up_offset)
+
+    `up_limit` defaults to `limit`.
+    """
 
     limit: float = 7.0
     alpha: float = 1.702
+    _: KW_ONLY
+    up_offset: float = 1.0
+    mode: str = "input"
+    up_limit: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name in ("limit", "alpha", *["up_limit"] * (self.up_limit is not None)):
+            value = getattr(self, name)
             if not isinstance(value, numbers.Real) or not DType.FP32.tiny <= float(value) <= DType.FP32.max:
                 raise ArgumentError(f"{name}: got {value!r}; pass a positive number that is finite in fp32")
+        if not isinstance(self.up_offset, numbers.Real) or not abs(float(self.up_offset)) <= DType.FP32.max:
+            raise ArgumentError(f"up_offset: got {self.up_offset!r}; pass a number that is finite in fp32")
+        if self.mode not in CLAMP_MODES:
+            raise ArgumentError(f"mode: got {self.mode!r}; use one of {CLAMP_MODES}")
+
+    def _clamps(self) -> Clamps:
+        up_limit = None if self.up_limit is None or self.up_limit == self.limit else float(self.up_limit)
+        return Clamps(float(self.limit), float(self.alpha), float(self.up_offset), self.mode, up_limit)
 
 
 def _check_parameters(views: Mapping[str, AnyView]) -> None:
@@ -83,7 +105,8 @@ class Experts(BaseLayer):
         down: [E, H, I].
         activation: A name, as in `plan_matmul`, or a `ClampedSwiglu`.
         gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H], of any float dtype.
-        precision: One that leaves the arrays' own dtype as it is; any other raises.
+        precision: "fp8" allows FP8 activations with quantized weights, and an `AMPConfig` can ask for batch
+            invariance. One that would downcast the arrays in any other way raises.
         tune: As in `plan_matmul`.
         name: For messages.
 
@@ -111,9 +134,7 @@ class Experts(BaseLayer):
     ) -> None:
         if up is None or down is None:
             raise ArgumentTypeError("up, down: got None; only the gate may be left out")
-        clamps = (
-            Clamps(float(activation.limit), float(activation.alpha)) if isinstance(activation, ClampedSwiglu) else None
-        )
+        clamps = activation._clamps() if isinstance(activation, ClampedSwiglu) else None
         if gate is None and (gate_bias is not None or clamps):
             raise ArgumentError("gate is None, but gate_bias and ClampedSwiglu need one; pass it, or leave them out")
         request = Request.parse("silu" if clamps else activation, None, precision, None)
@@ -122,9 +143,9 @@ class Experts(BaseLayer):
         operands = describe(read(parameters, parameters.values())[2])
         device, views = common_device(operands), views_of(operands)
         _check_parameters(views)
-        down_view = views["down.weight"]
-        grouped_precision(request, View.dense("x", down_view.dtype, ()), down_view, device)
-        self._hold(name, with_halves_paired(parameters), down_view.shape)
+        for weight in (view for slot, view in views.items() if slot.endswith("weight")):
+            grouped_precision(request, View.dense("x", weight.dtype, ()), weight, device)
+        self._hold(name, with_halves_paired(parameters), views["down.weight"].shape)
         self._operation = ExpertsOperation.of(request, clamps, parse_tune(tune))
 
     @classmethod
@@ -142,7 +163,7 @@ class Experts(BaseLayer):
 
     def __getstate__(self) -> stored.State:
         operation = self._operation
-        clamps = operation.clamps and tuple(operation.clamps)
+        clamps = operation.clamps and operation.clamps.stored()
         return self._pickled(settings=stored.settings_of(operation.request, operation.tune), clamps=clamps)
 
     def __setstate__(self, state: stored.State) -> None:

@@ -77,6 +77,8 @@ def key_for(problem: Problem) -> dict[str, Any]:
     for field, value in zip(problem._fields, problem):
         if field not in _SPELLED_OUT and field not in _LEFT_OUT and value != problem._field_defaults[field]:
             key[field] = list(value) if isinstance(value, tuple) else value  # as JSON gives it back
+    if problem.clamps:
+        key["clamps"] = list(problem.clamps.stored())
     if problem.is_quantized:
         key |= _weight_entries(problem.weight.format)
     if not device.is_host:

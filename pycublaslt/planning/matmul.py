@@ -52,7 +52,7 @@ def plan_matmul(
         c, residual: Added before and after the activation. They broadcast to the result, and `out` may be either.
         alpha, beta: Finite numbers, complex only if the factors are. `beta` defaults to 1 with `c`.
         bias: One value for each column.
-        activation: "relu", "gelu" (the tanh form), "gelu_erf" or "silu".
+        activation: "relu", "gelu" (the tanh form), "gelu_erf", "silu" or "relu2" (the square of ReLU).
         a_scale, b_scale: Float32: one value, or one for each row of `a` or column of `b`, or for each FP8 block.
         out_scale, amax_out: One float32 value each. The latter receives the largest magnitude before the former.
         out, out_dtype: Where the result goes, and its dtype, by default the factors'.

@@ -149,18 +149,29 @@ def _grouped_problem(
     precision = grouped_precision(request, a, b, device)
     (groups, k, n), m, out_n = b.shape, arrays.get("sources", a).shape[0], out.shape[1]
     n *= 1 + ("up_b" in arrays)
-    fields = {"groups": groups, "clamps": request.clamps, "final_offsets": request.final_offsets, **options}
-    return Problem(device, precision, 0, m, n, k, out_n, a, b, out, Operands(arrays), **fields), out
+    fields = {
+        name: getattr(request, name) for name in ("clamps", "final_offsets", "fast_accumulation", "batch_invariant")
+    }
+    problem = Problem(
+        device, precision, 0, m, n, k, out_n, a, b, out, Operands(arrays), groups=groups, **fields, **options
+    )
+    _check_arithmetic(problem)
+    return problem, out
 
 
 def grouped_precision(request: Request, a: View, b: AnyView, device: Device) -> Precision:
-    """Raises for any that would convert a factor. A wide one forbids rounding a quantized weight's scaled codes."""
+    """Raises for any precision that would convert a factor, except FP8 activations for quantized weights.
+
+    A wide one forbids rounding a quantized weight's scaled codes.
+    """
     resolved = resolve_for(request.precision, a, b, device)
+    if resolved is Precision.FP8 and isinstance(b, WeightView):
+        return resolved
     is_exact = resolved is Precision.DEFAULT or (resolved in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16)
-    if not is_exact or request.fast_accumulation or request.batch_invariant:
+    if not is_exact or request.fast_accumulation:
         raise UnsupportedError(
-            "precision: grouped GEMMs are formed in their operands' own dtype, without fast accumulation or batch "
-            "invariance; cast the arrays, and leave precision out"
+            "precision: grouped GEMMs are formed in their operands' own dtype, or with FP8 activations if the weights "
+            "are quantized; cast or quantize the arrays, or leave precision out"
         )
     return resolved if isinstance(b, WeightView) else Precision.DEFAULT
 

@@ -38,3 +38,8 @@ def bucket_tops(max_rows: int, quantized: bool) -> list[int]:
     while tops[-1] < max_rows:
         tops.append(min(row_bucket(tops[-1] + 1, quantized), max_rows))
     return tops
+
+
+def rows_per_group(rows: int, groups: int) -> float:
+    """Estimates the rows in each group of a grouped GEMM, assuming uniform routing and rounding to a power of two."""
+    return (1 << (rows - 1).bit_length()) / groups

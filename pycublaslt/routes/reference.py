@@ -22,7 +22,7 @@ def _in_tf32(x: Values) -> Values:
     return np.ldexp(np.rint(fraction * 2048), exponent - 11)
 
 
-def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision) -> Values:
+def factor(x: Values, scale: Values | None, dtype: DType, precision: Precision) -> Values:
     """Returns a factor with K last, as the multiplication sees it. Broadcast batch axes are not expanded."""
     x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides[:-2])]
     if precision is Precision.FP8:
@@ -38,7 +38,7 @@ def _factor(x: Values, scale: Values | None, dtype: DType, precision: Precision)
     return wide * scale
 
 
-def _row_by_row(a: Values, b: Values) -> Values:
+def row_by_row(a: Values, b: Values) -> Values:
     """Multiplies one row at a time, since BLAS orders a sum by the sizes of its matrices."""
     return (np.ascontiguousarray(a)[..., None, :] @ b[..., None, :, :])[..., 0, :]
 
@@ -58,11 +58,11 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
             a = host.saturated(
                 STAGE_NAMED[name].compute(a.astype(np.float64, order="C"), terms), problem.a.dtype
             ).astype(a.dtype)
-        a = _factor(a, a_scale, a_type, problem.precision)
+        a = factor(a, a_scale, a_type, problem.precision)
         # A quantized weight is taken as it is.
         arithmetic = (DType.FP32, Precision.DEFAULT) if problem.is_quantized else (b_type, problem.precision)
-        b = _factor(b.mT, None if b_scale is None else b_scale.mT, *arithmetic).mT
-        value = product = alpha * (_row_by_row(a, b) if problem.batch_invariant else a @ b)
+        b = factor(b.mT, None if b_scale is None else b_scale.mT, *arithmetic).mT
+        value = product = alpha * (row_by_row(a, b) if problem.batch_invariant else a @ b)
         for name in problem.stages:
             value = STAGE_NAMED[name].compute(value, terms)
     return terms.results | {"product": product, "out": value}

@@ -78,6 +78,11 @@ class Program(NamedTuple):
         return run_all
 
 
+def origins(program: Program) -> list[Launch | None]:
+    """Returns the launches as they were before loading. None stands for one that never had another form."""
+    return [launch.origin if isinstance(launch, Ready) else launch for launch in program.launches]
+
+
 class BumpAllocator:
     """Places temporary arrays one after another."""
 

@@ -12,7 +12,7 @@ from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import Program
 from ..views import View, ceil_div
 from . import host
-from .activations import ACTIVATIONS, activate, slope
+from .activations import ACTIVATIONS, activate, sigmoid, slope
 from .epilogue import Terms
 from .host import Values
 from .step import (
@@ -36,32 +36,65 @@ _WRITTEN = ("out", "gate_grad", "up_grad")
 _THREADS = 256
 
 
+CLAMP_MODES = ("input", "output", "soft")  # numbered in this order in gating.cuh
+
+
 class Clamps(NamedTuple):
-    """The constants that turn a SiLU gate into the clamped SwiGLU."""
+    """The constants that turn a SiLU gate into a clamped SwiGLU. `lt.ClampedSwiglu` has the formulas."""
 
     limit: float
     alpha: float
+    up_offset: float = 1.0
+    mode: str = "input"
+    up_limit: float | None = None
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.limit, self.up_limit or self.limit
+
+    def stored(self) -> tuple[float | str | None, ...]:
+        """Returns the fields for a cache key or a pickle. gpt-oss's form has only the first two."""
+        return self[:2] if self == Clamps(*self[:2]) else tuple(self)
 
 
 def gating_settings(activation: str | None, clamps: Clamps | None) -> dict[str, int | str]:
     """Returns the compile-time settings of gating.cuh."""
-    constants = {f"clamp_{name}": float(value).hex() for name, value in clamps._asdict().items()} if clamps else {}
-    return {"activation": ACTIVATIONS.index(activation), **constants}
+    settings: dict[str, int | str] = {"activation": ACTIVATIONS.index(activation)}
+    if clamps:
+        constants = zip(("limit", "up_limit", "alpha", "up_offset"), (*clamps.limits, clamps.alpha, clamps.up_offset))
+        settings |= {f"clamp_{name}": float(value).hex() for name, value in constants}
+        settings["clamp_mode"] = CLAMP_MODES.index(clamps.mode)
+    return settings
+
+
+def _swish(clamps: Clamps, x: Values) -> Values:
+    return activate("silu", clamps.alpha * x) / clamps.alpha
 
 
 def gating(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values, Values]:
     """Returns the two factors of the result."""
     if clamps is None:
         return activate(activation, gate), up
-    limit, alpha = clamps
-    return activate("silu", alpha * np.minimum(gate, limit)) / alpha, np.clip(up, -limit, limit) + 1
+    limit, up_limit = clamps.limits
+    if clamps.mode == "soft":
+        capped, capped_up = limit * np.tanh(gate / limit), up_limit * np.tanh(up / up_limit)
+        return capped * sigmoid(clamps.alpha * gate), capped_up + clamps.up_offset
+    other = np.clip(up, -up_limit, up_limit) + clamps.up_offset
+    if clamps.mode == "input":
+        return _swish(clamps, np.minimum(gate, limit)), other
+    return np.minimum(_swish(clamps, gate), limit), other
 
 
 def _slopes(activation: str | None, clamps: Clamps | None, gate: Values, up: Values) -> tuple[Values | int, ...]:
     """Returns the derivatives of the gate's two factors."""
     if clamps is None:
         return slope(activation, gate) if activation else 1, 1
-    return np.where(gate > clamps.limit, 0, slope("silu", clamps.alpha * gate)), ~(abs(up) > clamps.limit)
+    limit, up_limit = clamps.limits
+    if clamps.mode == "soft":
+        tanh, share = np.tanh(gate / limit), sigmoid(clamps.alpha * gate)
+        return share * (1 - tanh**2 + limit * tanh * clamps.alpha * (1 - share)), 1 - np.tanh(up / up_limit) ** 2
+    is_clamped = (gate if clamps.mode == "input" else _swish(clamps, gate)) > limit
+    return np.where(is_clamped, 0, slope("silu", clamps.alpha * gate)), ~(abs(up) > up_limit)
 
 
 def activation_named(option: str | None) -> str | None:

@@ -7,7 +7,7 @@ from ..errors import UnsupportedError
 from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.launch import Grid, KernelLaunch
-from ..runtime.programs import SCRATCH, BumpAllocator, Program, Ready
+from ..runtime.programs import SCRATCH, BumpAllocator, Program, origins
 from ..views import View, alignment_of, ceil_div, round_up
 from . import host
 from .finish import Finish
@@ -145,9 +145,10 @@ def quantize_steps(
 
 def _quantizers(program: Program) -> dict[int, KernelLaunch]:
     """Returns, by position, those of a GEMM's launches that quantize a caller's array into workspace of their own."""
-    origins = (launch.origin if isinstance(launch, Ready) else launch for launch in program.launches)
     found = {
-        i: each for i, each in enumerate(origins) if isinstance(each, KernelLaunch) and each.kernel.name in ARGUMENTS
+        i: each
+        for i, each in enumerate(origins(program))
+        if isinstance(each, KernelLaunch) and each.kernel.name in ARGUMENTS
     }
     sources, targets = ([each.pointers[member("base", role)] for each in found.values()] for role in ROLES[:2])
     is_sliced = len({view.offset for view in targets if view}) < len(found)

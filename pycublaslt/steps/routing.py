@@ -17,7 +17,15 @@ from ..runtime.programs import Program
 from ..views import View, ceil_div, round_up
 from . import host
 from .host import Values
-from .step import RUN, arguments_with_matrices, base_pointers, is_bytewise, type_settings, values_of_matrices
+from .step import (
+    RUN,
+    arguments_with_matrices,
+    base_pointers,
+    is_bytewise,
+    is_vectorized,
+    type_settings,
+    values_of_matrices,
+)
 
 SORT_ARGUMENTS = Arguments(
     ("ids", "offsets", "sources", "places"), of_type("i64", "pairs", "top_k", "token_step", "slot_step", "words")
@@ -60,7 +68,7 @@ class SortPairs(NamedTuple):
         }
 
 
-def _launch(name: str, views: Mapping[str, View], columns: int, threads: int) -> Program:
+def _launch(name: str, views: Mapping[str, View], columns: int, threads: int, **settings: int) -> Program:
     if not threads:
         return Program()
     kernel = Specialization.of(
@@ -69,6 +77,7 @@ def _launch(name: str, views: Mapping[str, View], columns: int, threads: int) ->
         **type_settings(("rows", "residual", "dy", "out"), views),
         real="double" if any(views[role].dtype is DType.FP64 for role in {"rows", "dy"} & views.keys()) else "float",
         bytewise=is_bytewise(views.values()),
+        **settings,
     )
     (tokens, top_k), weights = views["places"].shape, views.get("weights")
     constants = {"tokens": tokens, "top_k": top_k, "columns": columns} | values_of_matrices(ROLES, views)
@@ -88,7 +97,10 @@ class Combine(NamedTuple):
         if device.is_host:
             return host.program(self.views, ("out",), self._compute)
         tokens, columns = self.views["out"].shape
-        return _launch("combine_rows", self.views, columns, tokens * ceil_div(columns, RUN))
+        vectorized = all(is_vectorized(self.views[role]) for role in self.views.keys() & {"rows", "residual", "out"})
+        together = 8 if vectorized and self.views["places"].shape[1] > 4 else 4
+        threads = tokens * ceil_div(columns, RUN)
+        return _launch("combine_rows", self.views, columns, threads, vectorized=vectorized, together=together)
 
     @staticmethod
     def _compute(arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:

@@ -21,7 +21,13 @@ from .layer_types import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .spec import LayerSpec
 
-_ACTIVATIONS = {"relu": F.relu, "gelu": lambda z: F.gelu(z, approximate="tanh"), "gelu_erf": F.gelu, "silu": F.silu}
+_ACTIVATIONS = {
+    "relu": F.relu,
+    "gelu": lambda z: F.gelu(z, approximate="tanh"),
+    "gelu_erf": F.gelu,
+    "silu": F.silu,
+    "relu2": lambda z: F.relu(z).square(),
+}
 
 
 def default_sizes(size: int, ranks: int) -> list[int]:

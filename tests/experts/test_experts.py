@@ -7,6 +7,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.runtime import compiler
+from pycublaslt.runtime.launch import kernel_launches
 from tests.support.backends import Host
 from tests.support.experts import Mixture, assert_close, random_stack, routing
 from tests.support.oracle import TYPES, poisoned, random
@@ -21,6 +22,17 @@ KINDS = {
     "int4": {"policy": INT4},
     "int4, act-order": {"policy": lt.PerGroupInt4(32, symmetric=False), "order_seed": 1, "activation": "gelu_erf"},
     "int4, fp32, clamped": {"policy": INT4, "dtype": "fp32", "biases": True, "activation": lt.ClampedSwiglu(0.75)},
+    "int4, fp32, clamped output": {
+        "policy": INT4,
+        "dtype": "fp32",
+        "activation": lt.ClampedSwiglu(0.5, 1, up_offset=0, mode="output"),
+    },
+    "int4, soft caps": {
+        "policy": INT4,
+        "activation": lt.ClampedSwiglu(1, 1.5, up_offset=-0.5, mode="soft", up_limit=2),
+    },
+    "dense, fp64, soft caps": {"policy": None, "dtype": "fp64", "activation": lt.ClampedSwiglu(0.5, mode="soft")},
+    "int4, squared ReLU": {"policy": INT4, "gated": False, "activation": "relu2"},
     "fp8, no gate or activation": {"policy": FP8, "gated": False, "activation": None},
     "int8, halves apart": {"policy": lt.PerChannelInt8(), "inner": 35, "activation": None},
 }
@@ -123,6 +135,29 @@ def test_many_pairs_sort_stably_so_bits_repeat(backend):
     _, saved = experts.layer.forward_train(*map(backend.put, arrays))
     assert np.array_equal(backend.get(saved.arrays["places"]).ravel(), arrays[1].argsort(None, "stable").argsort())
     assert np.array_equal(first, experts.check(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("policy", "count", "tokens", "top_k"),
+    [(INT4, 8, 16, 2), (INT4, 70, 37, 6), (FP8, 256, 32, 8), (None, 257, 3, 11), (INT4, 512, 64, 4), (INT4, 513, 5, 2)],
+    ids=str,
+)
+def test_the_first_gemm_sorts_a_few_pairs_itself(backend, policy, count, tokens, top_k):
+    experts, x = mixture(backend, policy, count=count, width=648, inner=40), random((tokens, 648), "bf16")
+    ids, weights = routing(tokens, top_k, count)
+    ids = ids.astype(np.int64)
+    ids[1:, 0], ids[::3, 1], ids[0, 0], ids[1, 1] = count - 1, -1, count, 2**32  # several tiles, and skipped pairs
+    experts.check(x, ids, weights)
+    y, saved = experts.layer.forward_train(*map(backend.put, (x, ids, weights)))
+    assert_close(backend.get(y), experts.exact(x, ids, weights), x.dtype)
+    is_known = (ids >= 0) & (ids < count)
+    places = np.where(is_known, ids, count).argsort(None, "stable").argsort().reshape(ids.shape)
+    assert np.array_equal(backend.get(saved.arrays["places"]), np.where(is_known, places, -1))
+    assert np.array_equal(backend.get(saved.arrays["ends"])[:, 0], np.bincount(ids[is_known], minlength=count).cumsum())
+    if backend.device == "cuda":
+        (work,) = experts.layer._choosing(top_k)._passes(experts.layer._operation, tokens, "bf16", False, None)
+        launches = kernel_launches(work.program(each.unloaded for each in work.decisions(load=False)))
+        assert ("sort_pairs" in {each.kernel.name for each in launches}) == (count > 512)
 
 
 @pytest.mark.parametrize("weights_type", ["bf16", "fp16", "fp64"])
@@ -264,3 +299,9 @@ def test_refusals(changes, message):
 def test_a_clamp_is_a_positive_number(value):
     with pytest.raises(lt.ArgumentError, match=r"^limit"):
         lt.ClampedSwiglu(value)
+
+
+@pytest.mark.parametrize("field", [{"mode": "Soft"}, {"up_limit": 0}, {"up_offset": float("inf")}], ids=str)
+def test_a_clamps_other_fields_are_checked(field):
+    with pytest.raises(lt.ArgumentError, match=f"^{min(field)}"):
+        lt.ClampedSwiglu(**field)

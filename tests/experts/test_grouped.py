@@ -180,7 +180,7 @@ def test_offsets_from_torch_and_dlpack(backend, torch):
         ({"out_dtype": "fp8_e4m3"}, "^out is fp8"),
         ({"residual": random((6, 5))}, "^residual: a grouped GEMM takes only"),
         ({"precision": "bf16"}, "^precision"),
-        ({"precision": lt.AMPConfig("default", batch_invariant=True)}, "^precision"),
+        ({"precision": "fp8"}, "^precision"),
         ({"tune": lt.plan_matmul(random((2, 2)), random((2, 2))).choice}, "takes no grouped GEMM"),
     ],
 )

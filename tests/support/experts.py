@@ -45,6 +45,21 @@ def assert_close(actual, exact, dtype):
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong: {actual[wrong][:3]}, not {exact[wrong][:3]}"
 
 
+def clamped_swiglu(gate, g, u):
+    """The result, and its derivatives by each half."""
+    limit, alpha, up_limit = gate.limit, gate.alpha, gate.up_limit or gate.limit
+    g_inside = np.minimum(g, limit) if gate.mode == "input" else g
+    s = (1 + np.tanh(alpha * g_inside / 2)) / 2
+    if gate.mode == "soft":
+        left, right = limit * np.tanh(g / limit) * s, up_limit * np.tanh(u / up_limit) + gate.up_offset
+        left_slope, right_slope = s / np.cosh(g / limit) ** 2 + alpha * left * (1 - s), np.cosh(u / up_limit) ** -2
+    else:
+        left, right = np.minimum(g_inside * s, limit), np.clip(u, -up_limit, up_limit) + gate.up_offset
+        left_slope = (s + alpha * g_inside * s * (1 - s)) * ((g if gate.mode == "input" else left) < limit)
+        right_slope = abs(u) < up_limit
+    return left * right, {"gate": right * left_slope, "up": left * right_slope}
+
+
 class Mixture:
     """An `lt.Experts` as `layer`, and what it should give."""
 
@@ -54,13 +69,14 @@ class Mixture:
         self.backend, self.activation, self.count, self.dtype = backend, activation, count, dtype
         shapes = {"gate": (inner, width)} if gated else {}
         shapes |= {"up": (inner, width), "down": (width, inner)}
-        self.arrays, self.values, tune = {"gate": None}, {}, options.pop("tune", "auto")
+        self.arrays, self.values = {"gate": None}, {}
+        settings = {name: options.pop(name) for name in options.keys() & {"tune", "precision"}}
         for seed, (name, shape) in enumerate(shapes.items()):
             self.arrays[name], self.values[name] = random_stack(backend, policy, count, *shape, dtype, seed, **options)
             bias = random((count, shape[0]), ("fp32", "bf16", "fp16")[seed], seed) * biases
             self.arrays[f"{name}_bias"] = backend.put(bias) if biases else None
             self.values[f"{name}_bias"] = bias.astype(np.float64)
-        self.layer = lt.Experts(**self.arrays, activation=activation, tune=tune)
+        self.layer = lt.Experts(**self.arrays, activation=activation, **settings)
 
     def preactivations(self, e, x):
         halves = self.values.keys() & {"gate", "up"}
@@ -71,11 +87,7 @@ class Mixture:
         if "gate" not in z:
             return oracle.activate(self.activation, z["up"]), {"up": oracle.slope(self.activation, z["up"])}
         if isinstance(self.activation, lt.ClampedSwiglu):
-            limit, alpha = self.activation.limit, self.activation.alpha
-            g, u = np.minimum(z["gate"], limit), np.clip(z["up"], -limit, limit) + 1
-            s = 1 / (1 + np.exp(-alpha * g))
-            slopes = {"gate": u * (s + alpha * g * s * (1 - s)) * (g < limit), "up": g * s * (abs(z["up"]) < limit)}
-            return u * g * s, slopes
+            return clamped_swiglu(self.activation, z["gate"], z["up"])
         gate = oracle.activate(self.activation, z["gate"])
         return gate * z["up"], {"gate": z["up"] * oracle.slope(self.activation, z["gate"]), "up": gate}
 

@@ -10,6 +10,7 @@ from pycublaslt import DType, QuantPolicy, dtype
 from pycublaslt.formats import DenseFormat, Format, ScaleLimits, code_settings
 from pycublaslt.functions import loss_scaler
 from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Code
+from pycublaslt.precision import AMPConfig
 from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.quant import assembly, panels, quantizer, steps
 from pycublaslt.routes import ROUTES
@@ -25,7 +26,7 @@ from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
 from pycublaslt.steps import finish, finish_complex, gate, gradient, norm, quantize, quantize_gate, routing
 from pycublaslt.steps.activations import ACTIVATIONS
-from pycublaslt.steps.gate import Clamps
+from pycublaslt.steps.gate import CLAMP_MODES, Clamps
 from pycublaslt.views import View
 
 KINDS = [code for code in CODES if code != "bnb_fp4"]  # which differs from nf4 only in its constants
@@ -60,7 +61,7 @@ GROUPED = {
     "zero_points": (False, True),
     "activations": (DType.BF16, DType.FP16),
     "offer": (0, 1, 3),
-    "gate": (None, "gelu_erf", "clamped"),
+    "gate": (None, "gelu_erf", "input", "output", "soft"),
 }
 ROUTING = {"real": ["float", "double"], "bytewise": (0, 1)}
 
@@ -169,7 +170,7 @@ SETTINGS = {
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
     "grouped_decode": GROUPED | {"rows": (8, 64, 4096), "final_offsets": (False, True)},
     "grouped_prefill": GROUPED
-    | {"rows": (8, 128, 512, 16384)}
+    | {"rows": (8, 128, 512, 16384), "products": (None, "fp8", "fast")}
     | dict.fromkeys(("k_first", "final_offsets"), (False, True)),
     "grouped_mma_prefill": GROUPED | {"rows": (64, 512, 16384), "k_first": (False, True)},
     "token_decode": GROUPED | {"rows": (1, 2, 8, 16), "sums_slots": (False, True)},
@@ -179,7 +180,14 @@ SETTINGS = {
     "gather_rows": {name: values[:1] for name, values in GROUPED_EPILOGUE.items()}
     | dict.fromkeys(("reordered", "scaled"), (0, 1)),
     "sort_pairs": {"unused": (0,)},
-    "combine_rows": ROUTING | {"rows_t": FLOATS[::2], "residual_t": ("Absent", "__half"), "out_t": FLOATS[1:]},
+    "combine_rows": ROUTING
+    | {
+        "vectorized": (0, 1),
+        "together": (4, 8),
+        "rows_t": FLOATS[::2],
+        "residual_t": ("Absent", "__half"),
+        "out_t": FLOATS[1:],
+    },
     "spread_rows": ROUTING | {"rows_t": ("Absent", FLOATS[2]), "dy_t": FLOATS[:2], "out_t": ("Absent", "float")},
     "loss_scale": {"update": (0, 1)},
     "attend": {
@@ -220,7 +228,19 @@ def device_of(arch):
 
 
 def grouped_variant(
-    name, arch, code, group, zero_points, activations, rows, offer, gate, k_first=0, sums_slots=0, **flags
+    name,
+    arch,
+    code,
+    group,
+    zero_points,
+    activations,
+    rows,
+    offer,
+    gate,
+    k_first=0,
+    sums_slots=0,
+    products=None,
+    **flags,
 ):
     """The settings that a route offers on such a GPU."""
     n, k, gate = 1536, 4096, None if k_first or sums_slots else gate
@@ -237,7 +257,9 @@ def grouped_variant(
         views |= {"shares": View.dense("s", DType.FP32, (1, rows)), "out": View.dense("out", activations, (1, n))}
     if code == "dense" and gate:
         views["up_b"] = b._replace(slot="up_b").T
-    request, clamps = Request.parse(None, None, None, None), Clamps(7, 1.702) if gate == "clamped" else None
+    takes_fp8 = products and code != "dense" and CODES[code].takes_fp8 and not k_first
+    request = Request.parse(None, None, AMPConfig("fp8", products == "fast") if takes_fp8 else None, None)
+    clamps = Clamps(7, 1.702, mode=gate) if gate in CLAMP_MODES else None
     request = request._replace(paired_gate_activation="silu" if clamps else gate, clamps=clamps, **flags)
     problem, route = make_problem(views, device_of(arch), request)[0], ROUTES[name.replace("_", " ")]
     offers = list(route.offers(problem))

@@ -18,7 +18,7 @@ TYPES = {
     "complex128": np.complex128,
 }
 NAMES = {np.dtype(scalar): name for name, scalar in TYPES.items()}
-ACTIVATIONS = [None, "relu", "gelu", "gelu_erf", "silu"]
+ACTIVATIONS = [None, "relu", "gelu", "gelu_erf", "silu", "relu2"]
 
 # From docs/precision.md, by how products are formed: u, and the limit on the error's norm.
 LIMITS = {
@@ -68,6 +68,8 @@ def products(dtype, precision=None):
 def activate(name, z):
     if name == "relu":
         return np.where(z < 0, 0, z)
+    if name == "relu2":
+        return np.where(z < 0, 0, z * z)
     if name == "gelu":
         return z / 2 * (1 + np.tanh(np.sqrt(2 / z.dtype.type(np.pi)) * (z + 0.044715 * z**3)))
     if name == "gelu_erf":
@@ -81,6 +83,8 @@ def slope(name, z):
     """By a central difference in a wider type, so that no formula for a derivative is shared."""
     if name in (None, "relu"):
         return np.ones_like(z) if name is None else (z > 0).astype(z.dtype)
+    if name == "relu2":  # whose kink a difference would blur
+        return z + abs(z)
     z, step = z.astype(np.longdouble), 2.0**-9
     near, middle, far = (activate(name, z + i * step) - activate(name, z - i * step) for i in (1, 2, 3))
     return ((45 * near - 9 * middle + far) / (60 * step)).astype(np.float64)
@@ -114,7 +118,10 @@ class Expected:
         self.value = np.asarray(self.unscaled / self.divisor)
         self.terms = abs(product) + abs(addend) + abs(bias)
         self.slack = LIMITS[self.products][0] * abs(alpha) * (abs(left) @ abs(right))
-        if activation not in (None, "relu"):
+        if activation == "relu2":  # its slope has no bound, and multiplies the errors of its argument
+            steepest = 2 * abs(self.preactivation) + self.slack
+            self.terms, self.slack = self.terms * steepest, self.slack * steepest
+        elif activation not in (None, "relu"):
             self.slack = self.slack + ACTIVATION_TERMS.get(self.products, 2**-16) * abs(self.preactivation)
 
     def check(self, actual):

@@ -9,6 +9,7 @@ ACTIVATE = {
     "relu": F.relu,
     "gelu": lambda z: F.gelu(z, approximate="tanh"),
     "gelu_erf": F.gelu,
+    "relu2": lambda z: F.relu(z) ** 2,
     "silu": F.silu,
 }
 

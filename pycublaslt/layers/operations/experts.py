@@ -11,8 +11,8 @@ from ...errors import ArgumentError, ArgumentTypeError
 from ...formats import AnyView
 from ...functions.casts import elementwise
 from ...planning.planner import Tune, can_run
-from ...precision import sum_type
-from ...problem.request import Request, grouped_precision
+from ...precision import Precision, sum_type
+from ...problem.request import Request
 from ...steps.gate import IDENTITY, PAIRED_RUN, Clamps, Gate
 from ...steps.gradient import Gradient
 from ...steps.routing import Combine, SortPairs, Spread
@@ -57,12 +57,23 @@ def _needs_gate_product(work: Pass, train: bool) -> bool:
     return train or not lie_alike or gate.shape[1] % PAIRED_RUN != 0
 
 
+def _gate_type(hidden: View) -> DType:
+    """A gate's input may overflow FP16 where its result does not."""
+    return DType.FP32 if hidden.dtype is DType.FP16 else hidden.dtype
+
+
+def _alternate_columns(both: View) -> tuple[View, View]:
+    (rows, columns), (pitch, step) = both.shape, both.strides
+    even = both._replace(shape=(rows, columns // 2), strides=(pitch, 2 * step))
+    return even, even._replace(offset=both.offset + step)
+
+
 @dataclass(frozen=True, eq=False)
 class ExpertsOperation(Operation):
     """The work of a MoE layer.
 
-    Its weights' slots are "down.weight", and either an interleaved "weight", or "up.weight" with an optional
-    "gate.weight".
+    Its weights' slots are "down.weight" and one of these: "up.weight" with an optional "gate.weight"; a "weight" that
+    has runs of both in turn; or "gate_up.weight", whose even rows are the gate's, with any "gate_up_bias".
     """
 
     request: Request  # with the gate's activation, or without a gate the up projection's
@@ -85,7 +96,6 @@ class ExpertsOperation(Operation):
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
         x, down = work.views["x"], work.given["down.weight"]
         _check_inputs(work, down.shape[1])
-        grouped_precision(self.request, x, down, work.device)
         out = work.result("out", out_dtype or x.dtype, x.shape)
         check_type("out", out.dtype)
         ids, terms = work.as_matrix(work.views["ids"], 2), {"weights": work.as_matrix(work.views["weights"])}
@@ -102,7 +112,8 @@ class ExpertsOperation(Operation):
 
         Returns False, and adds nothing, unless a backend takes both.
         """
-        if ids.shape[0] != 1 or not ids.size or _needs_gate_product(work, False):
+        has_one_first_product = "gate_up.weight" not in work.given and not _needs_gate_product(work, False)
+        if ids.shape[0] != 1 or not ids.size or self.request.batch_invariant or not has_one_first_product:
             return False
         x, ids = work.views["x"].flattened(1), ids.flattened(1)
         (first,) = self._first_half(
@@ -124,13 +135,26 @@ class ExpertsOperation(Operation):
         sources = work.temporary("sources", DType.INT32, (pairs, 1))
         work.add(SortPairs({"ids": ids, "offsets": offsets, "sources": sources, "places": places}))
         inputs = {"a": work.as_matrix(x), "offsets": offsets, "sources": sources}
-        for product in self._first_half(work, inputs, hidden, train):
-            work.add_product(product)
+        if "gate_up.weight" in work.given:
+            self._add_alternating(work, inputs, hidden, train)
+        else:
+            for product in self._first_half(work, inputs, hidden, train):
+                work.add_product(product)
         # A row may overflow FP16 where the weighted sum does not, and must not cost a wider sum its digits.
         rows = keep("rows", x.dtype if x.dtype is out.dtype is DType.BF16 else sum_type(x.dtype), (pairs, width))
         views = {"a": hidden, "b": down.T, "offsets": offsets, "bias": work.views.get("down_bias"), "out": rows}
         work.add_product(self._product(work, views, final_offsets=True))
         _combine(work, {"rows": rows, "places": places, **terms}, out)
+
+    def _add_alternating(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> None:
+        """Adds one GEMM for both halves, and a kernel for the gate, since no GEMM can pair neighbouring columns."""
+        weight, keep = work.given["gate_up.weight"], work.result if train else work.temporary
+        both = keep("preactivation", _gate_type(hidden), (hidden.shape[0], weight.shape[1]))
+        work.add_product(
+            self._product(work, {**inputs, "b": weight.T, "bias": work.views.get("gate_up_bias"), "out": both})
+        )
+        gate, up = _alternate_columns(both)
+        work.add(Gate({"gate": gate, "up": up, "out": hidden}, self.request.activation, clamps=self.clamps))
 
     def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> list[Product]:
         given, activation, views = work.given, self.request.activation, {**inputs, "out": hidden}
@@ -139,8 +163,7 @@ class ExpertsOperation(Operation):
         if train:
             views["preactivation"] = work.result("preactivation", hidden.dtype, (hidden.shape[0], weight.shape[1]))
         if gate and _needs_gate_product(work, train):
-            dtype = DType.FP32 if hidden.dtype is DType.FP16 else hidden.dtype
-            gates = (work.result if train else work.temporary)("gates", dtype, hidden.shape)
+            gates = (work.result if train else work.temporary)("gates", _gate_type(hidden), hidden.shape)
             operands = {**views, "b": weight.T, "bias": up_bias, "gate": gates}
             return [
                 self._product(work, {**inputs, "b": gate.T, "bias": gate_bias, "out": gates}),
@@ -178,35 +201,32 @@ class ExpertsOperation(Operation):
     def _input_gradient(self, work: Pass, dz: View, slot: str) -> View:
         """Adds the GEMM for the input gradient of this weight.
 
-        A choice that the user gave applies only to the forward pass.
+        A choice that the user gave, FP8 and batch invariance apply only to the forward pass.
         """
         weight = work.given[slot]
         result = work.temporary(f"before {slot}", dz.dtype, (dz.shape[0], weight.shape[2]))
         views = {"a": dz, "b": weight, "offsets": work.views["ends"], "out": result}
-        work.multiply(
-            views, self.request._replace(activation=None), self.tune if isinstance(self.tune, str) else "auto"
-        )
+        precision = Precision.DEFAULT if self.request.precision is Precision.FP8 else self.request.precision
+        request = Request.parse(None, None, precision, None)
+        work.multiply(views, request, self.tune if isinstance(self.tune, str) else "auto")
         return result
 
     def _preactivation_gradients(self, work: Pass, rows_grad: View) -> dict[str, View]:
         """Returns the gradients of the pre-activations, by the slot of the weight that each belongs to."""
         dy, saved = self._input_gradient(work, rows_grad, "down.weight"), work.views["preactivation"]
-        activation, slots = (
-            self.request.activation,
-            [s for s in ("weight", "gate.weight", "up.weight") if s in work.given],
-        )
+        activation = self.request.activation
+        slots = [slot for slot in ("weight", "gate_up.weight", "gate.weight", "up.weight") if slot in work.given]
         if slots == ["up.weight"] and not activation:
             return {"up.weight": dy}
         dz = {slot: work.temporary(f"after {slot}", dy.dtype, saved.shape) for slot in slots}
         if "weight" in dz:
             work.add(Gate({"gate": saved, "dy": dy, "gate_grad": dz["weight"]}, activation, True, self.clamps))
-        elif "gate.weight" in dz:
-            views = {
-                "gate": work.views["gates"],
-                "up": saved,
-                "gate_grad": dz["gate.weight"],
-                "up_grad": dz["up.weight"],
-            }
+        elif "gate_up.weight" in dz or "gate.weight" in dz:
+            if "gate.weight" in dz:
+                halves = work.views["gates"], saved, dz["gate.weight"], dz["up.weight"]
+            else:
+                halves = *_alternate_columns(saved), *_alternate_columns(dz["gate_up.weight"])
+            views = dict(zip(("gate", "up", "gate_grad", "up_grad"), halves))
             work.add(Gate(views | {"dy": dy}, activation, clamps=self.clamps))
         else:
             work.add(Gradient({"source": dy, "saved": saved, "out": dz["up.weight"]}, activation))

@@ -1,5 +1,6 @@
 """Assembles one program from the GEMMs and small kernels of a whole forward or backward pass."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from ...planning.plan import IN_PLACE, Plan
 from ...planning.planner import Decision, Tune, decide, warm_calls
 from ...problem.problem import Problem
 from ...problem.request import Request, make_problem
+from ...routes.grouped.decode import sorting_for_itself
 from ...runtime.devices import Device
 from ...runtime.programs import Program
 from ...steps.norm import Norm
 from ...steps.quantize import without_repeated_quantizing
+from ...steps.routing import SortPairs
 from ...steps.step import Step
 from ...views import View
 
@@ -112,15 +115,20 @@ class Pass:
         products = iter(of_products)
         if self._parts == [None] and not (self.temporaries or least_scratch):
             return next(products)
-        parts, previous = [], Program()
-        for step in self._parts:
+        parts: list[Program] = []
+        previous = Program()
+        for earlier, step in itertools.pairwise([None, *self._parts]):
             if rows is not None and step is not None:
                 assert isinstance(step, Norm)  # evenly spaced rows need no other
                 step = step.with_rows(rows)
-            if step is None:
-                parts.append(without_repeated_quantizing(product := next(products), previous))
-                previous = product
-            else:
+            if step is not None:
                 parts.append(step.program(self.device))
                 previous = Program()
+                continue
+            product = next(products)
+            if isinstance(earlier, SortPairs) and (both := sorting_for_itself(product, earlier)):
+                parts[-1] = both
+            else:
+                parts.append(without_repeated_quantizing(product, previous))
+            previous = product
         return Program.chain(parts).needing(least_scratch).with_temporaries(self.temporaries)

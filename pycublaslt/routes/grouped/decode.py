@@ -8,13 +8,17 @@ from ...errors import UnsupportedError
 from ...formats import CHUNK
 from ...problem.problem import Problem
 from ...runtime.launch import KernelLaunch
-from ...runtime.programs import Program
+from ...runtime.programs import Program, origins
+from ...steps.routing import SortPairs
+from ...steps.step import base_pointers, values_of_matrices
 from ...views import View, ceil_div
 from ..base import Settings
 from ..decode.tilings import Tiling
 from ..own_kernels import TiledRoute, format_of
 from .launching import is_in_place, launch_of, most_row_tiles, why_not_tensor_cores, with_rows_ready
 
+_KERNEL = "grouped_decode"
+_MOST_PAIRS, _MOST_COUNTED_GROUPS = 256, 512  # as in own_sort.cuh
 _TILE_ROWS = (8, 16, 32)
 _BUSY_SLABS = 16  # this many for each SM keep it busy without splitting K among a block's warps
 # The fastest slabs, warps_n, teams and depth on an H100, by the most chunks along K.
@@ -68,6 +72,21 @@ def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, *
     return launch_of(name, core, tiles, 32 * tiling.warps, settings, shared_bytes)
 
 
+def sorting_for_itself(product: Program, sort: SortPairs) -> Program | None:
+    """Returns the program of the GEMM that follows `sort`, changed to do that work too. None if it cannot."""
+    launches, ids = origins(product), sort.views["ids"].merge_leading(1)
+    if len(launches) != 1 or not isinstance(launch := launches[0], KernelLaunch) or launch.kernel.name != _KERNEL:
+        return None
+    if ids is None or launch.constants["m"] > _MOST_PAIRS or launch.constants["groups"] > _MOST_COUNTED_GROUPS:
+        return None
+    views = {"ids": ids, "places": sort.views["places"]}
+    pointers, constants = (
+        {**launch.pointers, **base_pointers(views)},
+        {**launch.constants, **values_of_matrices(views, views)},
+    )
+    return launch._replace(pointers=pointers, constants=constants).program(product.scratch_bytes)
+
+
 class GroupedDecode(TiledRoute[Tiling]):
     name = "grouped decode"
     accepts = "grouped GEMMs of FP16 or BF16 with quantized weights, or dense ones that are contiguous along K"
@@ -89,7 +108,7 @@ class GroupedDecode(TiledRoute[Tiling]):
         if not _fits(tiling, core):
             raise UnsupportedError("the grouped decode kernel's settings do not fit these weights or this GPU")
         copy, core = with_rows_ready(core, scratch_start, core.is_quantized and core.weight.format.reordered)
-        launch = streaming_launch("grouped_decode", core, tiling, most_row_tiles(core, tiling.max_rows))
+        launch = streaming_launch(_KERNEL, core, tiling, most_row_tiles(core, tiling.max_rows))
         return Program.chain([copy, launch.program()])
 
     def explain(self, settings: Settings) -> str:

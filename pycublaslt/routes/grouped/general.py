@@ -19,6 +19,8 @@ class GroupedGeneral(Route):
     def declines(self, problem: Problem) -> str | None:
         if "ids" in problem.operands:
             return "it needs sorted rows"
+        if problem.has_fp8_activations:
+            return "it takes no FP8 activations"
         return "the arrays are on the CPU" if problem.device.is_host else None
 
     def reservation(self, problem: Problem) -> str | None:

@@ -26,9 +26,9 @@ from ..epilogue import (
 )
 from ..own_kernels import why_table_is_left
 
-_INPUT_ROLES = ("offsets", "sources", "ids", "shares")
-_SECTIONS = tuple(f"sections + {index}" for index in range(4))
-_ROLES = ("x", "weight", "up_weight", *_INPUT_ROLES, *_SECTIONS)
+_INPUT_ROLES = ("offsets", "sources", "ids", "shares", "a_scale")
+_SECTIONS = tuple(f"sections + {index}" for index in range(5))
+_ROLES = ("x", "weight", "up_weight", *_INPUT_ROLES, "places", *_SECTIONS)
 _INTEGERS = ("m", "n", "k", "groups", "weight_step", "row_tiles", "column_tiles", "shares_type")
 _MATRICES = arguments_with_matrices(_ROLES)
 ARGUMENTS = Arguments(
@@ -59,7 +59,7 @@ def _weight_pointers(problem: Problem, column_section: str) -> dict[str, View]:
     if not isinstance(weight := problem.b, WeightView):
         up = problem.operands.get("up_b")
         return {"weight": weight.T} | ({"up_weight": up.T} if up else {})
-    names = dict(zip(("weight", *_SECTIONS), ("codes", "scales", "zeros", "factors", column_section)))
+    names = dict(zip(("weight", *_SECTIONS), ("codes", "scales", "zeros", "factors", "units", column_section)))
     sections = {role: weight.section(name) for role, name in names.items()}
     return {role: view.broadcast_to((1, view.size)) for role, view in sections.items() if view}
 
@@ -105,13 +105,15 @@ def is_in_place(matrices: View) -> bool:
     return columns % RUN == 0 and usable(matrices, (rows, columns), matrices.dtype, aligned=True)
 
 
-def why_not_tensor_cores(problem: Problem) -> str | None:
-    """Returns why no grouped tensor-core kernel can run the problem, or None."""
+def why_not_tensor_cores(problem: Problem, takes_fp8: bool = False) -> str | None:
+    """Returns why a grouped tensor-core kernel cannot run the problem, or None."""
     if problem.device.is_host:
         return "the arrays are on the CPU"
     if not problem.device.architecture.has_mma:
         return "it needs compute capability 8.0"
-    if problem.a.dtype.bits != 16:
+    if problem.has_fp8_activations and not takes_fp8:
+        return "it takes no FP8 activations"
+    if problem.a.dtype.bits != 16 and not problem.has_fp8_activations:
         return "the activations are wider than 16 bits"
     if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
         return "the product is empty, or the weights are too large"

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from ...errors import UnsupportedError
 from ...problem.problem import Problem
+from ...problem.rows import rows_per_group
 from ...runtime.programs import Program
 from ...views import ceil_div
 from ..base import Settings
 from ..mma.tilings import Tile
 from ..own_kernels import format_of
 from .launching import launch_of, most_row_tiles
-from .many_rows import GroupedPrefillRoute, prepared, rows_per_group, table_bytes
+from .many_rows import GroupedPrefillRoute, prepared, table_bytes
 
 _ROW_STEP = 16
 _SHORT_K = 2048
@@ -22,7 +23,7 @@ def _fits(tile: Tile, problem: Problem) -> bool:
 
 def _tiles(problem: Problem) -> Iterator[Tile]:
     """Yields tiles, with the heuristic's first. Its tile leaves room for the spread of the groups' sizes."""
-    rows = rows_per_group(problem)
+    rows = rows_per_group(problem.m, problem.groups)
     few = [Tile(4, 4, 32, 2), Tile(2, 4, 32, 2)]
     some = [Tile(4, 4, 64, 2), Tile(2, 4, 64, 2), Tile(2, 8, 64)]
     # With a short K, a second block on the SM hides more of the epilogues than the narrower tile costs.

@@ -6,21 +6,23 @@ from typing import NamedTuple
 from ...errors import UnsupportedError
 from ...formats import CHUNK, STRIP, WeightView
 from ...problem.problem import Problem
+from ...problem.rows import rows_per_group
 from ...runtime.programs import Program
 from ...runtime.tensor_maps import TensorMap
 from ...views import ceil_div
 from ..base import Settings
 from ..own_kernels import format_of
-from ..prefill.tilings import Arithmetic, Ring, ring_within
+from ..prefill.tilings import Ring, arithmetic_of, ring_within
 from .launching import (
     WITH_MAPS,
     launch_of,
     most_row_tiles,
 )
-from .many_rows import GroupedPrefillRoute, is_k_first, prepared, rows_per_group, table_bytes
+from .many_rows import GroupedPrefillRoute, is_k_first, prepared, table_bytes
 
-_TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 160: 16, 192: 16}  # with each one's step
-_LARGEST_TILES = {2: 192, 3: 160, 4: 96}  # by warpgroups, for their registers
+_TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 112: 16, 160: 16, 192: 16}  # with each one's step
+_LARGEST_TILES = {2: 192, 3: 192, 4: 96}  # by warpgroups, for their registers
+_LARGEST_PROMOTED_TILES = {2: 160, 3: 112, 4: 64}  # which have two sets of sums
 _PIECE_ROWS = 32
 
 
@@ -31,21 +33,26 @@ class GroupedTiling(NamedTuple):
     def ring(self, problem: Problem) -> Ring:
         """Returns the shared-memory ring, whose size includes the table of groups."""
         fixed = self.warpgroups * 2 * _PIECE_ROWS * 128 + table_bytes(problem)
-        arithmetic, slot = Arithmetic(format_of(problem), problem.a.dtype), (self.warpgroups, self.tile_m)
+        arithmetic, slot = arithmetic_of(problem), (self.warpgroups, self.tile_m)
+        if problem.has_fp8_activations:  # each slot has room for its rows' scales
+            return ring_within(arithmetic, *slot, CHUNK, fixed, 4 * self.tile_m)
         whole, half = (ring_within(arithmetic, *slot, stage_k, fixed) for stage_k in (CHUNK, CHUNK // 2))
         takes_chunks = arithmetic.bits < 16 and not is_k_first(problem) and self.warpgroups * self.tile_m < 512
         return whole if takes_chunks and whole.stages >= 4 else half
 
     def fits(self, problem: Problem) -> bool:
         """Whether the kernel compiles and runs with these settings, which may come from outside."""
-        is_known = self.tile_m in _TILE_ROWS and self.tile_m <= _LARGEST_TILES.get(self.warpgroups, 0)
+        largest = _LARGEST_PROMOTED_TILES if arithmetic_of(problem).promote else _LARGEST_TILES
+        is_known = self.tile_m in _TILE_ROWS and self.tile_m <= largest.get(self.warpgroups, 0)
         return is_known and self.ring(problem).stages >= 3
 
 
 def _tilings(problem: Problem) -> Iterator[GroupedTiling]:
     """Yields tilings, with the heuristic's first. Its tile leaves room for the spread of the groups' sizes."""
-    rows = rows_per_group(problem)
-    if rows <= 16:
+    rows = rows_per_group(problem.m, problem.groups)
+    if arithmetic_of(problem).promote:
+        shapes = [(4, 32), (3, 96)] if rows <= 16 else [(3, 96), (2, 160)] if rows <= 64 else [(2, 160), (3, 96)]
+    elif rows <= 16:
         shapes = [(4, 8), (4, 32), (3, 32), (4, 96)] if rows <= 2 else [(4, 32), (3, 32), (4, 16), (4, 96)]
     elif rows <= 64:
         shapes = [(4, 96), (2, 96), (4, 48), (3, 160)]
@@ -73,7 +80,7 @@ def _maps(problem: Problem, stage_k: int) -> dict[str, TensorMap]:
 
 class GroupedPrefill(GroupedPrefillRoute[GroupedTiling]):
     name = "grouped prefill"
-    accepts = "grouped GEMMs of FP16 or BF16 with quantized or dense weights, on compute capability 9.0"
+    accepts = "grouped GEMMs of FP16, BF16 or, with quantized weights, FP8 activations, on compute capability 9.0"
     uses_wgmma = True
     tiling_type, fields = GroupedTiling, GroupedTiling._fields
 
@@ -87,7 +94,8 @@ class GroupedPrefill(GroupedPrefillRoute[GroupedTiling]):
         maps = _maps(core, ring.stage_k)
         copy, core, own = prepared(core, scratch_start)
         own |= format_of(core).kernel_settings() | tiling._asdict() | ring._asdict()
-        own |= {"shared_bytes": ring.shared_bytes - table_bytes(core), "fp8": False, "promote": False}
+        own |= {"shared_bytes": ring.shared_bytes - table_bytes(core)}
+        own |= {"fp8": core.has_fp8_activations, "promote": arithmetic_of(core).promote}
         own |= {"row_step": _TILE_ROWS[tiling.tile_m], "piece_rows": _PIECE_ROWS}
         own["kept_registers"] = 64 if tiling.warpgroups == 4 else 56
         tiles = most_row_tiles(core, tiling.tile_m), ceil_div(core.n, STRIP * tiling.warpgroups)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ...dtypes import DType
 from ...formats import AnyView, WeightView, memory_of
+from ...precision import Precision
 from ...problem.problem import Problem
 from ...quant.packing import HostWeight
 from ...runtime.programs import Program
@@ -14,6 +16,7 @@ from ...steps.gate import gating, in_turns, unpaired
 from ...steps.host import Values
 from ..base import Route, Settings
 from ..epilogue import epilogue_activation, is_gated
+from ..reference import factor, row_by_row
 
 
 def matrix_of(view: AnyView, arrays: Mapping[str, Values], group: int, columns: Values) -> Values:
@@ -47,11 +50,14 @@ def evaluate_groups(
     sources = arrays["sources"][rows, 0] if "sources" in arrays else rows
     product = np.zeros((len(rows), n))
     z, activation = product.copy(), epilogue_activation(problem)
+    a_type, precision = (
+        (DType.FP8_E4M3, Precision.FP8) if problem.has_fp8_activations else (problem.a.dtype, Precision.DEFAULT)
+    )
+    multiply = row_by_row if problem.batch_invariant else np.matmul
     for group in np.unique(groups[groups < problem.groups]):
         own = groups == group
-        z[own] = product[own] = alpha * (
-            arrays["a"][sources[own]].astype(np.float64) @ matrix(group).astype(np.float64)
-        )
+        a = factor(arrays["a"][sources[own]], None, a_type, precision)
+        z[own] = product[own] = alpha * multiply(a, matrix(group).astype(np.float64))
         if "bias" in arrays:
             z[own] += arrays["bias"][group].astype(np.float64)
         elif is_gated(problem):
@@ -73,7 +79,7 @@ def evaluate_groups(
 class GroupedReference(Route):
     name = "grouped reference"
     accepts = "grouped GEMMs of CPU arrays"
-    is_grouped = True
+    is_grouped = can_be_invariant = True
 
     def declines(self, problem: Problem) -> str | None:
         return None if problem.device.is_host else "GPU arrays never fall back to the CPU"

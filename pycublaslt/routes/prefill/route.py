@@ -28,8 +28,8 @@ from ..epilogue import (
     result_shaped,
 )
 from ..many_rows import FEWEST_ROWS, PrefillRoute
-from ..own_kernels import activation_type, format_of, weight_pointers
-from .tilings import Arithmetic, Tiling, schedule, schedules, why_scales_do_not_fit
+from ..own_kernels import activation_type, weight_pointers
+from .tilings import Arithmetic, Tiling, arithmetic_of, schedule, schedules, why_scales_do_not_fit
 
 _MOST_ROWS_OF_BARE_FP8 = 512
 ARGUMENTS = Arguments(
@@ -62,12 +62,6 @@ def specialization(
     )
 
 
-def _arithmetic(problem: Problem) -> Arithmetic:
-    activations = activation_type(problem)
-    promote, results = activations.is_fp8 and not problem.fast_accumulation, 1 + ("second" in result_shaped(problem))
-    return Arithmetic(format_of(problem), activations, promote, results, may_split=not problem.batch_invariant)
-
-
 def _beats_the_library(problem: Problem) -> bool:
     """Whether the kernel should beat cuBLASLt on a dense weight, because cuBLASLt would need another pass over the
     result.
@@ -75,7 +69,7 @@ def _beats_the_library(problem: Problem) -> bool:
     side = problem.gate or problem.saved
     if side:
         return side.dtype is problem.out.dtype and side.dtype.bits == 16
-    return problem.activation in ("silu", "gelu_erf")
+    return problem.activation in ("silu", "gelu_erf", "relu2")
 
 
 def _can_be_staged(view: View) -> bool:
@@ -111,7 +105,7 @@ class Prefill(PrefillRoute[Tiling]):
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
-        return why_scales_do_not_fit(_arithmetic(problem), problem.precision) if problem.is_quantized else None
+        return why_scales_do_not_fit(arithmetic_of(problem), problem.precision) if problem.is_quantized else None
 
     def reservation(self, problem: Problem) -> str | None:
         if not problem.is_quantized:
@@ -145,10 +139,10 @@ class Prefill(PrefillRoute[Tiling]):
         )
 
     def ranking(self, core: Problem) -> list[Tiling]:
-        return [each.tiling for each in schedules(_arithmetic(core), row_class(core.m), core.device)]
+        return [each.tiling for each in schedules(arithmetic_of(core), row_class(core.m), core.device)]
 
     def microseconds(self, core: Problem, tiling: Tiling) -> float | None:
-        arithmetic = _arithmetic(core)
+        arithmetic = arithmetic_of(core)
         return (
             schedule(tiling, arithmetic, row_class(core.m), core.device).microseconds
             if tiling.fits(arithmetic)
@@ -156,7 +150,7 @@ class Prefill(PrefillRoute[Tiling]):
         )
 
     def build(self, core: Problem, settings: Settings, scratch_start: int) -> Program:
-        tiling, arithmetic = self.tiling_of(settings), _arithmetic(core)
+        tiling, arithmetic = self.tiling_of(settings), arithmetic_of(core)
         if not self.can_fuse(core) or not tiling.fits(arithmetic):
             raise UnsupportedError("the prefill kernel's settings do not fit these stages or this weight")
         tiles, maps = schedule(tiling, arithmetic, core.m, core.device), _maps(core, arithmetic, tiling)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 from ...dtypes import DType
 from ...formats import CHUNK, STRIP, AnyFormat, DenseFormat, Format
 from ...precision import Precision
+from ...problem.problem import Problem
 from ...runtime.devices import Device
 from ...views import ceil_div
+from ..epilogue import result_shaped
+from ..own_kernels import activation_type, format_of
 
 _TILE_ROWS = (32, 48, 64, 80, 88, 96, 112, 128, 160, 192, 256)
 _BAND_ROWS = 1024
@@ -42,6 +45,12 @@ class Arithmetic(NamedTuple):
         return bool(group) and not (self.promote and group == CHUNK)
 
 
+def arithmetic_of(problem: Problem) -> Arithmetic:
+    activations = activation_type(problem)
+    promote, results = activations.is_fp8 and not problem.fast_accumulation, 1 + ("second" in result_shaped(problem))
+    return Arithmetic(format_of(problem), activations, promote, results, may_split=not problem.batch_invariant)
+
+
 def why_scales_do_not_fit(arithmetic: Arithmetic, precision: Precision) -> str | None:
     assert isinstance(arithmetic.weight_format, Format)
     ranges = arithmetic.weight_format.ranges
@@ -62,12 +71,17 @@ class Ring(NamedTuple):
     shared_bytes: int
 
 
-def ring_within(arithmetic: Arithmetic, warpgroups: int, tile_m: int, stage_k: int, other_bytes: int) -> Ring:
-    """Returns the longest ring that fits beside a block's other shared memory, which its size includes."""
+def ring_within(
+    arithmetic: Arithmetic, warpgroups: int, tile_m: int, stage_k: int, other_bytes: int, per_slot: int = 0
+) -> Ring:
+    """Returns the longest ring that fits beside a block's other shared memory, which its size includes.
+
+    `per_slot` counts further bytes that the kernel keeps for each slot.
+    """
     weight_format = arithmetic.weight_format
     records = ceil_div(stage_k, weight_format.group_size or stage_k) * weight_format.record_bytes
     strip = STRIP * (stage_k * arithmetic.bits // 8 + records)
-    slot = tile_m * stage_k * arithmetic.activations.itemsize + warpgroups * strip + 16
+    slot = tile_m * stage_k * arithmetic.activations.itemsize + warpgroups * strip + 16 + per_slot
     stages = min(_MOST_STAGES, (_SHARED_BYTES - other_bytes) // slot)
     return Ring(stage_k, stages, other_bytes + stages * slot)
 
