@@ -1,4 +1,7 @@
-"""The time and the GPU memory that `from_pretrained` takes to make a model of Llama 3 8B's shapes INT4."""
+"""The time and the GPU memory that `from_pretrained` takes to make a model of Llama 3 8B's shapes INT4.
+
+Also the time that `convert` takes for Qwen3-30B-A3B's shapes.
+"""
 
 import gc
 import tempfile
@@ -9,9 +12,10 @@ import torch
 import transformers
 
 import pycublaslt as lt
+import pycublaslt.torch as ltt
 from pycublaslt.transformers import PycublasltConfig
 
-from ..models.generate import LLAMA, dense_model
+from ..models.generate import LLAMA, MIXTURE, dense_model
 from ..report import Report
 
 DENSE_LAYER_BYTES = 2 * 4096 * 14336
@@ -53,6 +57,14 @@ def measure(report, folder, calibration):
     return seconds, result, peak
 
 
+def seconds_to_convert(config):
+    model = dense_model(config)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    ltt.convert(model, lt.PerGroupInt4(128))
+    return time.perf_counter() - start
+
+
 def run():
     report = Report("Loading Llama 3 8B's shapes as INT4, with an empty cache")
     with tempfile.TemporaryDirectory() as folder:
@@ -66,4 +78,5 @@ def run():
     report.target("peak over the result, in dense layers", (peak - result) / DENSE_LAYER_BYTES, at_most=2)
     report.target("calibrated: seconds", seconds, at_most=90)
     report.target("calibrated: GB above the result", (calibrated_peak - min(result, calibrated)) / 1e9, at_most=6)
+    report.target("converting Qwen3-30B-A3B: seconds", seconds_to_convert(MIXTURE), at_most=30)
     return report

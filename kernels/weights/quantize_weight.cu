@@ -1,6 +1,7 @@
-// Quantizes a strided weight of SOURCE_T to plain codes [N][K], scales and zero points [N][groups], bit for bit as
-// pycublaslt/quant/rounding.py does, which explains the search over TRIALS scales. A team of threads takes a group.
-// A value that is not finite makes its scale infinite. A CALIBRATED search sums floats, so its bits may differ.
+// Quantizes strided weights of SOURCE_T to plain codes [matrices][N][K], scales and zero points [matrices][N][groups],
+// bit for bit as pycublaslt/quant/rounding.py does, which explains the search over TRIALS scales. A team of threads
+// takes a group. A value that is not finite makes its scale infinite. A CALIBRATED search sums floats, so its bits may
+// differ.
 #include "common/runs.cuh"
 #include "ptx/pdl.cuh"
 #include "weights/packed_weight.cuh"
@@ -28,7 +29,7 @@ struct Arguments {
   const float* emphasis;
   double alpha, beta;
   double first_steps, more_steps;
-  i64 row_step, column_step, n, k, groups;
+  i64 matrix_step, row_step, column_step, matrices, n, k, groups;
 };
 
 // To nearest, or upwards where a subnormal scale would be so coarse that it clipped the group.
@@ -46,9 +47,13 @@ DEVICE float rounded_scale(float exact) {
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __grid_constant__ Arguments args) {
   const u64 group = (u64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
   const i64 row = group / args.groups, start = (group - row * args.groups) * GROUP;
-  const int first = start + threadIdx.x % TEAM, end = row >= args.n ? 0 : GROUP ? min(start + GROUP, args.k) : args.k;
+  const i64 matrix = row / args.n;
+  const bool exists = matrix < args.matrices;
+  const char* const source = args.source + matrix * args.matrix_step + (row - matrix * args.n) * args.row_step;
+  const float* const emphasis = args.emphasis + matrix * args.k;
+  const int first = start + threadIdx.x % TEAM, end = !exists ? 0 : GROUP ? min(start + GROUP, args.k) : args.k;
   const auto value = [&](int column) {
-    return widen<float>(read_element<SOURCE_T>(args.source + row * args.row_step + column * args.column_step));
+    return widen<float>(read_element<SOURCE_T>(source + column * args.column_step));
   };
   wait_for_previous_kernel();
 
@@ -73,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
     Cost cost = 0;
     for (int column = first; column < end; column += TEAM) {
       const float steps = value(column) / scale, error = abs(steps - Code::value(Code::encode(steps, zero), zero));
-      const float weighted = error * (abs(scale) / plain) * args.emphasis[column];
+      const float weighted = error * (abs(scale) / plain) * emphasis[column];
       const u32 parts = rintf(min(weighted, MOST_PARTS));
       cost += CALIBRATED ? Cost(weighted * weighted) : Cost(u64(parts * parts) * parts);
     }
@@ -92,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_weight(const __gr
       best = tried, zero = tried_zero, least = cost;
   }
 
-  if (threadIdx.x % TEAM == 0 && row < args.n) {
+  if (threadIdx.x % TEAM == 0 && exists) {
     args.scales[group] = round_to<SCALE_T>(best);
     if (ZERO_POINTS) args.zeros[group] = zero;
   }

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,18 @@ PACK_ARGUMENTS = Arguments(
     | {"fields.bits": "i64", "fields.order": "u64", "fields.flip": "i64"},
 )
 UNPACK_ARGUMENTS = Arguments(("packed", "codes"), of_type("i64", "n", "k", "per_byte"))
+
+
+class PlainWeight(NamedTuple):
+    """A weight before packing: its scales, and its codes, which are one in a byte."""
+
+    parameters: Parameters
+    holder: Source | Buffer
+    codes: View
+
+    def rows(self, start: int, count: int) -> "PlainWeight":
+        parameters = self.parameters.with_records(lambda records: records[start : start + count])
+        return PlainWeight(parameters, self.holder, self.codes.narrow(0, start, count))
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -238,6 +250,14 @@ def plain_codes(weight_format: Format, buffer: Buffer, per_byte: int) -> Values:
         return codes
     codes = np.pad(codes, ((0, 0), (0, weight_format.k % 2)))
     return codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def unpacked(weight_format: Format, buffer: Buffer, global_scale: float | None) -> PlainWeight:
+    """Unpacks a weight, and leaves its codes on its device."""
+    parameters = packing.unpack_parameters(weight_format, buffer.read, global_scale)
+    if buffer.device.is_host:
+        return PlainWeight(parameters, holder := Source("codes", plain_codes(weight_format, buffer, 1)), holder.view)
+    return PlainWeight(parameters, plain_codes_on_gpu(weight_format, buffer, 1), _plain_view(weight_format, 1))
 
 
 def plain_codes_on_gpu(weight_format: Format, buffer: Buffer, per_byte: int) -> Buffer:

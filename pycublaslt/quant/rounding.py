@@ -42,15 +42,16 @@ def search_for(policy: QuantPolicy, is_calibrated: bool = False) -> Search:
     return Search(16, 7.2, 0.2, True) if is_calibrated else Search(16, 7.125, 0.125)
 
 
-def emphasis_of(sample: Values) -> Values:
-    """Returns the weight that each column's errors get in the search for scales, from a sample of rows.
+def emphasis_of(squares: Values, rows: int) -> Values:
+    """Returns the weight that each column's errors get in the search for scales.
 
-    A trained layer has small weights where its inputs are large, so an error counts in proportion to its column.
+    `squares` [matrices, K] has each column's sum of squares over a sample of so many rows. A trained layer has small
+    weights where its inputs are large, so an error counts in proportion to its column.
     """
-    sizes = np.sqrt(np.square(sample.astype(np.float64, order="C")).mean(axis=0))
-    if len(sample) < _FEWEST_ROWS or not 0 < (typical := np.median(sizes)) < np.inf:
-        return np.full(len(sizes), _PARTS)
-    return (_PARTS / np.clip(sizes / typical, 1 / _WIDEST_EMPHASIS, _WIDEST_EMPHASIS)).astype(np.float32)
+    sizes = np.sqrt(squares / rows)
+    typical = np.median(sizes, axis=1, keepdims=True)
+    emphasis = _PARTS / np.clip(sizes / typical, 1 / _WIDEST_EMPHASIS, _WIDEST_EMPHASIS)
+    return np.where((rows >= _FEWEST_ROWS) & (typical > 0) & (typical < np.inf), emphasis, _PARTS).astype(np.float32)
 
 
 def _rounded_scales(exact: Values, scale_type: DType) -> Values:

@@ -17,7 +17,7 @@ if torch.__version__ < (2, 11):  # type: ignore[operator]
 from . import flops
 from .fusion.fusing import fuse
 from .linear import Linear
-from .models import peft_guards
+from .models import peft_support
 from .models.adapters import merge_lora
 from .models.conversion import convert
 from .models.filling import fill
@@ -28,7 +28,7 @@ from .models.warming import warm_up
 from .parallel import ColumnParallelLinear, RowParallelLinear
 
 flops.register()
-peft_guards.register()
+peft_support.register()
 
 __all__ = [
     "ColumnParallelLinear",

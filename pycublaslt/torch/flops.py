@@ -46,9 +46,14 @@ def _experts_backward(
     return 2 * _experts(x, ids, weights, parameters, spec)
 
 
+def _grouped(x: Shape, *_: object, out_shape: Shape, **__: object) -> int:
+    return 2 * math.prod(x) * out_shape[1]
+
+
 def register() -> None:
     operators = torch.ops.pycublaslt
     register_flop_formula(operators.linear)(_linear)
     register_flop_formula(operators.linear_backward)(_linear_backward)
     register_flop_formula(operators.experts)(_experts)
     register_flop_formula(operators.experts_backward)(_experts_backward)
+    register_flop_formula(operators.grouped)(_grouped)

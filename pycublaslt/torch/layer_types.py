@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import ArgumentError, ArgumentTypeError
 from .annotations import DuckModule
-from .experts.layout import layout_of
+from .experts.gates import layout_of
 from .linear import Linear
 from .module import QuantizedModule
 from .structure.interpreter import Interpreter, Place
@@ -82,7 +82,8 @@ def why_not_linear(name: str, module: nn.Module) -> str | None:
     if isinstance(module, (nn.Linear, _conv1d())):
         return "a subclass that does more than a linear layer"
     matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
-    if not matrices or holds_codes(module) or "expert" not in f"{name} {type(module).__name__}".lower():
+    words = f"{name} {type(module).__name__}".lower()
+    if not matrices or holds_codes(module) or "expert" not in words or words.endswith("norm"):
         return None
     return "stacked experts" if layout_of(module) else "stacked experts of an unsupported kind"
 

@@ -4,7 +4,7 @@ Exported programs store the operators' names and arguments, so those cannot chan
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..calls.torch_private import in_forward_ad, is_any_autocast_enabled
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format
+from ..planning.matmul import matmul
 from . import direct, weight_bytes
 from .direct import PLAIN_CLASSES, Roles
 from .spec import FusedSpec, experts_computation, fused_computation, linear_computation, parse_options
@@ -151,6 +152,39 @@ experts_backward_op.register_fake(
     lambda dy, x, ids, weights, *_: (x.new_empty(x.shape), weights.new_empty(weights.shape))
 )
 experts_op.register_autograd(_differentiate_experts, setup_context=_save_experts)
+
+
+@torch.library.custom_op("pycublaslt::grouped", mutates_args=())
+def grouped_op(x: Tensor, offsets: Tensor, weight: Tensor, options: str, transposed: bool) -> Tensor:
+    """Multiplies each group of rows by its frozen weight [N, K], as a linear layer does.
+
+    Without `transposed`, the sum runs along N, as for the gradient of x. `options` are a linear layer's.
+    """
+    spec, packed = parse_options(options)
+    stack: Any = weight_bytes.as_weight(weight, packed, len(offsets)) if packed else weight.detach()
+    b, precision = (stack.mT, spec.precision) if transposed else (stack, None)
+    with torch.no_grad():
+        return matmul(x.detach(), b, offsets=offsets, precision=precision, tune=spec.tune)
+
+
+@grouped_op.register_fake
+def _grouped_fake(x: Tensor, offsets: Tensor, weight: Tensor, options: str, transposed: bool) -> Tensor:
+    packed = parse_options(options)[1]
+    n, k = (packed.n, packed.k) if packed else weight.shape[1:]
+    return x.new_empty((x.shape[0], n if transposed else k))
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, offsets, weight, ctx.options, ctx.transposed = inputs
+    _save(ctx, offsets, weight)
+    ctx.set_materialize_grads(True)
+
+
+def _differentiate_grouped(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return grouped_op(dy, *ctx.saved_tensors, ctx.options, not ctx.transposed), None, None, None, None
+
+
+grouped_op.register_autograd(_differentiate_grouped, setup_context=_save_grouped)
 
 
 @torch.library.custom_op("pycublaslt::fused", mutates_args=())
@@ -302,15 +336,25 @@ def linear(
     return _run(_LINEAR, options, _BIASED, (x, weight, bias), out_dtype)
 
 
-def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, parameters: dict[str, Tensor], options: str, residual: Tensor | None = None
-) -> Tensor:
-    """Runs a MoE's experts, whose `parameters` are by slot, in the order that `options` has."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in parameters.values()):
+def _check_frozen(parameters: Iterable[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(each.requires_grad for each in parameters):
         raise UnsupportedError(
             "pycublaslt's experts give no gradient for their own parameters; freeze those with "
             "requires_grad_(False), use torch.no_grad(), or train with another experts_implementation"
         )
+
+
+def grouped(x: Tensor, offsets: Tensor, weight: Tensor, options: str) -> Tensor:
+    """Runs one projection of a MoE's experts on rows that are sorted by expert."""
+    _check_frozen([weight])
+    return grouped_op(x, offsets, autocast(weight), options, True)
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, parameters: dict[str, Tensor], options: str, residual: Tensor | None = None
+) -> Tensor:
+    """Runs a MoE's experts, whose `parameters` are by slot, in the order that `options` has."""
+    _check_frozen(parameters.values())
     parameters = parameters if residual is None else {"residual": residual, **parameters}
     roles = "x", "ids", "weights", *parameters
     if not is_any_autocast_enabled():

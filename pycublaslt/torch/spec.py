@@ -49,6 +49,11 @@ def parse_format(text: str) -> Format:
     return format_from_json(json.loads(text))
 
 
+def precision_from(name: str = "default", fast_accumulation: bool = False, batch_invariant: bool = False) -> AMPConfig:
+    """Reads `LayerSpec.precision_fields`. Stored options and pickles may lack any of them."""
+    return AMPConfig(name, fast_accumulation, batch_invariant=batch_invariant)
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """The settings of a linear layer. `text` is an operator's `options` for a dense weight."""
@@ -61,9 +66,12 @@ class LayerSpec:
     _options: dict[str, str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        precision = [self.precision.precision.value, self.precision.fast_accumulation, self.precision.batch_invariant]
-        text = json.dumps([self.activation, precision, self.tune, self.workspace_limit, None])
+        text = json.dumps([self.activation, self.precision_fields, self.tune, self.workspace_limit, None])
         vars(self).update(text=text, _options={})
+
+    @property
+    def precision_fields(self) -> tuple[str, bool, bool]:
+        return self.precision.precision.value, self.precision.fast_accumulation, self.precision.batch_invariant
 
     def options_for(self, weight_format: str) -> str:
         """Returns an operator's `options` for a weight whose format has this JSON. Reused text is quick to look up."""
@@ -104,9 +112,9 @@ class LayerSpec:
 def parse_options(text: str) -> tuple[LayerSpec, Format | None]:
     """Returns the settings that an operator's `options` hold, and the weight's format if it is quantized."""
     try:
-        activation, (precision, fast_accumulation, *invariant), tune, limit, weight_format = json.loads(text)
-        amp = AMPConfig(precision, fast_accumulation, batch_invariant=any(invariant))
-        return LayerSpec.checked(activation, amp, tune, limit), weight_format and format_from_json(weight_format)
+        activation, precision, tune, limit, weight_format = json.loads(text)
+        spec = LayerSpec.checked(activation, precision_from(*precision), tune, limit)
+        return spec, weight_format and format_from_json(weight_format)
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"options: {text[:80]!r} does not describe a layer ({error})") from None
 
@@ -159,18 +167,18 @@ def fused_computation(spec: FusedSpec, tf32: bool) -> Computation:
     return Computation(GatedOperation.of(gate, up, norm), formats)
 
 
-def experts_options(
-    activation: str | None, clamps: Clamps | None, tune: TuneLike, count: int, formats: Mapping[str, Format | None]
-) -> str:
+def experts_options(spec: LayerSpec, clamps: Clamps | None, count: int, formats: Mapping[str, Format | None]) -> str:
     """Returns the text that describes a call of experts. `formats` has the slot of each tensor, in their order."""
     described = {slot: each and format_to_json(each) for slot, each in formats.items()}
-    return json.dumps([activation, clamps, tune, count, described])
+    return json.dumps(
+        [spec.activation, clamps and clamps.stored(), spec.tune, count, described, *spec.precision_fields]
+    )
 
 
 @functools.lru_cache(1024)
 def experts_computation(options: str, tf32: bool = False) -> Computation:
     """Parses the result of `experts_options`. Experts never use TF32."""
-    activation, clamps, tune, count, described = json.loads(options)
-    request = Request.parse(activation, None, None, None)
+    activation, clamps, tune, count, described, *precision = json.loads(options)
+    request = Request.parse(activation, None, precision_from(*precision), None)
     operation = ExpertsOperation.of(request, clamps and Clamps(*clamps), parse_tune(tune))
     return Computation(operation, {slot: each and format_from_json(each) for slot, each in described.items()}, count)

@@ -1,13 +1,17 @@
 """`experts_implementation="pycublaslt"`, which runs a model's dense experts where they lie."""
 
+import functools
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..torch.annotations import DuckModule
-from ..torch.experts.layout import Layout, current_layout, gate_has_changed, layout_of
+from ..torch.experts.calling import with_post_norm
+from ..torch.experts.gates import current_layout, gate_has_changed, layout_of
+from ..torch.experts.layout import Layout
 from ..torch.operators import experts
-from ..torch.spec import experts_options
+from ..torch.spec import LayerSpec, experts_options
 
 
 @torch.compiler.disable
@@ -17,17 +21,16 @@ def _new_recipe(module: DuckModule) -> str:
         raise UnsupportedError(
             f"{type(module).__name__} has a gate or parts that pycublaslt lacks; use another experts_implementation"
         )
-    layout = current_layout(module, type(module), layout, layout.width_in(module))
-    slots = dict.fromkeys(_operands(module))
-    module._our_recipe = experts_options(layout.activation, layout.clamps, "auto", len(module.down_proj), slots)
+    shape = layout.shapes_in(module)["down"]
+    layout = current_layout(module, type(module), layout, shape)
+    slots = dict.fromkeys(layout.dense_slots)
+    module._our_recipe = experts_options(LayerSpec.checked(layout.activation), layout.clamps, shape[0], slots)
     return module._our_recipe
 
 
-def _operands(module: nn.Module) -> dict[str, Tensor]:
-    layout = Layout.by_flags(module)
-    return layout.by_slot({name: getattr(module, name) for name in (*layout.weight_names, *layout.bias_names)})
-
-
 def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    recipe = _new_recipe(module) if gate_has_changed(module) else module._our_recipe
-    return experts(hidden_states, top_k_index, top_k_weights, _operands(module), recipe)
+    recipe, layout = _new_recipe(module) if gate_has_changed(module) else module._our_recipe, Layout.by_flags(module)
+    routed = functools.partial(experts, parameters=layout.dense_operands(module), options=recipe)
+    if layout.has_post_norm:
+        return with_post_norm(module, routed, hidden_states, top_k_index, top_k_weights)
+    return routed(hidden_states, top_k_index, top_k_weights)

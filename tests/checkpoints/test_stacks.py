@@ -5,7 +5,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.checkpoints.loading import CheckpointIndex, is_quantized_tensor
-from tests.support.published import STACKED_FORMS, stacked_experts, write
+from tests.support.published import STACKED_FORMS, fp8, stacked_experts, write
 
 SIZES = {"hidden_size": 128, "moe_intermediate_size": 64}
 FUSED, SPLIT = {"gate_up_proj": (128, 128), "down_proj": (128, 64)}, {"gate_proj": (64, 128), "up_proj": (64, 128)}
@@ -84,3 +84,17 @@ def test_stacks_that_disagree_are_refused(change, cause, tmp_path):
     change(tensors)
     with pytest.raises(lt.CheckpointError, match=cause):
         dict(lt.load_checkpoint(write(tmp_path, tensors, settings), "cpu"))
+
+
+@pytest.mark.parametrize("inner", [64, 128])
+def test_fbgemms_llama_4_has_a_scale_for_each_output_in_two_orientations(inner, tmp_path):
+    tensors, expected = {}, {}
+    for name, (n, k), shape in [
+        ("gate_up_proj", (2 * inner, 128), (2, 1, -1)),
+        ("down_proj", (128, inner), (2, -1, 1)),
+    ]:
+        experts = [fp8(n, k, (1, k), name="scale", seed=seed) for seed in range(2)]
+        tensors[f"experts.{name}"] = np.stack([parts["weight"].T for parts, _, _ in experts])
+        tensors[f"experts.{name}_scale"] = np.stack([parts["scale"] for parts, _, _ in experts]).reshape(shape)
+        expected |= {f"experts.{index}.{name}": values for index, (_, _, values) in enumerate(experts)}
+    check(write(tmp_path, tensors, {"quant_method": "fbgemm_fp8"}), expected)

@@ -50,24 +50,28 @@ def test_a_grouped_gemm_in_fp8(backend, policy, dtype, k, options, formed):
         backend.assert_guards_intact(out)
 
 
-def check_in_fp8(experts, x, ids, weights):
+def check_in_fp8(experts, x, ids, weights, copies=1):
     """Three factors are rounded to E4M3, each with a standard deviation of 2.7%, which the norm must show."""
-
-    def compare(actual, exact, dtype):
-        assert_only_rounded(squared_errors(experts, x, ids, weights, x)[0], actual, exact, TYPES["fp8_e4m3"])
-        assert 0.02 < np.linalg.norm(actual.astype(np.float64) - exact) / np.linalg.norm(exact) < 0.06
-
-    return experts.check(x, ids, weights, compare=compare)
+    found = experts.backend.get(
+        experts.layer(*(experts.backend.put(np.tile(each, (copies, 1))) for each in (x, ids, weights)))
+    )
+    exact, squares = (
+        np.tile(each, (copies, 1))
+        for each in (experts.exact(x, ids, weights), squared_errors(experts, x, ids, weights, x)[0])
+    )
+    assert_only_rounded(squares, found, exact, TYPES["fp8_e4m3"])
+    assert 0.02 < np.linalg.norm(found.astype(np.float64) - exact) / np.linalg.norm(exact) < 0.06
+    return found
 
 
 @pytest.mark.needs("has_wgmma")
 @pytest.mark.parametrize("policy", [FP8, INT4], ids=str)
 def test_experts_take_fp8_activations_for_many_tokens_and_keep_16_bits_for_few(backend, policy):
     experts = Mixture(backend, policy, 4, 2560, 1024, precision="fp8")
-    x, (ids, weights) = random((1024, 2560), "bf16"), routing(1024, 4, 4)
+    x, (ids, weights) = random((32, 2560), "bf16"), routing(32, 4, 4)
     ids[5] = -1
     assert not any("wide" in plan.choice for plan in experts.layer.plan(1024, top_k=4))
-    assert not check_in_fp8(experts, x, ids, weights)[5].any()
+    assert not check_in_fp8(experts, x, ids, weights, copies=32)[5].any()
     for tokens in (1, 20):
         experts.check(x[:tokens], ids[:tokens], weights[:tokens])
 

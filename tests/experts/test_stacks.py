@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import pycublaslt as lt
-from tests.support.oracle import random
+from pycublaslt.quant import quantizer
+from pycublaslt.quant.transfers import Source
+from tests.support.oracle import TYPES, random
 from tests.support.weights import FP8, INT4, check, random_weight
 
 
@@ -21,6 +23,20 @@ def test_a_stack_has_the_bits_of_its_weights_quantized_singly(backend, policy):
     assert np.array_equal(backend.get(stack.mT.dequantize()), expected.mT)
     assert np.array_equal(stack.to("cpu")[-1].unpack().codes, singly[2].unpack().codes)
     assert stack.nbytes <= 3 * (singly[0].nbytes + 256)
+
+
+@pytest.mark.parametrize("policy", [INT4, lt.PerGroupInt4(256, symmetric=False), FP8], ids=str)
+def test_halves_are_quantized_straight_into_their_interleaved_form(backend, policy, monkeypatch):
+    monkeypatch.setattr(quantizer, "_BATCH_ELEMENTS", 2 * 264 * 300)  # so that the last batch is short
+    halves = [random((5, 264, 300), "bf16", seed) * (np.arange(300) % 7 + 1).astype(TYPES["bf16"]) for seed in range(2)]
+    both = quantizer.quantized_stack([Source("weight", backend.put(half)) for half in halves], policy, "best")
+    found = backend.get(both.dequantize()).reshape(5, -1, 2, 8, 300)
+    for index, half in enumerate(halves):
+        singly = [lt.quantize(matrix, policy).dequantize() for matrix in half]
+        assert np.array_equal(found[:, :, index].reshape(half.shape), singly)
+    halves[1][3, 17, 9] = np.nan
+    with pytest.raises(lt.ArgumentError, match=r"weight\[3, 17, 9\] is nan"):
+        lt.quantize(backend.put(halves[1]), policy)
 
 
 def test_each_weight_keeps_its_zero_points_order_and_global_scale_and_outlives_the_stack(backend):

@@ -71,6 +71,7 @@ ARGUMENTS = {
     "dequantize": steps.DEQUANTIZE_ARGUMENTS,
     "gather_columns": steps.GATHER_ARGUMENTS,
     "quantize_weight": quantizer.ARGUMENTS,
+    "column_squares": quantizer.SQUARES_ARGUMENTS,
     "round_columns": panels.ARGUMENTS,
     "gradient": gradient.ARGUMENTS,
     "gate": gate.ARGUMENTS,
@@ -90,6 +91,7 @@ SETTINGS = {
     "quantize_weight": WEIGHT
     | {"source_t": ["double", *FLOATS], "trials": (0, 16)}
     | dict.fromkeys(("bytewise", "calibrated"), (0, 1)),
+    "column_squares": {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
     "round_columns": {name: WEIGHT[name] for name in ("code", "group", "zero_points")} | {"scale_t": ["float"]},
     "gather_columns": {"unused": (0,)},
     "decode": {

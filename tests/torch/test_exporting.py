@@ -182,7 +182,7 @@ def test_conv1d_layers_and_other_ties_are_refused(tmp_path):
 @pytest.mark.filterwarnings("ignore:convert leaves")
 def test_what_transformers_would_leave_random_is_refused(tmp_path):
     config = transformers.Llama4TextConfig(**FAMILIES[LLAMA][0], intermediate_size_mlp=64, num_local_experts=2)
-    model = ltt.convert(transformers.Llama4ForCausalLM(config), lt.PerChannelInt8(), skip="lm_head")
+    model = ltt.convert(transformers.Llama4ForCausalLM(config), lt.PerChannelInt8(), skip=["lm_head", "experts"])
     with pytest.raises(lt.UnsupportedError, match="would leave .*experts.0.gate_proj random"):
         ltt.save_model(model, tmp_path / "new", format=FORMAT)
     ltt.save_model(ltt.convert(made(LLAMA), lt.PerChannelInt8(), skip="lm_head"), tmp_path / "ours")

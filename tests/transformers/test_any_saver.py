@@ -95,28 +95,6 @@ def test_a_model_that_merging_has_made_dense_is_saved_as_dense(tmp_path):
     assert_close(logits(load(tmp_path / "merged")), logits(model), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "targets",
-    [
-        {"target_modules": "all-linear"},
-        {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
-        {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]},
-    ],
-    ids=["all-linear", "projections", "parameters"],
-)
-def test_an_adapter_for_quantized_experts_is_refused(targets, tmp_path):
-    peft = pytest.importorskip("peft")
-    peft.get_peft_model(mixture(), peft.LoraConfig(**targets)).save_pretrained(tmp_path)
-    model = ltt.convert(mixture(), INT8, skip="lm_head")
-    names = [name for name, _ in model.named_parameters()]
-    with pytest.raises(lt.UnsupportedError, match="quantized experts cannot take an adapter"):
-        peft.get_peft_model(model, peft.LoraConfig(**targets))
-    with pytest.raises(lt.UnsupportedError, match="quantized experts cannot take an adapter"):
-        peft.PeftModel.from_pretrained(model, tmp_path)
-    assert [name for name, _ in model.named_parameters()] == names
-    assert peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).get_nb_trainable_parameters()[0]
-
-
 @pytest.mark.parametrize("trained", ["lm_head", "mlp"])
 def test_modules_to_save_are_trained_and_come_back(trained, tmp_path):
     peft = pytest.importorskip("peft")

@@ -108,7 +108,7 @@ def with_stacked_experts(family, form, folder, projections, k_first):
     *first, down = (torch.tensor(np.stack([values[f"{name}.{e}.{each}"] for e in range(5)])) for each in projections)
     both = torch.stack(first, 2).flatten(1, 2) if family == "GptOss" else torch.cat(first, 1)
     for parameter, value in ((experts.gate_up_proj, both), (experts.down_proj, down)):
-        parameter.data.copy_(value.mT if experts.is_transposed else value)
+        parameter.data.copy_(value.mT if family in ("GptOss", "Llama4Text") else value)
     others = {key: each.float().numpy() for key, each in twin.state_dict().items() if not key.endswith("_proj")}
     if family == "GraniteMoe":
         older = {"experts.gate_up_proj": "input_linear", "experts.down_proj": "output_linear"}
@@ -131,6 +131,8 @@ FUSED, SPLIT = ("gate_up_proj", "down_proj"), ("gate_proj", "up_proj", "down_pro
         ("GptOss", "modelopt nvfp4", FUSED, True),
         ("GptOss", "fp8", SPLIT, False),
         ("GraniteMoe", "compressed int4", FUSED, False),
+        ("Llama4Text", "modelopt nvfp4", FUSED, True),
+        ("Llama4Text", "fp8", FUSED, True),
     ],
 )
 def test_stacked_experts(backend, family, form, projections, k_first, tmp_path):
@@ -142,7 +144,7 @@ def test_stacked_experts(backend, family, form, projections, k_first, tmp_path):
 
 
 def test_quantized_experts_of_an_unsupported_module_are_refused_by_name(tmp_path):
-    model, name = small("Llama4Text", intermediate_size=32), "model.layers.0.feed_forward.experts"
+    model, name = small("Mixtral", intermediate_size=32, hidden_act="mish"), "model.layers.0.mlp.experts"
     stacks, settings, _ = published.stacked_experts("fp8", name, 5, {"gate_up_proj": (64, 64), "down_proj": (64, 32)})
     tensors = {key: each.numpy() for key, each in model.state_dict().items()} | stacks
     with pytest.raises(lt.CheckpointError, match=f"{name} is quantized, but has a gate or parts"):

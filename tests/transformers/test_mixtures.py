@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 
 import pycublaslt.torch as ltt  # noqa: E402
 from pycublaslt.cli import main  # noqa: E402
-from pycublaslt.torch.experts.layout import layout_of  # noqa: E402
+from pycublaslt.torch.experts.gates import layout_of  # noqa: E402
 from pycublaslt.torch.experts.module import QuantizedExperts  # noqa: E402
 from pycublaslt.transformers import PycublasltConfig, graph_decode  # noqa: E402
 
@@ -224,10 +224,8 @@ def test_dequantizing_gives_transformers_own_experts_back(folder_of, sample):
 
 
 def test_what_quantized_experts_cannot_do_raises(tmp_path):
-    with pytest.raises(lt.UnsupportedError, match="not batch-invariant"):
-        ltt.convert(small("Mixtral"), INT4, precision=lt.AMPConfig("default", batch_invariant=True))
-    with pytest.warns(UserWarning, match="precision does not apply to experts"):
-        ltt.convert(small("Mixtral"), INT4, precision="fp8")
+    with pytest.warns(UserWarning, match="precision bf16 does not apply to experts"):
+        ltt.convert(small("Mixtral"), INT4, precision="bf16")
     with pytest.raises(lt.UnsupportedError, match="only as whole stacks"):
         ltt.save_model(ltt.convert(small("GptOss"), INT4), tmp_path, format="compressed-tensors")
 

@@ -76,4 +76,8 @@ class FbgemmFp8(Reader):
     parts = ("weight", "weight_scale")
 
     def read(self, layer: StoredLayer) -> Quantized:
+        scales = layer.tensors.get("weight_scale")
+        if scales and scales.shape[:-1] == (1,):  # Llama 4's stacks have the down projection's in the other orientation
+            column = scales.derived(scales.dtype, scales.shape[::-1], lambda: scales.array().T)
+            layer = layer._replace(tensors={**layer.tensors, "weight_scale": column})
         return scaled_codes(layer, lambda n, k: (1, k))

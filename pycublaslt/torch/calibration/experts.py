@@ -1,6 +1,5 @@
 """Fits each of a module's experts to the tokens that were routed to it."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from ...quant.weight import QuantizedWeight
 from ..annotations import DuckModule
+from ..experts.calling import apply_gate
 from ..experts.layout import Layout
 from ..experts.module import stack_parameters
 from ..weight import QuantizedParameter
@@ -24,14 +24,6 @@ class Routed(NamedTuple):
     z: Tensor
     ids: Tensor
     factors: Tensor  # for each choice, its token's factor times the router's weight
-
-
-def _gate_of(module: DuckModule, layout: Layout) -> Callable[[list[Tensor]], Tensor]:
-    """Returns the module's own function from the first projections' results to the last one's input."""
-    if not layout.has_gate:
-        return lambda halves: module.act_fn(halves[0])
-    gate = getattr(module, "_apply_gate", None) or functools.partial(module._dense_class._apply_gate, module)
-    return lambda halves: gate(torch.cat(halves, 1) if layout.is_concatenated else torch.stack(halves, 2).flatten(1))
 
 
 def _tokens_of(expert: int, inputs: Routed) -> list[tuple[Tensor, ...]]:
@@ -49,7 +41,7 @@ def fitted_experts(
     quantize: Callable[..., QuantizedWeight],
 ) -> dict[str, QuantizedParameter]:
     """Returns the module's quantized weights by name. `quantize` takes a matrix, and its `hessian`."""
-    inputs, gate = Routed(*map(torch.cat, zip(*batches))), _gate_of(module, layout)
+    inputs = Routed(*map(torch.cat, zip(*batches)))
     slots = layout.by_slot({**dense, **{name: getattr(module, name) for name in layout.bias_names}})
     firsts, dtype = layout.projections[:-1], dense["down_proj"].dtype
 
@@ -66,7 +58,11 @@ def fitted_experts(
         statistics = Statistics([slots["down.weight"][expert]])
         for rows, factors in tokens:
             x, z = (
-                gate([F.linear(stream[rows].to(dtype), *each) for each in zip(own, biases)])
+                apply_gate(
+                    module,
+                    layout,
+                    layout.joined([F.linear(stream[rows].to(dtype), *each) for each in zip(own, biases)]),
+                )
                 for stream, own in ((inputs.x, weights), (inputs.z, rounded))
             )
             statistics.add(x, z, factors * row_factors(x))

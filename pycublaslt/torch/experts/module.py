@@ -1,54 +1,87 @@
 """The module that takes the place of a model's stacked experts once they are quantized."""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import stored
+from ...arguments import check_type
 from ...errors import ArgumentError, UnsupportedError
 from ...layers.experts import with_halves_paired
 from ...planning.matmul import TuneLike
+from ...policies import QuantPolicy
+from ...precision import AMPConfig, Precision
 from ...quant import pairing
+from ...quant.quantizer import quantized_stack
+from ...quant.transfers import Source
 from ...quant.weight import QuantizedWeight
 from ...steps.gate import Clamps
 from .. import operators, state, weight_bytes
 from ..annotations import DuckModule
 from ..joined import Part
 from ..module import QuantizedModule
-from ..spec import experts_options
+from ..spec import LayerSpec, experts_options, precision_from
 from ..structure.reads import Reads
 from ..weight import QuantizedParameter
-from .layout import Layout, current_layout, gate_has_changed
+from .adapted import Adapter, adapted
+from .calling import batched_routing, with_post_norm
+from .gates import current_layout, gate_has_changed
+from .layout import Layout
 
 # The private attributes that a pickle holds, with their keys there.
-_PICKLED = {"_tune": "tune", "_shapes": "shapes", "_dense_class": "dense_class", "_trained": "trained"}
+_PICKLED = {
+    "_tune": "tune",
+    "_shapes": "shapes",
+    "_dense_class": "dense_class",
+    "_trained": "trained",
+    "_precision": "precision",
+}
+# Those that apply to experts, which otherwise run in their input's dtype.
+PRECISIONS = (Precision.DEFAULT, Precision.FP32, Precision.FP8)
 
 
-def stack_parameter(layout: Layout, stacks: Mapping[str, QuantizedWeight], dtype: torch.dtype) -> QuantizedParameter:
-    """Copies the stacks that make up one of a module's weights, by projection, into a parameter."""
-    slots = with_halves_paired({f"{name}.weight": each for name, each in stacks.items()})
-    with weight_bytes.in_torch_memory():
-        copies = [stack._copied_to(stack._buffer.device) for stack in slots.values()]
-    part = Part((copies[0].shape[1],), 0, paired=True) if "weight" in slots else None
-    is_interleaved = "gate" in stacks and not layout.is_concatenated
+def _taking(layout: Layout, name: str, stacks: Sequence[QuantizedWeight], dtype: torch.dtype) -> QuantizedParameter:
+    """Makes one of a module's weights from stacks that were just made `in_torch_memory`. One stack may hold two
+    projections.
+    """
+    has_halves = len(layout.projections_of(name)) == 2
+    part = Part((stacks[0].shape[1],), 0, paired=True) if has_halves and len(stacks) == 1 else None
+    is_interleaved = has_halves and not layout.is_concatenated
     return QuantizedParameter.taking(
-        copies, dtype, part=part, is_transposed=layout.is_transposed, is_interleaved=is_interleaved
+        stacks, dtype, part=part, is_transposed=layout.is_transposed, is_interleaved=is_interleaved
     )
+
+
+def quantized_parameter(
+    layout: Layout, name: str, dense: Tensor, policy: QuantPolicy, scaling: str
+) -> QuantizedParameter:
+    """Quantizes the module's weight that has this name."""
+    sources = [Source("weight", view) for view in layout.by_projection(name, dense.detach()).values()]
+    check_type("weight", sources[0].view.dtype)
+    groups = [sources] if pairing.can_pair(sources[0].view.shape[1]) else [[source] for source in sources]
+    with weight_bytes.in_torch_memory():
+        stacks = [quantized_stack(group, policy, scaling) for group in groups]
+    return _taking(layout, name, stacks, dense.dtype)
 
 
 def stack_parameters(
     layout: Layout, stacks: Mapping[str, QuantizedWeight], dtype: torch.dtype
 ) -> dict[str, QuantizedParameter]:
-    """Returns both of a module's weights by name, from a stack for each projection."""
-    return {
-        name: stack_parameter(layout, {each: stacks[each] for each in layout.projections_of(name)}, dtype)
-        for name in layout.weight_names
-    }
+    """Copies a stack for each projection into both of a module's weights, and returns those by name."""
+
+    def parameter(name: str) -> QuantizedParameter:
+        given = {f"{each}.weight": stacks[each] for each in layout.projections_of(name)}
+        with weight_bytes.in_torch_memory():
+            slots = with_halves_paired(given)
+            own = [each._copied_to(each._buffer.device) if slot in given else each for slot, each in slots.items()]
+        return _taking(layout, name, own, dtype)
+
+    return {name: parameter(name) for name in layout.weight_names}
 
 
 class QuantizedExperts(QuantizedModule):
@@ -60,7 +93,10 @@ class QuantizedExperts(QuantizedModule):
     down_proj: Any
     _layout: Layout
     _tune: TuneLike
+    _precision: tuple[Any, ...] = ()  # as `precision_from` takes it
+    _adapters: tuple[Adapter, ...]  # set for the length of a call
     _shapes: dict[str, tuple[int, ...]]  # of each projection's stack
+    _specs: tuple[LayerSpec, LayerSpec]  # of one projection, quantized and dense
     _options: str
     _dense_options: str
     _gate_reads: Reads | None
@@ -68,22 +104,27 @@ class QuantizedExperts(QuantizedModule):
     _trained: set[str]  # the parameters that required a gradient
 
     @classmethod
-    def take_over(cls, module: DuckModule, layout: Layout, tune: TuneLike) -> None:
+    def take_over(cls, module: DuckModule, layout: Layout, spec: LayerSpec) -> None:
         """Changes the module's class, unless that is done. It cannot be called until `install`."""
         if isinstance(module, cls):
             return
         module._layout, module._shapes = layout, layout.shapes_in(module)
-        module._tune = tune if isinstance(tune, str) else "auto"  # a given choice is for the linear layers
+        module._tune = spec.tune if isinstance(spec.tune, str) else "auto"  # a given choice is for the linear layers
+        is_known = spec.precision.precision in PRECISIONS
+        module._precision = spec.precision_fields if is_known else ("default", False, spec.precision.batch_invariant)
         module._dense_class, module.__class__ = type(module), cls
-        module._trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
+        module._trained = {
+            name for name, parameter in module.named_parameters(recurse=False) if parameter.requires_grad
+        }
 
     def install(self, weights: Mapping[str, QuantizedParameter]) -> None:
         super().install(weights)
-        self.requires_grad_(False)
+        for bias in self._layout.bias_names:
+            getattr(self, bias).requires_grad_(False)
         self._start()
 
     def _start(self) -> None:
-        self._gate_reads = Reads()
+        self._gate_reads, self._adapters = Reads(), ()
         self.retune(self._tune)
         with contextlib.suppress(UnsupportedError):  # a pickle keeps its gate even where that has no source code
             self._follow_gate()
@@ -95,22 +136,25 @@ class QuantizedExperts(QuantizedModule):
         return tuple(f"{projection}.weight" for projection in self._layout.projections_of(name))
 
     def retune(self, tune: TuneLike) -> None:
-        layout, self._tune, count = self._layout, tune, self._shapes["down"][0]
-        describe = functools.partial(experts_options, layout.activation, layout.clamps, tune, count)
-        biases = dict.fromkeys(self._biases())
+        layout, self._tune, amp = self._layout, tune, precision_from(*self._precision)
+        dense_amp = AMPConfig("default", batch_invariant=amp.batch_invariant)
+        self._specs = LayerSpec.checked(None, amp, tune), LayerSpec.checked(None, dense_amp, tune)
         formats = {
             slot: weight._packing.format(index)
             for name, weight in self.quantized_weights().items()
             for index, slot in enumerate(self._slots(name))
         }
-        self._options = describe(formats | biases)
-        self._dense_options = describe(dict.fromkeys(f"{each}.weight" for each in layout.projections) | biases)
+        self._options, self._dense_options = (
+            experts_options(replace(spec, activation=layout.activation), layout.clamps, self._shapes["down"][0], slots)
+            for spec, slots in zip(
+                self._specs, (formats | dict.fromkeys(self._biases()), dict.fromkeys(layout.dense_slots))
+            )
+        )
 
     @torch.compiler.disable
     def _follow_gate(self) -> None:
         """Takes up the module's activation and the constants of its clamp as they now are."""
-        width = self._shapes["up"][1] * (len(self._shapes) - 1)
-        self._layout = current_layout(self, self._dense_class, self._layout, width)
+        self._layout = current_layout(self, self._dense_class, self._layout, self._shapes["down"])
         self.retune(self._tune)
 
     def _biases(self) -> dict[str, Tensor]:
@@ -122,13 +166,33 @@ class QuantizedExperts(QuantizedModule):
         if all(type(each) is QuantizedParameter for each in weights.values()):
             packed = {slot: each for name in weights for slot, each in zip(self._slots(name), weights[name]._tensors)}
             return packed | self._biases(), self._options
-        return self._layout.by_slot(weights) | self._biases(), self._dense_options  # FSDP2 has replaced them
+        return self._layout.dense_operands(self), self._dense_options  # FSDP2 has replaced them
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.added_to(None, hidden_states, top_k_index, top_k_weights)
+    def grouped_operands(self, name: str) -> list[tuple[Tensor, str]]:
+        """Returns each stack of one weight, with its options for a grouped GEMM of its own."""
+        if type(weight := getattr(self, name)) is not QuantizedParameter:
+            return [(view, self._specs[1].text) for view in self._layout.by_projection(name, weight).values()]
+        return [
+            (each, self._specs[0].options_for(text)) for each, text in zip(weight._tensors, weight._packing.formats)
+        ]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
+        if not self._layout.is_batched:
+            return self.added_to(None, hidden_states, top_k_index, top_k_weights)
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        return self._routed(rows, *batched_routing(rows, self._shapes["down"][0]))
 
     def added_to(self, residual: Tensor | None, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Returns the forward pass's result plus a residual, which the last kernel adds."""
+        """Returns the forward pass's result plus a residual, which the last kernel adds if it can."""
+        if not self._layout.has_post_norm:
+            return self._routed(x, ids, weights, residual)
+        y = with_post_norm(self, self._routed, x, ids, weights)
+        return y if residual is None else residual + y
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._adapters:
+            y = adapted(self, self._adapters, x, ids, weights)
+            return y if residual is None else residual + y
         if gate_has_changed(self):
             self._follow_gate()
         return operators.experts(x, ids, weights, *self.operands(), residual)
@@ -150,13 +214,15 @@ class QuantizedExperts(QuantizedModule):
     def make_dense(self, dtype: torch.dtype | None = None) -> None:
         """Turns back into the module that it was, with the values of its codes."""
         super().make_dense(dtype)
-        for name, parameter in self.named_parameters():
+        for name, parameter in self.named_parameters(recurse=False):
             parameter.requires_grad_(name in self._trained)
         self.__class__, self._gate_reads = self._dense_class, None
 
     def extra_repr(self) -> str:
         count, width, inner = self._shapes["down"]
-        return f"{count} of {width} -> {inner} -> {width}, weights={getattr(self.down_proj, 'policy', None)}"
+        text = f"{count} of {width} -> {inner} -> {width}, weights={getattr(self.down_proj, 'policy', None)}"
+        precision = LayerSpec.checked(None, precision_from(*self._precision)).describe_precision()
+        return f"{text}, precision={precision}" if precision else text
 
     def _load_layers(self, weights: Mapping[str, QuantizedWeight], dtype: torch.dtype | None = None) -> None:
         stacks = {}
@@ -187,9 +253,9 @@ class QuantizedExperts(QuantizedModule):
         raise UnsupportedError("the state_dict of quantized experts is a copy; change a clone, and use load_state_dict")
 
     def __getstate__(self) -> stored.State:
-        derived = "_options", "_dense_options", "_gate_reads", "_layout"
+        derived = "_adapters", "_specs", "_options", "_dense_options", "_gate_reads", "_layout"
         attributes = {name: value for name, value in super().__getstate__().items() if name not in derived}
-        layout = self._layout._asdict() | {"clamps": self._layout.clamps and tuple(self._layout.clamps)}
+        layout = self._layout._asdict() | {"clamps": self._layout.clamps and self._layout.clamps.stored()}
         return stored.pickled(attributes, _PICKLED, layout=layout)
 
     def __setstate__(self, fields: stored.State) -> None:

@@ -18,6 +18,7 @@ from ..calibration import samples
 from ..calibration.experts import Routed, fitted_experts
 from ..calibration.fitting import Statistics, has_every_token, row_factors
 from ..calibration.tracing import DENSE, QUANTIZED, STREAMS, Block, Call, traced
+from ..experts.calling import batched_routing
 from ..experts.layout import Layout
 from ..layer_types import holds_codes, is_transposed
 from ..names import by_cause
@@ -117,11 +118,19 @@ class _BlockCalibration:
         }
 
     def _routed(self, module: nn.Module) -> Iterator[Routed]:
-        device = self._streams[DENSE][module]["down_proj"].device
+        down = self._streams[DENSE][module]["down_proj"]
         for call, x, (z, *choices) in self._inputs(module):
+            if not choices:  # a batched module's rows, which the routing weights have scaled already
+                ids, shares = batched_routing(z, len(down))
+                routed = ids[:, 0] >= 0
+                x = x.where(x.any(-1, keepdim=True), z)  # where the dense stream chose another expert
+                yield Routed(*(each[routed].to(down.device) for each in (x, z, ids, shares)))
+                continue
             factors = row_factors(x, call)
             ids, shares = (each.reshape(len(factors), -1) for each in sorted(choices, key=Tensor.is_floating_point))
-            yield Routed(*(each.to(device) for each in (x.flatten(0, -2), z.flatten(0, -2), ids, factors * shares)))
+            yield Routed(
+                *(each.to(down.device) for each in (x.flatten(0, -2), z.flatten(0, -2), ids, factors * shares))
+            )
 
     def _fit_experts(self, module: DuckModule, target: Target) -> Weights:
         assert target.layout

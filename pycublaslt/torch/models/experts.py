@@ -11,12 +11,12 @@ from torch import nn
 from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
-from ...precision import Precision
 from ...quant.weight import QuantizedWeight
 from ...runtime.devices import Device
 from ..annotations import DuckModule
-from ..experts.layout import Layout, has_stacked_experts, layout_of
-from ..experts.module import QuantizedExperts, stack_parameters
+from ..experts.gates import layout_of
+from ..experts.layout import Layout, has_stacked_experts
+from ..experts.module import PRECISIONS, QuantizedExperts, stack_parameters
 from ..spec import LayerSpec
 from ..transformers_private import is_transformers_model, match_names
 from ..weight import QuantizedParameter
@@ -30,11 +30,9 @@ def projection_named(stored: str) -> str:
 
 
 def check_spec(spec: LayerSpec) -> None:
-    """Experts run in their input's own dtype."""
-    if spec.precision.batch_invariant:
-        raise UnsupportedError("precision: experts are not batch-invariant; pass them in skip=, or leave that out")
-    if spec.precision.precision is not Precision.DEFAULT:
-        warnings.warn("precision does not apply to experts, which run in their input's dtype", stacklevel=4)
+    if (precision := spec.precision.precision) not in PRECISIONS:
+        message = f"precision {precision.value} does not apply to experts, which run in their input's dtype"
+        warnings.warn(message, stacklevel=4)
 
 
 class StoredExperts(NamedTuple):

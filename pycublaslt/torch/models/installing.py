@@ -16,7 +16,7 @@ from ...runtime import cuda
 from .. import weight_bytes
 from ..annotations import DuckModule
 from ..experts.layout import Layout
-from ..experts.module import QuantizedExperts, stack_parameter
+from ..experts.module import QuantizedExperts, quantized_parameter
 from ..layer_types import holds_codes, is_quantized, is_transposed, weight_of
 from ..linear import Linear, transpose_in_place
 from ..spec import LayerSpec
@@ -43,9 +43,7 @@ def quantized(
     """
     with cuda.translated():
         if layout:
-            views = layout.by_projection(name, dense.detach())
-            stacks = {projection: quantize(view, policy, scaling=scaling) for projection, view in views.items()}
-            return stack_parameter(layout, stacks, dense.dtype)
+            return quantized_parameter(layout, name, dense, policy, scaling)
         with weight_bytes.in_torch_memory():
             return QuantizedParameter.taking(
                 [quantize(dense.detach(), policy, scaling=scaling, hessian=hessian)], dense.dtype
@@ -59,7 +57,7 @@ def convert_module(module: DuckModule, spec: LayerSpec, layout: Layout | None = 
     weight of a Conv1D, which may be shared or not loaded yet.
     """
     if layout:
-        QuantizedExperts.take_over(module, layout, spec.tune)
+        QuantizedExperts.take_over(module, layout, spec)
     elif isinstance(module, Linear):
         module.spec = replace(spec, activation=module.spec.activation)
     else:

@@ -8,7 +8,7 @@ from torch import nn
 from ...checkpoints.selection import routers, skipped
 from ...errors import ArgumentError
 from ..annotations import DuckModule
-from ..experts.layout import layout_of
+from ..experts.gates import layout_of
 from ..experts.module import QuantizedExperts
 from ..layer_types import check_convertible, is_linear, is_transposed, linear_layers, why_not_linear
 from ..names import by_cause

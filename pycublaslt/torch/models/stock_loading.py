@@ -10,7 +10,8 @@ from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import CheckpointError, UnsupportedError
 from ..annotations import DuckModule
-from ..experts.layout import Layout, has_stacked_experts, layout_of
+from ..experts.gates import layout_of
+from ..experts.layout import Layout, has_stacked_experts
 from ..transformers_private import mark_initialized, match_names, replace_modules_for
 from .experts import projection_named
 from .pretrained import empty_model

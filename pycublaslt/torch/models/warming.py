@@ -44,6 +44,10 @@ def _warmup_of_experts(model: nn.Module, module: QuantizedExperts, warmup: Warmu
         experts_computation(options), {slot: operators.autocast(each) for slot, each in tensors.items()}
     )
     top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    if module._layout.is_batched or module._layout.has_post_norm:  # these pass each of a token's rows as a token
+        each, top_k = layer.count if module._layout.is_batched else top_k or layer._top_k, 1
+        most = None if warmup.max_rows is None else each * warmup.max_rows
+        warmup = warmup._replace(max_rows=most, rows=tuple(each * rows for rows in warmup.rows))
     return layer._choosing(top_k), warmup._replace(dtype=element and dtypes.dtype(element))
 
 

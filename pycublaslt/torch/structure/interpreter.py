@@ -30,7 +30,7 @@ ELEMENTWISE = {"add", "mul", "pow", "square", "sqrt", "rsqrt", "tanh", "erf", "s
 REARRANGING = {"view", "reshape", "expand", "flatten", "unsqueeze", "transpose", "permute", "chunk", "split"}
 REARRANGING |= {"cat", "stack", "repeat_interleave"}
 SELECTING = {"softmax", "max", "sum", "topk", "gather", "scatter", "scatter_", "masked_fill", "zeros_like"}
-_OTHERS = {"type", "bool", "mean", "rms_norm", "clamp", "linear", "matmul", "t"}
+_OTHERS = {"type", "bool", "mean", "rms_norm", "clamp", "linear", "matmul", "bmm", "t"}
 # By identity, since a function that has been put in the place of one of these may do anything.
 _FUNCTION_NAMES = {
     id(getattr(library, name)): name
