@@ -40,11 +40,17 @@ class GroupedCase:
         self.epilogue = {"bias": draw.values(self.values.shape[::2], "fp32"), "activation": "silu"} if seed % 4 else {}
         self.arrays = {"a": backend.put(self.a, draw.pick(*[0] * 8, 2)), "b": b}
         self.arrays |= backend.put_all({"offsets": offsets.astype(draw.pick("i4", "i8")), **self.epilogue})
+        has_fp8 = backend.device == "cpu" or backend.architecture.has_fp8
+        takes_fp8 = has_fp8 and policy and policy._code.takes_fp8 and b is not stack
+        if takes_fp8 and draw.chance(0.5):
+            self.arrays["precision"] = lt.AMPConfig("fp8", fast_accumulation=draw.chance(0.2))
         self.expectations = {}
 
-    def expected(self, route):
+    def expected(self, choice):
         """For each group."""
-        if (formed := formed_on(route, self.arrays["b"], self.dtype)) not in self.expectations:
+        is_fp8 = "precision" in self.arrays and "wide" not in choice
+        formed = "to fp8" if is_fp8 else formed_on(choice["route"], self.arrays["b"], self.dtype)
+        if formed not in self.expectations:
             self.expectations[formed] = [
                 oracle.Expected(self.a[start:end], self.values[group], formed=formed, **self._epilogue_of(group))
                 for group, (start, end) in enumerate(zip([0, *self.ends], self.ends))
@@ -61,8 +67,8 @@ class GroupedCase:
 
     def check(self, choice):
         out = self.backend.put(oracle.poisoned((len(self.a), self.values.shape[2]), self.dtype))
-        *groups, rest = np.split(self.backend.get(lt.grouped_matmul(**self.arrays, out=out, tune=choice)), self.ends)
-        for expected, found in zip(self.expected(choice["route"]), groups, strict=True):
+        *groups, rest = np.split(self.backend.get(lt.matmul(**self.arrays, out=out, tune=choice)), self.ends)
+        for expected, found in zip(self.expected(choice), groups, strict=True):
             expected.check(found)
         assert not rest.astype(np.float64).any(), "rows past the last group are not zero"
         self.backend.assert_guards_intact(out)
@@ -111,8 +117,9 @@ class MixtureCase:
     def __init__(self, backend, seed):
         draw = Draw(seed, 4)
         policy, dtype, options = _format(draw, seed)
-        count, width, inner = draw.pick(1, 3, 8, 20), draw.pick(64, 200, 648), draw.pick(35, 72, 256)
-        activation, gated = draw.pick(("silu", True), ("silu", True), (lt.ClampedSwiglu(50), True), ("gelu", False))
+        count, width, inner = draw.pick(1, 3, 8, 20, 70), draw.pick(64, 200, 648, 648), draw.pick(35, 72, 256)
+        clamp = lt.ClampedSwiglu(50, mode=draw.pick("input", "output", "soft"))
+        activation, gated = draw.pick(("silu", True), ("silu", True), (clamp, True), ("gelu", False), ("relu2", False))
         self.mixture = Mixture(backend, policy, count, width, inner, dtype, activation, gated, seed % 3 == 0, **options)
         shape = draw.pick(1, 1, 2, 9, 40, 150), draw.pick(1, 2, 4, 8)
         ids = draw.generator.integers(-1, count + 1, size=shape).astype(draw.pick("i4", "i8"))

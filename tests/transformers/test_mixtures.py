@@ -151,6 +151,44 @@ def test_the_plugin_quantizes_while_loading_as_convert_does(backend, folder_of):
     assert not mixtures_in(by_plugin(folder, "cpu", policy, skip="experts"))
 
 
+UNUSUAL = {
+    "Llama4Text": {"intermediate_size_mlp": 64, "num_experts_per_tok": 1},
+    "NemotronH": {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2, "n_routed_experts": 5}
+    | {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32},
+}
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_unusual_experts_through_every_door(backend, family, tmp_path):
+    (twin := small(family, **UNUSUAL[family])).save_pretrained(source := tmp_path / "dense")
+    options = ["--policy", "int4", "--group-size", "32", "--device", backend.device, "--calibration", "none"]
+    assert main(["quantize", str(source), str(tmp_path / "command"), *options]) == 0
+    model = by_plugin(source, backend.device, INT4)
+    model.save_pretrained(tmp_path / "saved")
+    for name, weight in model.named_parameters():
+        if isinstance(weight, lt.QuantizedWeight):
+            twin.get_parameter(name).data = weight.dequantize().cpu()
+    tokens, greedy = torch.arange(3, 23)[None], {"max_new_tokens": 8, "do_sample": False}
+    others = by_plugin(tmp_path / "saved", backend.device), ltt.from_pretrained(tmp_path / "command", backend.device)
+    for each in (model, *others):
+        assert len(mixtures_in(each)) == 1
+        assert_near(each(tokens.to(each.device)).logits.cpu(), twin.double()(tokens).logits, 1e-4)
+    assert torch.equal(model.generate(tokens.to(model.device), **greedy).cpu(), twin.generate(tokens, **greedy))
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_unusual_experts_gain_by_calibration(backend, family):
+    dense, tokens = small(family, **UNUSUAL[family]).to(backend.device), torch.randint(12, (16, 64)).to(backend.device)
+    skip = [name for name, module in dense.named_modules() if isinstance(module, torch.nn.Linear)]
+    errors = [
+        (
+            ltt.convert(copy.deepcopy(dense), INT4, skip=skip, calibration=each)(tokens).logits - dense(tokens).logits
+        ).norm()
+        for each in (None, tokens)
+    ]
+    assert errors[1] < 0.8 * errors[0]
+
+
 def test_the_command_line_quantizes_experts_that_are_stored_singly(folder_of, tmp_path):
     folder = folder_of(DENSE)
     options = ["--policy", "int8", "--device", "cpu", "--skip", "gate", "--skip", "lm_head"]

@@ -89,6 +89,9 @@ class Selection:
     def report(self, actor: str) -> None:
         """Warns of the modules that stay as they are against the request, and keeps all the reasons for `summary`."""
         unasked = {name: why for name, why in self.unsupported.items() if self._modules[name] not in self._skipped}
+        if self.experts:  # a router would stay dense in any case
+            in_routers = routers(self._modules)
+            unasked = {name: why for name, why in unasked.items() if name not in in_routers}
         if unasked:
             warnings.warn(
                 f"{actor} leaves these weights as they are: {by_cause(unasked)}. Pass them in skip= to silence this "
