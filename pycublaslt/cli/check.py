@@ -1,7 +1,6 @@
 """`pycublaslt check`: compares every kernel family on this GPU with the CPU's reference."""
 
 import argparse
-import importlib.util
 import math
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from ..errors import ArgumentError
 from ..progress import progress
 from ..runtime.cuda import translate
 from ..runtime.devices import parse_device, using
+from ..saving import has_transformers
 from . import info
 from .check_cases import Case, array_cases
 
@@ -41,13 +41,9 @@ def outcome(case: Case, device: str) -> dict[str, Any]:
     }
 
 
-def _has_plug_in() -> bool:
-    return all(map(importlib.util.find_spec, ("torch", "transformers")))
-
-
 def cases(device: str) -> Iterator[Case]:
     yield from array_cases(device)
-    if _has_plug_in():
+    if has_transformers():
         from .check_decoding import decoding_cases
 
         yield from decoding_cases(device)
@@ -66,7 +62,9 @@ def report(options: argparse.Namespace) -> dict[str, Any]:
         "cases": rows,
         "pycublaslt": machine["pycublaslt"],
         "python": machine["python"],
-        "left_out": "nothing" if _has_plug_in() else "the kernels of a decode step, which need torch and transformers",
+        "left_out": "nothing"
+        if has_transformers()
+        else "the kernels of a decode step, which need torch and transformers",
         "seconds": time.monotonic() - start,
         "failures": sum(row["result"] != "ok" for row in rows),
     }

@@ -14,6 +14,7 @@ from ..calls.torch_private import in_forward_ad, is_any_autocast_enabled
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format
 from ..planning.matmul import matmul
+from ..precision import Precision
 from . import direct, weight_bytes
 from .direct import PLAIN_CLASSES, Roles
 from .spec import FusedSpec, experts_computation, fused_computation, linear_computation, parse_options
@@ -162,7 +163,8 @@ def grouped_op(x: Tensor, offsets: Tensor, weight: Tensor, options: str, transpo
     """
     spec, packed = parse_options(options)
     stack: Any = weight_bytes.as_weight(weight, packed, len(offsets)) if packed else weight.detach()
-    b, precision = (stack.mT, spec.precision) if transposed else (stack, None)
+    is_exact = spec.precision.precision is Precision.FP32  # the only setting that a backward pass follows
+    b, precision = stack.mT if transposed else stack, spec.precision if transposed or is_exact else None
     with torch.no_grad():
         return matmul(x.detach(), b, offsets=offsets, precision=precision, tune=spec.tune)
 

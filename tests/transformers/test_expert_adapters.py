@@ -1,6 +1,7 @@
 """PEFT's LoRA on quantized experts, against PEFT on the dequantized model in float64."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -161,3 +162,10 @@ def test_adapted_experts_compile_as_one_graph(tmp_path):
         found, expected = (each(x, ids, weights) for each in (compiled, experts))
         assert torch.equal(found, expected)
         assert torch.allclose(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, expected)), atol=1e-4)
+
+
+def test_threads_share_adapted_experts(tmp_path):
+    model = adapted("Mixtral", BOTH, "cpu", tmp_path)[0]
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(logits, [model] * 24)
+    assert all(torch.equal(each, first) for each in (*others, logits(model)))

@@ -43,7 +43,10 @@ def _run_gate(module: nn.Module, kind: type, layout: Layout, inner: int) -> tupl
 
 
 def _run_batched_gate(module: nn.Module, kind: type, features: int) -> tuple[Values, Any, Interpreter]:
-    """The same for a module without flags, whose whole forward pass runs on two experts that only scale their rows."""
+    """The same for a module without flags, whose forward pass must be a gated MLP with its `act_fn`.
+
+    That is checked on two experts whose weights only scale their rows.
+    """
     inner, gains = min(32, features // 3), torch.tensor([1.0, 2.0], dtype=torch.float64, device="cpu")[:, None, None]
     shapes = {"gate_up_proj": (features, 2 * inner), "down_proj": (inner, features)}
     weights = {name: gains * torch.eye(*shape, device="cpu") for name, shape in shapes.items()}
@@ -51,8 +54,12 @@ def _run_batched_gate(module: nn.Module, kind: type, features: int) -> tuple[Val
     z, row_gains = _inputs_of_gate(2 * inner), gains.flatten().repeat_interleave(32)[:, None]
     x = nn.functional.pad(torch.tensor(z, device="cpu"), (0, features - 2 * inner)) / row_gains
     y = interpreter.result_of(interpreter.attribute(kind, "forward"), Place(""), x)
-    fits = inner and isinstance(y, Tensor) and y.shape == x.shape and not y[:, inner:].any()
-    return z, y[:, :inner] / row_gains if fits else None, interpreter
+    gate, up = torch.tensor(z, device="cpu").chunk(2, 1)
+    activated = interpreter.result_of(interpreter.attribute(Place(""), "act_fn"), gate)
+    if not (inner and isinstance(y, Tensor) and isinstance(activated, Tensor) and y.shape == x.shape):
+        raise NotUnderstoodError
+    expected = nn.functional.pad(hidden := activated * up, (0, features - inner)) * row_gains
+    return z, hidden if torch.allclose(y, expected, rtol=_TOLERANCE, atol=0) else None, interpreter
 
 
 def _gates(numbers: Iterable[float]) -> Iterator[tuple[str | None, Clamps | None]]:

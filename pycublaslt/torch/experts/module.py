@@ -1,6 +1,7 @@
 """The module that takes the place of a model's stacked experts once they are quantized."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -94,7 +95,6 @@ class QuantizedExperts(QuantizedModule):
     _layout: Layout
     _tune: TuneLike
     _precision: tuple[Any, ...] = ()  # as `precision_from` takes it
-    _adapters: tuple[Adapter, ...]  # set for the length of a call
     _shapes: dict[str, tuple[int, ...]]  # of each projection's stack
     _specs: tuple[LayerSpec, LayerSpec]  # of one projection, quantized and dense
     _options: str
@@ -124,7 +124,7 @@ class QuantizedExperts(QuantizedModule):
         self._start()
 
     def _start(self) -> None:
-        self._gate_reads, self._adapters = Reads(), ()
+        self._gate_reads = Reads()
         self.retune(self._tune)
         with contextlib.suppress(UnsupportedError):  # a pickle keeps its gate even where that has no source code
             self._follow_gate()
@@ -176,25 +176,33 @@ class QuantizedExperts(QuantizedModule):
             (each, self._specs[0].options_for(text)) for each, text in zip(weight._tensors, weight._packing.formats)
         ]
 
-    def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
-        if not self._layout.is_batched:
-            return self.added_to(None, hidden_states, top_k_index, top_k_weights)
-        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-        return self._routed(rows, *batched_routing(rows, self._shapes["down"][0]))
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Any = None,
+        top_k_weights: Any = None,
+        *,
+        adapters: Sequence[Adapter] = (),
+    ) -> Tensor:
+        routed = functools.partial(adapted, self, adapters) if adapters else self._routed
+        if gate_has_changed(self):
+            self._follow_gate()
+        if self._layout.is_batched:
+            rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+            return routed(rows, *batched_routing(rows, self._shapes["down"][0]))
+        if self._layout.has_post_norm:
+            return with_post_norm(self, routed, hidden_states, top_k_index, top_k_weights)
+        return routed(hidden_states, top_k_index, top_k_weights)
 
     def added_to(self, residual: Tensor | None, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Returns the forward pass's result plus a residual, which the last kernel adds if it can."""
-        if not self._layout.has_post_norm:
-            return self._routed(x, ids, weights, residual)
-        y = with_post_norm(self, self._routed, x, ids, weights)
-        return y if residual is None else residual + y
-
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self._adapters:
-            y = adapted(self, self._adapters, x, ids, weights)
-            return y if residual is None else residual + y
+        if self._layout.has_post_norm:
+            return self.forward(x, ids, weights) if residual is None else residual + self.forward(x, ids, weights)
         if gate_has_changed(self):
             self._follow_gate()
+        return self._routed(x, ids, weights, residual)
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
         return operators.experts(x, ids, weights, *self.operands(), residual)
 
     def weight_names(self) -> tuple[str, ...]:
@@ -253,7 +261,7 @@ class QuantizedExperts(QuantizedModule):
         raise UnsupportedError("the state_dict of quantized experts is a copy; change a clone, and use load_state_dict")
 
     def __getstate__(self) -> stored.State:
-        derived = "_adapters", "_specs", "_options", "_dense_options", "_gate_reads", "_layout"
+        derived = "_specs", "_options", "_dense_options", "_gate_reads", "_layout"
         attributes = {name: value for name, value in super().__getstate__().items() if name not in derived}
         layout = self._layout._asdict() | {"clamps": self._layout.clamps and self._layout.clamps.stored()}
         return stored.pickled(attributes, _PICKLED, layout=layout)

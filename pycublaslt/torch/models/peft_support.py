@@ -3,11 +3,10 @@
 Three of its methods are wrapped, once it is in use. Each does what it did for a model without quantized weights.
 """
 
-import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -34,25 +33,16 @@ def _adapted_experts(wrapper: Any) -> QuantizedExperts | None:
     return module if isinstance(module, QuantizedExperts) and wrapper.parameter_name in module.weight_names() else None
 
 
-@contextlib.contextmanager
-def _adapting(module: QuantizedExperts, adapters: list[Adapter]) -> Iterator[None]:
-    before = module._adapters
-    module._adapters = (*before, *adapters)
-    try:
-        yield
-    finally:
-        module._adapters = before
-
-
 def _wrap_parameter_adapters(wrapper: Any) -> None:
-    """PEFT would add an adapter to the dense weight in every call."""
-    activate, merge = wrapper._activate_lora, wrapper.merge
+    """PEFT would add an adapter to the dense weight in every call. Instead, nested wrappers hand theirs inwards."""
+    forward, merge = wrapper.forward, wrapper.merge
 
-    @functools.wraps(activate)
-    def activate_beside_codes(self: Any, active_adapters: list[str]) -> Any:
-        if (module := _adapted_experts(self)) is None:
-            return activate(self, active_adapters)
-        return _adapting(module, adapters_of(self, active_adapters))
+    @functools.wraps(forward)
+    def forward_with_adapters(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if _adapted_experts(self) is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+            return forward(self, x, *args, **kwargs)
+        adapters = [*kwargs.pop("adapters", ()), *adapters_of(self, self.active_adapters)]
+        return self.base_layer(x, *args, adapters=adapters, **kwargs)
 
     @functools.wraps(merge)
     def merge_into_dense(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
@@ -62,7 +52,7 @@ def _wrap_parameter_adapters(wrapper: Any) -> None:
             module.make_dense()
         merge(self, safe_merge, adapter_names)
 
-    wrapper._activate_lora, wrapper.merge = activate_beside_codes, merge_into_dense
+    wrapper.forward, wrapper.merge = forward_with_adapters, merge_into_dense
 
 
 @functools.cache
