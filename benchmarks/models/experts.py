@@ -20,10 +20,17 @@ MODELS = {
     "An eighth of DeepSeek-V3": (256, 8, 7168, 256, "INT4"),
 }
 POLICIES = {"FP8": lt.PerChannelFp8(), "INT4": lt.PerGroupInt4(128), "MXFP4": lt.PerGroupFp4(32)}
+IN_FP8 = {"W8A8": "W8", "W4A8": "W4"}  # with `precision="fp8"`, which matters only for the most tokens
 PEERS = {"BF16": "torch", "W8": "Humming W8", "W4": "Humming W4"}
-ERRORS = {"BF16": 0.02, "W8": 0.1, "W4": 0.35}  # relative to torch's block, so they include the quantizing
+ERRORS = {
+    "BF16": 0.02,
+    "W8": 0.1,
+    "W4": 0.35,
+    "W8A8": 0.1,
+    "W4A8": 0.35,
+}  # relative to torch's block, so they include the quantizing
 TOKENS = (1, 16, 256, 4096)
-GOALS = {"BF16": (1.45, 1.2, 1.1, 1.03), "W8": (1.18, 1.02, 1.08, 1.15), "W4": (1.35, 1.08, 1.15, 1.18)}
+GOALS = {"BF16": (1.45, 1.2, 1.1, 1.03), "W8": (1.18, 1.02, 1.08, 1.15), "W4": (1.38, 1.1, 1.15, 1.18)}
 
 
 def inputs(count, top_k, width, tokens, routing):
@@ -60,8 +67,9 @@ def measure(blocks, each_call):
 def model_rows(count, top_k, width, inner, four_bits):
     dense = normal(count, 2 * inner, width, scale=width**-0.5), normal(count, width, inner, scale=inner**-0.5)
     stacks, codes = (*dense[0].chunk(2, dim=1), dense[1]), {"W8": "FP8", "W4": four_bits}
-    ours = {name: lt.Experts(*(lt.quantize(w, POLICIES[code]) for w in stacks)) for name, code in codes.items()}
-    ours["BF16"] = lt.Experts(*stacks)
+    weights = {name: [lt.quantize(w, POLICIES[code]) for w in stacks] for name, code in codes.items()}
+    ours = {name: lt.Experts(*each) for name, each in (weights | {"BF16": stacks}).items()}
+    ours |= {name: lt.Experts(*weights[wide], precision="fp8") for name, wide in IN_FP8.items()}
     lt.warm_up([layer._choosing(top_k) for layer in ours.values()], dtype="bf16", rows=TOKENS)
     humming = {PEERS[name]: [humming_layer(stack, code) for stack in dense] for name, code in codes.items()}
     for routing, tokens in [*(("even", each) for each in TOKENS), *(("skewed", each) for each in TOKENS[1:])]:
@@ -79,6 +87,9 @@ def run():
         for tokens, goal in zip(TOKENS, GOALS[name]):
             ratios = (row[peer] / row[name] for row in even if row["tokens"] == tokens)
             report.target(f"{tokens} tokens: {name} over {peer}", geometric_mean(ratios), at_least=goal)
-    worst = max(row[name] / row[PEERS[name]] for row in even for name in ("W8", "W4"))
-    report.target("The worst time, as a multiple of Humming's", worst, at_most=1.03)
+    worst = max(row["W4"] / row[PEERS["W4"]] for row in report.rows)
+    report.target("W4's worst time, as a multiple of Humming's", worst, at_most=1.02)
+    for name, wide in IN_FP8.items():
+        ratios = (row[wide] / row[name] for row in even if row["tokens"] == TOKENS[-1])
+        report.target(f"{TOKENS[-1]} tokens: {name} over {wide}", geometric_mean(ratios), at_least=1.2)
     return report

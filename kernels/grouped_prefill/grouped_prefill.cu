@@ -19,12 +19,15 @@ template <u32 ROWS> DEVICE void scale_rows(Sums& sums, u32 scales) {
   }
 }
 
+// Each width costs compile time, and a large tile's narrow ones are seldom used, so every second of those is left out.
+constexpr u32 width_after(u32 rows) { return rows + (TILE_M > 32 && rows < TILE_M / 2 ? 2 : 1) * ROW_STEP; }
+
 // With the narrowest wgmma that covers the tile's rows. Each stage is finished before the next begins: ptxas serialises
 // the wgmmas of a kernel with several widths if any is in flight from one turn of a loop to the next.
-template <u32 ROWS = ROW_STEP>
+template <u32 ROWS = width_after(0)>
 DEVICE void multiply_rows(u32 rows, Sums& sums, float2 row_factors, u32 stages, Ring& ring, u32 warpgroup) {
   if constexpr (ROWS < TILE_M)
-    if (rows > ROWS) return multiply_rows<ROWS + ROW_STEP>(rows, sums, row_factors, stages, ring, warpgroup);
+    if (rows > ROWS) return multiply_rows<width_after(ROWS)>(rows, sums, row_factors, stages, ring, warpgroup);
   Sums partial = {};
   if (PROMOTE) {
     UNROLL

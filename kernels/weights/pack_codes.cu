@@ -22,7 +22,7 @@ struct Arguments {
   const u8* codes;
   const int* column_order;  // or null, if the codes are in that order already
   u32* packed;
-  u64* first_invalid;  // row * K + column; all ones to begin with
+  u64* first_invalid;  // or null; row * K + column, and all ones to begin with
   double alpha, beta;
   i64 n, k;
   Fields fields;
@@ -44,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_codes(const __grid_co
     const u32 column = first_column + (CODE_BITS == 8 ? i % 2 * 8 + i / 2 : i / 2 % 2 * 8 + i / 4);
     if (row >= args.n || column >= args.k) continue;
     const u32 code = args.fields.read(args.codes, row, args.column_order ? args.column_order[column] : column);
-    if (code >> CODE_BITS || !Code::is_finite(code)) atomicMin(args.first_invalid, row * args.k + column);
+    if (args.first_invalid && (code >> CODE_BITS || !Code::is_finite(code)))
+      atomicMin(args.first_invalid, row * args.k + column);
     packed |= code << i * CODE_BITS;
   }
   args.packed[word] = packed;

@@ -1,7 +1,7 @@
 """When a quantized weight's activations go to FP8, once the precision allows it. This holds for every route."""
 
 from ..problem.problem import Problem
-from ..problem.rows import row_class, rows_per_group
+from ..problem.rows import grouped_class, row_class, rows_per_group
 from ..runtime.devices import Device
 
 _FEWEST_ROWS = 33  # the decode kernel's time is that of reading the weight
@@ -30,7 +30,8 @@ def declines(problem: Problem) -> str | None:
 def reservation(problem: Problem) -> str | None:
     if not problem.has_fp8_activations:
         return None
-    device, rows = _H100 if problem.device.is_host else problem.device, row_class(problem.m)
+    device = _H100 if problem.device.is_host else problem.device
+    rows = grouped_class(problem.m) if problem.groups else row_class(problem.m)
     peak = device.flops(device.architecture.gemm_rate)
     balance = peak / device.bandwidth
     uses = round(problem.m / max(problem.a.shape[-2], 1))  # experts quantize a token once for all its slots

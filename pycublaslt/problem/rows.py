@@ -40,6 +40,13 @@ def bucket_tops(max_rows: int, quantized: bool) -> list[int]:
     return tops
 
 
+def grouped_class(rows: int) -> int:
+    """Returns the power of two that stands for a grouped GEMM's rows in the default heuristic, so that warming up meets
+    every kernel that it can choose.
+    """
+    return 1 << (rows - 1).bit_length()
+
+
 def rows_per_group(rows: int, groups: int) -> float:
-    """Estimates the rows in each group of a grouped GEMM, assuming uniform routing and rounding to a power of two."""
-    return (1 << (rows - 1).bit_length()) / groups
+    """Estimates the rows in each group of a grouped GEMM, assuming uniform routing."""
+    return grouped_class(rows) / groups

@@ -168,6 +168,7 @@ def _pack_rows(
     holder: Source | Buffer,
     words: View,
     fields: Fields,
+    checks: bool = True,
 ) -> None:
     """Packs the codes of `rows` from `words` into the buffer. The rows start at a whole strip."""
     policy, device, codes = weight_format.policy, buffer.device, weight_format.sections["codes"]
@@ -187,10 +188,12 @@ def _pack_rows(
                 "codes": words,
                 "column_order": weight_format.view("weight").section("order") if fields.unsorted else None,
                 "packed": target,
-                "first_invalid": View.dense("place", DType.UINT8, (8,)),
+                "first_invalid": View.dense("place", DType.UINT8, (8,)) if checks else None,
             },
             {"n": len(rows), "k": weight_format.k, **fields.constants(words)},
         )
+        if not checks:
+            return holder.run(launch.program(), {"weight": buffer})
         report = Buffer(device, 8, "a report")
         report.write(0, np.array(_NO_PLACE, np.uint64))
         holder.run(launch.program(), {"weight": buffer, "place": report})
@@ -204,10 +207,15 @@ def _pack_rows(
         raise ArgumentError(f"codes[{rows.start + place // weight_format.k}, {place % weight_format.k}] is {fault}")
 
 
-def assemble(weight_format: Format, parameters: Parameters, holder: Source | Buffer, codes: View) -> Buffer:
-    """Returns a weight's buffer, on the device of the `holder` of its codes, which are one in a byte."""
+def assemble(
+    weight_format: Format, parameters: Parameters, holder: Source | Buffer, codes: View, checks: bool = True
+) -> Buffer:
+    """Returns a weight's buffer, on the device of the `holder` of its codes, which are one in a byte.
+
+    Without `checks`, they must be known to be valid.
+    """
     buffer = buffer_with(weight_format, holder.device, parameters)
-    _pack_rows(weight_format, parameters, buffer, range(weight_format.n), holder, codes, ONE_A_BYTE)
+    _pack_rows(weight_format, parameters, buffer, range(weight_format.n), holder, codes, ONE_A_BYTE, checks)
     return buffer
 
 

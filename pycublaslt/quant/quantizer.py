@@ -169,7 +169,9 @@ def quantized_stack(sources: Sequence[Source], policy: QuantPolicy, scaling: str
     def batch(indices: range) -> Iterator[QuantizedWeight]:
         halves = (_nearest(source, policy, search, indices=indices) for source in sources)
         plain = interleaved(halves, (len(indices) * n, k), sources[0].device) if len(sources) > 1 else next(halves)
-        return (_packed(plain.rows(index * rows, rows), policy, sources[0].kind) for index in range(len(indices)))
+        return (
+            _packed(plain.rows(index * rows, rows), policy, sources[0].kind, False) for index in range(len(indices))
+        )
 
     batches = (batch(range(count)[start:][:step]) for start in range(0, count, step))
     return stacked(itertools.chain.from_iterable(batches), count)
@@ -226,10 +228,13 @@ def _quantize_matrix(source: Source, hessian: Source | None, policy: QuantPolicy
     rounded = _nearest(source, policy, search := _search(policy, scaling))
     if hessian:
         rounded = _calibrate(source, hessian, policy, rounded, bool(search.trials))
-    return _packed(rounded, policy, source.kind)
+    return _packed(rounded, policy, source.kind, bool(hessian))
 
 
-def _packed(plain: PlainWeight, policy: QuantPolicy, kind: str) -> QuantizedWeight:
+def _packed(plain: PlainWeight, policy: QuantPolicy, kind: str, checks: bool) -> QuantizedWeight:
+    """Packs a weight. The nearest codes to finite values need no `checks`."""
     parameters = plain.parameters.as_stored(policy, plain.codes.shape[1])
     weight_format = format_for(policy, plain.codes.shape, parameters)
-    return QuantizedWeight(weight_format, assemble(weight_format, parameters, plain.holder, plain.codes), None, kind)
+    return QuantizedWeight(
+        weight_format, assemble(weight_format, parameters, plain.holder, plain.codes, checks), None, kind
+    )

@@ -21,7 +21,9 @@ def largest_value(policy: QuantPolicy) -> float:
 
 def row_extremes(scales: Values) -> tuple[Values, Values]:
     """Returns each row's least nonzero magnitude, or infinity, and its largest, in float64."""
-    sizes = np.abs(scales.astype(np.float32))
+    sizes = np.abs(
+        scales.astype(np.float32, order="F" if scales.shape[1] <= 32 else "C")
+    )  # NumPy reduces short contiguous rows slowly
     bits = sizes.view(np.uint32) - np.uint32(1)  # zeros wrap around, to above all else
     least = (bits.min(axis=1) + np.uint32(1)).view(np.float32)
     with np.errstate(invalid="ignore"):

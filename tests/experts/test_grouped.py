@@ -7,6 +7,7 @@ import pycublaslt as lt
 from pycublaslt.planning.candidates import build, candidates
 from pycublaslt.planning.keys import key_for
 from pycublaslt.problem.request import Request, make_problem
+from pycublaslt.problem.rows import bucket_tops
 from pycublaslt.routes.grouped.launching import most_row_tiles
 from pycublaslt.views import View
 from tests.routes.test_described_gpus import BF16, GPUS
@@ -190,12 +191,12 @@ def test_refusals(changes, message):
         (lt.matmul if changes.keys() & {"residual", "precision"} else lt.grouped_matmul)(**arguments)
 
 
-def problem_on(device, code, tokens, top_k=8, count=128):
+def problem_on(device, code, tokens, top_k=8, count=128, precision=None):
     b = weight_of(code, 128, False, 1536, BF16, False)
     views = {"a": View.dense("a", BF16, (tokens, 4096)), "offsets": View.dense("offsets", lt.DType.INT32, (count, 1))}
     views["b"] = (View.dense("b", BF16, (count, 1536, 4096)) if code == "dense" else b.stack_view("b", count)).T
     views["sources"] = View.dense("sources", lt.DType.INT32, (tokens * top_k, 1))
-    return make_problem(views, device, Request.parse(None, None, None, None))[0]
+    return make_problem(views, device, Request.parse(None, None, precision, None))[0]
 
 
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: device.model)
@@ -204,7 +205,8 @@ def test_every_described_gpu_has_a_tiling_that_fits(device, code):
     for tokens in (1, 16, 256, 56_000):
         problem = problem_on(device, code, tokens)
         found = list(candidates(problem))
-        first = "decode" if tokens < 256 else "prefill" if device.model == "H100" else "mma prefill"
+        streams = tokens < (16 if (device.model, code) == ("H100", "int4") else 256)
+        first = "decode" if streams else "prefill" if device.model == "H100" else "mma prefill"
         assert (found[0].route, found[-1].route) == (f"grouped {first}", "grouped general")
         for (launch,) in (build(problem, each).launches for each in found):
             assert launch.grid.shared_bytes <= device.shared_bytes
@@ -221,3 +223,14 @@ def test_the_grid_has_room_for_any_routing():
         problem = problem_on(GPUS[0], "int4", int(m), 1, int(count))
         for sizes in generator.multinomial(m, generator.dirichlet(np.ones(count + 1)), 20):
             assert (-(-sizes // tile)).sum() <= most_row_tiles(problem, tile)
+
+
+@pytest.mark.parametrize(("code", "precision"), [("int4", None), ("int4", "fp8"), ("fp8_e4m3", "fp8"), ("nf4", None)])
+@pytest.mark.parametrize(("top_k", "count"), [(1, 16), (2, 8), (6, 64), (8, 128)])
+def test_the_heuristic_tells_no_token_counts_apart_that_warming_up_does_not(code, precision, top_k, count):
+    device = next(each for each in GPUS if each.model == "H100")
+
+    def choices(counts):
+        return {next(candidates(problem_on(device, code, tokens, top_k, count, precision))) for tokens in counts}
+
+    assert choices([*range(2, 300), *range(300, 4096, 37)]) <= choices([2, 3, 5, *bucket_tops(4096, True)])

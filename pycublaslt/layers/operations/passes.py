@@ -126,7 +126,7 @@ class Pass:
                 previous = Program()
                 continue
             product = next(products)
-            if isinstance(earlier, SortPairs) and (both := sorting_for_itself(product, earlier)):
+            if isinstance(earlier, SortPairs) and (both := sorting_for_itself(product, earlier, self.device)):
                 parts[-1] = both
             else:
                 parts.append(without_repeated_quantizing(product, previous))

@@ -7,6 +7,8 @@ from ...dtypes import DType
 from ...errors import UnsupportedError
 from ...formats import CHUNK
 from ...problem.problem import Problem
+from ...problem.rows import grouped_class
+from ...runtime.devices import Device
 from ...runtime.launch import KernelLaunch
 from ...runtime.programs import Program, origins
 from ...steps.routing import SortPairs
@@ -19,12 +21,13 @@ from .launching import is_in_place, launch_of, most_row_tiles, why_not_tensor_co
 
 _KERNEL = "grouped_decode"
 _MOST_PAIRS, _MOST_COUNTED_GROUPS = 256, 512  # as in own_sort.cuh
+_MOST_SORTING_BLOCKS = 14  # for each SM; every block repeats the sort, and more would take longer than a launch
 _TILE_ROWS = (8, 16, 32)
 _BUSY_SLABS = 16  # this many for each SM keep it busy without splitting K among a block's warps
 # The fastest slabs, warps_n, teams and depth on an H100, by the most chunks along K.
-_DEEP = (1, 2, 4, 2)
-_SHAPES_OF_4_BITS = {8: (2, 4, 1, 2), 16: (1, 4, 1, 3), 24: (2, 4, 1, 1), 64: (2, 2, 2, 2), math.inf: (2, 4, 2, 1)}
-_WIDER_SHAPES = {8: (2, 4, 1, 2), 16: (2, 2, 2, 2), math.inf: _DEEP}
+_DEEP, _HALF_DEEP = (1, 2, 4, 2), (2, 2, 2, 2)
+_SHAPES_OF_4_BITS = {8: (2, 4, 1, 2), 16: (2, 4, 1, 3), 24: (1, 4, 1, 3), 64: _HALF_DEEP, math.inf: (2, 4, 2, 1)}
+_WIDER_SHAPES = {8: (2, 4, 1, 2), 16: _HALF_DEEP, math.inf: _DEEP}
 
 
 def _tiling(max_rows: int, slabs: int, warps_n: int, teams: int, depth: int) -> Tiling:
@@ -39,14 +42,17 @@ def _fits(tiling: Tiling, problem: Problem) -> bool:
 def _tilings(problem: Problem) -> Iterator[Tiling]:
     """Yields tilings, with the heuristic's first.
 
-    That assumes uniform routing, and rounds the rows up to a power of two.
+    That assumes uniform routing.
     """
-    rows = max(_TILE_ROWS[0], 1 << (problem.m - 1).bit_length())
+    rows = grouped_class(problem.m)
     max_rows = next((size for size in _TILE_ROWS if 2 * rows <= size * problem.groups), _TILE_ROWS[-1])
     slabs = max(min(rows, problem.groups), rows // max_rows) * ceil_div(problem.n, 16)
     shapes = _SHAPES_OF_4_BITS if format_of(problem).bits == 4 else _WIDER_SHAPES
-    is_idle = slabs < _BUSY_SLABS * problem.device.multiprocessors and problem.k > 4 * CHUNK
-    first = _DEEP if is_idle else next(shape for chunks, shape in shapes.items() if problem.k <= chunks * CHUNK)
+    busy = slabs / (_BUSY_SLABS * problem.device.multiprocessors) if problem.k > 4 * CHUNK else 1
+    if busy >= 1:
+        first = next(shape for chunks, shape in shapes.items() if problem.k <= chunks * CHUNK)
+    else:
+        first = _HALF_DEEP if busy >= 0.5 and shapes is _SHAPES_OF_4_BITS else _DEEP
     yield from (_tiling(max_rows, *shape) for shape in (first, *shapes.values(), _DEEP, (1, 4, 1, 1)))
     yield from (_tiling(size, *first) for size in _TILE_ROWS if size != max_rows)
 
@@ -72,12 +78,16 @@ def streaming_launch(name: str, core: Problem, tiling: Tiling, row_tiles: int, *
     return launch_of(name, core, tiles, 32 * tiling.warps, settings, shared_bytes)
 
 
-def sorting_for_itself(product: Program, sort: SortPairs) -> Program | None:
-    """Returns the program of the GEMM that follows `sort`, changed to do that work too. None if it cannot."""
+def sorting_for_itself(product: Program, sort: SortPairs, device: Device) -> Program | None:
+    """Returns the program of the GEMM that follows `sort`, changed to do that work too. None if it cannot, or
+    would be slower.
+    """
     launches, ids = origins(product), sort.views["ids"].merge_leading(1)
     if len(launches) != 1 or not isinstance(launch := launches[0], KernelLaunch) or launch.kernel.name != _KERNEL:
         return None
     if ids is None or launch.constants["m"] > _MOST_PAIRS or launch.constants["groups"] > _MOST_COUNTED_GROUPS:
+        return None
+    if launch.grid.blocks > _MOST_SORTING_BLOCKS * device.multiprocessors:
         return None
     views = {"ids": ids, "places": sort.views["places"]}
     pointers, constants = (

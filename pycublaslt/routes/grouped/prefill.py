@@ -6,10 +6,10 @@ from typing import NamedTuple
 from ...errors import UnsupportedError
 from ...formats import CHUNK, STRIP, WeightView
 from ...problem.problem import Problem
-from ...problem.rows import rows_per_group
+from ...problem.rows import grouped_class, rows_per_group
 from ...runtime.programs import Program
 from ...runtime.tensor_maps import TensorMap
-from ...views import ceil_div
+from ...views import ceil_div, round_up
 from ..base import Settings
 from ..own_kernels import format_of
 from ..prefill.tilings import Ring, arithmetic_of, ring_within
@@ -20,10 +20,11 @@ from .launching import (
 )
 from .many_rows import GroupedPrefillRoute, is_k_first, prepared, table_bytes
 
-_TILE_ROWS = {8: 8, 16: 8, 32: 8, 48: 16, 64: 16, 96: 16, 112: 16, 160: 16, 192: 16}  # with each one's step
+_TILE_ROWS, _ROW_STEP = (8, 16, 32, 48, 64, 96, 112, 160, 192), 8
 _LARGEST_TILES = {2: 192, 3: 192, 4: 96}  # by warpgroups, for their registers
-_LARGEST_PROMOTED_TILES = {2: 160, 3: 112, 4: 64}  # which have two sets of sums
+_LARGEST_PROMOTED_TILES = {2: 160, 3: 112, 4: 48}  # which have two sets of sums
 _PIECE_ROWS = 32
+_FEWEST_BITS_FOR_FP8 = 4096  # in a row of the weight
 
 
 class GroupedTiling(NamedTuple):
@@ -47,20 +48,42 @@ class GroupedTiling(NamedTuple):
         return is_known and self.ring(problem).stages >= 3
 
 
+def _converts_quickly(problem: Problem) -> bool:
+    """Whether the weights are 4-bit integers with few scales. For those, wide tiles of few rows are the fastest."""
+    policy = problem.weight.format.policy if problem.is_quantized else None
+    return policy is not None and policy.code == "int4" and (policy.group_size or CHUNK) >= CHUNK
+
+
+def _shapes_for_many_rows(problem: Problem, rows: float) -> list[tuple[int, int]]:
+    if problem.k <= 2 * CHUNK and format_of(problem).bits == 8:
+        return [(2, 192), (3, 160), (4, 96)]
+    if rows <= 128 or not problem.is_quantized or is_k_first(problem):
+        return [(3, 160), (4, 96), (2, 192)]
+    is_wide = _converts_quickly(problem) and problem.k > 2 * CHUNK and problem.n % (4 * STRIP) == 0
+    return [(4, 96), (3, 192), (3, 160)] if is_wide else [(3, 192), (3, 160), (4, 96)]
+
+
 def _tilings(problem: Problem) -> Iterator[GroupedTiling]:
     """Yields tilings, with the heuristic's first. Its tile leaves room for the spread of the groups' sizes."""
-    rows = rows_per_group(problem.m, problem.groups)
-    if arithmetic_of(problem).promote:
-        shapes = [(4, 32), (3, 96)] if rows <= 16 else [(3, 96), (2, 160)] if rows <= 64 else [(2, 160), (3, 96)]
-    elif rows <= 16:
-        shapes = [(4, 8), (4, 32), (3, 32), (4, 96)] if rows <= 2 else [(4, 32), (3, 32), (4, 16), (4, 96)]
+    rows, strips = rows_per_group(problem.m, problem.groups), ceil_div(problem.n, STRIP)
+    if rows <= 16:
+        is_narrow = rows <= 2 and format_of(problem).bits > 4
+        shapes = [(4, 8), (4, 32), (3, 32), (4, 96)] if is_narrow else [(4, 32), (3, 32), (4, 16), (4, 96)]
+    elif arithmetic_of(problem).promote:
+        wastes_strips = round_up(strips, 3) > 1.1 * strips
+        shapes = [(2, 160), (3, 112), (4, 48)] if wastes_strips or 96 < rows <= 128 else [(3, 112), (2, 160), (4, 48)]
     elif rows <= 64:
         shapes = [(4, 96), (2, 96), (4, 48), (3, 160)]
-    elif problem.k <= 2 * CHUNK and format_of(problem).bits == 8:
-        shapes = [(2, 192), (3, 160), (4, 96)]
     else:
-        shapes = [(3, 160), (4, 96), (2, 192)]
+        shapes = _shapes_for_many_rows(problem, rows)
     return (GroupedTiling(*shape) for shape in [*shapes, (2, 64)])
+
+
+def _keeps_every_sm_busy(problem: Problem) -> bool:
+    """Whether groups of a few rows have many tiles, or just enough for whole waves."""
+    rows, count = grouped_class(problem.m), problem.device.multiprocessors
+    tiles = min(rows, problem.groups) * ceil_div(problem.n, 4 * STRIP)
+    return tiles >= 4 * count or (rows >= problem.groups and tiles >= 0.9 * round_up(tiles, count))
 
 
 def _maps(problem: Problem, stage_k: int) -> dict[str, TensorMap]:
@@ -84,6 +107,13 @@ class GroupedPrefill(GroupedPrefillRoute[GroupedTiling]):
     uses_wgmma = True
     tiling_type, fields = GroupedTiling, GroupedTiling._fields
 
+    def reservation(self, problem: Problem) -> str | None:
+        if problem.has_fp8_activations:
+            arithmetic = arithmetic_of(problem)
+            if arithmetic.rounds_weights or problem.k * arithmetic.bits < _FEWEST_BITS_FOR_FP8:
+                return "converting these weights, or storing the results, would take the time that FP8 saves"
+        return None if _converts_quickly(problem) and _keeps_every_sm_busy(problem) else super().reservation(problem)
+
     def offers(self, core: Problem) -> Iterator[Settings]:
         return (self.settings_of(tiling) for tiling in dict.fromkeys(_tilings(core)) if tiling.fits(core))
 
@@ -96,7 +126,7 @@ class GroupedPrefill(GroupedPrefillRoute[GroupedTiling]):
         own |= format_of(core).kernel_settings() | tiling._asdict() | ring._asdict()
         own |= {"shared_bytes": ring.shared_bytes - table_bytes(core)}
         own |= {"fp8": core.has_fp8_activations, "promote": arithmetic_of(core).promote}
-        own |= {"row_step": _TILE_ROWS[tiling.tile_m], "piece_rows": _PIECE_ROWS}
+        own |= {"row_step": _ROW_STEP, "piece_rows": _PIECE_ROWS}
         own["kept_registers"] = 64 if tiling.warpgroups == 4 else 56
         tiles = most_row_tiles(core, tiling.tile_m), ceil_div(core.n, STRIP * tiling.warpgroups)
         # A block takes a whole SM's shared memory, or dependent launch would place two on one.
