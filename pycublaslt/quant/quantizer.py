@@ -80,21 +80,17 @@ def _emphasis(source: Source, weights: View) -> Values:
     """Tells the columns' emphasis in each of a batch of weights from a sample of its rows."""
     (count, n, k), (matrix_step, row_step, column_step) = weights.shape, weights.strides
     every = ceil_div(n, _SAMPLED_ROWS)
-    sample = weights._replace(
-        shape=(count, ceil_div(n, every), k), strides=(matrix_step, every * row_step, column_step)
-    )
+    strides = matrix_step, every * row_step, column_step
+    sample = weights._replace(shape=(count, ceil_div(n, every), k), strides=strides)
     if source.device.is_host:
         squares = np.stack([np.square(each.astype(np.float64, order="C")).sum(axis=0) for each in source.fetch(sample)])
         return emphasis_of(squares, sample.shape[1])
     settings: dict[str, int | str] = {"source_t": weights.dtype.kernel_name, "bytewise": is_bytewise([weights])}
-    kernel, sums = (
-        Specialization.of("column_squares", SQUARES_ARGUMENTS, **settings),
-        View.dense(OWN, DType.FP64, (count, k)),
-    )
-    launch = KernelLaunch(
-        kernel, Grid(ceil_div(sums.size, _THREADS), _THREADS), {"source": sample, "squares": sums}, _geometry(sample)
-    )
-    source.run(launch.program(), {OWN: (buffer := Buffer(source.device, sums.extent[1], "column sums"))})
+    kernel = Specialization.of("column_squares", SQUARES_ARGUMENTS, **settings)
+    sums = View.dense(OWN, DType.FP64, (count, k))
+    grid, buffer = Grid(ceil_div(sums.size, _THREADS), _THREADS), Buffer(source.device, sums.extent[1], "column sums")
+    launch = KernelLaunch(kernel, grid, {"source": sample, "squares": sums}, _geometry(sample))
+    source.run(launch.program(), {OWN: buffer})
     return emphasis_of(buffer.read(sums), sample.shape[1])
 
 
@@ -169,9 +165,8 @@ def quantized_stack(sources: Sequence[Source], policy: QuantPolicy, scaling: str
     def batch(indices: range) -> Iterator[QuantizedWeight]:
         halves = (_nearest(source, policy, search, indices=indices) for source in sources)
         plain = interleaved(halves, (len(indices) * n, k), sources[0].device) if len(sources) > 1 else next(halves)
-        return (
-            _packed(plain.rows(index * rows, rows), policy, sources[0].kind, False) for index in range(len(indices))
-        )
+        for index in range(len(indices)):
+            yield _packed(plain.rows(index * rows, rows), policy, sources[0].kind, checks=False)
 
     batches = (batch(range(count)[start:][:step]) for start in range(0, count, step))
     return stacked(itertools.chain.from_iterable(batches), count)
@@ -191,16 +186,11 @@ def _nearest(
     weights = source.view.narrow(0, indices.start, len(indices)) if indices else source.view.flattened(2)
     (count, n, k), allocator = weights.shape, BumpAllocator()
     scale_type, groups = DType.FP16 if weights.dtype is DType.FP16 else DType.BF16, (count, n, policy.groups(k))
-    parts = (
-        (DType.UINT8, weights.shape),
-        (scale_type if policy.group_size else DType.FP32, groups),
-        (DType.UINT8, groups),
-    )
-    outputs = [allocator.take(*part)._replace(slot=OWN) for part in (*parts, (DType.FP32, (count, k)))]
-    plain, (codes, scales, zeros) = (
-        Buffer(source.device, allocator.size, "plain codes"),
-        (each.flattened(1) for each in outputs[:3]),
-    )
+    records = (scale_type if policy.group_size else DType.FP32, groups), (DType.UINT8, groups)
+    parts = (DType.UINT8, weights.shape), *records, (DType.FP32, (count, k))
+    outputs = [allocator.take(*part)._replace(slot=OWN) for part in parts]
+    codes, scales, zeros = (each.flattened(1) for each in outputs[:3])
+    plain = Buffer(source.device, allocator.size, "plain codes")
     if search.trials:
         with np.errstate(all="ignore"):
             plain.write(outputs[3].offset, _emphasis(source, weights) if emphasis is None else emphasis)
@@ -235,6 +225,5 @@ def _packed(plain: PlainWeight, policy: QuantPolicy, kind: str, checks: bool) ->
     """Packs a weight. The nearest codes to finite values need no `checks`."""
     parameters = plain.parameters.as_stored(policy, plain.codes.shape[1])
     weight_format = format_for(policy, plain.codes.shape, parameters)
-    return QuantizedWeight(
-        weight_format, assemble(weight_format, parameters, plain.holder, plain.codes, checks), None, kind
-    )
+    buffer = assemble(weight_format, parameters, plain.holder, plain.codes, checks)
+    return QuantizedWeight(weight_format, buffer, None, kind)

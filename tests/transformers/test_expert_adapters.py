@@ -169,3 +169,11 @@ def test_threads_share_adapted_experts(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(logits, [model] * 24)
     assert all(torch.equal(each, first) for each in (*others, logits(model)))
+
+
+def test_converting_a_model_that_has_its_adapters_leaves_those_to_train():
+    model = peft.get_peft_model(small("Mixtral"), peft.LoraConfig(**BOTH, init_lora_weights=False))
+    expected = gradients(model, 24)
+    found = gradients(ltt.convert(model, lt.PerChannelInt8()), 24)
+    assert mixtures_in(model) and found.keys() == expected.keys()
+    assert all((found[name] - each).norm() < 0.1 * each.norm() for name, each in expected.items())

@@ -102,15 +102,11 @@ def _merge_experts(base: Any, layout: Layout, wrappers: list[Any], policy: Quant
         weight, own = getattr(base, name), [each for each in adapters if each.weight_name == name]
         if not own and holds_codes(base) and policy:
             continue
-        values = (
-            weight.dequantize()
-            if holds_codes(base)
-            else weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-        )
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        values = weight.dequantize() if holds_codes(base) else weight.to(wide, copy=True)
         for expert in range(len(values)) if own else ():
-            update = functools.reduce(
-                torch.add, ((scaling * a[expert].double()) @ b[expert].double() for _, a, b, scaling in own)
-            )
+            terms = ((scaling * left[expert].double()) @ right[expert].double() for _, left, right, scaling in own)
+            update = functools.reduce(torch.add, terms)
             values[expert], effect = values[expert] + update, effect + float(update.square().sum())
         if policy:
             merged[name] = quantized(values.to(weight.dtype), policy, DEFAULT_SCALING, layout, name)

@@ -177,7 +177,8 @@ def convert(
 
     Args:
         policy: A policy such as `lt.PerGroupInt4()` quantizes the layers' weights and a MoE's experts. Routers, tied
-            weights and the output head of a transformers model stay dense. Without a policy, all weights do.
+            weights, LoRA adapters and the output head of a transformers model stay dense.
+            Without a policy, all weights do.
         skip: The names of layers to leave unchanged, or patterns such as "*_proj".
         head: A policy for the output head of a transformers model. An embedding that is tied to it stays dense.
         scaling: How the scales are chosen, as in `lt.quantize`.

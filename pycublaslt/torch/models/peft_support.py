@@ -83,3 +83,5 @@ def _notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def register() -> None:
     """Wraps PEFT once one of its classes takes hold of a module. Importing it here would take seconds."""
     nn.modules.module.register_module_module_registration_hook(_notice_peft)
+    if "peft" in sys.modules:  # a model may have its adapters already
+        _wrap_peft()

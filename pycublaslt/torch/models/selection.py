@@ -14,6 +14,8 @@ from ..layer_types import check_convertible, is_linear, is_transposed, linear_la
 from ..names import by_cause
 from ..transformers_private import declared_ties, output_heads
 
+_ADAPTER_PARTS = {"lora_A", "lora_B"}
+
 
 def heads_of(model: nn.Module, must_exist: bool = False) -> list[DuckModule]:
     """Returns the linear layers that are the output heads of the transformers models inside this model."""
@@ -71,6 +73,7 @@ class Selection:
     def _keep_dense(self, model: nn.Module) -> None:
         reasons = dict.fromkeys(declared_ties(model), "a tied weight")
         reasons |= {self._modules[name]: "a router" for name in routers(self._modules)}
+        reasons |= {each: "an adapter" for name, each in self._modules.items() if _ADAPTER_PARTS & {*name.split(".")}}
         reasons |= dict.fromkeys(heads_of(model), "the output head")
         self.kept_dense = {module: reasons[module] for module in self.layers if module in reasons}
         for module in self._tied_outside(model, self.quantized):
