@@ -19,7 +19,7 @@ from ..quant.weight import QuantizedWeight
 from ..runtime.devices import Device, parse_device
 from ..steps.host import Values
 from . import folders, shards
-from .formats.bitsandbytes import BESIDE_WEIGHT
+from .formats.bitsandbytes import BESIDE_WEIGHT, STACK_STATE
 from .formats.own import Own
 from .formats.reader import WIDE, Reader, StoredLayer, is_table
 from .orientation import stored_k_first
@@ -75,7 +75,8 @@ def _module_and_part(name: str) -> tuple[str, str]:
 def is_quantized_tensor(name: str) -> bool:
     """Whether a tensor's name marks it as quantized, in any supported format. "codes" is pycublaslt's."""
     module, part = _module_and_part(name)
-    return bool(module) and (part in (*_CODES, *_SCALES, "codes") or part.endswith(_OF_STACKS))
+    is_of_stack = part.endswith(_OF_STACKS) or STACK_STATE.fullmatch(name) is not None
+    return bool(module) and (part in (*_CODES, *_SCALES, "codes") or is_of_stack)
 
 
 def around_number(argument: str, pattern: object) -> list[str]:

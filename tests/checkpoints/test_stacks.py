@@ -5,7 +5,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt.checkpoints.loading import CheckpointIndex, is_quantized_tensor
-from tests.support.published import STACKED_FORMS, fp8, stacked_experts, write
+from tests.support.published import STACKED_FORMS, bitsandbytes_stacks, fp8, stacked_experts, write
 
 SIZES = {"hidden_size": 128, "moe_intermediate_size": 64}
 FUSED, SPLIT = {"gate_up_proj": (128, 128), "down_proj": (128, 64)}, {"gate_proj": (64, 128), "up_proj": (64, 128)}
@@ -98,3 +98,25 @@ def test_fbgemms_llama_4_has_a_scale_for_each_output_in_two_orientations(inner, 
         tensors[f"experts.{name}_scale"] = np.stack([parts["scale"] for parts, _, _ in experts]).reshape(shape)
         expected |= {f"experts.{index}.{name}": values for index, (_, _, values) in enumerate(experts)}
     check(write(tmp_path, tensors, {"quant_method": "fbgemm_fp8"}), expected)
+
+
+@pytest.mark.parametrize("shapes", [FUSED, SPLIT], ids=["fused", "split"])
+@pytest.mark.parametrize("options", [{}, {"double": True}, {"kind": "fp4", "block": 128}], ids=str)
+def test_bitsandbytes_stacks(shapes, options, tmp_path):
+    tensors, settings, expected = bitsandbytes_stacks("moe.experts", 3, shapes, **options)
+    layers = lt.load_checkpoint(write(tmp_path, tensors, settings, **SIZES), "cpu")
+    assert layers.keys() == expected.keys() and not layers.tensors and any(map(is_quantized_tensor, tensors))
+    for name, values in expected.items():
+        assert np.array_equal(layers[name].weight.dequantize(), values.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"gate_up_proj": (128, 64), "down_proj": (32, 128)}, r"is \[E, K, N\]"),
+        ({"gate_up_proj": (48, 64), "down_proj": (64, 24)}, "do not divide"),
+    ],
+)
+def test_bitsandbytes_stacks_that_no_policy_holds_are_refused(shapes, message, tmp_path):
+    with pytest.raises(lt.CheckpointError, match=message):
+        lt.load_checkpoint(write(tmp_path, *bitsandbytes_stacks("experts", 2, shapes)[:2]), "cpu")

@@ -27,6 +27,7 @@ from tests.support.published import (
     SAMPLES,
     STACKED_FORMS,
     bitsandbytes,
+    bitsandbytes_stacks,
     fbgemm,
     named,
     stacked_experts,
@@ -169,13 +170,16 @@ def damage(path, generator):
 
 
 def read_a_checkpoint(folder, generator):
-    source = generator.choice([*FOLDERS, *STACKED_FORMS, fbgemm, bitsandbytes])
+    source = generator.choice([*FOLDERS, *STACKED_FORMS, fbgemm, bitsandbytes, bitsandbytes_stacks])
     if isinstance(source, Path):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("expected*"))
     elif source in STACKED_FORMS:
         first = generator.choice([{"gate_up_proj": (64, 64)}, {"gate_proj": (32, 64), "up_proj": (32, 64)}])
         stacks = stacked_experts(source, "experts", 2, first | {"down_proj": (64, 32)}, generator.random() < 0.5)
         write(folder, *stacks[:2], hidden_size=64, intermediate_size=32)
+    elif source is bitsandbytes_stacks:
+        shapes = {"gate_up_proj": (64, 64), "down_proj": (64, 32)}
+        write(folder, *source("experts", 2, shapes, double=generator.random() < 0.5)[:2])
     else:  # no sample has FBGEMM's format, or bitsandbytes' blocks that fit no group
         parts, settings, _ = source(16, 40)
         write(folder, named("a", parts), settings)

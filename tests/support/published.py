@@ -238,6 +238,19 @@ def stacked_experts(form, module, count, shapes, k_first=False):
     return tensors, experts[0][1], expected
 
 
+def bitsandbytes_stacks(module, count, shapes, **options):
+    """Like `stacked_experts`. bitsandbytes quantizes a stack as one flat array."""
+    tensors, expected = {}, {}
+    for seed, (projection, (n, k)) in enumerate(shapes.items()):
+        parts, settings, values = bitsandbytes(count * n, k, seed=seed, **options)
+        (state,) = (part for part in parts if "quant_state" in part)
+        text = json.dumps(json.loads(parts[state].tobytes()) | {"shape": [count, n, k]})
+        parts[state] = np.frombuffer(text.encode(), np.uint8)
+        tensors |= {part.replace("weight", f"{module}.{projection}"): each for part, each in parts.items()}
+        expected |= {f"{module}.{e}.{projection}": each for e, each in enumerate(values.reshape(count, n, k))}
+    return tensors, settings, expected
+
+
 def skip_unless_on_the_hub(name, listed_at=None):
     """Our own download lists the files at a revision, which a mirror that serves each of them may still refuse."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files, model_info

@@ -104,7 +104,10 @@ def with_stacked_experts(family, form, folder, projections, k_first):
     twin = small(family, intermediate_size=32).double()
     ((name, experts),) = ((name, each) for name, each in twin.named_modules() if name.endswith(".experts"))
     shapes = {each: {"gate_up": (64, 64), "down": (64, 32)}.get(each[:-5], (32, 64)) for each in projections}
-    stacks, settings, values = published.stacked_experts(form, name, 5, shapes, k_first)
+    if form == "bitsandbytes":
+        stacks, settings, values = published.bitsandbytes_stacks(name, 5, shapes, double=True)
+    else:
+        stacks, settings, values = published.stacked_experts(form, name, 5, shapes, k_first)
     *first, down = (torch.tensor(np.stack([values[f"{name}.{e}.{each}"] for e in range(5)])) for each in projections)
     both = torch.stack(first, 2).flatten(1, 2) if family == "GptOss" else torch.cat(first, 1)
     for parameter, value in ((experts.gate_up_proj, both), (experts.down_proj, down)):
@@ -125,6 +128,7 @@ FUSED, SPLIT = ("gate_up_proj", "down_proj"), ("gate_proj", "up_proj", "down_pro
     ("family", "form", "projections", "k_first"),
     [
         *(("Mixtral", form, FUSED, False) for form in published.STACKED_FORMS),
+        ("Mixtral", "bitsandbytes", FUSED, False),
         ("Mixtral", "fp8", FUSED, True),
         ("Mixtral", "fp8", SPLIT, True),
         ("Mixtral", "compressed int4", SPLIT, False),

@@ -3,8 +3,11 @@
 Codes and scales run through the flattened matrix, so a block may cross from one row into the next.
 """
 
+import functools
 import json
 import math
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
 from ..shards import TYPES, Stored
+from . import stacks
 from .reader import FLOATS, Quantized, Reader, StoredLayer
 
 _CODES = {"nf4": "nf4", "fp4": "bnb_fp4"}
@@ -22,6 +26,7 @@ _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _HIGH_HALF_FIRST = Fields(4, order=(1, 0))
 # The tensors whose names continue the weight's own.
 BESIDE_WEIGHT = (*(f"weight.{name}" for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")), *_STATES)
+STACK_STATE = re.compile(r"(.+)\.((?:gate_up|gate|up|down)_proj)\.quant_state\.bitsandbytes__(?:nf4|fp4)")
 
 
 def _state(layer: StoredLayer) -> tuple[str, Settings]:
@@ -68,6 +73,42 @@ def _flat(layer: StoredLayer, kind: str, state: Settings) -> tuple[str, Values, 
     return _CODES[kind], words, _block_scales(layer, state, ceil_div(n * k, _positive(state, "blocksize")))
 
 
+def _stack_shape(stack: StoredLayer) -> tuple[int, ...]:
+    shape = (state := _state(stack)[1]).get(list, "shape")
+    if len(shape) != 3 or not all(type(size) is int and size > 0 for size in shape):
+        state.refuse(f"shape is {repr(shape)[:80]}; a stack of experts has three positive sizes")
+    return tuple(shape)
+
+
+def _experts_in(stack: StoredLayer) -> Iterator[dict[str, Stored]]:
+    """Yields each expert's tensors, as if it had been quantized alone."""
+    (count, n, k), (_, state), tensors = _stack_shape(stack), _state(stack), dict(stack.tensors)
+    blocks, rest = divmod(n * k, block := _positive(state, "blocksize"))
+    if rest or math.gcd(block, k) % GROUP_SIZES[0]:
+        stack.refuse(f"its blocks of {block} do not divide experts of {n, k} into groups; use a dense checkpoint")
+    for part in ("weight", "weight.absmax"):
+        if part not in tensors or not tensors[part].nbytes or math.prod(tensors[part].shape) % count:
+            stack.refuse(f"is missing, or cannot be divided among {count} experts", part)
+        tensors[part] = tensors[part]._replace(shape=(count, math.prod(tensors[part].shape) // count))
+    is_nested = state.has("nested_blocksize")
+    size = _positive(state, "nested_blocksize") if is_nested else 1
+    document = json.loads(stack.array(state_part := stack.only(*_STATES), ("U8",), (None,)).tobytes())
+    text = np.frombuffer(
+        json.dumps(document | {"shape": [n, k]} | ({"nested_blocksize": 1} if is_nested else {})).encode(), np.uint8
+    )
+    tensors[state_part] = tensors[state_part].derived("U8", text.shape, text.copy)
+
+    def factors(index: int) -> Values:  # an expert may begin anywhere in a nested block, so each block gets its own
+        nested = stack.array("weight.nested_absmax", FLOATS, (ceil_div(count * blocks, size),))
+        return nested[np.arange(index * blocks, (index + 1) * blocks) // size]
+
+    for index in range(count):
+        own = tensors | {part: tensors[part].at(index) for part in ("weight", "weight.absmax")}
+        if nested := own.get("weight.nested_absmax"):
+            own["weight.nested_absmax"] = nested.derived(nested.dtype, (blocks,), functools.partial(factors, index))
+        yield own
+
+
 class BitsAndBytes(Reader):
     parts = ("weight", *BESIDE_WEIGHT)
 
@@ -75,6 +116,31 @@ class BitsAndBytes(Reader):
         super().__init__(settings)
         if any(settings.get(bool, name, default=False) for name in ("load_in_8bit", "_load_in_8bit")):
             settings.refuse("load_in_8bit is set, and LLM.int8() layers are not supported; use a 4-bit checkpoint")
+
+    def layers_in_stacks(self, modules: Mapping[str, Mapping[str, Stored]], config: Settings) -> dict[str, StoredLayer]:
+        """Reads what `replace_parameter_4bit` saves, where the parameter's name takes the place of "weight"."""
+        stored = {each.name: each for tensors in modules.values() for each in tensors.values()}
+        found: dict[str, dict[str, StoredLayer]] = {}
+        for match in filter(None, map(STACK_STATE.fullmatch, stored)):
+            name = f"{match[1]}.{match[2]}"
+            names = {part: part.replace("weight", name, 1) for part in self.parts}
+            parts = {part: stored[each] for part, each in names.items() if each in stored}
+            found.setdefault(match[1], {})[match[2]] = StoredLayer(name, parts)
+        layers = {}
+        for module, own in found.items():
+            unpacked = {
+                name: stack.tensors[stack.only(*_STATES)]._replace(dtype="F8_E4M3", shape=_stack_shape(stack))
+                for name, stack in own.items()
+            }
+            if stacks.is_k_first(unpacked, config):
+                own["down_proj"].refuse(
+                    "it is [E, K, N], so its blocks run across output channels; use a dense checkpoint"
+                )
+            for projection, stack in own.items():
+                for index, parts in enumerate(_experts_in(stack)):
+                    name = f"{module}.{index}.{projection}"
+                    layers[name] = StoredLayer(name, parts)
+        return layers
 
     def dense_weight(self, layer: StoredLayer) -> Stored | None:
         """Returns the values that bitsandbytes multiplies by, if its blocks cut the rows into pieces below a group."""

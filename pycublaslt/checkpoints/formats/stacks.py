@@ -46,7 +46,7 @@ def _stacks(stored: Mapping[str, Stored], known: Collection[str]) -> dict[str, d
     return modules
 
 
-def _is_k_first(codes: Mapping[str, Stored], config: Settings) -> bool:
+def is_k_first(codes: Mapping[str, Stored], config: Settings) -> bool:
     """Whether a module's stacks are [E, K, N].
 
     The down projection has the up projection's sizes in the other order. If the gate doubles one of those, or codes are
@@ -78,13 +78,13 @@ def _is_k_first(codes: Mapping[str, Stored], config: Settings) -> bool:
     return steps == [-1]
 
 
-def _of_expert(stack: Stored, index: int, count: int, is_k_first: bool) -> Stored:
+def _of_expert(stack: Stored, index: int, count: int, k_first: bool) -> Stored:
     if stack.shape in ((), (1,)):  # all experts share it
         return stack
     if stack.shape[0] != count:
         _refuse(stack, f"has shape {stack.shape}, but there are {count} experts")
     one = stack.at(index)
-    if not is_k_first or len(one.shape) != 2:
+    if not k_first or len(one.shape) != 2:
         return one
     return one.derived(one.dtype, one.shape[::-1], lambda: np.ascontiguousarray(one.array().T))
 
@@ -97,11 +97,11 @@ def layers_in(stored: Mapping[str, Stored], known: Collection[str], config: Sett
     layers = {}
     for module, projections in _stacks(stored, known).items():
         codes = {name: found for name, parts in projections.items() if (found := _codes_of(parts))}
-        is_k_first = _is_k_first(codes, config)
+        k_first = is_k_first(codes, config)
         if not (down := codes["down_proj"]).nbytes:
             _refuse(down, f"has shape {down.shape}, which holds no expert")
         for projection, parts in projections.items():
             for index in range(count := down.shape[0]):
-                one = {part: _of_expert(stack, index, count, is_k_first) for part, stack in parts.items()}
+                one = {part: _of_expert(stack, index, count, k_first) for part, stack in parts.items()}
                 layers[f"{module}.{index}.{projection}"] = one
     return layers

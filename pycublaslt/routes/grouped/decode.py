@@ -90,10 +90,8 @@ def sorting_for_itself(product: Program, sort: SortPairs, device: Device) -> Pro
     if launch.grid.blocks > _MOST_SORTING_BLOCKS * device.multiprocessors:
         return None
     views = {"ids": ids, "places": sort.views["places"]}
-    pointers, constants = (
-        {**launch.pointers, **base_pointers(views)},
-        {**launch.constants, **values_of_matrices(views, views)},
-    )
+    pointers = {**launch.pointers, **base_pointers(views)}
+    constants = {**launch.constants, **values_of_matrices(views, views)}
     return launch._replace(pointers=pointers, constants=constants).program(product.scratch_bytes)
 
 

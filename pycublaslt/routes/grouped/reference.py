@@ -50,13 +50,12 @@ def evaluate_groups(
     sources = arrays["sources"][rows, 0] if "sources" in arrays else rows
     product = np.zeros((len(rows), n))
     z, activation = product.copy(), epilogue_activation(problem)
-    a_type, precision = (
-        (DType.FP8_E4M3, Precision.FP8) if problem.has_fp8_activations else (problem.a.dtype, Precision.DEFAULT)
-    )
+    in_fp8 = problem.has_fp8_activations
+    arithmetic = (DType.FP8_E4M3, Precision.FP8) if in_fp8 else (problem.a.dtype, Precision.DEFAULT)
     multiply = row_by_row if problem.batch_invariant else np.matmul
     for group in np.unique(groups[groups < problem.groups]):
         own = groups == group
-        a = factor(arrays["a"][sources[own]], None, a_type, precision)
+        a = factor(arrays["a"][sources[own]], None, *arithmetic)
         z[own] = product[own] = alpha * multiply(a, matrix(group).astype(np.float64))
         if "bias" in arrays:
             z[own] += arrays["bias"][group].astype(np.float64)

@@ -77,11 +77,10 @@ def _with_its_gate(module: nn.Module, kind: type, layout: Layout, shape: Sequenc
     `shape` is that of the down projection, [E, H, I].
     """
     try:
-        z, found, interpreter = (
-            _run_batched_gate(module, kind, shape[1])
-            if layout.is_batched
-            else _run_gate(module, kind, layout, shape[2])
-        )
+        if layout.is_batched:
+            z, found, interpreter = _run_batched_gate(module, kind, shape[1])
+        else:
+            z, found, interpreter = _run_gate(module, kind, layout, shape[2])
     except NotUnderstoodError:
         return None
     halves = layout.halves(z) if layout.has_gate else (z,)

@@ -144,12 +144,10 @@ class QuantizedExperts(QuantizedModule):
             for name, weight in self.quantized_weights().items()
             for index, slot in enumerate(self._slots(name))
         }
-        self._options, self._dense_options = (
-            experts_options(replace(spec, activation=layout.activation), layout.clamps, self._shapes["down"][0], slots)
-            for spec, slots in zip(
-                self._specs, (formats | dict.fromkeys(self._biases()), dict.fromkeys(layout.dense_slots))
-            )
-        )
+        spec, dense_spec = (replace(each, activation=layout.activation) for each in self._specs)
+        count = self._shapes["down"][0]
+        self._options = experts_options(spec, layout.clamps, count, formats | dict.fromkeys(self._biases()))
+        self._dense_options = experts_options(dense_spec, layout.clamps, count, dict.fromkeys(layout.dense_slots))
 
     @torch.compiler.disable
     def _follow_gate(self) -> None:
