@@ -15,7 +15,6 @@ import pycublaslt as lt
 from pycublaslt.calls import operands
 from pycublaslt.routes import own_kernels
 from pycublaslt.runtime import compiler
-from pycublaslt.runtime.devices import get_device
 from tests.support.backends import Cuda, told
 from tests.support.experts import random_stack, routing
 from tests.support.oracle import random
@@ -170,7 +169,7 @@ def experts():
             ids, weights = routing(tokens, 3, 8)
             layer(*(inputs := (array(tokens, 648), cupy.asarray(ids - 1), cupy.asarray(weights))))
         layer.backward(*layer.forward_train(*inputs))
-    if get_device(0).architecture.has_wgmma:
+    if operands.get_device(0).architecture.has_wgmma:
         stacks = (stack(POLICIES[0], shape) for shape in ((72, 200), (72, 200), (200, 72)))
         lt.Experts(*stacks, precision=lt.AMPConfig("fp8", batch_invariant=True))(array(137, 200), *inputs[1:])
     arrays = {"a": array(37, 72), "b": array(3, 101, 72).swapaxes(1, 2), "offsets": cupy.asarray([9, -4, 1 << 40])}
