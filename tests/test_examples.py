@@ -7,6 +7,7 @@ import pytest
 import pycublaslt as lt
 from tests.support.oracle import random
 from tests.support.processes import ROOT, python, start
+from tests.support.published import skip_unless_on_the_hub
 
 WHERE = "NVIDIA" if lt.gpu_available() else "No GPU"
 
@@ -73,3 +74,12 @@ def test_training_reaches_float32s_accuracy_in_every_precision(monkeypatch, caps
     assert [(name, float(accuracy) > 95, skipped != "0") for name, accuracy, skipped in results] == [
         (name, True, name == "fp16") for name in ("fp32", "bf16", "fp16", "fp8")
     ]
+
+
+@pytest.mark.hub
+def test_a_real_model_answers_when_it_is_split_over_three_processes():
+    pytest.importorskip("transformers")
+    skip_unless_on_the_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 3
+    example = "examples/tensor_parallel.py", name, "--policy", "int8", "--tokens", 1
+    assert "France is Paris" in python(*torchrun, *example, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")

@@ -118,6 +118,12 @@ def wrapper_tensor(
         )
 
 
+def on_memory_of(cls: type[Tensor], tensor: Tensor) -> Any:
+    """Returns a tensor of a subclass that shares the memory of a plain one."""
+    with torch.inference_mode(False):
+        return Tensor._make_subclass(cls, tensor)
+
+
 def become(tensor: Tensor, other: Tensor) -> None:
     """Exchanges two tensors' classes and contents, so that whatever refers to the first has the second.
 
@@ -126,3 +132,17 @@ def become(tensor: Tensor, other: Tensor) -> None:
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
     _C._swap_tensor_impl(tensor, other)
+
+
+def pieces_of(placement: Any) -> int:
+    """Returns into how many pieces a DTensor's placement divides an axis before it shards each: 1 for `Shard`."""
+    return getattr(placement, "split_factor", 1)
+
+
+def shard_of(dtensor: Any) -> Any:
+    """Returns a DTensor's local tensor itself, where `to_local` gives a view of it."""
+    return dtensor._local_tensor
+
+
+def replace_shard(dtensor: Any, shard: Tensor) -> None:
+    dtensor._local_tensor = shard

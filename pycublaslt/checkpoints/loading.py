@@ -1,5 +1,6 @@
 """`load_checkpoint`, and the lazy mappings that it returns."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,6 +15,7 @@ from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune
 from ..precision import PrecisionLike
 from ..problem.request import Request
+from ..quant.host_codes import HostCodes
 from ..quant.transfers import to_framework
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import Device, parse_device
@@ -195,11 +197,22 @@ class CheckpointIndex:
         if self.is_dense(name):
             weight = to_framework(_cast(layer.array("weight", _DENSE_TYPES, (None, None)), dtype), kind, device)
             return weight.T if self.is_k_first(name) else weight
+        with self.naming(name):
+            return QuantizedWeight._from_host(self.codes(name), device, kind)
+
+    def codes(self, name: str) -> HostCodes:
+        """Reads a quantized layer's weight, and leaves it on the CPU."""
         assert self.reader
+        with self.naming(name):
+            return self.reader.codes(self.layers[name])
+
+    @contextlib.contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Turns an error about a layer's values into one that names the layer and its file."""
         try:
-            return self.reader.weight(layer, device, kind)
+            yield
         except (ArgumentError, ArgumentTypeError) as error:
-            layer.refuse(str(error))
+            self.layers[name].refuse(str(error))
 
     def is_k_first(self, name: str) -> bool:
         """Whether a dense layer's weight is stored as [K, N]."""

@@ -10,6 +10,7 @@ from ..runtime.devices import Device
 from ..steps.host import Values
 from ..views import ceil_div
 from .fields import Fields
+from .host_codes import HostCodes
 from .packing import Parameters
 from .weight import QuantizedWeight
 
@@ -29,6 +30,10 @@ def to_arrays(weight: QuantizedWeight) -> dict[str, Values]:
 
 
 def from_arrays(arrays: Mapping[str, Values], device: Device, kind: str = "foreign") -> QuantizedWeight:
+    return QuantizedWeight._from_host(codes_in(arrays), device, kind)
+
+
+def codes_in(arrays: Mapping[str, Values]) -> HostCodes:
     if missing := [name for name in REQUIRED if name not in arrays]:
         raise ArgumentError(f"{missing[0]} is missing")
     header = arrays["format"].ravel().tolist() if arrays["format"].dtype == np.int32 else []
@@ -45,4 +50,4 @@ def from_arrays(arrays: Mapping[str, Values], device: Device, kind: str = "forei
     if codes.shape != (shape := (n, ceil_div(k * fields.bits, 8))) or codes.dtype != np.uint8:
         raise ArgumentError(f"codes is {codes.dtype} {codes.shape}; for {policy} it must be uint8 {shape}")
     parameters = Parameters(arrays["scales"], *map(arrays.get, NAMES[3:]))  # type: ignore[arg-type]
-    return QuantizedWeight._from_words(policy, (n, k), codes, fields, parameters, device, kind)
+    return HostCodes.checked(policy, (n, k), codes, fields, parameters)

@@ -1,10 +1,8 @@
 """A quantized weight, or a 3-D stack of them: one packed, immutable copy that serves every batch size."""
 
 import copy
-import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +15,14 @@ from ..dtypes import DType
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import STRIP, Format, ScaleLimits
 from ..policies import GROUP_SIZES, QuantPolicy
-from ..runtime.devices import HOST, Device, parse_device
+from ..runtime.devices import Device, parse_device
 from ..runtime.programs import Program, Ready
 from ..runtime.streams import StreamLike
 from ..steps.host import Values
 from ..views import View
 from . import assembly, captures, transfers
 from .fields import ONE_A_BYTE, Fields
+from .host_codes import HostCodes
 from .packing import Parameters, unpack_parameters
 from .steps import Dequantize
 from .transfers import Buffer
@@ -77,18 +76,8 @@ class QuantizedWeight:
         return QuantizedWeight(weight_format, buffer, parameters.global_scale, source.kind)
 
     @classmethod
-    def _from_words(
-        cls,
-        policy: QuantPolicy,
-        shape: tuple[int, int],
-        words: Values,
-        fields: Fields,
-        given: Parameters,
-        device: Device,
-        kind: str,
-    ) -> "QuantizedWeight":
-        """Makes a weight from CPU arrays, with the codes packed as a file has them."""
-        parameters = assembly.checked_parameters(policy, shape, HOST, given)
+    def _from_host(cls, codes: HostCodes, device: Device, kind: str) -> "QuantizedWeight":
+        policy, shape, words, fields, parameters = codes
         weight_format = assembly.format_for(policy, shape, parameters)
         buffer = assembly.assemble_from_host(weight_format, parameters, words, fields, device)
         return QuantizedWeight(weight_format, buffer, parameters.global_scale, kind)
@@ -191,7 +180,14 @@ class QuantizedWeight:
 
     def _like(self, policy: QuantPolicy, codes: Values, parameters: Parameters) -> "QuantizedWeight":
         """Makes another weight on the same device, from CPU arrays."""
-        return self._from_words(policy, codes.shape, codes, ONE_A_BYTE, parameters, self._buffer.device, self._kind)
+        return self._beside(HostCodes.checked(policy, codes.shape, codes, ONE_A_BYTE, parameters))
+
+    def _host_codes(self) -> HostCodes:
+        codes, parameters = self._on_host(8 // (bits := self.policy._code.bits))
+        return HostCodes(self.policy, (len(codes), self.shape[1]), codes, Fields(bits), parameters)
+
+    def _beside(self, codes: HostCodes) -> "QuantizedWeight":
+        return self._from_host(codes, self._buffer.device, self._kind)
 
     def narrow(self, axis: int, start: int, length: int) -> "QuantizedWeight":
         """Returns a copy of `length` rows (axis 0) or columns (axis 1), with exactly their values.
@@ -210,24 +206,12 @@ class QuantizedWeight:
             )
         if axis:
             return self._stored_columns(start, length)[0]
-        return self._rows(slice(start, start + length))[0]
-
-    def _rows(self, *parts: slice) -> list["QuantizedWeight"]:
-        """Returns a copy of each of these slices of the rows."""
-        codes, parameters = self._on_host()
-        return [self._like(self.policy, codes[rows], parameters.with_records(itemgetter(rows))) for rows in parts]
+        return self._beside(self._host_codes().rows(np.arange(start, start + length)))
 
     def _stored_columns(self, start: int, length: int) -> tuple["QuantizedWeight", Values | None]:
-        """Returns some columns in the order of the groups and, with a `column_order`, the columns that they
-        stand for.
-        """
-        (codes, parameters), policy, part = self._on_host(), self.policy, slice(start, start + length)
-        if old := policy.group_size:
-            new = math.gcd(old, start)
-            policy = QuantPolicy(policy.code, new, policy.zero_points)
-            parameters = parameters.regrouped(old, range(start, start + length, new))
-        columns = None if parameters.column_order is None else parameters.column_order[part]
-        return self._like(policy, codes[:, part], parameters._replace(column_order=None)), columns
+        """Returns what `HostCodes.columns` does, as a weight."""
+        part, columns = self._host_codes().columns(range(start, start + length), start)
+        return self._beside(part), columns
 
     def unpack(self) -> Unpacked:
         """Returns the plain codes and scales, on the weight's device. `from_codes(*qw.unpack())` is the same weight."""

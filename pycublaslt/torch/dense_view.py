@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calls.torch_private import no_torch_function, tree_leaves, tree_map, wrapper_tensor
+from ..calls.torch_private import no_torch_function, on_memory_of, tree_leaves, tree_map
 
 
 class CopiedValues(Tensor):
@@ -55,9 +55,13 @@ class DenseView(CopiedValues):
 
     @classmethod
     def of(cls, tensor: Tensor, on_write: Any) -> "DenseView":
-        view = wrapper_tensor(cls, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset())
+        view = on_memory_of(cls, tensor)  # `scatter` reads its inputs' memory without a dispatch
         view._tensor, view._on_write = tensor, on_write
         return view
+
+    def data_ptr(self) -> int:
+        """Hides the memory from kernels, since what they wrote there would not reach the weight."""
+        return 0
 
     def _dense(self) -> Tensor:
         return self._tensor

@@ -17,7 +17,8 @@ from ..planning.matmul import TuneLike
 from ..precision import PrecisionLike
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
-from . import direct, joined, operators, state, weight_bytes
+from . import direct, dtensors, joined, operators, state, weight_bytes
+from .cuts import is_distributed
 from .joined import Part
 from .module import QuantizedModule
 from .spec import LayerSpec, linear_computation, parse_options
@@ -107,8 +108,11 @@ class Linear(QuantizedModule, nn.Linear):
 
     def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
         """Runs the layer on `input` [..., K]. The result has the input's dtype, or `out_dtype`."""
-        if type(input) is not Tensor and isinstance(input, Tensor) and input.layout is torch.jagged:
-            return _jagged_like(input, Linear.forward(self, input.values(), out_dtype=out_dtype))
+        if type(input) is not Tensor and isinstance(input, Tensor):
+            if input.layout is torch.jagged:
+                return _jagged_like(input, Linear.forward(self, input.values(), out_dtype=out_dtype))
+            if is_distributed(input):
+                return dtensors.linear(self.spec, input, self.weight, self.bias, out_dtype)
         try:
             weight, bias = self._parameters["weight"], self._parameters["bias"]
         except KeyError:  # as in a pruned layer, or a replica
@@ -177,10 +181,19 @@ class Linear(QuantizedModule, nn.Linear):
             self._check_shape(value)
             if not isinstance(value, nn.Parameter):
                 return self._adopt_copy(value)
+            if is_distributed(value):  # FSDP2 assigns in this way, and needs the dense shard that it has made
+                self._parameters["weight"] = None
         super().__setattr__(name, value)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Keeps a quantized weight quantized when `parallelize_module` distributes it."""
+        if name == "weight" and is_distributed(param) and self.is_quantized:
+            dtensors.keep_quantized(self.weight, param)
+        super().register_parameter(name, param)
+
     def _check_shape(self, weight: Any) -> None:
-        if tuple(weight.shape) != (shape := (self.out_features, self.in_features)):
+        shape = tuple(self.weight.shape) if self._cut else (self.out_features, self.in_features)
+        if tuple(weight.shape) != shape:
             raise ArgumentError(f"weight has shape {tuple(weight.shape)}; it must have {shape}")
 
     def _adopt_copy(self, weight: QuantizedWeight) -> None:
@@ -224,7 +237,8 @@ class Linear(QuantizedModule, nn.Linear):
                 f"{key} of a quantized weight holds codes, on which arithmetic means nothing, so the module is "
                 "unchanged; average the dense models before converting them, or change a clone"
             )
-        self._load_entries(state.plain_tensors(self.weight) | {key: entry}, self.weight.device)
+        entries = {self._key("", part): each for part, each in state.plain_tensors(self.weight).items()}
+        self._load_entries(entries | {key: entry}, self.weight.device)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -9,11 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..errors import Error
+from ..errors import Error, UnsupportedError
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
 from . import state
+from .cuts import Cut
 from .names import inside
 from .weight import QuantizedParameter
 
@@ -25,6 +26,7 @@ class QuantizedModule(nn.Module):
     """
 
     _parameters: dict[str, Any]
+    _cut: Cut | None = None  # if its quantized weights are one rank's part
 
     def weight_names(self) -> tuple[str, ...]:
         """Returns the names of the parameters that can be quantized."""
@@ -64,8 +66,13 @@ class QuantizedModule(nn.Module):
         for name, weight in weights.items():
             self.register_parameter(name, weight)  # type: ignore[arg-type]
 
+    def check_can_become_dense(self) -> None:
+        if self._cut:  # transformers would then take this rank's part for the whole weight
+            raise UnsupportedError("a model that is split over ranks cannot be dequantized; load it whole for that")
+
     def make_dense(self, dtype: torch.dtype | None = None) -> None:
         """Gives the module new dense weights with the values of its codes, by default in their own dtype."""
+        self.check_can_become_dense()
         for name, weight in self.quantized_weights().items():
             self._parameters[name] = nn.Parameter(weight._dense(dtype).contiguous(), requires_grad=False)
 
@@ -83,12 +90,16 @@ class QuantizedModule(nn.Module):
             self._parameters.update(dict.fromkeys(weights))
             return super()._apply(fn, recurse)
 
+    def _key(self, layer: str, part: str) -> str:
+        """Returns the key of one of a layer's tensors in the module's `state_dict`."""
+        return inside(layer, inside(self._cut.tag, part) if self._cut else part)
+
     def _entries(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the `state_dict` entries of the quantized weights. torch's own loaders write into them."""
         for layer in self.layer_names():
             for part, tensor in state.plain_tensors(self.weight_named(layer)).items():
-                on_write = functools.partial(_on_write, weakref.ref(self), inside(layer, part), tensor)
-                yield inside(layer, part), state.watched(tensor, on_write)
+                on_write = functools.partial(_on_write, weakref.ref(self), self._key(layer, part), tensor)
+                yield self._key(layer, part), state.watched(tensor, on_write)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         if weights := self.quantized_weights():
@@ -99,7 +110,7 @@ class QuantizedModule(nn.Module):
     def _load_entries(self, entries: Mapping[str, Tensor], device: torch.device, dtype: Any = None) -> None:
         weights = {}
         for layer in self.layer_names():
-            parts = {part: entries[key] for part in plain.NAMES if (key := inside(layer, part)) in entries}
+            parts = {part: entries[key] for part in plain.NAMES if (key := self._key(layer, part)) in entries}
             with _naming(inside(layer, "weight")):
                 weights[layer] = state.from_plain_tensors(parts, device)
         self._load_layers(weights, dtype)
@@ -107,7 +118,7 @@ class QuantizedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
     ) -> None:
-        keys = [inside(layer, part) for layer in self.layer_names() for part in plain.NAMES]
+        keys = [self._key(layer, part) for layer in self.layer_names() for part in plain.NAMES]
         if entries := {key: state_dict.pop(prefix + key) for key in keys if prefix + key in state_dict}:
             for name in (*self.weight_names(), *(inside(layer, "weight") for layer in self.layer_names())):
                 if state.is_guard(state_dict.get(prefix + name)):
@@ -120,7 +131,7 @@ class QuantizedModule(nn.Module):
         elif self.is_quantized and any(prefix + name in state_dict for name in self.weight_names()):
             self._meet_dense_state(state_dict, prefix)  # even where unknown keys are allowed
         elif self.is_quantized:
-            missing += [prefix + inside(layer, part) for layer in self.layer_names() for part in plain.REQUIRED]
+            missing += [prefix + self._key(layer, part) for layer in self.layer_names() for part in plain.REQUIRED]
         if isinstance(self, QuantizedModule):  # torch then copies each quantized weight to itself, which does nothing
             state_dict.update({prefix + name: weight for name, weight in self.quantized_weights().items()})
         nn.Module._load_from_state_dict(self, state_dict, prefix, metadata, strict, missing, *others)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..arguments import count, flag
@@ -17,17 +16,10 @@ from ..quant.weight import QuantizedWeight
 from ..views import ceil_div
 from . import collectives, operators
 from .annotations import DuckModule
+from .dtensors import ACTIVATIONS
 from .layer_types import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .spec import LayerSpec
-
-_ACTIVATIONS = {
-    "relu": F.relu,
-    "gelu": lambda z: F.gelu(z, approximate="tanh"),
-    "gelu_erf": F.gelu,
-    "silu": F.silu,
-    "relu2": lambda z: F.relu(z).square(),
-}
 
 
 def default_sizes(size: int, ranks: int) -> list[int]:
@@ -159,4 +151,4 @@ class RowParallelLinear(_Parallel):
         part = self.local(x, out_dtype=torch.promote_types(x.dtype, torch.float32) if self.wide_sums else None)
         total = self._exchange(part, "sum")
         total = total if self.bias is None else total + self.bias
-        return (_ACTIVATIONS[self.activation](total) if self.activation else total).to(x.dtype)
+        return (ACTIVATIONS[self.activation](total) if self.activation else total).to(x.dtype)

@@ -255,3 +255,8 @@ def kwargs_for_next_step(model: DuckModule, outputs: Any, model_kwargs: dict[str
 def experts_for_decoding(model: DuckModule) -> contextlib.AbstractContextManager[Any]:
     """Gives dense experts the implementation that `generate` decodes with, which never waits for the GPU."""
     return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def run_on_local_tensors(layer: Any) -> None:
+    """Makes the wrappers of tensor parallelism give a layer plain tensors, also when it computes gradients."""
+    layer._hf_quantized_needs_local_tp = True

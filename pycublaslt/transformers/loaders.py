@@ -21,6 +21,7 @@ from ..policies import QuantPolicy
 from ..quant.quantizer import DEFAULT_SCALING
 from ..runtime.devices import parse_device
 from ..torch.annotations import DuckModule
+from ..torch.cuts import Cut
 from ..torch.experts.layout import Layout
 from ..torch.layer_types import holds_codes, is_transposed
 from ..torch.models import experts
@@ -30,6 +31,7 @@ from ..torch.models.filling import Loader, as_our_errors
 from ..torch.models.installing import convert_module, finish, install, quantized, transpose_weights
 from ..torch.models.key_map import KeyMap
 from ..torch.models.selection import Selection, heads_of
+from ..torch.models.sharding import EXPERTS, WHOLE, Sharding, own_part_of_weight
 from ..torch.names import by_cause
 from ..torch.transformers_private import (
     conversion_base,
@@ -71,6 +73,7 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
         }
         self._results: dict[str, QuantizedParameter] = {}
         self._error: Error | None = None
+        self._sharding = WHOLE
         selection.report("PycublasltConfig")
         for module in converted:
             convert_module(module, self._spec)
@@ -94,11 +97,21 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
     def place(self, device_map: Mapping[str, Any] | None) -> None:
         """Does nothing, since transformers itself places the tensors of a dense checkpoint."""
 
+    def follow_split(self) -> None:
+        """Takes up how transformers has split the model over the ranks."""
+        self._sharding = Sharding.of(self._model, {module for module, _ in self._targets.values()})
+
+    def _to_quantize(self, name: str, own: Tensor) -> Tensor:
+        """Joins the ranks' parts of a matrix, since the choice of its scales depends on all of it."""
+        (module, layout), cut = self._targets[name], Cut.of(name, self._sharding.tensors.get(name))
+        return own if cut is None or (layout and self._sharding.cuts[module].axis == EXPERTS) else cut.whole_values(own)
+
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Any]:
         results = dict(input_dict)
         for name in filter(self.takes, input_dict):
             weight = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
             results[name] = _placeholder(weight, weight.device)
+            weight = self._to_quantize(name, weight)  # even after an error, since the other ranks wait for it
             try:
                 if self._error is None:
                     self._quantize(name, weight)
@@ -108,13 +121,17 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
 
     def _quantize(self, name: str, weight: Tensor) -> None:
         (module, layout), (owner, _, part) = self._targets[name], name.rpartition(".")
-        if weight.shape != (needed := getattr(module, part).shape):
+        needed, cut = getattr(module, part).shape, self._sharding.cuts.get(module)
+        if layout and cut and cut.axis == EXPERTS:  # it has only this rank's experts
+            needed, cut = (len(cut.span()), *needed[1:]), None
+        if weight.shape != needed:
             raise CheckpointError(f"{name} is stored as {tuple(weight.shape)}, but the model's is {tuple(needed)}")
         check_quantizable(owner, weight, part)
         assert self._policy
         torch.cuda.empty_cache()  # or the result would settle in the last dense weight's memory, and hold all of it
         dense = weight.t() if module in self._transposed else weight
-        self._results[name] = quantized(dense, self._policy, DEFAULT_SCALING, layout, part)
+        result = quantized(dense, self._policy, DEFAULT_SCALING, layout, part)
+        self._results[name] = own_part_of_weight(layout, part, result, cut) if cut else result
         if self._originals:
             self._originals.note(name, weight)
 
@@ -145,7 +162,10 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
             module._was_conv1d = True
         weights = collections.defaultdict[tuple[DuckModule, Layout | None], dict[str, QuantizedParameter]](dict)
         for name, weight in self._results.items():
-            weights[self._targets[name]][name.rpartition(".")[2]] = weight
+            (owner, _, part), own = name.rpartition("."), weights[self._targets[name]]
+            if not own:
+                self._sharding.adopt(owner, self._targets[name][0])
+            own[part] = weight
         for (module, layout), own in weights.items():
             install(module, own, self._spec, layout)
         self._results.clear()  # or calibration could not free them
@@ -185,14 +205,16 @@ class QuantizedSource:
 
     def __init__(self, model: DuckModule, config: PycublasltConfig, contents: CheckpointIndex) -> None:
         self._model, self._spec, self._contents = model, config._spec(), contents
+        self._untied: list[tuple[nn.Module, str, Tensor]] = []
         for target, source in model.all_tied_weights_keys.items():  # `tie_weights` is switched off at this stage
             owner, _, part = target.rpartition(".")
+            self._untied.append((model.get_submodule(owner), part, model.get_parameter_or_buffer(target)))
             setattr(model.get_submodule(owner), part, model.get_parameter_or_buffer(source))
         with as_our_errors(contents.folder, "it cannot be loaded into this model"):
             self._key_map = KeyMap(model, contents, buffers_are_made=False)
         self._layers = self._key_map.quantized_layers()
         self._device_map: Mapping[str, Any] | None = None
-        self._undo = contextlib.ExitStack()
+        self._undo, self._sharding = contextlib.ExitStack(), WHOLE
         for module in self._layers:
             convert_module(module, self._spec)  # before accelerate takes hold of its forward
         for name, stored in self._key_map.experts.items():
@@ -224,10 +246,22 @@ class QuantizedSource:
         self._undo.callback(ignore_unexpected_keys, model, ignored_keys(model, "unexpected"))
         ignore_unexpected_keys(model, ["."])  # the matching has reported those that really are unused
 
+    def prepare_split(self) -> None:
+        """Unties the model, as transformers needs to split it. `finish` gets the whole, tied tensors back."""
+        for module, part in self._key_map.slots.values():
+            self._undo.callback(setattr, module, part, getattr(module, part))
+        for module, part, own in self._untied:
+            setattr(module, part, own)
+
+    def follow_split(self) -> None:
+        """Takes up how transformers has split the model over the ranks."""
+        experts = (self._key_map.modules[name] for name in self._key_map.experts)
+        self._sharding = Sharding.of(self._model, {*self._layers, *experts})
+
     def finish(self) -> None:
         self._undo.close()
         with as_our_errors(self._contents.folder, "it cannot be loaded into this model"):
-            loader = Loader(self._key_map, self._device_of)
+            loader = Loader(self._key_map, self._device_of, self._sharding)
             loader.read()
             loader.warn()
             loader.commit(self._spec)

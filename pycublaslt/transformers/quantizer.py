@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from ..quant.quantizer import DEFAULT_SCALING
 from ..torch import Linear, fuse, warm_up
 from ..torch.annotations import DuckModule
 from ..torch.calibration import samples
+from ..torch.cuts import failing_together
 from ..torch.decoding.launching import has_tensor_cores_for
 from ..torch.layer_types import linear_layers
 from ..torch.models.calibrating import calibrate
@@ -67,6 +69,15 @@ def _refuse_offloading(device_map: Any) -> None:
             "device_map: it offloads a part of the model to the CPU or the disk, which pycublaslt does not support; "
             "put all of it on GPUs, if need be with fewer bits or a larger max_memory"
         )
+
+
+def _is_split(model: DuckModule) -> bool:
+    """Whether transformers divides the model's layers or experts among ranks. It raises for any other distribution."""
+    settings = getattr(model.config, "distributed_config", None)
+    for name in ("fsdp_size", "pp_size", "dp_replicate_size"):
+        if (getattr(settings, name, None) or 1) > 1:
+            raise UnsupportedError(f"distributed_config: {name} is not supported; use tensor or expert parallelism")
+    return settings is not None and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _refuse_stray_codes(files: Sequence[str]) -> None:
@@ -137,8 +148,14 @@ class Quantizer(Saver):
         self, model: nn.Module, checkpoint_files: Sequence[str] | None = None, device_map: Any = None, **_: Any
     ) -> None:
         config = self.quantization_config
-        if getattr(model.config, "distributed_config", None):
-            raise UnsupportedError("distributed_config: transformers cannot split pycublaslt's layers; use device_map")
+        is_split = _is_split(model)
+        if is_split and config.precision.batch_invariant:
+            raise UnsupportedError("precision: the sums over ranks are not batch-invariant; leave that out")
+        if is_split and (config.calibration or isinstance(config.head, QuantPolicy)):
+            raise UnsupportedError(
+                "calibration, head: they cannot apply to a model that is split over ranks; quantize it with "
+                "`pycublaslt quantize`, and load the result"
+            )
         vars(model.config).pop("transformers_weights", None)
         if isinstance(config.head, QuantPolicy):
             heads_of(model, must_exist=True)  # so that it raises before any weight is read
@@ -161,8 +178,23 @@ class Quantizer(Saver):
             self._loader = (
                 LaterConversion(model, config) if waits else DenseSource(model, config, checkpoint_files or ())
             )
-        if not isinstance(device_map, str):
+        if is_split:
+            self._once_split(model, device_map)
+        elif not isinstance(device_map, str):
             self._loader.place(device_map)
+
+    def _once_split(self, model: nn.Module, device_map: Any) -> None:
+        """transformers splits the model after the last hook before loading, and then asks for its `state_dict`."""
+
+        def follow(*_: Any) -> None:
+            handle.remove()
+            assert isinstance(self._loader, DenseSource | QuantizedSource)
+            self._loader.follow_split()
+            self._loader.place(device_map)
+
+        if isinstance(self._loader, QuantizedSource):
+            self._loader.prepare_split()
+        handle = model.register_state_dict_pre_hook(follow)
 
     def _convert_model_for_quantization(self, model: nn.Module) -> None:
         """Does nothing, since pycublaslt needs none of transformers' replacement modules."""
@@ -180,13 +212,15 @@ class Quantizer(Saver):
 
     def _process_model_after_weight_loading(self, model: DuckModule, **_: Any) -> nn.Module:
         assert self._loader
-        self._loader.finish()
+        with failing_together() if (is_split := _is_split(model)) else contextlib.nullcontext():
+            self._loader.finish()
         self._quantize_the_rest(model)
-        if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
-            convert_layers(linear_layers(model).values(), self.quantization_config._spec())
-        self._convert_dense_heads(model)
+        if not is_split:  # the wrappers of a split layer have taken hold of its forward pass
+            if self.quantization_config.precision.batch_invariant:  # which torch's layers are not
+                convert_layers(linear_layers(model).values(), self.quantization_config._spec())
+            self._convert_dense_heads(model)
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
-        if layers and self.quantization_config.fuse:
+        if layers and self.quantization_config.fuse and not is_split:
             with _optional("fusing"):
                 fuse(model)
         converted = [module for module in model.modules() if isinstance(module, QuantizedModule)]
@@ -194,7 +228,7 @@ class Quantizer(Saver):
             with _optional("warming up"):
                 warm_up(model, _WARM_ROWS)
                 attention.warm_up(model)
-                if model.can_generate():
+                if model.can_generate() and not is_split:
                     decoding.warm_up(model)
         return model
 

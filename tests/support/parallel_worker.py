@@ -1,15 +1,19 @@
 """One rank of tests/torch/test_parallel.py: parallel_worker.py BACKEND RANK RANKS FILE DEVICE."""
 
+import copy
 import datetime
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 # Imported later, by torch.compile, it would keep the group in its default arguments. gloo's threads would then
 # outlive destroy_process_group, and can abort the process as it exits.
 import torch.distributed.nn
+from torch.distributed.tensor import Replicate, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import pycublaslt as lt
 import pycublaslt.torch as ltt
@@ -77,13 +81,59 @@ def check_pair(kind, hidden, device):
         check(compiled, [up, whole_layer(kind, 40, hidden, "gelu")], device)
 
 
+def parallelized(layers, device, *styles):
+    mesh = init_device_mesh(torch.device(device).type, (dist.get_world_size(),))
+    plan = {str(index): style for index, style in enumerate(styles or (ColwiseParallel(), RowwiseParallel()))}
+    return parallelize_module(torch.nn.Sequential(*copy.deepcopy(layers)).to(device), mesh, plan)
+
+
+def check_dtensors(kind, device):
+    """torch's own styles. The hidden size of 320 cuts through a group of 128."""
+    layers = up, down = whole_layer(kind, 320, 96, "silu"), whole_layer(kind, 40, 320, "gelu")
+    check(parallelized([up], device, ColwiseParallel(output_layouts=Replicate())), [up], device)
+    if kind == "act-order":
+        with pytest.raises(lt.UnsupportedError, match="use RowParallelLinear"):
+            parallelized(layers, device)
+        return
+    wide = check(model := parallelized(layers, device), layers, device)
+    for layer, whole, (weight, bias) in zip(model, layers, wide):
+        assert isinstance(layer.weight._local_tensor, lt.QuantizedWeight) == (kind != "dense")
+        assert torch.equal(layer.weight.full_tensor().cpu(), values_of(whole).float())
+        assert_close(layer.bias.grad.full_tensor(), bias.grad, 2e-5)
+        if kind == "dense":
+            assert_close(layer.weight.grad.full_tensor(), weight.grad, 2e-5)
+    with torch.no_grad():
+        assert torch.equal(model(x := normal(5, 96, device=device).float()), model(x.clone().requires_grad_()))
+    check(parallelized([down], device, RowwiseParallel(input_layouts=Replicate())), [down], device)
+    if kind == "int4":
+        torch.compiler.reset()
+        layers = up, whole_layer(kind, 40, 320, None)
+        check(torch.compile(parallelized(layers, device), fullgraph=True, backend="aot_eager"), layers, device)
+
+
+def check_distributed_checkpoint():
+    """It stores the shards' values, which load again as codes, and into a whole dense layer."""
+    layers = [whole_layer("int4", 320, 96, None), whole_layer("int4", 40, 320, None)]
+    dcp.save((model := parallelized(layers, "cpu")).state_dict(), checkpoint_id=(folder := f"{sys.argv[4]}-dcp"))
+    dcp.load(model.state_dict(), checkpoint_id=folder)
+    assert all(isinstance(layer.weight._local_tensor, lt.QuantizedWeight) for layer in model)
+    check(model, layers, "cpu")
+    dense = torch.nn.Sequential(torch.nn.Linear(96, 320), torch.nn.Linear(320, 40))
+    dcp.load(dense.state_dict(), checkpoint_id=folder)
+    check(dense, layers, "cpu")
+    model[1].weight.detach().mul_(3), layers[1].weight.mul_(3)
+    check(model, layers, "cpu")
+
+
 def check_broadcast():
-    """DistributedDataParallel gives every rank the first one's weights."""
+    """DistributedDataParallel and parallelize_module give every rank the first one's weights."""
     layers = [torch.nn.Linear(64, 8) for _ in range(2)]
     for seed, layer in enumerate(layers):
         layer.weight.data, layer.bias.data = normal(8, 64, seed=seed).float(), normal(8, seed=seed).float()
         ltt.convert(layer, lt.PerGroupInt4(32))
     expected = layers[0](x := normal(3, 64).float())
+    split = parallelized([layers[dist.get_rank()]], "cpu", ColwiseParallel(output_layouts=Replicate()))
+    assert_close(split(x), expected.double(), 2e-5)
     assert torch.equal(torch.nn.parallel.DistributedDataParallel(layers[dist.get_rank()])(x), expected)
 
 
@@ -114,8 +164,11 @@ if __name__ == "__main__":
     for kind in KINDS:
         for hidden in (320, 301):
             check_pair(kind, hidden, device)
+        if backend == "nccl" or device == "cpu":  # gloo lacks DTensor's collectives on a GPU
+            check_dtensors(kind, device)
     if (ranks, device) == (2, "cpu"):
         check_two_ranks()
         check_broadcast()
+        check_distributed_checkpoint()
     dist.destroy_process_group()
     print("passed")

@@ -151,3 +151,9 @@ def test_selective_checkpointing_saves_the_operator_that_the_manual_names(monkey
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.pycublaslt.linear.default])
     checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False, context_fn=contexts).sum().backward()
     assert len(counts) == 1 and x.grad.any()
+
+
+def test_a_view_of_a_quantized_weight_is_no_output_of_a_kernel():
+    layer = ltt.convert(torch.nn.Linear(64, 16), lt.PerGroupInt4(32))
+    with pytest.raises(lt.ArgumentTypeError, match="no memory of its own"):
+        lt.matmul(torch.ones(8, 4), torch.ones(4, 64), out=layer.weight[:8])

@@ -3,8 +3,7 @@
 from collections.abc import Collection
 
 from ...quant import plain
-from ...quant.weight import QuantizedWeight
-from ...runtime.devices import Device
+from ...quant.host_codes import HostCodes
 from ..settings import Settings
 from ..shards import Stored
 from .reader import Reader, StoredLayer
@@ -45,5 +44,5 @@ class Own(Reader):
     def is_guard(self, part: str, stored: Stored) -> bool:
         return self.shards is None and (part, stored.shape) == ("weight", GUARD_SHAPE)
 
-    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
-        return plain.from_arrays({part: stored.array() for part, stored in layer.tensors.items()}, device, kind)
+    def codes(self, layer: StoredLayer) -> HostCodes:
+        return plain.codes_in({part: stored.array() for part, stored in layer.tensors.items()})

@@ -13,9 +13,8 @@ from ...dtypes import DType
 from ...errors import CheckpointError
 from ...policies import CODES, GROUP_SIZES, QuantPolicy
 from ...quant.fields import Fields
+from ...quant.host_codes import HostCodes
 from ...quant.packing import Parameters
-from ...quant.weight import QuantizedWeight
-from ...runtime.devices import Device
 from ...steps.host import Values
 from ...views import ceil_div
 from ..settings import Settings
@@ -110,7 +109,7 @@ class Quantized(NamedTuple):
     group_index: Values | None = None  # k // group_size by default
     global_scale: float | None = None
 
-    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
+    def codes(self, layer: StoredLayer) -> HostCodes:
         """Returns a weight with exactly these values, in the simplest policy that holds them."""
         k, order = self.shape[1], None
         given = min(self.group_size or k, k)
@@ -127,7 +126,7 @@ class Quantized(NamedTuple):
         if size and size != given:
             parameters = parameters.regrouped(given, range(0, k, size))
         policy, fields = QuantPolicy(self.code, size, not fixed_zero), self.fields._replace(unsorted=True)
-        return QuantizedWeight._from_words(policy, self.shape, self.words, fields, parameters, device, kind)
+        return HostCodes.checked(policy, self.shape, self.words, fields, parameters)
 
 
 class Overrides:
@@ -170,5 +169,5 @@ class Reader:
     def read(self, layer: StoredLayer) -> Quantized:
         raise NotImplementedError
 
-    def weight(self, layer: StoredLayer, device: Device, kind: str) -> QuantizedWeight:
-        return self.read(layer).weight(layer, device, kind)
+    def codes(self, layer: StoredLayer) -> HostCodes:
+        return self.read(layer).codes(layer)

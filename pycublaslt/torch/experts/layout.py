@@ -79,6 +79,10 @@ class Layout(NamedTuple):
         }
 
     @property
+    def bias_slots(self) -> list[str]:
+        return [f"{each}_bias" for each in self.projections if self.has_bias]
+
+    @property
     def _reads_halves_together(self) -> bool:
         """Whether neither half of the dense first weight is contiguous along any axis, as in gpt-oss."""
         return self.has_gate and self.is_transposed and not self.is_concatenated

@@ -46,7 +46,9 @@ _PICKLED = {
 PRECISIONS = (Precision.DEFAULT, Precision.FP32, Precision.FP8)
 
 
-def _taking(layout: Layout, name: str, stacks: Sequence[QuantizedWeight], dtype: torch.dtype) -> QuantizedParameter:
+def parameter_taking(
+    layout: Layout, name: str, stacks: Sequence[QuantizedWeight], dtype: torch.dtype
+) -> QuantizedParameter:
     """Makes one of a module's weights from stacks that were just made `in_torch_memory`. One stack may hold two
     projections.
     """
@@ -67,7 +69,7 @@ def quantized_parameter(
     groups = [sources] if pairing.can_pair(sources[0].view.shape[1]) else [[source] for source in sources]
     with weight_bytes.in_torch_memory():
         stacks = [quantized_stack(group, policy, scaling) for group in groups]
-    return _taking(layout, name, stacks, dense.dtype)
+    return parameter_taking(layout, name, stacks, dense.dtype)
 
 
 def stack_parameters(
@@ -80,7 +82,7 @@ def stack_parameters(
         with weight_bytes.in_torch_memory():
             slots = with_halves_paired(given)
             own = [each._copied_to(each._buffer.device) if slot in given else each for slot, each in slots.items()]
-        return _taking(layout, name, own, dtype)
+        return parameter_taking(layout, name, own, dtype)
 
     return {name: parameter(name) for name in layout.weight_names}
 
@@ -146,7 +148,7 @@ class QuantizedExperts(QuantizedModule):
         }
         spec, dense_spec = (replace(each, activation=layout.activation) for each in self._specs)
         count = self._shapes["down"][0]
-        self._options = experts_options(spec, layout.clamps, count, formats | dict.fromkeys(self._biases()))
+        self._options = experts_options(spec, layout.clamps, count, formats | dict.fromkeys(layout.bias_slots))
         self._dense_options = experts_options(dense_spec, layout.clamps, count, dict.fromkeys(layout.dense_slots))
 
     @torch.compiler.disable

@@ -5,21 +5,25 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from ...checkpoints.loading import CheckpointIndex
 from ...checkpoints.selection import EXPERT_LAYER
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
+from ...quant.host_codes import HostCodes
 from ...quant.weight import QuantizedWeight
 from ...runtime.devices import Device
 from ..annotations import DuckModule
+from ..cuts import Cut
 from ..experts.gates import layout_of
 from ..experts.layout import Layout, has_stacked_experts
 from ..experts.module import PRECISIONS, QuantizedExperts, stack_parameters
 from ..spec import LayerSpec
 from ..transformers_private import is_transformers_model, match_names
 from ..weight import QuantizedParameter
+from .sharding import EXPERTS, own_part_of_expert
 
 _OLDER_NAMES = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -42,30 +46,37 @@ class StoredExperts(NamedTuple):
     layers: Mapping[str, list[str]]  # their names, by projection
 
     def read(
-        self, contents: CheckpointIndex, module: nn.Module, device: Device, dtype: torch.dtype
+        self, contents: CheckpointIndex, module: nn.Module, device: Device, dtype: torch.dtype, cut: Cut | None = None
     ) -> dict[str, QuantizedParameter]:
-        """Returns the module's quantized weights, by name."""
-        stacks, shapes = dict[str, QuantizedWeight](), self.layout.shapes_in(module)
-        for stored_as, names in self.layers.items():
-            projections = stored_as.split("_")
-            n, k = shapes[projections[0]][1:]
-            weights = [self._weights(contents, name, device, (n * len(projections), k)) for name in names]
-            try:
-                stacks |= dict(zip(projections, map(QuantizedWeight.stack, zip(*weights))))
-            except (ArgumentError, ArgumentTypeError) as error:
-                contents.layers[names[0]].refuse(f"the experts' {error}")
+        """Returns the module's quantized weights by name, or this rank's part of them."""
+        shapes = self.layout.shapes_in(module)
+        weights = collections.defaultdict[str, list[QuantizedWeight]](list)
+        for index in cut.span() if cut and cut.axis == EXPERTS else range(shapes["down"][0]):
+            for projection, codes in own_part_of_expert(cut, self._expert(contents, index, shapes)).items():
+                with contents.naming((self.layers.get(projection) or self.layers["gate_up"])[index]):
+                    weights[projection].append(QuantizedWeight._from_host(codes, device, "torch"))
+        try:
+            stacks = {projection: QuantizedWeight.stack(weights.pop(projection)) for projection in list(weights)}
+        except (ArgumentError, ArgumentTypeError) as error:
+            contents.layers[self.layers["down"][0]].refuse(f"the experts' {error}")
         return stack_parameters(self.layout, stacks, dtype)
 
-    def _weights(
-        self, contents: CheckpointIndex, name: str, device: Device, shape: tuple[int, int]
-    ) -> list[QuantizedWeight]:
-        """Returns the projections in one stored layer."""
-        layer, weight = contents.layers[name], contents.weight(name, device, "torch")
-        if weight.shape != shape:
-            layer.refuse(f"it has shape {weight.shape}, but the model's experts have {shape}")
-        if "bias" in layer.tensors and layer.tensors["bias"].array().any():  # auto-gptq adds zeros
-            layer.refuse("has no place among the model's experts", "bias")
-        return weight._rows(*self.layout.rows_of_halves(shape[0])) if name.endswith(".gate_up_proj") else [weight]
+    def _expert(
+        self, contents: CheckpointIndex, index: int, shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, HostCodes]:
+        """Returns the projections of one expert."""
+        found: dict[str, HostCodes] = {}
+        for stored_as, names in self.layers.items():
+            layer, codes = contents.layers[names[index]], contents.codes(names[index])
+            projections = stored_as.split("_")
+            n, k = shapes[projections[0]][1:]
+            if codes.shape != (shape := (n * len(projections), k)):
+                layer.refuse(f"it has shape {codes.shape}, but the model's experts have {shape}")
+            if "bias" in layer.tensors and layer.tensors["bias"].array().any():  # auto-gptq adds zeros
+                layer.refuse("has no place among the model's experts", "bias")
+            halves = (codes.rows(np.arange(2 * n)[half]) for half in self.layout.rows_of_halves(2 * n))
+            found |= dict(zip(projections, halves if len(projections) == 2 else [codes]))
+        return found
 
 
 def unsupported_experts(contents: CheckpointIndex, module: str) -> CheckpointError:

@@ -18,9 +18,12 @@ from ...planning.matmul import TuneLike
 from ...precision import PrecisionLike
 from ...progress import progress
 from ...quant.transfers import to_framework
+from ...quant.weight import QuantizedWeight
 from ...runtime import cuda
 from ...runtime.devices import Device, parse_device
+from ...steps.host import Values
 from .. import weight_bytes
+from ..cuts import Cut, is_distributed, is_same, laid_out_as
 from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
 from ..names import inside
@@ -31,6 +34,7 @@ from . import tree
 from .experts import check_spec
 from .installing import finish, install
 from .key_map import KeyMap
+from .sharding import WHOLE, Sharding
 
 
 class ScaledActivation(nn.Module):
@@ -65,10 +69,11 @@ def _shape_of(layer: nn.Module) -> tuple[int, ...]:
 class Loader:
     """The model changes only in `commit`, once everything has been read."""
 
-    def __init__(self, key_map: KeyMap, device_of: Callable[[str], Device]) -> None:
+    def __init__(self, key_map: KeyMap, device_of: Callable[[str], Device], sharding: Sharding = WHOLE) -> None:
         """Prepares to load. `device_of` gives the device for each of the model's tensors, by its name."""
         self.key_map, self.contents, self.slots = key_map, key_map.contents, key_map.slots
-        self.device_of = device_of
+        self.device_of, self.sharding = device_of, sharding
+        self._column_orders: dict[str, Values | None] = {}
         self.values: dict[str, Tensor] = {}  # by the model's names
         self.experts: dict[str, dict[str, QuantizedParameter]] = {}  # by their module's name
         self.made_dense: list[str] = []
@@ -102,9 +107,11 @@ class Loader:
         module, part = self.slots[name]
         if source not in self.key_map.quantized or part != "weight" or not is_linear(module):
             return self._keep(name, source, self._dense(device, source, is_stored_transposed(module)))
-        with weight_bytes.in_torch_memory():
-            weight = self.contents.weight(self.key_map.quantized[source], device, "torch")
-        self._check_shape(name, source, weight.shape, _shape_of(module))
+        codes, cut = self.contents.codes(layer := self.key_map.quantized[source]), self.sharding.cuts.get(module)
+        self._check_shape(name, source, codes.shape, _shape_of(module))
+        self._column_orders[name] = codes.parameters.column_order
+        with weight_bytes.in_torch_memory(), self.contents.naming(layer):
+            weight = QuantizedWeight._from_host(cut.own_codes(codes) if cut else codes, device, "torch")
         parameter = QuantizedParameter.taking([weight], self._dtype_for(name))
         twin = self._packed_for.setdefault(id(module.weight), parameter)
         self.values[name] = twin if twin is parameter or torch.equal(twin._packed, parameter._packed) else parameter
@@ -120,9 +127,10 @@ class Loader:
         self._check_shape(name, source, value.shape, original.shape[::-1] if is_turned else original.shape)
         value = value.to(self._dtype_for(name)).contiguous()
         value = value.t() if is_turned else value
+        value = laid_out_as(self.sharding.tensors.get(name), name, value)
         value = nn.Parameter(value, original.requires_grad) if part in module._parameters else value
         twin = self._dense_for.setdefault(id(original), value)
-        self.values[name] = twin if twin is value or torch.equal(twin, value) else value
+        self.values[name] = twin if twin is value or is_same(twin, value) else value
 
     def read(self) -> None:
         key_map = self.key_map
@@ -130,7 +138,8 @@ class Loader:
             self._read(name, source)
         for name, stored in progress(key_map.experts.items(), "loading", "modules of experts"):
             device, dtype = self.device_of(down := inside(name, "down_proj")), self._dtype_for(down)
-            self.experts[name] = stored.read(self.contents, key_map.modules[name], device, dtype)
+            module = key_map.modules[name]
+            self.experts[name] = stored.read(self.contents, module, device, dtype, self.sharding.cuts.get(module))
         for target, conversion in key_map.conversions.items():
             read = functools.partial(self._dense, self.device_of(target))
             for name, value in conversion.run(key_map.model, target, read).items():
@@ -141,8 +150,12 @@ class Loader:
             original = getattr(*self.slots[name])
             if id(original) in self._dense_for:
                 self.values[name] = self._dense_for[id(original)]
+                if Cut.of(name, self.values[name]) != Cut.of(name, self.sharding.tensors.get(name)):
+                    key_map.refuse(f"{name} is tied to a weight that tp_plan splits in another way")
             elif id(original) in self._packed_for:
                 key_map.refuse(f"{name} is tied to a weight that is stored only quantized")
+            elif name not in key_map.expert_slots and is_distributed(self.sharding.tensors.get(name)):
+                key_map.refuse(f"it lacks {name}, and a tensor that is split over ranks cannot be initialised")
 
     def warn(self) -> None:
         if self.made_dense:
@@ -168,10 +181,12 @@ class Loader:
                 activation = key_map.modules[key_map.scaled[name]]
                 setattr(key_map.modules[parent], part, ScaledActivation(activation, value))
             elif isinstance(value, QuantizedParameter):
+                self.sharding.adopt(name.rpartition(".")[0], self.slots[name][0], self._column_orders[name])
                 install(self.slots[name][0], {"weight": value}, spec)
             else:
                 setattr(*self.slots[name], value)
         for name, weights in self.experts.items():
+            self.sharding.adopt(name, key_map.modules[name])
             install(key_map.modules[name], weights, spec, key_map.experts[name].layout)
         self._initialise_the_rest()
         finish(model)

@@ -92,6 +92,8 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> bool:
     """Makes every quantized weight dense, by default in its own dtype. Returns whether there was any."""
     modules = list(filter(holds_codes, model.modules()))
     for module in modules:
+        module.check_can_become_dense()
+    for module in modules:
         module.make_dense(dtype)
     _mark_for_peft(model)
     return bool(modules)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ...errors import UnsupportedError
 from ..experts.adapted import Adapter
 from ..experts.module import QuantizedExperts
 from .installing import dequantize
@@ -30,7 +31,11 @@ def adapters_of(wrapper: Any, names: Iterable[str]) -> list[Adapter]:
 
 def _adapted_experts(wrapper: Any) -> QuantizedExperts | None:
     module = wrapper.get_base_layer()
-    return module if isinstance(module, QuantizedExperts) and wrapper.parameter_name in module.weight_names() else None
+    if not isinstance(module, QuantizedExperts) or wrapper.parameter_name not in module.weight_names():
+        return None
+    if module._cut:
+        raise UnsupportedError("quantized experts that are split over ranks take no adapter; merge it before splitting")
+    return module
 
 
 def _wrap_parameter_adapters(wrapper: Any) -> None:

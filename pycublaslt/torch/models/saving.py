@@ -28,10 +28,12 @@ from .stock_loading import loading_of
 
 def _check_whole(name: str, module: nn.Module) -> None:
     is_part = isinstance(module, ColumnParallelLinear | RowParallelLinear) and len(module.sizes) > 1
+    is_part = is_part or getattr(module, "_cut", None) is not None
     tensors = tree.stored_parts(module).values()
     if is_part or any(hasattr(tensor, "device_mesh") or hasattr(tensor, "_is_flat_param") for tensor in tensors):
         raise UnsupportedError(
-            f"model: {name or 'it'} holds only this rank's part of its weights; save the model before splitting it"
+            f"model: {name or 'it'} holds only this rank's part of its weights; save the model before splitting it, or "
+            "call a transformers model's save_pretrained on every rank"
         )
     if any(tensor.is_meta for tensor in tensors):
         raise ArgumentError(f"model: {name or 'it'} is on the meta device, or offloaded; load its weights first")

@@ -22,6 +22,7 @@ from ..layer_types import holds_codes, is_linear, is_quantized, is_stored_transp
 from ..state import guard, is_guard
 from ..transformers_private import has_own_adapter, save_under_current_names
 from ..watched import Watched
+from .sharding import joined_state
 
 # The `state_dict` argument of the save that is under way. transformers drops it for any model with a quantizer.
 _given_state: ContextVar[Mapping[str, Tensor] | None] = ContextVar("given_state", default=None)
@@ -61,8 +62,8 @@ class Saver(HfQuantizer):
         given = _given_state.get()
         if has_own_adapter(model):
             return None if given is None else dict(given), {}
-        state = dict(model.state_dict() if given is None else given)
-        layers = _listed_layers(model, state)
+        state, joined = joined_state(model, model.state_dict() if given is None else given)
+        layers = _listed_layers(model, state) | {name: {"activation": None} for name in joined}
         if quantized := [name for name in layers if f"{name}.codes" in state]:
             self.record(model, {"quant_method": own.METHOD, "format_version": own.VERSION, "layers": layers})
             save_under_current_names(model)

@@ -15,6 +15,7 @@ from ...layers.layer import Layer
 from ...layers.warming import WarmupSpec, warm
 from ...planning.matmul import TuneLike
 from .. import direct, operators
+from ..cuts import with_local_parameters
 from ..experts.module import QuantizedExperts
 from ..fusion.blocks import fused_calls, fused_mixtures
 from ..layer_types import check_model
@@ -88,7 +89,7 @@ def warm_up(
         return layer
 
     warmed: dict[Linear, Layer] = {}
-    with torch.no_grad():
+    with torch.no_grad(), with_local_parameters(model):
         for call in () if is_any_autocast_enabled() else fused_calls(model):
             types = _types(call.layers[0], dtype, False) if call.layers else _types(modules[0], dtype, False)
             tf32 = direct.uses_tf32(torch_dtype(types[0]), next(iter(call.parameters.values())))
