@@ -22,13 +22,8 @@ MODELS = {
 POLICIES = {"FP8": lt.PerChannelFp8(), "INT4": lt.PerGroupInt4(128), "MXFP4": lt.PerGroupFp4(32)}
 IN_FP8 = {"W8A8": "W8", "W4A8": "W4"}  # with `precision="fp8"`, which matters only for the most tokens
 PEERS = {"BF16": "torch", "W8": "Humming W8", "W4": "Humming W4"}
-ERRORS = {
-    "BF16": 0.02,
-    "W8": 0.1,
-    "W4": 0.35,
-    "W8A8": 0.1,
-    "W4A8": 0.35,
-}  # relative to torch's block, so they include the quantizing
+ERRORS = {"BF16": 0.02, "W8": 0.1, "W4": 0.35}  # relative to torch's block, so they include the quantizing
+ERRORS |= {name: ERRORS[wide] for name, wide in IN_FP8.items()}
 TOKENS = (1, 16, 256, 4096)
 GOALS = {"BF16": (1.45, 1.2, 1.1, 1.03), "W8": (1.18, 1.02, 1.08, 1.15), "W4": (1.38, 1.1, 1.15, 1.18)}
 
@@ -89,6 +84,8 @@ def run():
             report.target(f"{tokens} tokens: {name} over {peer}", geometric_mean(ratios), at_least=goal)
     worst = max(row["W4"] / row[PEERS["W4"]] for row in report.rows)
     report.target("W4's worst time, as a multiple of Humming's", worst, at_most=1.02)
+    worst = max(row["W8"] / row[PEERS["W8"]] for row in even)
+    report.target("W8's worst time with uniform routing, as a multiple of Humming's", worst, at_most=1.03)
     for name, wide in IN_FP8.items():
         ratios = (row[wide] / row[name] for row in even if row["tokens"] == TOKENS[-1])
         report.target(f"{TOKENS[-1]} tokens: {name} over {wide}", geometric_mean(ratios), at_least=1.2)
