@@ -117,9 +117,9 @@ def hybrid(report):
     report.target("Qwen3.5, 16 layers, over BF16", ours / stock, at_least=6)
 
 
-def deepened(model, copy_layer):
-    """Repeats a model's layers until it has as many as `MIXTURE`."""
-    few, depth = list(model.model.layers), MIXTURE.num_hidden_layers
+def deepened(model, copy_layer, depth=MIXTURE.num_hidden_layers):
+    """Repeats a model's layers until it has `depth` of them."""
+    few = list(model.model.layers)
     model.model.layers = torch.nn.ModuleList(copy_layer(few[index % len(few)]) for index in range(depth))
     model.config.num_hidden_layers = depth
     for index, layer in enumerate(model.model.layers):

@@ -3,7 +3,9 @@
 The core runs without torch, so it imports this module only through `torch_state.private`, once it has met a tensor.
 """
 
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -146,3 +148,18 @@ def shard_of(dtensor: Any) -> Any:
 
 def replace_shard(dtensor: Any, shard: Tensor) -> None:
     dtensor._local_tensor = shard
+
+
+def assigning_fsdp_parameter() -> Any:
+    """Returns FSDP2's record of a parameter if it is assigning a newly made shard to a module, and otherwise None.
+
+    FSDP2 has no hook between cutting a parameter and looking for the shard's own all-gather.
+    """
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8))
+    found = (each for each in frames if each.f_code.co_qualname == "FSDPParam._init_sharded_param")
+    return next((each.f_locals["self"] for each in found), None)
+
+
+def replace_fsdp_shard(fsdp_parameter: Any, shard: Tensor, memory: Tensor) -> None:
+    replace_shard(fsdp_parameter.sharded_param, shard)
+    fsdp_parameter._sharded_param_data = memory  # or the dense shard would stay alive

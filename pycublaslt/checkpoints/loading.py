@@ -197,13 +197,14 @@ class CheckpointIndex:
         if self.is_dense(name):
             weight = to_framework(_cast(layer.array("weight", _DENSE_TYPES, (None, None)), dtype), kind, device)
             return weight.T if self.is_k_first(name) else weight
+        codes = self.codes(name)
         with self.naming(name):
-            return QuantizedWeight._from_host(self.codes(name), device, kind)
+            return QuantizedWeight._from_host(codes, device, kind)
 
-    def codes(self, name: str) -> HostCodes:
-        """Reads a quantized layer's weight, and leaves it on the CPU."""
+    def codes(self, name: str, in_part: bool = False) -> HostCodes:
+        """Reads a quantized layer's weight, and leaves it on the CPU. With `in_part`, only what is used gets read."""
         assert self.reader
-        with self.naming(name):
+        with self.naming(name), shards.reading_in_part(in_part):
             return self.reader.codes(self.layers[name])
 
     @contextlib.contextmanager

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import json
+import mmap
 import os
 import re
 import resource
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -31,6 +33,7 @@ TYPES: dict[str, np.dtype[Any]] = {
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
 }
+_maps = ContextVar("maps", default=False)
 
 
 @contextlib.contextmanager
@@ -80,6 +83,8 @@ class Shard:
     def read(self, start: int, size: int) -> Values:
         try:
             with machine_limits(self.path, "reading"), self._opened() as descriptor:
+                if _maps.get() and size and _identity(descriptor) == self._identity:
+                    return _mapped(descriptor, start, size)
                 content = np.empty(size, np.uint8)
                 unchanged = _fill(descriptor, start, content) == size and _identity(descriptor) == self._identity
         except OSError as error:
@@ -87,6 +92,25 @@ class Shard:
         if not unchanged:
             raise CheckpointError(f"{self.path}: it was truncated or changed after it was opened; load it again")
         return content
+
+
+@contextlib.contextmanager
+def reading_in_part(applies: bool) -> Iterator[None]:
+    """Maps tensors into memory for a while, so that only the parts which are used get read.
+
+    The caller must copy what it keeps, since a mapping does not survive a change to its file.
+    """
+    token = _maps.set(applies)
+    try:
+        yield
+    finally:
+        _maps.reset(token)
+
+
+def _mapped(descriptor: int, start: int, size: int) -> Values:
+    slack = start % mmap.ALLOCATIONGRANULARITY
+    pages = mmap.mmap(descriptor, slack + size, access=mmap.ACCESS_COPY, offset=start - slack)
+    return np.frombuffer(pages, np.uint8, size, slack)
 
 
 def _fill(descriptor: int, start: int, content: Values) -> int:

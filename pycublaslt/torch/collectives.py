@@ -65,3 +65,9 @@ def exchange(x: Tensor, kind: str, sizes: Sequence[int], rank: int, group_name: 
     if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not is_unobserved([x]):
         return exchange_op(x, kind, sizes, rank, group_name)
     return _exchange(x, kind, sizes, rank, group_name)
+
+
+def picked(x: Tensor, columns: Tensor, is_shard: bool, sizes: Sequence[int], rank: int, group_name: str) -> Tensor:
+    """Returns the input features that a rank's groups stand for under act-order, from a shard of x or all of it."""
+    whole = exchange(x, "join", sizes, rank, group_name) if is_shard else x
+    return exchange(whole, "share", sizes, rank, group_name).index_select(-1, columns)

@@ -17,13 +17,19 @@ from .spec import LayerSpec
 from .weight import QuantizedParameter, operand_of
 
 # They follow the sum over the ranks, so no kernel's epilogue can apply them.
-ACTIVATIONS = {
+_ACTIVATIONS = {
     "relu": F.relu,
     "gelu": lambda z: F.gelu(z, approximate="tanh"),
     "gelu_erf": F.gelu,
     "silu": F.silu,
     "relu2": lambda z: F.relu(z).square(),
 }
+
+
+def after_sum(total: Tensor, bias: Tensor | None, activation: str | None, dtype: torch.dtype) -> Tensor:
+    """Finishes a row-parallel layer, once the ranks' parts have been added."""
+    total = total if bias is None else total + bias
+    return (_ACTIVATIONS[activation](total) if activation else total).to(dtype)
 
 
 def keep_quantized(whole: QuantizedParameter, split: Any) -> None:
@@ -33,7 +39,7 @@ def keep_quantized(whole: QuantizedParameter, split: Any) -> None:
     """
     if split.shape != whole.shape or split.dtype != whole.dtype:
         return
-    codes = whole._settled()._host_codes()
+    codes = (settled := whole._settled())._host_codes()
     if cut := Cut.of("weight", split):
         cut.check("a quantized layer", cut.axis == 1)
         if cut.axis and codes.parameters.column_order is not None:
@@ -41,7 +47,7 @@ def keep_quantized(whole: QuantizedParameter, split: Any) -> None:
                 "a weight with act-order has no shards of consecutive input features; use RowParallelLinear for it"
             )
     with weight_bytes.in_torch_memory():
-        weight = whole._settled()._beside(cut.own_codes(codes) if cut else codes)
+        weight = settled._beside(cut.own_codes(codes) if cut else codes)
     own = QuantizedParameter.taking([weight], whole.dtype)
     own._move(shard_of(split).device, whole.dtype)
     differences = (own._dense() != shard_of(split)).sum()
@@ -77,9 +83,7 @@ def linear(spec: LayerSpec, x: Any, weight: Any, bias: Any, out_dtype: torch.dty
         y = DTensor.from_local(part, mesh, [Partial()], **layout)
         if bias is None and not spec.activation:
             return y
-        y = y.redistribute(mesh, [Replicate()])
-        total = y if bias is None else y + bias
-        return (ACTIVATIONS[spec.activation](total) if spec.activation else total).to(y.dtype)
+        return after_sum(y.redistribute(mesh, [Replicate()]), bias, spec.activation, y.dtype)
     is_split = placement.is_shard()
     whole = x.redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()] if is_split else None)
     own_bias = None if bias is None else bias.redistribute(mesh, [placement]).to_local()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import dtypes, stored
 from ..calls.frameworks import torch_dtype
+from ..calls.torch_private import shard_of
 from ..dtypes import DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..layers import linear as core
@@ -127,8 +128,12 @@ class Linear(QuantizedModule, nn.Linear):
         return operators.linear(input, packed, bias, options, out_dtype)
 
     def _parameter(self, name: str) -> Any:
-        """Returns the attribute, without the microsecond that a module's `__getattr__` takes."""
-        return self._parameters[name] if name in self._parameters else getattr(self, name)
+        """Returns the attribute, without the microsecond that a module's `__getattr__` takes.
+
+        Where transformers has split the layer, it returns this rank's part.
+        """
+        found = self._parameters[name] if name in self._parameters else getattr(self, name)
+        return shard_of(found) if "forward" in self.__dict__ and is_distributed(found) else found
 
     def _operand(self) -> tuple[Tensor, str, Part | None]:
         """Returns the operator's weight and options, and the part of that weight which is this layer's."""
@@ -181,8 +186,6 @@ class Linear(QuantizedModule, nn.Linear):
             self._check_shape(value)
             if not isinstance(value, nn.Parameter):
                 return self._adopt_copy(value)
-            if is_distributed(value):  # FSDP2 assigns in this way, and needs the dense shard that it has made
-                self._parameters["weight"] = None
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

@@ -9,12 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..calls.torch_private import assigning_fsdp_parameter
 from ..errors import Error, UnsupportedError
 from ..quant import plain
 from ..quant.weight import QuantizedWeight
 from ..runtime.devices import check_device_name
-from . import state
-from .cuts import Cut
+from . import fully_sharded, state
+from .cuts import Cut, is_distributed
 from .names import inside
 from .weight import QuantizedParameter
 
@@ -65,6 +66,14 @@ class QuantizedModule(nn.Module):
         """Puts quantized weights in place of the module's own, by name."""
         for name, weight in weights.items():
             self.register_parameter(name, weight)  # type: ignore[arg-type]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keeps a weight quantized when FSDP2 shards it. FSDP2 also assigns the shard again after each use."""
+        if not (is_distributed(value) and isinstance(value, nn.Parameter) and name in self.quantized_weights()):
+            return super().__setattr__(name, value)
+        if fsdp_parameter := assigning_fsdp_parameter():
+            fully_sharded.keep_quantized(self._parameters[name], value, fsdp_parameter)
+        self._parameters[name] = value
 
     def check_can_become_dense(self) -> None:
         if self._cut:  # transformers would then take this rank's part for the whole weight

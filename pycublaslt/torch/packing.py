@@ -3,13 +3,14 @@
 import json
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import stored
-from ..formats import Format
+from ..formats import STRIP, Format
 from ..quant.captures import NO_GUARANTEES
 from ..quant.weight import QuantizedWeight, Stack
 from . import operators, state, weight_bytes
@@ -47,6 +48,14 @@ class Packing(NamedTuple):
     def format(self, index: int = 0) -> Format:
         return parse_format(self.formats[index])
 
+    def of_units(self, units: Sequence[int]) -> "Packing":
+        """Describes some of a stack's experts, or as many strips of a matrix."""
+        if self.experts:
+            return self._replace(
+                global_scales=tuple(tuple(each[unit] for unit in units) for each in self.global_scales)
+            )
+        return self._replace(formats=(json.dumps(format_to_json(replace(self.format(), n=len(units) * STRIP))),))
+
     def stored(self, tensor: Tensor, index: int) -> Any:
         """Returns the whole weight or stack that one of the tensors holds."""
         found = weight_bytes.as_weight(tensor, self.format(index), self.experts)
@@ -63,7 +72,9 @@ class Packing(NamedTuple):
             values = self.part.split(values.mT)[self.part.position].mT
         if self.is_interleaved:
             values = values.unflatten(-2, (2, -1)).transpose(-2, -3).flatten(-3, -2)
-        return values.contiguous().mT if self.is_transposed else values.contiguous()
+        if self.is_transposed:  # FSDP2 takes only contiguous parameters, which a model's experts are
+            return values.mT.contiguous() if self.experts else values.contiguous().mT
+        return values.contiguous()
 
 
 class PickledBytes:

@@ -16,7 +16,7 @@ from ..quant.weight import QuantizedWeight
 from ..views import ceil_div
 from . import collectives, operators
 from .annotations import DuckModule
-from .dtensors import ACTIVATIONS
+from .dtensors import after_sum
 from .layer_types import check_convertible, is_linear, is_quantized, weight_of
 from .linear import Linear
 from .spec import LayerSpec
@@ -143,12 +143,9 @@ class RowParallelLinear(_Parallel):
             raise ArgumentError(f"input has shape {tuple(x.shape)}, but this rank takes {expected} features")
         if self.columns is None:
             return x if self.input_is_parallel else self._exchange(x, "split")
-        whole = self._exchange(x, "join") if self.input_is_parallel else x
-        return self._exchange(whole, "share").index_select(-1, self.columns)
+        return collectives.picked(x, self.columns, self.input_is_parallel, self.sizes, self.rank, self.group_name)
 
     def forward(self, input: Tensor) -> Tensor:
         x = self._own_features(operators.autocast(input))
         part = self.local(x, out_dtype=torch.promote_types(x.dtype, torch.float32) if self.wide_sums else None)
-        total = self._exchange(part, "sum")
-        total = total if self.bias is None else total + self.bias
-        return (ACTIVATIONS[self.activation](total) if self.activation else total).to(x.dtype)
+        return after_sum(self._exchange(part, "sum"), self.bias, self.activation, x.dtype)

@@ -184,9 +184,11 @@ def save_under_current_names(model: DuckModule) -> None:
 def is_idle_hook(hook: Any) -> bool:
     """Whether a hook is one that transformers leaves behind, and has no effect now.
 
-    One kind records hidden states. The other makes embeddings require a gradient, for gradient checkpointing.
+    One kind records hidden states. The others only prepare for gradients: those of the embeddings under gradient
+    checkpointing, and those of a parameter that every rank has whole.
     """
-    if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
+    for_gradients = "PreTrainedModel.enable_input_require_grads.", "ReplicatedWithGradAllReduce.install_forward."
+    if getattr(hook, "__qualname__", "").startswith(for_gradients):
         return not torch.is_grad_enabled()
     recorders = "transformers.utils.output_capturing"
     return getattr(hook, "__module__", None) == recorders and not sys.modules[recorders]._active_collector.get()
@@ -260,3 +262,26 @@ def experts_for_decoding(model: DuckModule) -> contextlib.AbstractContextManager
 def run_on_local_tensors(layer: Any) -> None:
     """Makes the wrappers of tensor parallelism give a layer plain tensors, also when it computes gradients."""
     layer._hf_quantized_needs_local_tp = True
+
+
+def _held_by_wrapper(module: nn.Module) -> dict[str, Any]:
+    """Returns the variables of the function that a parallel style has put in place of `forward`, if it has."""
+    wrapper: Any = module.forward
+    if not str(getattr(wrapper, "__module__", "")).startswith("transformers.distributed."):
+        return {}
+    return dict(zip(wrapper.__code__.co_freevars, (cell.cell_contents for cell in wrapper.__closure__ or ())))
+
+
+def is_parallel_wrapper(module: nn.Module) -> bool:
+    """Whether `forward` is a parallel style's, around this module's own. A copy of a model has the original's."""
+    held = _held_by_wrapper(module)
+    own = type(module).forward.__get__(module)
+    return held.get("module") is module and held.get("original_forward", own) == own
+
+
+def keeps_shard_local(layer: nn.Module) -> bool:
+    """Whether a layer's parallel style takes the whole input, and returns this rank's output features as they are."""
+    style: Any = _held_by_wrapper(layer).get("self")
+    if (kind := type(style).__name__) == "ColwiseParallel":
+        return style.use_local_output and style.input_layouts.is_replicate() and style.output_layouts.is_shard(-1)
+    return kind == "PackedColwiseParallel" and style.use_local_output

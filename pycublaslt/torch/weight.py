@@ -61,9 +61,9 @@ class QuantizedParameter(CopiedValues, QuantizedWeight):  # type: ignore[misc]
         part, formats = packing.part, [packing.format(index) for index in range(len(tensors))]
         rows = part.sizes[part.position] if part else sum(each.n for each in formats)
         shape = [packing.experts, rows, formats[0].k] if packing.experts else [rows, formats[0].k]
-        strides = list(dense_strides(tuple(shape), 1))
         if packing.is_transposed:
-            shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+            shape[-2:] = shape[:-3:-1]
+        strides = (1, shape[0]) if packing.is_transposed and not packing.experts else dense_strides(tuple(shape), 1)
         parameter = wrapper_tensor(cls, shape, strides, dtype, tensors[0].device)
         vars(parameter).update(zip(_INNER_NAMES, tensors), _packing=packing, _is_param=True)
         return parameter
@@ -355,6 +355,8 @@ def _on_codes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return first._linear(last.t()).t().contiguous()
     if func in (aten.detach.default, aten.alias.default):
         return first._alias()
+    if func is aten.as_strided.default and (*map(tuple, args[1:3]), *args[3:]) == (first.shape, first.stride(), 0):
+        return first._alias()  # FSDP2 takes this view of a gathered weight
     if first.dim() == 2 and func in (aten.t.default, aten.transpose.int, aten.permute.default):
         swaps = func is aten.t.default or (args[1][0] if func is aten.permute.default else args[1] - args[2]) % 2 == 1
         return first._alias(transposed=swaps)

@@ -12,10 +12,11 @@ Where a function takes a `count`, the tensor holds a stack of this many weights.
 """
 
 import contextlib
+import copy
 import functools
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -80,17 +81,50 @@ def _sum_of_words(tensor: Tensor) -> int:
         return int(where_there_is_room(tensor).view(torch.int64).sum()) % 2**64
 
 
+def empty(weight_format: Format, count: int, device: torch.device) -> Tensor:
+    return torch.empty(_size_of(weight_format, count) + _TRAILER.size, dtype=torch.uint8, device=device)
+
+
+def _size_of(weight_format: Format, count: int) -> int:
+    return weight_format.stack_view("", count).memory.size if count else weight_format.nbytes
+
+
+def seal(tensor: Tensor, weight_format: Format) -> None:
+    """Declares that the bytes, as they now are, are a weight of this format."""
+    word = _buffer_at(tensor, tensor.numel() - 8, 8)
+    word.write(0, np.zeros(8, np.uint8))
+    word.write(0, np.array([(_digest(weight_format) - _sum_of_words(tensor)) % 2**64], "<u8").view(np.uint8))
+
+
+def _buffer_at(tensor: Tensor, start: int, size: int) -> Buffer:
+    if tensor.is_cuda:  # the buffer is written on another stream
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return Buffer.borrowed(get_device(tensor.get_device()), tensor.data_ptr() + start, size)
+
+
 def as_tensor(weight: QuantizedWeight) -> Tensor:
     """Takes over the memory of a weight that was just made `in_torch_memory`."""
-    buffer, weight_format = weight._buffer, weight._format
-
-    def write_trailer(seal: int) -> None:
-        trailer = _TRAILER.pack(weight._global_scale or 0, *weight_format.ranges, seal)
-        buffer.write(buffer.owner.numel() - _TRAILER.size, np.frombuffer(trailer, np.uint8))
-
-    write_trailer(0)
-    write_trailer((_digest(weight_format) - _sum_of_words(buffer.owner)) % 2**64)
+    buffer, trailer = weight._buffer, _TRAILER.pack(weight._global_scale or 0, *weight._format.ranges, 0)
+    buffer.write(buffer.owner.numel() - _TRAILER.size, np.frombuffer(trailer, np.uint8))
+    seal(buffer.owner, weight._format)
     return buffer.owner
+
+
+def note_restored(tensors: Sequence[Tensor]) -> None:
+    """Notes that weights which have been checked have the same bytes again, in new memory. Nothing waits for them."""
+    for tensor in tensors:
+        notes = vars(tensor.untyped_storage())
+        notes.pop("pycublaslt_buffers", None)
+        if known := notes.get("pycublaslt_weight"):
+            (_, _, declared, count), weight = known
+            (moved := copy.copy(weight))._buffer = _buffer_of(tensor, declared, count)
+            notes["pycublaslt_weight"] = _key(tensor, declared, count), moved
+    _part_from_writer(tensors[0])
+
+
+def _part_from_writer(tensor: Tensor) -> None:
+    """The kernels read a weight before the previous kernel has finished, so that one must not be its writer."""
+    tensor.new_ones(1)
 
 
 def _key(tensor: Tensor, weight_format: Format, count: int) -> tuple[object, ...]:
@@ -122,8 +156,7 @@ def checked_weight(tensor: Tensor, weight_format: Format, count: int = 0) -> Qua
         return QuantizedWeight(found, buffer, global_scale, "torch")
 
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        # The kernels read a weight before the previous kernel has finished, so that one must not be its writer.
-        tensor.new_ones(1)
+        _part_from_writer(tensor)
         return with_ranges(NO_GUARANTEES)
     if _sum_of_words(tensor) != _digest(weight_format):
         raise ArgumentError(
@@ -145,7 +178,7 @@ def _buffer_of(tensor: Tensor, weight_format: Format, count: int) -> Buffer:
     """
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"the quantized weight is on {tensor.device}; move it to the CPU or to an NVIDIA GPU")
-    nbytes = weight_format.stack_view("", count).memory.size if count else weight_format.nbytes
+    nbytes = _size_of(weight_format, count)
     address, size = tensor.data_ptr(), nbytes + _TRAILER.size
     if not address or (tensor.shape, tensor.dtype, tensor.stride(), address % 16) != ((size,), torch.uint8, (1,), 0):
         raise ArgumentError(

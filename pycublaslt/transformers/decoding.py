@@ -13,7 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from ..calls.torch_private import has_global_hooks, is_any_autocast_enabled, is_compiled, is_watched
 from ..errors import UnsupportedError
 from ..torch import transformers_private as private
-from ..torch.hooks import has_hooks
+from ..torch.hooks import has_user_hooks, is_split
 from ..torch.layer_types import check_model
 from . import attention, recording
 from .sampling import Sampler, sampler_for
@@ -35,6 +35,11 @@ def _first_that_applies(causes: dict[str, Any]) -> str | None:
     return next((cause for cause, applies in causes.items() if applies), None)
 
 
+def _lacks_nccl(modules: Sequence[nn.Module]) -> bool:
+    """Whether the model is split, and its collectives pass through the CPU, where no graph can hold them."""
+    return any(map(is_split, modules)) and "nccl" not in torch.distributed.get_backend()
+
+
 def _why_model_is_unserved(modules: Sequence[Any]) -> str | None:
     model = modules[0]
     config = model.config.get_text_config(decoder=True)
@@ -43,7 +48,8 @@ def _why_model_is_unserved(modules: Sequence[Any]) -> str | None:
     causes = {
         "a model with an encoder": model.config.is_encoder_decoder,
         "a model in training mode": model.training,
-        "a model with hooks, or on several devices": has_global_hooks() or any(map(has_hooks, modules)),
+        "a model with hooks, or on several devices": has_global_hooks() or any(map(has_user_hooks, modules)),
+        "ranks that communicate without NCCL": model.device.type == "cuda" and _lacks_nccl(modules),
         "a model with compiled modules": any(map(is_compiled, modules)),
         "PEFT's prompt learning": getattr(adapter, "is_prompt_learning", False),
         "a model that transformers does not declare fit for a static cache": not private.suits_static_cache(model),

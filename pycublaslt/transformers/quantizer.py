@@ -220,7 +220,7 @@ class Quantizer(Saver):
                 convert_layers(linear_layers(model).values(), self.quantization_config._spec())
             self._convert_dense_heads(model)
         self._loader, layers = None, [module for module in model.modules() if isinstance(module, Linear)]
-        if layers and self.quantization_config.fuse and not is_split:
+        if layers and self.quantization_config.fuse:
             with _optional("fusing"):
                 fuse(model)
         converted = [module for module in model.modules() if isinstance(module, QuantizedModule)]
@@ -228,7 +228,7 @@ class Quantizer(Saver):
             with _optional("warming up"):
                 warm_up(model, _WARM_ROWS)
                 attention.warm_up(model)
-                if model.can_generate() and not is_split:
+                if model.can_generate():
                     decoding.warm_up(model)
         return model
 

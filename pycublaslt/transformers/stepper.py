@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache
 from ..errors import UnsupportedError
 from ..runtime import scratch
 from ..torch import transformers_private as private
+from ..torch.hooks import is_split
 from ..views import round_up
 from . import static_cache
 from .decode_graph import DecodeGraph
@@ -45,6 +46,7 @@ class Stepper:
     ) -> None:
         self._model, self._modules, self._kwargs = modules[0], modules, model_kwargs
         self._may_change, self._is_required = may_change, is_required
+        self._is_split = any(map(is_split, modules))
         self.cache_name = cache_name_in(model_kwargs)
         self.why_no_graph: str | None = None
         cache = model_kwargs[self.cache_name]
@@ -75,9 +77,12 @@ class Stepper:
         return self._outputs.logits[:, -1]
 
     def can_run_ahead(self, input_ids: Tensor) -> bool:
-        """Whether the next step is harmless if `generate` would have stopped before it."""
+        """Whether the next step is harmless if `generate` would have stopped before it.
+
+        In a split model it is not, since a rank with a streamer would not join that step's collectives.
+        """
         may_write_to_callers_cache = self._is_recurrent or not self._uses_static_cache
-        if self._keeps_cache and may_write_to_callers_cache:
+        if self._is_split or (self._keeps_cache and may_write_to_callers_cache):
             return False
         return self._length < min(self._most - 1, self._positions) and input_ids.shape[1] - 1 != self._rope_switch
 

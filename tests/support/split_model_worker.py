@@ -1,5 +1,6 @@
 """One rank of tests/transformers/test_split_models.py: split_model_worker.py RANK RANKS FOLDER DEVICE."""
 
+import contextlib
 import datetime
 import re
 import sys
@@ -17,8 +18,11 @@ from transformers.distributed import DistributedConfig
 
 import pycublaslt as lt
 import pycublaslt.torch as ltt
+from pycublaslt.checkpoints import shards
 from pycublaslt.checkpoints.loading import CheckpointIndex
-from pycublaslt.transformers import PycublasltConfig, quantizer
+from pycublaslt.torch import operators
+from pycublaslt.transformers import PycublasltConfig, decoding, graph_decode, quantizer
+from pycublaslt.transformers.decode_graph import DecodeGraph
 from tests.support import published
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "vocab_size": 68, "head_dim": 32}
@@ -108,12 +112,42 @@ def quantized_elements(model, pattern):
     return sum(each.numel() for each in weights if isinstance(each, lt.QuantizedWeight))
 
 
+@contextlib.contextmanager
+def without_recording():
+    with (
+        mock.patch.object(decoding, "_lacks_nccl", return_value=False),
+        mock.patch.object(DecodeGraph, "_record_and_run", DecodeGraph._call),
+    ):
+        yield
+
+
+def logits_of_a_step(model):
+    options = {"output_logits": True, "return_dict_in_generate": True, "sequence_bias": [[[5], 1e3]]}
+    with without_recording():
+        return model.generate(TOKENS.to(model.device), max_new_tokens=2, do_sample=False, **options).logits[1]
+
+
+def check_fused(split, whole, can_join, options):
+    """The shards run fused, also in the step that a graph would hold. gloo's collectives cannot be recorded."""
+    tokens = TOKENS.to(split.device)
+    with mock.patch.object(operators, "fused", wraps=operators.fused) as fused, torch.no_grad():
+        split(tokens)
+    is_joined = bool(can_join and split.model.layers[0].self_attn.q_proj.weight._packing.part)
+    assert is_joined == can_join
+    assert any(call.args[0].normed and (call.args[0].options or not is_joined) for call in fused.call_args_list)
+    assert DEVICE == "cpu" or "without NCCL" in decoding.describe(split)
+    with without_recording():
+        found = split.generate(tokens, custom_generate=graph_decode, **options)
+    assert torch.equal(found, whole.generate(tokens, **options))
+
+
 def check(family, form, how):
     on_first_rank(write, family, form, folder := FOLDER / f"{family} {form} {how}")
     whole, split = load(folder, form), load(folder, form, how)
     assert_same(results(split), expected := results(whole))
     options = {"max_new_tokens": 6, "do_sample": False}
     assert torch.equal(*(each.generate(TOKENS.to(each.device), **options) for each in (split, whole)))
+    check_fused(split, whole, family != "Phi3" and form in ("int4", "fp8", "awq", "block fp8"), options)
     pattern = "mlp" if family in ("Llama", "Phi3") else "attn" if how == "layers" else "experts"
     assert quantized_elements(split, pattern) * RANKS == quantized_elements(whole, pattern)
     assert form == "dense" or quantized_elements(whole, pattern)
@@ -131,14 +165,17 @@ def check_16_bits(family, form, how):
     exact, whole, split = load(folder, form), *(load(folder, form, each, torch.float16) for each in (None, how))
     for expected, unsplit, found in zip(*map(results, (exact, whole, split))):
         assert (found - expected).abs().max() <= 3 * (unsplit - expected).abs().max()
+    if DEVICE == "cuda":
+        expected, unsplit, found = (logits_of_a_step(each) for each in (exact, whole, split))
+        assert (found - expected).abs().max() <= 3 * (unsplit - expected).abs().max()
+        assert all(call.is_recognised() for call in split.model.layers[0]._fused_plan.attention.values())
 
 
 def check_state(model):
     """A rank's `state_dict` loads only on that rank, and nothing takes it for the whole model."""
     state, expected = {key: each.clone() for key, each in model.state_dict().items()}, results(model)
     model.load_state_dict(state)
-    with pytest.warns(UserWarning, match="it has a hook inside"):
-        assert_same(results(ltt.fuse(model)), expected)
+    assert_same(results(ltt.fuse(model)), expected)
     theirs = {key.replace(f"shard_{RANK}", f"shard_{(RANK + 1) % RANKS}"): each for key, each in state.items()}
     with pytest.raises(RuntimeError):
         model.load_state_dict(theirs)
@@ -168,6 +205,15 @@ def check_reads_only_its_experts():
     assert read == set(range(RANK * 4 // RANKS, (RANK + 1) * 4 // RANKS))
 
 
+def check_reads_only_its_slice():
+    """No layer's codes are copied whole into the process. They are mapped, and the rank takes its part."""
+    with mock.patch.object(shards, "_fill", wraps=shards._fill) as fill:
+        load(folder := FOLDER / "Llama block fp8 layers", "block fp8", "layers")
+    index = CheckpointIndex(folder)
+    codes = {layer.tensors["weight"].start for name, layer in index.layers.items() if not index.is_dense(name)}
+    assert len(codes) == 7 and fill.called and not codes & {call.args[1] for call in fill.call_args_list}
+
+
 def gather(x, ranks, group_name):
     parts = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(ranks)]
     dist.all_gather(parts, x.contiguous())
@@ -190,6 +236,7 @@ if __name__ == "__main__":
         if case[1] in ("awq", "act-order"):
             check_16_bits(*case)
     check_reads_only_its_experts()
+    check_reads_only_its_slice()
     check_failures()
     dist.destroy_process_group()
     print("passed")

@@ -328,4 +328,4 @@ def test_fsdp2_keeps_the_results(ignore):
         expected = model(tokens := torch.arange(8)[None]).logits
         fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)), ignored_params=ignored)
         assert_close(model(tokens).logits, expected, 1e-5)
-    assert model.model.layers[0].mlp.experts.is_quantized == ignore
+    assert model.model.layers[0].mlp.experts.is_quantized

@@ -15,3 +15,10 @@ def test_a_split_model_gives_the_whole_ones_results_and_saves_it(ranks, device, 
     worker = "-m", "tests.support.split_model_worker"
     workers = [start(*worker, rank, ranks, tmp_path, device, RANK=str(rank), **environment) for rank in range(ranks)]
     assert all("passed" in output for output in [output_of(each) for each in workers])
+
+
+@pytest.mark.gpu
+def test_the_graph_holds_nccls_all_reduce(tmp_path):
+    assert "passed" in output_of(
+        start("-m", "tests.support.nccl_worker", tmp_path / "meeting", NCCL_SOCKET_IFNAME="lo")
+    )

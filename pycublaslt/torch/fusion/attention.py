@@ -10,6 +10,7 @@ from torch import Tensor
 from ...steps.norm import NormOptions
 from ..decoding.attention import attend, can_attend, takes_cache
 from ..decoding.step import DecodeStep
+from ..hooks import result_features
 from ..structure.interpreter import is_plain
 from ..structure.reads import Reads
 from .attention_form import Angles, AttentionForm, AttentionModule, Role, attention_form
@@ -98,7 +99,7 @@ class AttentionCall:
 
         used = {each.layer for each in form.sources}
         results = {path: run.columns(index, states[0]) for path, index in self.layers.items() if path in used}
-        if any(result.shape[-1] != run.modules[path].out_features for path, result in results.items()):
+        if any(result.shape[-1] != result_features(run.modules[path]) for path, result in results.items()):
             return None
         operands = form.operands(results, (layer.keys, layer.values), masks[0], angles[0] if angles else (), parameter)
         if not can_attend(operands):

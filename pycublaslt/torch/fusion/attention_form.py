@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...steps.norm import NormOptions
 from ..decoding.attention import Formula, Operands, Rotation, attend_with_torch, rms_normed
-from ..hooks import has_hooks
+from ..hooks import has_hooks, result_features
 from ..names import inside
 from ..structure.interpreter import Place, checked
 from ..structure.reads import Reads
@@ -144,7 +144,7 @@ class _Probe(ShapeInterpreter):
         )
 
     def _result_of_layer(self, index: int) -> Tensor:
-        features = self._module.modules[self._module.layers[index]].out_features
+        features = result_features(self._module.modules[self._module.layers[index]])
         if self._is_random:
             return 2 * _noise(index, BATCH, 1, features)
         return (index * _LAYER_CODES + torch.arange(features, dtype=torch.float64, device="cpu")).repeat(BATCH, 1, 1)
@@ -246,7 +246,7 @@ def _heads_in(numbers: Tensor, module: AttentionModule) -> Heads | None:
 
 
 def _fits(heads: Heads, width: int, module: AttentionModule) -> bool:
-    return heads.start + heads.stride * (heads.number - 1) + width <= module.modules[heads.layer].out_features
+    return heads.start + heads.stride * (heads.number - 1) + width <= result_features(module.modules[heads.layer])
 
 
 def _rotations(entries: int, width: int) -> Iterator[Rotation]:

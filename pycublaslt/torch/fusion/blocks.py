@@ -11,8 +11,9 @@ from torch import nn
 from ...calls.torch_private import has_global_hooks, in_forward_ad, is_any_autocast_enabled, is_watched
 from .. import joined
 from ..annotations import DuckModule
-from ..hooks import has_hooks
+from ..hooks import has_hooks, has_user_hooks
 from ..layer_types import twin_of
+from ..linear import Linear
 from ..spec import FusedSpec
 from .mixture import MixtureRewrite
 from .rewrites import FusionPlan, LinearRewrite, NormRewrite, Parameters, Run, after_norm
@@ -32,7 +33,7 @@ def start_run(block: DuckModule, plan: FusionPlan, heed_mode: bool = True) -> Ru
             module = modules[path] = modules[parent]._modules.get(child)
             if type(module) is not kind:
                 return f"its {path} has been replaced, as by an adapter"
-            if has_hooks(module):
+            if has_hooks(module) and (kind is not Linear or has_user_hooks(module)):
                 return f"its {path} has a hook"
         if heed_mode and modules[path].training:
             return "it is in training mode"

@@ -13,7 +13,7 @@ from ...calls.torch_private import tree_leaves
 from ...errors import ArgumentError, ArgumentTypeError, Error
 from ...precision import Precision
 from ...runtime import cuda
-from ..hooks import has_hooks
+from ..hooks import has_user_hooks
 from ..layer_types import check_model, is_quantized
 from ..linear import Linear
 from ..names import by_cause, inside
@@ -89,7 +89,7 @@ def _check_same(block: nn.Module, given: Arguments, found: Any, expected: Any) -
 
 def _fuse_block(block: nn.Module, arguments: Arguments | None, tied: Collection[nn.Module]) -> None:
     """Fuses one block. With `arguments`, it stays as it is unless fusing keeps its result for them."""
-    if any(has_hooks(module) for module in block.modules() if module is not block) or "forward" in vars(block):
+    if any(has_user_hooks(module) for module in block.modules() if module is not block) or "forward" in vars(block):
         raise NotFusedError("it has a hook inside")
     if arguments:
         twin, (args, kwargs) = _scratch_copy(block, arguments)

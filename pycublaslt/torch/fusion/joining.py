@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from ...quant import pairing
 from ...quant.weight import QuantizedWeight
 from .. import weight_bytes
+from ..hooks import communicates
 from ..joined import Part
 from ..linear import Linear
 from ..packing import Packing
@@ -13,7 +14,7 @@ from ..packing import Packing
 
 def _can_join(layers: Sequence[Linear]) -> bool:
     is_plain = [layer.is_quantized and not any(layer.weight._packing[1:]) and not layer.activation for layer in layers]
-    if not all(is_plain):
+    if not all(is_plain) or any(map(communicates, layers)):
         return False
     traits = [(layer.spec.keywords, layer.weight._settled()._shared_traits()) for layer in layers]
     return all(each == traits[0] for each in traits)
@@ -36,7 +37,7 @@ def join(layers: Sequence[Linear], paired: bool) -> None:
         for layer in layers:
             layer.weight._check_no_graph_reads()
         if joint := _joint_weight([layer.weight._settled() for layer in layers], paired):
-            packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.out_features for layer in layers)
+            packed, sizes = weight_bytes.as_tensor(joint), tuple(layer.weight.shape[0] for layer in layers)
             for position, layer in enumerate(layers):
                 layer.weight._repack([packed], Packing.of([joint], part=Part(sizes, position, paired)))
 

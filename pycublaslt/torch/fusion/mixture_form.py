@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..decoding.router import Groups, Router, RouterWeights
 from ..experts.module import QuantizedExperts
+from ..hooks import has_hooks
 from ..linear import Linear
 from ..names import inside
 from ..structure.interpreter import Place
@@ -121,7 +122,7 @@ def _routers(probe: _Probe, x: Tensor, weights: RouterWeights) -> Iterator[Route
 def _parts_of(modules: Mapping[str, Any], path: str, reads: Reads) -> tuple[Parts, GateForm | None] | None:
     children = {inside(path, name): child for name, child in modules[path].named_children()}
     experts = [each for each, child in children.items() if type(child) is QuantizedExperts]
-    if len(experts) != 1:
+    if len(experts) != 1 or has_hooks(modules[experts[0]]):
         return None
     shared = [(each, form) for each in children if (form := gate_form(modules, each, reads))]
     gates = [each for each, child in children.items() if type(child) in (nn.Linear, Linear) and child.out_features == 1]

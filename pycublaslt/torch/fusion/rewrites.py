@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..decoding.step import running_step
+from ..hooks import communicates, is_split, result_features
 from ..joined import Part
 from ..names import inside
 from ..spec import FusedSpec
@@ -79,7 +80,10 @@ class Rewrite:
 
     def take(self, run: Run, x: Any) -> Any:
         result = self.fused(run, x) if type(x) is Tensor or type(x) is LazyResult else None
-        return run.plan.kinds[self.path].forward(run.modules[self.path], computed(x)) if result is None else result
+        if result is not None:
+            return result
+        module = run.modules[self.path]
+        return module(computed(x)) if is_split(module) else run.plan.kinds[self.path].forward(module, computed(x))
 
     def fused(self, run: Run, x: Any) -> Any:
         """Returns the result, or None to leave it to the module."""
@@ -152,7 +156,9 @@ def _joint_bias(layers: list[Any]) -> Tensor | None:
     present = [bias for bias in biases if bias is not None]
     if not present or len(layers) == 1:
         return biases[0]
-    return torch.cat([present[0].new_zeros(layer.out_features) if b is None else b for layer, b in zip(layers, biases)])
+    return torch.cat(
+        [present[0].new_zeros(result_features(layer)) if b is None else b for layer, b in zip(layers, biases)]
+    )
 
 
 @dataclass
@@ -175,11 +181,11 @@ class LinearRewrite(Rewrite):
 
 
 def _product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
-    if layers[0]._answers_in_weight_dtype:
+    if layers[0]._answers_in_weight_dtype or any(map(communicates, layers)):
         return None
     bias = _joint_bias(layers)
     parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
-    return FusedSpec(options), parameters, sum([layer.out_features for layer in layers])
+    return FusedSpec(options), parameters, sum([result_features(layer) for layer in layers])
 
 
 @dataclass
@@ -239,9 +245,9 @@ class GatedMlpRewrite(Rewrite):
 
     def call(self, run: Run) -> FusedCall | None:
         gate, up = run.modules[inside(self.path, self.form.gate)], run.modules[inside(self.path, self.form.up)]
-        layers, features = ([gate], up.out_features // 2) if gate is up else ([gate, up], up.out_features)
+        layers, features = ([gate], result_features(up) // 2) if gate is up else ([gate, up], result_features(up))
         for layer in layers:
-            if layer._answers_in_weight_dtype or layer.spec.activation:
+            if layer._answers_in_weight_dtype or layer.spec.activation or communicates(layer):
                 return None
         biases = [layer._parameter("bias") for layer in layers]
         if gate is up and biases[0] is not None:

@@ -52,7 +52,9 @@ class StoredExperts(NamedTuple):
         shapes = self.layout.shapes_in(module)
         weights = collections.defaultdict[str, list[QuantizedWeight]](list)
         for index in cut.span() if cut and cut.axis == EXPERTS else range(shapes["down"][0]):
-            for projection, codes in own_part_of_expert(cut, self._expert(contents, index, shapes)).items():
+            for projection, codes in own_part_of_expert(
+                cut, self._expert(contents, index, shapes, bool(cut and cut.axis != EXPERTS))
+            ).items():
                 with contents.naming((self.layers.get(projection) or self.layers["gate_up"])[index]):
                     weights[projection].append(QuantizedWeight._from_host(codes, device, "torch"))
         try:
@@ -62,12 +64,12 @@ class StoredExperts(NamedTuple):
         return stack_parameters(self.layout, stacks, dtype)
 
     def _expert(
-        self, contents: CheckpointIndex, index: int, shapes: Mapping[str, tuple[int, ...]]
+        self, contents: CheckpointIndex, index: int, shapes: Mapping[str, tuple[int, ...]], in_part: bool
     ) -> dict[str, HostCodes]:
         """Returns the projections of one expert."""
         found: dict[str, HostCodes] = {}
         for stored_as, names in self.layers.items():
-            layer, codes = contents.layers[names[index]], contents.codes(names[index])
+            layer, codes = contents.layers[names[index]], contents.codes(names[index], in_part)
             projections = stored_as.split("_")
             n, k = shapes[projections[0]][1:]
             if codes.shape != (shape := (n * len(projections), k)):

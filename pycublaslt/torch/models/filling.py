@@ -1,6 +1,7 @@
 """Loads a checkpoint into a torch model, without the dense form of any quantized weight."""
 
 import contextlib
+import copy
 import functools
 import os
 import warnings
@@ -107,9 +108,10 @@ class Loader:
         module, part = self.slots[name]
         if source not in self.key_map.quantized or part != "weight" or not is_linear(module):
             return self._keep(name, source, self._dense(device, source, is_stored_transposed(module)))
-        codes, cut = self.contents.codes(layer := self.key_map.quantized[source]), self.sharding.cuts.get(module)
+        cut = self.sharding.cuts.get(module)
+        codes = self.contents.codes(layer := self.key_map.quantized[source], in_part=cut is not None)
         self._check_shape(name, source, codes.shape, _shape_of(module))
-        self._column_orders[name] = codes.parameters.column_order
+        self._column_orders[name] = copy.copy(codes.parameters.column_order)
         with weight_bytes.in_torch_memory(), self.contents.naming(layer):
             weight = QuantizedWeight._from_host(cut.own_codes(codes) if cut else codes, device, "torch")
         parameter = QuantizedParameter.taking([weight], self._dtype_for(name))

@@ -15,6 +15,7 @@ from ...checkpoints.saving import save
 from ...errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from ...layers import linear
 from ..annotations import DuckModule
+from ..cuts import is_distributed
 from ..experts.module import QuantizedExperts
 from ..layer_types import check_model, is_linear, is_quantized, is_stored_transposed, weight_of
 from ..linear import Linear
@@ -30,7 +31,7 @@ def _check_whole(name: str, module: nn.Module) -> None:
     is_part = isinstance(module, ColumnParallelLinear | RowParallelLinear) and len(module.sizes) > 1
     is_part = is_part or getattr(module, "_cut", None) is not None
     tensors = tree.stored_parts(module).values()
-    if is_part or any(hasattr(tensor, "device_mesh") or hasattr(tensor, "_is_flat_param") for tensor in tensors):
+    if is_part or any(is_distributed(tensor) or hasattr(tensor, "_is_flat_param") for tensor in tensors):
         raise UnsupportedError(
             f"model: {name or 'it'} holds only this rank's part of its weights; save the model before splitting it, or "
             "call a transformers model's save_pretrained on every rank"

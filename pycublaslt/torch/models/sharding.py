@@ -143,9 +143,11 @@ def _in_column_order(module: DuckModule, arguments: tuple[Tensor, ...]) -> tuple
     (x,), cut = arguments, module._cut
     if x.shape[-1] == cut.size:  # it is whole, and transformers is about to take this rank's range of it
         return (x.index_select(-1, module._column_order),)
-    ranks = [cut.step] * cut.ranks, cut.rank, cut.group_name
-    whole = collectives.exchange(collectives.exchange(x, "join", *ranks), "share", *ranks)
-    return (whole.index_select(-1, module._column_order.chunk(cut.ranks)[cut.rank]),)
+    columns = module._column_order.chunk(cut.ranks)[cut.rank]
+    return (collectives.picked(x, columns, True, [cut.step] * cut.ranks, cut.rank, cut.group_name),)
+
+
+_in_column_order.exchanges_inputs = True  # type: ignore[attr-defined]
 
 
 def _whole_layers(module: DuckModule, parts: list[dict[str, Any]]) -> Iterator[tuple[str, QuantizedWeight]]:
