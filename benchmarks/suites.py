@@ -17,7 +17,7 @@ FOLDERS = {
         *("dense", "complex", "dense_layers", "layers", "fp8", "kernels"),
         *("quantized", "formats", "policies", "nf4", "prefill", "rows", "portable"),
     ),
-    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "ranks"),
+    "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "ranks", "training"),
     "resources": ("host", "eager", "warming", "memory", "loading", "plugin"),
     "accuracy": ("embeddings",),
 }

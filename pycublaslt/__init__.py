@@ -18,6 +18,7 @@ from .errors import (
     UnsupportedError,
 )
 from .functions.casts import cast, quantize_blocks, quantize_rows
+from .functions.grouped import grouped_matmul
 from .functions.loss_scaler import LossScaler
 from .layers.experts import ClampedSwiglu, Experts
 from .layers.gated import Gated
@@ -26,7 +27,7 @@ from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.norm import RMSNorm
 from .layers.state import Grads, Saved
-from .planning.matmul import grouped_matmul, matmul, plan_matmul
+from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache
 from .policies import NoWeightQuant, PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, PerGroupNf4, QuantPolicy

@@ -57,7 +57,7 @@ class DType(enum.Enum):
 WIDE_FLOATS = (DType.FP64, DType.FP32, DType.FP16, DType.BF16)
 FP8_TYPES = (DType.FP8_E4M3, DType.FP8_E5M2)
 # Only these arrays may be of int64, which is no `DType`. Their views have a further axis: an integer's 32-bit words.
-INDEX_ROLES, INT64 = ("ids", "offsets"), np.dtype(np.int64)
+INDEX_ROLES, INT64 = ("ids", "offsets", "targets"), np.dtype(np.int64)
 
 _BY_NAME = {name: member for member in DType for name in (str(member), member.numpy.name)}
 _BY_NUMPY: dict[object, DType] = {key: member for member in DType for key in (member.numpy, member.numpy.type)}

@@ -34,7 +34,7 @@ DEVICE void produce(const Arguments& args, const Maps& maps, Work work) {
   }
 }
 
-DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread) {
+DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 team, u32 thread) {
   constexpr u32 ROUNDS = ceil_div(WARPGROUPS * STRIP, EPILOGUE_THREADS);
   Column inputs[ROUNDS];
   UNROLL
@@ -46,20 +46,21 @@ DEVICE void lay_out_columns(const Arguments& args, const Work& work, u32 thread)
   UNROLL
   for (u32 round = 0; round < ROUNDS; ++round)
     if (const u32 i = round * EPILOGUE_THREADS + thread; i < WARPGROUPS * STRIP)
-      shared_at<float2>(COLUMNS_AT + i * 8) = {WEIGHT_GAIN * inputs[round].factor * float(args.alpha),
-                                               inputs[round].bias()};
+      shared_at<float2>(COLUMNS_AT + (team * WARPGROUPS * STRIP + i) * 8) = {
+          WEIGHT_GAIN * inputs[round].factor * float(args.alpha), inputs[round].bias()};
 }
 
 // It lands where the results will replace it.
-DEVICE void fetch_side(const Arguments& args, const Maps& maps, const Work& work) {
+DEVICE void fetch_side(const Arguments& args, const Maps& maps, const Work& work, u32 team) {
   const u32 boxes = STAGED && args.pointers.of[SIDE_INPUT] ? work.strips : 0;
-  barrier_expect(inputs_ready(), boxes * OUT_BYTES);
+  barrier_expect(inputs_ready(team), boxes * OUT_BYTES);
   for (u32 i = 0; i != boxes; ++i)
-    load_box(shared_address(i * OUT_BYTES), maps.side, work.owned_row(), (work.strip + i) * STRIP, inputs_ready());
+    load_box(shared_address((team * WARPGROUPS + i) * OUT_BYTES), maps.side, work.owned_row(), (work.strip + i) * STRIP,
+             inputs_ready(team));
 }
 
 // Where a strip takes several boxes, they go one at a time, so that the next tile's loads get their turn between them.
-DEVICE void store_results(const Arguments& args, const Maps& maps, const Work& work) {
+DEVICE void store_results(const Arguments& args, const Maps& maps, const Work& work, u32 team) {
   const bool takes_turns = STORED_ROWS < OWNED_ROWS && !work.is_last(args);
   for (u32 i = 0; i < work.strips; ++i) {
     const u32 column = (work.strip + i) * (GATED ? STRIP / 2 : STRIP);
@@ -67,7 +68,8 @@ DEVICE void store_results(const Arguments& args, const Maps& maps, const Work& w
     for (u32 row = 0; row < OWNED_ROWS; row += STORED_ROWS) {
       UNROLL
       for (u32 result = 0; result <= SECOND; ++result) {
-        const u32 from = shared_address(result * SECOND_AT + i * OUT_BYTES + row * ROW_BYTES / (1 + GATED));
+        const u32 from =
+            shared_address(result * SECOND_AT + (team * WARPGROUPS + i) * OUT_BYTES + row * ROW_BYTES / (1 + GATED));
         store_box(result ? maps.second : maps.out, work.owned_row() + row, column, from);
         if (takes_turns) wait_until_boxes_are_read();
       }
@@ -78,18 +80,23 @@ DEVICE void store_results(const Arguments& args, const Maps& maps, const Work& w
 
 // The consumers touch global memory only after `inputs_ready`, and so after this wait.
 DEVICE void serve_epilogues(const Arguments& args, const Maps& maps, Work work, u32 warp) {
+  const u32 team = TEAMS > 1 ? warp : 0;
+  if (TEAMS > 1) {
+    if (team == TEAMS) return;
+    warp = 0, work.advance(args, team);
+  }
   const bool copies = warp == 0 && elect();
   if (copies && STAGED) prefetch_map(maps.out);
   wait_for_previous_kernel();
-  for (u32 parity = 0; work.remains(args); work.advance(args), parity ^= 1) {
+  for (u32 parity = 0; work.remains(args); work.advance(args, TEAMS), parity ^= 1) {
     const u32 thread = warp * 32 + threadIdx.x % 32, row = work.owned_row() + 8 * thread;
     if (FP8 && args.x_scales && 8 * thread < OWNED_ROWS && row < args.m)
       asm volatile("prefetch.global.L1 [%0];" : : "l"(args.x_scales + row));
-    lay_out_columns(args, work, thread);
+    lay_out_columns(args, work, team, thread);
     __syncwarp();
-    if (copies) fetch_side(args, maps, work);
-    if (warp) barrier_arrive_warp(inputs_ready());
-    barrier_wait(results_ready(), parity);
-    if (copies && STAGED) store_results(args, maps, work);
+    if (copies) fetch_side(args, maps, work, team);
+    if (warp) barrier_arrive_warp(inputs_ready(team));
+    barrier_wait(results_ready(team), parity);
+    if (copies && STAGED) store_results(args, maps, work, team);
   }
 }

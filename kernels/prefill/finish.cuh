@@ -113,7 +113,7 @@ DEVICE void store_column_sums(const Sums& sums, const Arguments& args, const Wor
   for (u32 half = 0; half < 2; ++half) {
     totals[half] += __shfl_xor_sync(~0u, totals[half], 1);
     totals[half] += __shfl_xor_sync(~0u, totals[half], 2);
-    const u32 column = (work.strip + warpgroup) * STRIP + column_of(2 * half);
+    const u32 column = work.strip_of(warpgroup) * STRIP + column_of(2 * half);
     if (threadIdx.x % 4 == 0 && column < args.n)
       args.column_sums[u64(work.owned_row() / OWNED_ROWS) * args.n + column] = totals[half];
   }
@@ -167,7 +167,7 @@ DEVICE void store_directly(const Sums& sums, const Arguments& args, const Work& 
     for (u32 pass = 0; pass < 2; ++pass) {
       UNROLL
       for (u32 i = 0; i < TOGETHER; ++i) {
-        const u32 row = work.owned_row() + row_of(first + i), column = (work.strip + warpgroup) * STRIP + column_of(i);
+        const u32 row = work.owned_row() + row_of(first + i), column = work.strip_of(warpgroup) * STRIP + column_of(i);
         const bool exists = is_result(i) && row < args.m && column < args.n;
         if (pass == 0) sides[i] = args.epilogue().side(row, column, exists);
         else if (exists)

@@ -38,7 +38,10 @@ template <u32 ROWS> DEVICE void issue(Sums& sums, u32 (&a)[BATCH][4], u32 first,
   wgmma_commit();
 }
 
-DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_stage, Ring& ring, u32 warpgroup) {
+// `nearly_done` is called once the last stage has arrived.
+template <class Signal>
+DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_stage, Ring& ring, u32 warpgroup,
+                     Signal nearly_done) {
   Sums partial = {};
   Sums& sums = PROMOTE ? partial : total;
   if (PROMOTE) {
@@ -54,6 +57,7 @@ DEVICE void multiply(Sums& total, float2 row_factors, u32 first_stage, u32 last_
     Reader strip = ring.reader(warpgroup, row_factors);
     if (!CODES_ARE_OPERANDS) strip.load_codes(0, SLICES);
     __syncwarp();  // one lane releases the previous slot for all
+    if (stage + 1 == last_stage) nearly_done();
     UNROLL
     for (u32 first = 0; first < STEPS; first += BATCH) {
       u32 a[BATCH][4];

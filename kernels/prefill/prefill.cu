@@ -9,8 +9,8 @@
 // The last warpgroup gives up registers where the consumers would run short. A `trap` anywhere in the kernel would stop
 // ptxas from using them.
 constexpr u32 LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8, KEPT_REGISTERS = 32;
-constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / WARPGROUPS / 8 * 8;
-constexpr bool MOVES_REGISTERS = WARPGROUPS > 1 && TILE_M / 2 * (1 + PROMOTE) + (STAGED ? 56 : 72) > LAUNCH_REGISTERS;
+constexpr u32 CONSUMER_REGISTERS = LAUNCH_REGISTERS + (LAUNCH_REGISTERS - KEPT_REGISTERS) / CONSUMERS / 8 * 8;
+constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && TILE_M / 2 * (1 + PROMOTE) + (STAGED ? 56 : 72) > LAUNCH_REGISTERS;
 
 // Every thread calls both. After the first, this block's barriers exist, and after the second, the other blocks' too.
 DEVICE void meet_block() {
@@ -25,19 +25,25 @@ DEVICE void meet_cluster() {
 DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
   // Without the broadcast, ptxas reads a slow special register for it in every stage.
   Ring ring{__shfl_sync(~0u, shared_address(RING_AT), 0)};
-  work.locate(args);
-  for (u32 parity = 0; work.remains(args); work.advance(args), parity ^= 1) {
-    if (warpgroup < work.strips) {
+  const u32 team = TEAMS > 1 ? warpgroup / WARPGROUPS : 0, member = warpgroup - team * WARPGROUPS;
+  const auto pass_turn = [&] {
+    if (TEAMS > 1) barrier_arrive_warp(turn_has_come(1 - team));
+  };
+  work.advance(args, team);
+  if (team) ring.skip(work.last_stage);
+  for (u32 parity = 0; work.remains(args); work.advance(args, TEAMS), parity ^= 1) {
+    if (TEAMS > 1) barrier_wait(turn_has_come(team), parity ^ !team);  // the first team's first wait passes at once
+    if (member < work.strips) {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
       Sums sums = {};  // left unset, they make this compiler wait for each wgmma before it starts the next
 #else
       Sums sums;
 #endif
       const float2 row_factors =
-          row_factors_of(args.factors, args.units, (work.strip + warpgroup) * 4 + threadIdx.x / 32 % 4);
-      multiply(sums, row_factors, work.first_stage, work.last_stage, ring, warpgroup);
+          row_factors_of(args.factors, args.units, work.strip_of(warpgroup) * 4 + threadIdx.x / 32 % 4);
+      multiply(sums, row_factors, work.first_stage, work.last_stage, ring, member, pass_turn);
       if constexpr (SPLIT > 1) reduce(sums, work.rank, warpgroup);
-      barrier_wait(inputs_ready(), parity);
+      barrier_wait(inputs_ready(team), parity);
       activate_all(sums, args, work, warpgroup);
       if constexpr (STAGED && GATED) stage_gated_results(sums, warpgroup);
       else if constexpr (STAGED) stage_results(sums, args, work, warpgroup);
@@ -45,10 +51,12 @@ DEVICE void consume(const Arguments& args, Work work, u32 warpgroup) {
       fence_before_tma();
     } else {
       sit_out(work.last_stage - work.first_stage, ring);
-      barrier_wait(inputs_ready(), parity);
+      pass_turn();
+      barrier_wait(inputs_ready(team), parity);
     }
     __syncwarp();
-    barrier_arrive_warp(results_ready());
+    barrier_arrive_warp(results_ready(team));
+    if (TEAMS > 1) ring.skip(work.last_stage);
   }
 }
 
@@ -56,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTER_OF_SPLIT
     prefill(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;  // the broadcast makes them uniform
   Work work(args);
-  if (warpgroup == WARPGROUPS) {
+  if (warpgroup == CONSUMERS) {
     if (warp % 4 == 0 && elect()) {
       prefetch_map(maps.x), prefetch_map(maps.x_tail);
       if (CODE_BITS >= 8) prefetch_map(maps.codes);

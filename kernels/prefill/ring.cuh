@@ -33,6 +33,8 @@ struct Ring {
     if (++slot == STAGES) slot = 0, parity ^= 1;
   }
 
+  DEVICE void skip(u32 stages) { parity ^= (slot + stages) / STAGES % 2, slot = (slot + stages) % STAGES; }
+
   // For one thread: the instruction takes a uniform address, so a lane for each barrier would be a slow loop.
   DEVICE void init_barriers(u32 producers) const {
     UNROLL

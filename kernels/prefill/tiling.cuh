@@ -2,6 +2,8 @@
 //
 // A tile is TILE_M rows of x by up to WARPGROUPS strips of the weight, one for each warpgroup of consumers. A cluster
 // of SPLIT blocks divides a tile's K; without that, a block takes one tile after another. Settings beside ring.cuh's:
+//   TEAMS         2 for ping-pong: two sets of WARPGROUPS take the block's tiles in turns, so that one's epilogue runs
+//                 while the other multiplies. SPLIT is then 1
 //   STAGED        1 if out and the side input have maps, and pass through shared memory
 //   STORED_ROWS   in a box of a staged result
 //   ACTIVATION    a constant here, since unrolling the epilogue for every one would be most of the compile time
@@ -37,20 +39,21 @@ struct Maps {
 
 // A second result is always staged. It is the pre-activation or, with a SAVED one, the activation of that.
 constexpr bool SECOND = present<SECOND_T>;
-constexpr u32 THREADS = 128 * (WARPGROUPS + 1);
-constexpr u32 EPILOGUE_THREADS = 96;        // the last warpgroup's threads, but for the producer's warp
+constexpr u32 CONSUMERS = TEAMS * WARPGROUPS, THREADS = 128 * (CONSUMERS + 1);
+constexpr u32 EPILOGUE_WARPS = 3 / TEAMS;  // for each team, from the last warpgroup, whose first warp is the producer
+constexpr u32 EPILOGUE_THREADS = 32 * EPILOGUE_WARPS;
 constexpr u32 BAND_ROWS = 1024;             // of x, which stay in L2 while the weight streams by
 constexpr u32 OWNED_ROWS = TILE_M / SPLIT;  // of the tile, which this block finishes
 constexpr u32 OUT_BYTES = OWNED_ROWS * ROW_BYTES;
 constexpr u32 PARTIAL_BYTES = OWNED_ROWS * STRIP * 4;  // a strip's sums, from one block to another
 
 // The results' buffers are swizzled, and each starts on 1024 bytes.
-constexpr u32 SECOND_AT = WARPGROUPS * OUT_BYTES, RING_AT = (1 + SECOND) * SECOND_AT;
+constexpr u32 SECOND_AT = CONSUMERS * OUT_BYTES, RING_AT = (1 + SECOND) * SECOND_AT;
 constexpr u32 INBOX_AT = RING_AT + RING_BYTES;
 constexpr u32 COLUMNS_AT = INBOX_AT + WARPGROUPS * (SPLIT - 1) * PARTIAL_BYTES;  // each column's multiplier and bias
-constexpr u32 BARRIERS_AT = COLUMNS_AT + WARPGROUPS * STRIP * 8;
+constexpr u32 BARRIERS_AT = COLUMNS_AT + CONSUMERS * STRIP * 8;
 
-static_assert(BARRIERS_AT + 16 + 8 * WARPGROUPS == SHARED_BYTES, "the host and the kernel must agree");
+static_assert(BARRIERS_AT + 16 * TEAMS + 8 * CONSUMERS == SHARED_BYTES, "the host and the kernel must agree");
 static_assert(OWNED_ROWS % 8 == 0, "the swizzle repeats every 8 rows");
 
 // Every role walks the tiles in the same order: down a band of rows, then across it.
@@ -67,7 +70,8 @@ struct Work {
   DEVICE bool is_last(const Arguments& args) const {
     return index + gridDim.x / SPLIT >= args.row_tiles * args.column_tiles;
   }
-  DEVICE void advance(const Arguments& args) { index += gridDim.x / SPLIT, locate(args); }
+  DEVICE void advance(const Arguments& args, u32 tiles = 1) { index += tiles * (gridDim.x / SPLIT), locate(args); }
+  DEVICE u32 strip_of(u32 warpgroup) const { return strip + (TEAMS > 1 ? warpgroup % WARPGROUPS : warpgroup); }
   DEVICE u32 owned_row() const { return row + rank * OWNED_ROWS; }
 
   DEVICE void locate(const Arguments& args) {
@@ -83,14 +87,20 @@ struct Work {
 
 // These two alternate, once for each tile: the epilogue warps have laid out the epilogue's inputs, and the consumers
 // its results.
-DEVICE u32 inputs_ready() { return shared_address(BARRIERS_AT); }
-DEVICE u32 results_ready() { return inputs_ready() + 8; }
-DEVICE u32 inbox_full(u32 warpgroup) { return results_ready() + 8 + 8 * warpgroup; }
+DEVICE u32 inputs_ready(u32 team) { return shared_address(BARRIERS_AT) + 16 * team; }
+DEVICE u32 results_ready(u32 team) { return inputs_ready(team) + 8; }
+DEVICE u32 inbox_full(u32 warpgroup) { return inputs_ready(TEAMS) + 8 * warpgroup; }
+// The other team has reached its tile's last stage. It takes an inbox's barrier, since teams have none.
+DEVICE u32 turn_has_come(u32 team) { return inbox_full(team); }
 
 DEVICE void init_barriers() {
   Ring{shared_address(RING_AT)}.init_barriers(1);
-  barrier_init(inputs_ready(), EPILOGUE_THREADS / 32);
-  barrier_init(results_ready(), 4 * WARPGROUPS);
+  UNROLL
+  for (u32 team = 0; team < TEAMS; ++team) {
+    barrier_init(inputs_ready(team), EPILOGUE_WARPS);
+    barrier_init(results_ready(team), 4 * WARPGROUPS);
+    if (TEAMS > 1) barrier_init(turn_has_come(team), 4 * WARPGROUPS);
+  }
   if (SPLIT > 1) {
     UNROLL
     for (u32 warpgroup = 0; warpgroup < WARPGROUPS; ++warpgroup) {

@@ -1,7 +1,7 @@
 // A warpgroup's asynchronous multiplication, with A in registers and B in shared memory. It needs sm_90a.
-// Setting: FP8 is 1 for E4M3 operands, and 0 for those of fragments.cuh.
+// Setting: FP8 is 1 for E4M3 operands, and 0 for those of pairs.cuh.
 #pragma once
-#include "gemm/fragments.cuh"
+#include "common/pairs.cuh"
 
 #if FP8
 #define SHAPE_AND_TYPES "k32.f32.e4m3.e4m3"
@@ -69,6 +69,14 @@ template <u32 ROWS> DEVICE void wgmma(float* d, const u32 (&a)[4], u64 b, u32 ac
   else WGMMA(256, TO_130 "%130,%131,%132,%133", D64(0), D64(64));
   else static_assert(ROWS == 0, "add a line for this many rows");
 }
+
+// 64 x 256 sums, with both operands in shared memory and the summed axis across their rows.
+DEVICE void wgmma_transposed(float* d, u64 a, u64 b) {
+  u32 unused[4] = {};
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." PTX_HALF "." PTX_HALF " {" TO_130 "%130,%131,%132,%133}, "
+               "%0, %1, 1, 1, 1, 1, 1;"
+               : "+l"(a), "+l"(b), "+r"(unused[0]), "+r"(unused[1]), "+r"(unused[2]), "+r"(unused[3]), D64(0), D64(64));
+}
 // clang-format on
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -89,3 +97,6 @@ template <u32 COUNT> DEVICE void wgmma_wait_for(float* d) {
 // B with K contiguous, in rows of 128 swizzled bytes (bit 62), and 1024 bytes between groups of 8 rows. It counts in
 // units of 16 bytes. The swizzle is a function of the address, so a step along a row is a plain offset.
 DEVICE u64 swizzled_rows_at(u32 address) { return 1ull << 62 | u64(1024 / 16) << 32 | (address & 0x3ffff) / 16; }
+
+// The same rows for `wgmma_transposed`, where the next 64 columns lie `box_bytes` further on.
+DEVICE u64 swizzled_boxes_at(u32 address, u32 box_bytes) { return swizzled_rows_at(address) | box_bytes / 16 << 16; }

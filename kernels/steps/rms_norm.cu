@@ -4,9 +4,9 @@
 // which explains INTERLEAVED and RELEASES; `out` may then be wider than the source, and is padded with zeros.
 #include "common/norm.cuh"
 #include "ptx/pdl.cuh"
+#include "steps/block_rows.cuh"
 #include "steps/row_codes.cuh"
 
-constexpr int MOST_THREADS = 512, RUNS = 2;
 enum Role { SOURCE, GAIN, OUT, SCALES, ROLES };
 
 struct Arguments {
@@ -16,40 +16,7 @@ struct Arguments {
   Matrix matrix[ROLES];
 };
 
-using Values = REAL[RUNS][RUN];
-
-// The block's row. It is taken in parts, of RUNS runs for each thread.
-struct Row {
-  const Arguments& args;
-  i64 batch, row;
-
-  DEVICE char* start(Role role) const {
-    return args.base[role] + batch * args.matrix[role].batch + row * args.matrix[role].row;
-  }
-  template <class T> DEVICE Runs<T, RUNS> runs(Role role, u32 part) const {
-    Runs<T, RUNS> found;
-    UNROLL
-    for (int r = 0; r < RUNS; ++r)
-      args.matrix[role].aim(found, r, start(role), 0, i64((part * RUNS + r) * blockDim.x + threadIdx.x) * RUN);
-    return found;
-  }
-};
-
-// Gives each lane of every warp the value of one warp, or zero.
-template <class T> DEVICE T one_from_each_warp(T value) {
-  __shared__ T of_warp[MOST_THREADS / 32];
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  return threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : T(0);
-}
-
-template <class Work> DEVICE void each_element(Work work) {
-  UNROLL
-  for (int r = 0; r < RUNS; ++r) {
-    UNROLL
-    for (int i = 0; i < RUN; ++i) work(r, i);
-  }
-}
+using Row = BlockRow<Arguments>;
 
 template <class Out> DEVICE void store(const Row& row, u32 part, const Values& values) {
   const auto runs = row.runs<Out>(OUT, part);
@@ -64,8 +31,7 @@ template <class Out> DEVICE void store(const Row& row, u32 part, const Values& v
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, sizeof(REAL) == 8 ? 1 : 2)
     rms_norm(const __grid_constant__ Arguments args) {
   const Matrix& source = args.matrix[SOURCE];
-  const u32 batch = blockIdx.x / u32(source.rows), span = RUNS * RUN * blockDim.x;
-  const u32 parts = (u32(args.matrix[OUT].columns) + span - 1) / span;
+  const u32 batch = blockIdx.x / u32(source.rows), parts = parts_of(args.matrix[OUT]);
   const Row row{args, batch, blockIdx.x - batch * source.rows};
   // Early, so that the next kernel fetches its weight meanwhile. Its wait for this one covers the one before too.
   if (RELEASES) release_next_kernel();

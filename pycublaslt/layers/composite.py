@@ -15,19 +15,23 @@ class Composite(Layer):
     _halves: Mapping[str, Layer]  # those whose parameters it holds as they were given
 
     def _gradient_names(self) -> tuple[str, ...]:
-        return "input", *(name for name, half in self._halves.items() if not half._is_quantized)
+        return "input", *(name for name, half in self._halves.items() if not half._is_quantized), *self._norm_names()
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         buffers: dict[str, Array] = {}
         for name, part in vars(grads).items():
             if part is None or name == "input":
                 continue
+            if name == "norm" and "norm" in needs:
+                buffers[f"{self._gain_slot()}_grad"] = part
+                continue
             if name not in self._half_names or not isinstance(part, Grads):
                 halves = ", ".join(f"{each}=lt.Grads(...)" for each in self._half_names)
                 raise ArgumentError(f"accumulate_into: {type(self).__name__} takes lt.Grads({halves})")
             if name in self._halves:
                 half = self._halves[name]
-                buffers |= half._buffers(part, half._gradient_names() if name in needs else (), f"{prefix}{name}.")
+                own = set(half._gradient_names()) - {"norm"} if name in needs else ()
+                buffers |= half._buffers(part, own, f"{prefix}{name}.")
             else:
                 raise ArgumentError(f"accumulate_into has {prefix}{name}, whose gradient is not computed; leave it out")
         return buffers
@@ -39,4 +43,6 @@ class Composite(Layer):
             for name, half in self._halves.items()
             if any(slot.startswith(f"{prefix}{name}.") for slot in computed)
         }
-        return Grads(arrays.get(f"{prefix}out"), **halves)
+        return Grads(
+            arrays.get(f"{prefix}out"), **halves, norm=None if prefix else arrays.get(f"{self._gain_slot()}_grad")
+        )

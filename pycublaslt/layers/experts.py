@@ -31,6 +31,7 @@ from .state import Grads, Saved
 from .warming import WarmupSpec, warm
 
 _USUAL_TOP_K = 8
+_PROJECTIONS = ("gate", "up", "down")
 _HALVES = ("gate.weight", "up.weight")
 
 
@@ -219,10 +220,7 @@ class Experts(BaseLayer):
         residual: Array | None = None,
         stream: StreamLike = None,
     ) -> tuple[Array, Saved]:
-        """Returns the result, and what `backward` needs for the gradients "input" and "weights".
-
-        The experts are frozen.
-        """
+        """Returns the result, and what `backward` needs. Quantized experts are frozen."""
         held, pointers, signature = read(self._roles, (x, out, residual, ids, weights, *self._parameters))
         call = forward_call(self._operation, signature, out_dtype, True)
         call.run(held, pointers, stream)
@@ -230,15 +228,29 @@ class Experts(BaseLayer):
         return held["out"] if out is None else out, self._saved(kept)
 
     def _gradient_names(self) -> tuple[str, ...]:
-        return "input", "weights"
+        dense = {slot for slot, operand in self._operands().items() if operand.kind != "quantized"}
+        return "input", "weights", *(name for name in _PROJECTIONS if f"{name}.weight" in dense)
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
-        if any(buffer is not None for name, buffer in vars(grads).items() if name != "input"):
-            raise ArgumentError("accumulate_into: the experts are frozen, so nothing accumulates; leave it out")
-        return {}
+        buffers: dict[str, Array] = {}
+        for name, part in vars(grads).items():
+            if part is None or name == "input":
+                continue
+            if name not in _PROJECTIONS or name not in needs or not isinstance(part, Grads):
+                raise ArgumentError(f"accumulate_into has {name}; it takes lt.Grads for each dense projection in needs")
+            for slot, buffer in ((f"{name}.weight", part.weight), (f"{name}_bias", part.bias)):
+                if buffer is not None and slot not in self._roles:
+                    raise ArgumentError(f"accumulate_into has a bias for {name}, which has none; leave it out")
+                buffers |= {} if buffer is None else {f"{slot}_grad": buffer}
+        return buffers
 
     def _grads(self, arrays: Mapping[str, Array], prefix: str = "") -> Grads:
-        return Grads(arrays.get("out"), weights=arrays.get("weights_grad"))
+        projections = {
+            name: Grads(None, arrays[f"{name}.weight_grad"], arrays.get(f"{name}_bias_grad"))
+            for name in _PROJECTIONS
+            if f"{name}.weight_grad" in arrays
+        }
+        return Grads(arrays.get("out"), weights=arrays.get("weights_grad"), **projections)
 
     def _other_inputs(self, rows: int) -> dict[str, View]:
         shapes = {"ids": (DType.INT32, (rows, self._top_k, 1)), "weights": (DType.FP32, (rows, self._top_k))}

@@ -53,7 +53,7 @@ class Gated(Composite):
 
     Args:
         gate, up: `Linear`s of one shape, format, device, precision and `tune`. Only the gate may have an activation.
-        norm: An `RMSNorm` for `x`, if any. The layer then has no backward pass.
+        norm: An `RMSNorm` for `x`, if any.
         name: For messages.
 
     Example:

@@ -18,6 +18,13 @@ from .warming import WarmupSpec, warm
 class Layer(BaseLayer):
     """A layer whose only input is `x`."""
 
+    def _gain_slot(self) -> str | None:
+        """Returns the slot of the weight of the norm that is applied to `x`, if there is one."""
+        return next((slot for slot in ("gain", "up.gain") if slot in self._roles), None)
+
+    def _norm_names(self) -> tuple[str, ...]:
+        return ("norm",) if self._gain_slot() else ()
+
     def __call__(
         self,
         x: Array,

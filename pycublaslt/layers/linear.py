@@ -27,7 +27,7 @@ class Linear(Layer):
     Args:
         weight: [N, K]: a CuPy, torch, NumPy or DLPack array, or a `QuantizedWeight`.
         bias: [N], of any float dtype.
-        norm: An `RMSNorm` for `x`, if any. The layer then has no backward pass.
+        norm: An `RMSNorm` for `x`, if any.
         activation, precision, tune, workspace_limit: As in `plan_matmul`.
         name: For messages.
 
@@ -99,17 +99,20 @@ class Linear(Layer):
 
     def _gradient_names(self) -> tuple[str, ...]:
         trainable = ("bias",) if self._is_quantized else ("weight", "bias")
-        return "input", *(name for name in trainable if name in self._roles)
+        return "input", *(name for name in trainable if name in self._roles), *self._norm_names()
 
     def _buffers(self, grads: Grads, needs: Collection[str], prefix: str = "") -> dict[str, Array]:
         given = {name: buffer for name, buffer in vars(grads).items() if buffer is not None and name != "input"}
         if unneeded := given.keys() - set(needs):
             name = min(unneeded)
             raise ArgumentError(f"accumulate_into has {prefix}{name}, whose gradient is not computed; leave it out")
-        return {f"{prefix}{name}_grad": buffer for name, buffer in given.items()}
+        return {f"{prefix}{'gain' if name == 'norm' else name}_grad": buffer for name, buffer in given.items()}
 
     def _grads(self, arrays: Mapping[str, Array], prefix: str = "") -> Grads:
-        return Grads(arrays.get(f"{prefix}out"), arrays.get(f"{prefix}weight_grad"), arrays.get(f"{prefix}bias_grad"))
+        dx, weight, bias, gain = (
+            arrays.get(prefix + slot) for slot in ("out", "weight_grad", "bias_grad", "gain_grad")
+        )
+        return Grads(dx, weight, bias, norm=None if prefix else gain)
 
 
 class MatmulBiasGelu(Linear):

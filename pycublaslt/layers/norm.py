@@ -32,7 +32,7 @@ class RMSNorm:
     """Computes `x * rsqrt(mean(x**2) + eps) * (offset + gain)` over the last axis. Pass it as `norm=`, or call it.
 
     The mean is taken in float32, or float64 for such an `x`, and the result is rounded to `x`'s type once. It refers to
-    the caller's gain, so an update in place takes effect at once. It has no backward pass.
+    the caller's gain, so an update in place takes effect at once. A layer's `backward` gives its gradient.
 
     Args:
         gain: [K], of any float dtype.

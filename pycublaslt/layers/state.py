@@ -8,7 +8,7 @@ from ..calls.operands import Array
 
 @dataclass(frozen=True)
 class Grads:
-    """A backward pass's results; None where one was not asked for. An `MLP` and a `Gated` fill their halves'."""
+    """A backward pass's results; None where one was not asked for. A layer of several parts fills theirs."""
 
     input: Array | None = None
     weight: Array | None = None
@@ -17,6 +17,7 @@ class Grads:
     down: "Grads | None" = None
     gate: "Grads | None" = None
     weights: Array | None = None  # the routing weights of `Experts`
+    norm: Array | None = None  # the weight of the layer's norm
 
 
 @dataclass(frozen=True, eq=False)

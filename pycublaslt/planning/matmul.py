@@ -114,33 +114,3 @@ def matmul(
     plan, call = found
     call.run(held, pointers, stream, *plan._coefficients(alpha, beta))
     return held["out"] if out is None else out
-
-
-def grouped_matmul(
-    a: Array,
-    b: Array,
-    offsets: Array,
-    *,
-    bias: Array | None = None,
-    activation: str | None = None,
-    out: Array | None = None,
-    out_dtype: DTypeLike = None,
-    tune: TuneLike = "auto",
-    stream: StreamLike = None,
-) -> Array:
-    """Multiplies each group of rows by a matrix of its own: `activation(a[start:end] @ b[g] + bias[g])`.
-
-    The offsets are read on the device, so a captured graph replays with other ones. Rows past the last are zeros.
-
-    Args:
-        a: [M, K], with its rows sorted by group.
-        b: [G, K, N], or the `mT` of a stack of quantized weights.
-        offsets: [G] of int32 or int64: where each group ends. One that falls or passes M is clamped.
-        bias: [G, N].
-        activation, out, out_dtype, tune, stream: As in `matmul`.
-    """
-    if offsets is None:
-        raise ArgumentTypeError("offsets: got None; pass an array")
-    return matmul(
-        a, b, offsets=offsets, bias=bias, activation=activation, out=out, out_dtype=out_dtype, tune=tune, stream=stream
-    )

@@ -36,6 +36,11 @@ ARGUMENTS = Arguments(_MATRICES.pointers, NORM_CONSTANTS | _MATRICES.constants)
 _RUNS, _MOST_THREADS = 2, 512
 
 
+def threads_for_row(columns: int) -> int:
+    """Returns the size of a block that takes a row, as in block_rows.cuh."""
+    return min(_MOST_THREADS, round_up(ceil_div(columns, _RUNS * RUN), 32))
+
+
 class NormOptions(NamedTuple):
     eps: float
     offset: float
@@ -44,13 +49,16 @@ class NormOptions(NamedTuple):
         return dict(zip(NORM_CONSTANTS, self))
 
 
-def normalize(x: Values, terms: Terms) -> Values:
-    eps, offset = terms.options["norm"]
+def root_mean_square(x: Values, eps: float) -> Values:
     # Scaled by a power of two, or the squares of float64 rows could overflow or vanish.
     _, exponent = np.frexp(np.abs(x).max(axis=-1, keepdims=True, initial=eps**0.5))
     mean_square = (np.ldexp(x, -exponent) ** 2).sum(axis=-1, keepdims=True) / max(1, x.shape[-1])
-    root = np.ldexp(np.sqrt(mean_square + np.ldexp(eps, -2 * exponent)), exponent)
-    return x / root * (offset + terms["gain"])
+    return np.ldexp(np.sqrt(mean_square + np.ldexp(eps, -2 * exponent)), exponent)
+
+
+def normalize(x: Values, terms: Terms) -> Values:
+    eps, offset = terms.options["norm"]
+    return x / root_mean_square(x, eps) * (offset + terms["gain"])
 
 
 def check_gain(gain: AnyView, features: int) -> None:
@@ -98,9 +106,8 @@ class Norm(NamedTuple):
             interleaved=self.interleaved,
             releases=self.releases,
         )
-        threads = min(_MOST_THREADS, round_up(ceil_div(out.shape[-1], _RUNS * RUN), 32))
         constants = self.options.constants() | values_of_matrices(ROLES, self.views)
-        grid = Grid(out.size // out.shape[-1], threads)
+        grid = Grid(out.size // out.shape[-1], threads_for_row(out.shape[-1]))
         return KernelLaunch(kernel, grid, base_pointers(self.views), constants).program()
 
     def _compute(self, arrays: dict[str, Values], alpha: float, beta: float) -> dict[str, Values]:

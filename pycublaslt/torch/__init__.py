@@ -17,6 +17,7 @@ if torch.__version__ < (2, 11):  # type: ignore[operator]
 from . import flops
 from .fusion.fusing import fuse
 from .linear import Linear
+from .loss import linear_cross_entropy
 from .models import peft_support
 from .models.adapters import merge_lora
 from .models.conversion import convert
@@ -38,6 +39,7 @@ __all__ = [
     "fill",
     "from_pretrained",
     "fuse",
+    "linear_cross_entropy",
     "merge_lora",
     "save_model",
     "summary",

@@ -22,7 +22,7 @@ class CopiedValues(Tensor):
         raise NotImplementedError
 
     def _writer(self, values: Tensor) -> Any:
-        """Returns the function that a view of `values`, a result of `_dense`, calls after it has been written."""
+        """Returns any function that a view of `values`, a result of `_dense`, calls after it has been written."""
         raise NotImplementedError
 
     def _shortcut(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -37,6 +37,12 @@ class CopiedValues(Tensor):
             if (result := next(iter(given.values()))._shortcut(func, args, kwargs)) is NotImplemented:
                 result = func.decompose(*args, **kwargs)  # in inference mode, composite operators arrive whole
             return _on_values(func, args, kwargs, given) if result is NotImplemented else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._dense().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._dense().clone()
 
     def tolist(self) -> list[Any]:
         return self._dense().tolist()
@@ -72,12 +78,6 @@ class DenseView(CopiedValues):
     def _writer(self, values: Tensor) -> Any:
         return self._on_write
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._tensor.__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self._tensor.clone()
-
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._tensor)
 
@@ -87,7 +87,8 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any], given: dict[int, Co
     dense_args, dense_kwargs = tree_map(lambda item: values.get(id(item), item), (args, kwargs))
     result = func(*dense_args, **dense_kwargs)
     if func.is_view and id(args[0]) in given and type(dense_args[0]) is Tensor:  # a tracer's tensors are never written
-        return tree_map(functools.partial(DenseView.of, on_write=args[0]._writer(dense_args[0])), result)
+        on_write = args[0]._writer(dense_args[0])
+        return tree_map(functools.partial(DenseView.of, on_write=on_write), result) if on_write else result
     written = tree_leaves(args) if func.namespace == "c10d" else []  # collectives do not declare what they write
     if written and hasattr(work := tree_leaves(result)[-1], "wait"):
         work.wait()

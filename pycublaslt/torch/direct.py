@@ -32,9 +32,6 @@ Parser: TypeAlias = Callable[[Any, bool], Computation]  # takes a spec, and whet
 Roles: TypeAlias = tuple[str, ...]
 Found: TypeAlias = tuple[Call, dict[str, Any], dict[str, int]]  # a call, with its arrays and their addresses
 
-# For each role that can have a gradient, the name that asks for it and the slot in which it comes.
-_GRADIENTS = {role: (role, f"{role}_grad") for role in ("weight", "bias", "weights")} | {"x": ("input", "out")}
-
 
 @functools.cache
 def _has_tf32(device: torch.device) -> bool:
@@ -116,7 +113,7 @@ def forward(
 
     variant = keep, out_dtype
     call, held, pointers = find(spec, roles, tensors, variant) or _prepare(parse, spec, roles, tensors, variant, plan)
-    call.run(held, pointers)
+    call.run(held, pointers, None, 1.0, 1.0)  # a GEMM of the pass may add to an earlier one's result
     return held
 
 
@@ -137,9 +134,9 @@ def backward(
 
     def plan(computation: Computation, reading: Reading) -> Call:
         wanted = [role for role, needed in zip(roles, needs) if needed]
-        if frozen := [role for role in wanted if computation.formats.get(role) or role not in _GRADIENTS]:
+        if frozen := [role for role in wanted if computation.formats.get(role)]:
             raise ArgumentError(f"needs: {frozen[0]} is frozen, so it has no gradient")
-        names = tuple(_GRADIENTS[role][0] for role in wanted)
+        names = tuple({"x": "input", "gain": "norm"}.get(role, role) for role in wanted)
         return backward_call(computation.operation, reading[2], names, (), in_torch_operator=True)
 
     arguments = spec, ("x", "dy", *roles[1:]), (tensors[0], dy, *tensors[1:]), needs
@@ -147,7 +144,7 @@ def backward(
         return []
     call, held, pointers = found or _prepare(parse, *arguments, plan)
     call.run(held, pointers, None, 1.0, 1.0)
-    return [held[_GRADIENTS[role][1]] if needed else None for role, needed in zip(roles, needs)]
+    return [held["out" if role == "x" else f"{role}_grad"] if needed else None for role, needed in zip(roles, needs)]
 
 
 def features_of(computation: Computation, parameters: Mapping[str, Tensor]) -> tuple[int, int]:

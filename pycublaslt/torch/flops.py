@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .spec import experts_computation
+from .spec import experts_computation, parse_options
 
 Shape = Sequence[int]
 
@@ -40,10 +41,22 @@ def _experts(x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], 
 
 
 def _experts_backward(
-    dy: Shape, x: Shape, ids: Shape, weights: Shape, parameters: Sequence[Shape], spec: str, **_: object
+    dy: Shape,
+    x: Shape,
+    ids: Shape,
+    weights: Shape,
+    parameters: Sequence[Shape],
+    spec: str,
+    needs: Sequence[bool],
+    **_: object,
 ) -> int:
-    """Counts the forward pass, which the backward pass repeats, and as much again for the input's gradient."""
-    return 2 * _experts(x, ids, weights, parameters, spec)
+    """Counts the forward pass, which it repeats, and as much for the input's and for the weights' gradients."""
+    return (2 + any(needs[3:])) * _experts(x, ids, weights, parameters, spec)
+
+
+def _cross_entropy(x: Shape, weight: Shape, *others: Any, **_: object) -> int:
+    packed, needs = parse_options(others[3])[1], others[-1].split()
+    return 2 * math.prod(x) * (packed.n if packed else weight[0]) * (1 + ("x" in needs) + ("weight" in needs))
 
 
 def _grouped(x: Shape, *_: object, out_shape: Shape, **__: object) -> int:
@@ -57,3 +70,4 @@ def register() -> None:
     register_flop_formula(operators.experts)(_experts)
     register_flop_formula(operators.experts_backward)(_experts_backward)
     register_flop_formula(operators.grouped)(_grouped)
+    register_flop_formula(operators.cross_entropy)(_cross_entropy)

@@ -163,12 +163,6 @@ class ShardedCodes(CopiedValues):
             raise ArgumentError("fully_shard: the ranks had different quantized weights; give all the same") from None
         return whole, tensors
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._dense().clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self._dense().clone()
-
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<shard {tuple(self.shape)} of a quantized weight, {self.dtype}, on {self.device}>"
 

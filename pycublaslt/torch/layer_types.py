@@ -44,7 +44,7 @@ def _computes_linear(module: nn.Module) -> bool:
     bias = None if module.bias is None else bias
     interpreter = Interpreter({"": module}, _LINEAR_OPERATIONS, {"weight": weight, "bias": bias})
     y = interpreter.result_of(type(module).forward, Place(""), x)
-    if interpreter.reads_training or any(name != "bias" for _, name, _ in interpreter.reads.of_modules):
+    if interpreter.reads.of_modes or any(name != "bias" for _, name, _ in interpreter.reads.of_modules):
         return False
     is_alike = isinstance(y, torch.Tensor) and y.shape == (2, 3, 7)
     return is_alike and torch.allclose(y, F.linear(x, weight, bias), rtol=1e-12, atol=1e-12)

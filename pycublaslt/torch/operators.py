@@ -1,37 +1,30 @@
-"""The custom operators under `pycublaslt::`, and the one path by which modules call them or bypass them.
+"""The custom operators under `pycublaslt::`, and the functions through which modules call them.
 
 Exported programs store the operators' names and arguments, so those cannot change.
 """
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, overload
 
 import torch
 from torch import Tensor
 
-from ..calls.torch_private import in_forward_ad, is_any_autocast_enabled
+from ..calls.torch_private import is_any_autocast_enabled
 from ..errors import ArgumentError, UnsupportedError
 from ..formats import Format
 from ..planning.matmul import matmul
 from ..precision import Precision
 from . import direct, weight_bytes
-from .direct import PLAIN_CLASSES, Roles
+from .direct import Roles
+from .running import Operator, gradients_like, run, save, spread
 from .spec import FusedSpec, experts_computation, fused_computation, linear_computation, parse_options
 
 _UNBIASED, _BIASED = ("x", "weight"), ("x", "weight", "bias")
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _present(**tensors: Tensor | None) -> tuple[Roles, list[Tensor]]:
     given = {role: tensor for role, tensor in tensors.items() if tensor is not None}
     return tuple(given), list(given.values())
-
-
-def _save(ctx: Any, *tensors: Tensor | None) -> None:
-    # torch's own layer saves only what its gradients read, so it accepts tensors that were made in inference mode.
-    ctx.save_for_backward(*[each.clone() if each is not None and each.is_inference() else each for each in tensors])
-    ctx.set_materialize_grads(False)
 
 
 @torch.library.custom_op("pycublaslt::linear", mutates_args=())
@@ -81,19 +74,17 @@ def linear_backward_op(
 
 @linear_backward_op.register_fake
 def _linear_backward_fake(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> list[Tensor]:
-    wanted = [like for like, needed in zip((x, weight, bias), others[-1]) if needed and like is not None]
-    return [like.new_empty(like.shape) for like in wanted]
+    return gradients_like((x, weight, bias), others[-1])
 
 
 def _linear_gradients(options: str, given: dict[str, Any], dy: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
     tensors = given["x"], given["weight"], given.get("bias"), given.get("preactivation")
-    gradients = iter(linear_backward_op(dy, *tensors, options, [*needs, False][:3]))
-    return [next(gradients) if needed else None for needed in needs]
+    return spread(linear_backward_op(dy, *tensors, options, [*needs, False][:3]), needs)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.options, keep, _ = inputs
-    _save(ctx, x, weight, bias, output[1] if keep else None)
+    save(ctx, x, weight, bias, output[1] if keep else None)
     ctx.mark_non_differentiable(output[1])
 
 
@@ -121,9 +112,15 @@ def experts_op(x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Ten
 
 @torch.library.custom_op("pycublaslt::experts_backward", mutates_args=())
 def experts_backward_op(
-    dy: Tensor, x: Tensor, ids: Tensor, weights: Tensor, parameters: Sequence[Tensor], recipe: str
-) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of x and the routing weights.
+    dy: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    parameters: Sequence[Tensor],
+    recipe: str,
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    """Returns the gradients of those of the tensors after `dy` that `needs` marks.
 
     It repeats the forward pass, because keeping that pass's rows would take k times the memory of x.
     """
@@ -131,26 +128,32 @@ def experts_backward_op(
     with torch.no_grad():
         held = direct.forward(experts_computation, recipe, roles, tensors, keep=True) | dict(zip(roles, tensors))
         del held["out"]
-        needs = True, False, True
-        gradients: Any = direct.backward(experts_computation, recipe, tuple(held), list(held.values()), dy, needs)
-    return gradients[0], gradients[2]
+        gradients = direct.backward(experts_computation, recipe, tuple(held), list(held.values()), dy, tuple(needs))
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _experts_gradients(options: str, given: dict[str, Any], dy: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
+    x, ids, weights, *parameters = (given[role] for role in _experts_roles(options))
+    return spread(experts_backward_op(dy, x, ids, weights, parameters, options, needs), needs)
 
 
 def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, parameters, ctx.options = inputs
-    _save(ctx, *tensors, *parameters)
+    ctx.needs = [each.requires_grad for each in (*tensors, *parameters)]
+    save(ctx, *tensors, *parameters)
     ctx.set_materialize_grads(True)
 
 
 def _differentiate_experts(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    x, ids, weights, *parameters = ctx.saved_tensors
-    dx, weights_grad = experts_backward_op(dy, x, ids, weights, parameters, ctx.options)
-    return dx, None, weights_grad, [None] * len(parameters), None
+    gradients = _experts_gradients(
+        ctx.options, dict(zip(_experts_roles(ctx.options), ctx.saved_tensors)), dy, ctx.needs
+    )
+    return *gradients[:3], gradients[3:], None
 
 
 experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 experts_backward_op.register_fake(
-    lambda dy, x, ids, weights, *_: (x.new_empty(x.shape), weights.new_empty(weights.shape))
+    lambda dy, x, ids, weights, parameters, _, needs: gradients_like((x, ids, weights, *parameters), needs)
 )
 experts_op.register_autograd(_differentiate_experts, setup_context=_save_experts)
 
@@ -178,7 +181,7 @@ def _grouped_fake(x: Tensor, offsets: Tensor, weight: Tensor, options: str, tran
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, offsets, weight, ctx.options, ctx.transposed = inputs
-    _save(ctx, offsets, weight)
+    save(ctx, offsets, weight)
     ctx.set_materialize_grads(True)
 
 
@@ -230,14 +233,6 @@ def _quantized_format(options: str) -> Format:
     raise ArgumentError("options: they describe a dense layer, which has nothing to dequantize")
 
 
-class _Operator(NamedTuple):
-    """Connects one kind of spec with its custom operators, which serve tracers, modes and the compiler."""
-
-    parse: direct.Parser
-    dispatch: Callable[[Any, Roles, Sequence[Tensor], torch.dtype | None], Tensor]
-    gradients: Callable[..., list[Tensor | None]] | None = None  # without it, autograd also takes `dispatch`
-
-
 def _dispatch_linear(options: str, roles: Roles, tensors: Sequence[Tensor], out_dtype: torch.dtype | None) -> Tensor:
     # torch.jit.trace checks its trace by running it again without gradients.
     keep = torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined]
@@ -251,68 +246,10 @@ def _dispatch_experts(options: str, roles: Roles, tensors: Sequence[Tensor], _: 
     return experts_op(x, ids, weights, others, options)
 
 
-_LINEAR = _Operator(linear_computation, _dispatch_linear, _linear_gradients)
-_EXPERTS = _Operator(experts_computation, _dispatch_experts)
-_FUSED = _Operator(fused_computation, lambda spec, roles, tensors, _: fused_op([*tensors], " ".join(roles), *spec))
-
-
-class _Eager(torch.autograd.Function):
-    """An operator and its derivative without the dispatcher, which costs several times as much as the call."""
-
-    @staticmethod
-    def forward(ctx: Any, details: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-        ctx.operator, ctx.spec, roles, out_dtype, found = details
-        if found:
-            call, held, pointers = found
-            call.run(held, pointers)
-        else:
-            held = direct.forward(ctx.operator.parse, ctx.spec, roles, tensors, True, out_dtype)
-        if "preactivation" in held:
-            roles, tensors = (*roles, "preactivation"), (*tensors, held["preactivation"])
-        ctx.roles = roles
-        _save(ctx, *tensors)
-        return held["out"]
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if dy is None:
-            return (None,) * (len(needs) + 1)
-        # A second derivative must reach the operator, which says that it has none.
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and (
-            gradients := direct.backward(ctx.operator.parse, ctx.spec, ctx.roles, tensors, dy, needs, True)
-        ):
-            return None, *gradients
-        return None, *ctx.operator.gradients(ctx.spec, dict(zip(ctx.roles, tensors)), dy, needs)
-
-
-# Function.apply only adds the handling of torch.func's transforms, which never come this way.
-_apply_eagerly = super(torch.autograd.Function, _Eager).apply
-
-
-def _run(
-    kind: _Operator, spec: Any, roles: Roles, tensors: Sequence[Tensor], out_dtype: torch.dtype | None = None
-) -> Tensor:
-    if in_forward_ad():
-        raise UnsupportedError("forward-mode differentiation is not supported; use backward, or torch.nn.Linear")
-    if not torch.compiler.is_compiling() and type(tensors[0]) in PLAIN_CLASSES and type(tensors[-1]) in PLAIN_CLASSES:
-        records = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
-        found = direct.find(spec, roles, tensors, (records, out_dtype))
-        if found and not records:
-            call, held, pointers = found
-            call.run(held, pointers)
-            return held["out"]
-        if found or direct.is_unobserved(tensors):
-            if not records:
-                return direct.forward(kind.parse, spec, roles, tensors, False, out_dtype)["out"]
-            if kind.gradients:
-                return _apply_eagerly((kind, spec, roles, out_dtype, found), *tensors)
-    try:
-        return kind.dispatch(spec, roles, tensors, out_dtype)
-    except RuntimeError as error:
-        if "functorch transforms" not in str(error):
-            raise
-        raise UnsupportedError("torch.func cannot differentiate this module; use torch.autograd.grad") from None
+_LINEAR = Operator(linear_computation, _dispatch_linear, _linear_gradients)
+_EXPERTS = Operator(experts_computation, _dispatch_experts)
+_TRAINED_EXPERTS = _EXPERTS._replace(gradients=_experts_gradients)  # which keeps its rows, as torch's own do
+_FUSED = Operator(fused_computation, lambda spec, roles, tensors, _: fused_op([*tensors], " ".join(roles), *spec))
 
 
 @overload
@@ -334,21 +271,25 @@ def linear(
     if is_any_autocast_enabled():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if bias is None:
-        return _run(_LINEAR, options, _UNBIASED, (x, weight), out_dtype)
-    return _run(_LINEAR, options, _BIASED, (x, weight, bias), out_dtype)
+        return run(_LINEAR, options, _UNBIASED, (x, weight), out_dtype)
+    return run(_LINEAR, options, _BIASED, (x, weight, bias), out_dtype)
 
 
-def _check_frozen(parameters: Iterable[Tensor]) -> None:
-    if torch.is_grad_enabled() and any(each.requires_grad for each in parameters):
-        raise UnsupportedError(
-            "pycublaslt's experts give no gradient for their own parameters; freeze those with "
-            "requires_grad_(False), use torch.no_grad(), or train with another experts_implementation"
-        )
+def _is_trained(parameters: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in parameters)
+
+
+def _refuse_training() -> NoReturn:
+    raise UnsupportedError(
+        "experts that are quantized or have an adapter give no gradient for their own parameters; freeze those with "
+        "requires_grad_(False), or use torch.no_grad()"
+    )
 
 
 def grouped(x: Tensor, offsets: Tensor, weight: Tensor, options: str) -> Tensor:
     """Runs one projection of a MoE's experts on rows that are sorted by expert."""
-    _check_frozen([weight])
+    if _is_trained([weight]):
+        _refuse_training()
     return grouped_op(x, offsets, autocast(weight), options, True)
 
 
@@ -356,14 +297,16 @@ def experts(
     x: Tensor, ids: Tensor, weights: Tensor, parameters: dict[str, Tensor], options: str, residual: Tensor | None = None
 ) -> Tensor:
     """Runs a MoE's experts, whose `parameters` are by slot, in the order that `options` has."""
-    _check_frozen(parameters.values())
+    kind = _TRAINED_EXPERTS if _is_trained(parameters.values()) else _EXPERTS
+    if kind is _TRAINED_EXPERTS and not all(each.is_floating_point() for each in parameters.values()):
+        _refuse_training()
     parameters = parameters if residual is None else {"residual": residual, **parameters}
     roles = "x", "ids", "weights", *parameters
     if not is_any_autocast_enabled():
-        return _run(_EXPERTS, options, roles, (x, ids, weights, *parameters.values()))
-    return _run(_EXPERTS, options, roles, (autocast(x), ids, weights, *map(autocast, parameters.values()))).to(x.dtype)
+        return run(kind, options, roles, (x, ids, weights, *parameters.values()))
+    return run(kind, options, roles, (autocast(x), ids, weights, *map(autocast, parameters.values()))).to(x.dtype)
 
 
 def fused(spec: FusedSpec, tensors: dict[str, Tensor]) -> Tensor:
     """Runs a fused call. `tensors` start with "x" and any "residual", and end with a weight if there is one."""
-    return _run(_FUSED, spec, tuple(tensors), tuple(tensors.values()))
+    return run(_FUSED, spec, tuple(tensors), tuple(tensors.values()))

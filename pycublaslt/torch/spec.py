@@ -15,12 +15,16 @@ from ..layers.operations.base import Operation
 from ..layers.operations.experts import ExpertsOperation
 from ..layers.operations.gated import GatedOperation
 from ..layers.operations.linear import LinearOperation
+from ..layers.operations.loss import LossOperation
+from ..layers.operations.mlp import MlpOperation
 from ..layers.operations.norm import NormOperation
+from ..layers.operations.training import GateOperation, TrainingOperation
 from ..planning.matmul import TuneLike
 from ..planning.planner import parse_tune
 from ..policies import QuantPolicy
 from ..precision import AMPConfig, Precision, PrecisionLike
 from ..problem.request import Request
+from ..steps.cross_entropy import LossOptions
 from ..steps.gate import Clamps
 from ..steps.norm import NormOptions
 
@@ -182,3 +186,48 @@ def experts_computation(options: str, tf32: bool = False) -> Computation:
     request = Request.parse(activation, None, precision_from(*precision), None)
     operation = ExpertsOperation.of(request, clamps and Clamps(*clamps), parse_tune(tune))
     return Computation(operation, {slot: each and format_from_json(each) for slot, each in described.items()}, count)
+
+
+class TrainingSpec(NamedTuple):
+    """Describes a fused call that has a backward pass. Beside the calls of `FusedSpec`, it may be a whole gated MLP,
+    or a gate alone.
+    """
+
+    call: FusedSpec
+    down_options: str = ""
+    dtype: str = ""  # in which its GEMMs take their activations
+
+
+@functools.lru_cache(4096)
+def training_computation(spec: TrainingSpec, tf32: bool) -> Computation:
+    call, tf32 = spec.call, tf32 and spec.dtype == "torch.float32"
+    if not call.options:
+        return fused_computation(call, tf32) if call.normed else Computation(GateOperation(call.gate_activation), {})
+    inner: Any
+    inner, formats, _ = fused_computation(call._replace(normed=False), tf32)
+    if spec.down_options:
+        down, down_format = _linear_operation(spec.down_options, tf32)
+        inner = MlpOperation.of(inner, down, False)
+        formats = {f"up.{slot}": each for slot, each in formats.items()} | {"down.weight": down_format}
+    norm = NormOptions(call.eps, call.offset) if call.normed else None
+    return Computation(TrainingOperation(inner, norm, dtypes.dtype(spec.dtype), inner.tune), formats)
+
+
+class LossSpec(NamedTuple):
+    """Describes an output head with its loss. `needs` names, with spaces, the tensors whose gradients it gives."""
+
+    options: str
+    ignored: int
+    scale: float
+    cap: float
+    needs: str
+
+
+@functools.lru_cache(256)
+def loss_computation(spec: LossSpec, tf32: bool) -> Computation:
+    head, weight_format = _linear_operation(spec.options, tf32)
+    # FP8 would leave nothing of the small probabilities, and no choice for one GEMM suits all three.
+    precision = Precision.DEFAULT if head.request.precision is Precision.FP8 else head.request.precision
+    request = Request.parse(None, None, precision, head.request.workspace_limit)
+    options, tune = LossOptions(spec.ignored, spec.scale, spec.cap), head.tune if isinstance(head.tune, str) else "auto"
+    return Computation(LossOperation(request, options, tuple(spec.needs.split()), tune), {"weight": weight_format})

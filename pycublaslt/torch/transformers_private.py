@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -285,3 +286,25 @@ def keeps_shard_local(layer: nn.Module) -> bool:
     if (kind := type(style).__name__) == "ColwiseParallel":
         return style.use_local_output and style.input_layouts.is_replicate() and style.output_layouts.is_shard(-1)
     return kind == "PackedColwiseParallel" and style.use_local_output
+
+
+def has_causal_loss(model: DuckModule) -> bool:
+    """Whether a model's own forward pass calls transformers' loss for causal language models."""
+    if not is_transformers_model(model) or "_loss_function" in vars(model):
+        return False
+    losses = importlib.import_module("transformers.loss.loss_utils")
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    is_causal = (
+        losses.LOSS_MAPPING.get(getattr(model, "loss_type", None), losses.ForCausalLMLoss) is losses.ForCausalLMLoss
+    )
+    return is_causal and code is not None and "loss_function" in code.co_names
+
+
+@contextlib.contextmanager
+def replacing_loss(model: DuckModule, wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Gives a model another loss function for a while, which takes the model's own as its first argument."""
+    model._loss_function = functools.partial(wrapper, model.loss_function)
+    try:
+        yield
+    finally:
+        model.__dict__.pop("_loss_function", None)

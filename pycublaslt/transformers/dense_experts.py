@@ -15,22 +15,25 @@ from ..torch.spec import LayerSpec, experts_options
 
 
 @torch.compiler.disable
-def _new_recipe(module: DuckModule) -> str:
-    """Returns the recipe for the module's gate as it now is. The module keeps it until that gate changes."""
+def _new_recipes(module: DuckModule) -> list[str]:
+    """Returns the recipes for inference and for training. The module keeps them until its gate changes."""
     if (layout := layout_of(module)) is None:
         raise UnsupportedError(
             f"{type(module).__name__} has a gate or parts that pycublaslt lacks; use another experts_implementation"
         )
     shape = layout.shapes_in(module)["down"]
     layout = current_layout(module, type(module), layout, shape)
-    slots = dict.fromkeys(layout.dense_slots)
-    module._our_recipe = experts_options(LayerSpec.checked(layout.activation), layout.clamps, shape[0], slots)
-    return module._our_recipe
+    spec, slots = LayerSpec.checked(layout.activation), (layout.dense_slots(), layout.dense_slots(is_trained=True))
+    module._our_recipes = [experts_options(spec, layout.clamps, shape[0], dict.fromkeys(each)) for each in slots]
+    return module._our_recipes
 
 
 def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    recipe, layout = _new_recipe(module) if gate_has_changed(module) else module._our_recipe, Layout.by_flags(module)
-    routed = functools.partial(experts, parameters=layout.dense_operands(module), options=recipe)
+    recipes, layout = _new_recipes(module) if gate_has_changed(module) else module._our_recipes, Layout.by_flags(module)
+    is_trained = torch.is_grad_enabled() and getattr(module, layout.weight_names[0]).requires_grad
+    routed = functools.partial(
+        experts, parameters=layout.dense_operands(module, is_trained), options=recipes[is_trained]
+    )
     if layout.has_post_norm:
         return with_post_norm(module, routed, hidden_states, top_k_index, top_k_weights)
     return routed(hidden_states, top_k_index, top_k_weights)

@@ -137,14 +137,3 @@ def test_bad_norms_get_clear_errors(backend):
             use()
     with pytest.raises(lt.ArgumentError, match="out"):
         lt.RMSNorm(gain)(x, out=backend.put(poisoned((3, 16))))
-
-
-def test_training_through_a_norm_is_refused(backend):
-    x, down = backend.put(random((2, 64), "bf16")), lt.Linear(backend.put(random((64, 16), "bf16")))
-    for policy, gated in ((None, False), (None, True), (INT4, True)):
-        layer = Subject(backend, 16, 64, policy, gated=gated, gain=gains(64)).layer()
-        for each in (layer, lt.MLP(layer, down)):
-            with pytest.raises(lt.UnsupportedError, match="a layer with a norm has no backward pass"):
-                each.forward_train(x)
-            with pytest.raises(lt.UnsupportedError, match="no backward pass"):
-                each.build(2, train=True)

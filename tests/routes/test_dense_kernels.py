@@ -51,7 +51,14 @@ def test_the_decode_kernel(gpu, small_dense, rows, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("k_first", [False, True])
 @pytest.mark.parametrize(
-    ("tiling", "dtype"), [((1, 32, 1), "fp16"), ((2, 64, 2), "bf16"), ((3, 128, 1), "bf16"), ((2, 256, 1), "fp16")]
+    ("tiling", "dtype"),
+    [
+        ((1, 32, 1), "fp16"),
+        ((2, 64, 2), "bf16"),
+        ((3, 128, 1), "bf16"),
+        ((2, 256, 1), "fp16"),
+        ((2, 128, 1, 2), "bf16"),
+    ],
 )
 def test_the_prefill_kernel(gpu, small_dense, tiling, dtype, k_first):
     for m, n, k in ((300, 328, 200), (41, 136, 840)) + (() if k_first else ((70, 101, 264),)):
@@ -61,7 +68,7 @@ def test_the_prefill_kernel(gpu, small_dense, tiling, dtype, k_first):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", [(3, 128, 1), (2, 192, 1)])
+@pytest.mark.parametrize("tiling", [(3, 128, 1), (2, 192, 1), (2, 128, 1, 2), (1, 256, 1, 2)])
 def test_blocks_that_store_one_tile_while_they_multiply_the_next(gpu, small_dense, tiling):
     m, n, k = 4001, 2056, 72
     b, residual = random((n, k), "bf16", 1).T, random((m, n), "bf16", 2)

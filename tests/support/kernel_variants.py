@@ -24,7 +24,19 @@ from pycublaslt.routes.prefill import route as prefill
 from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
-from pycublaslt.steps import finish, finish_complex, gate, gradient, norm, quantize, quantize_gate, routing
+from pycublaslt.steps import (
+    cross_entropy,
+    finish,
+    finish_complex,
+    gate,
+    gradient,
+    grouped_outer,
+    norm,
+    norm_gradient,
+    quantize,
+    quantize_gate,
+    routing,
+)
 from pycublaslt.steps.activations import ACTIVATIONS
 from pycublaslt.steps.gate import CLAMP_MODES, Clamps
 from pycublaslt.views import View
@@ -77,6 +89,9 @@ ARGUMENTS = {
     "gate": gate.ARGUMENTS,
     "rms_norm": norm.ARGUMENTS,
     "loss_scale": loss_scaler.ARGUMENTS,
+    "norm_gradient": norm_gradient.ARGUMENTS,
+    "cross_entropy": cross_entropy.ARGUMENTS,
+    **dict.fromkeys(("grouped_outer", "outer_general"), grouped_outer.ARGUMENTS),
     **quantize.ARGUMENTS,
     **dict.fromkeys(("grouped_general", "gather_rows"), launching.ARGUMENTS),
     **dict.fromkeys(("combine_rows", "spread_rows"), routing.ARGUMENTS),
@@ -167,6 +182,17 @@ SETTINGS = {
         "quantized": ("no", "plain", "interleaved"),
         **dict.fromkeys(("vectorized", "bytewise", "releases"), (0, 1)),
     },
+    "norm_gradient": {
+        **dict.fromkeys(("source_t", "gain_t", "dy_t"), FLOATS[::2]),
+        **dict.fromkeys(("out_t", "sums_t"), SCALE),
+        **dict.fromkeys(("vectorized", "bytewise"), (0, 1)),
+        "real": ["float"],
+    },
+    "cross_entropy": {"logits_t": FLOATS, "real": ["float"], "vectorized": (1,), "bytewise": (0,)}
+    | dict.fromkeys(("capped", "gradients"), (0, 1)),
+    "grouped_outer": {"fp16": (0, 1), "stores": ("vectors", "sums"), "real": ["float"], "bytewise": (0,)},
+    "outer_general": {"a_t": ("Absent", "float"), "b_t": FLOATS[::2], "out_t": ("double", "__half")}
+    | {"accumulate": (0, 1), **ROUTING},
     "quantize_tiles": QUANTIZER | {"block_rows": (0, 1, 128), "interleaved": (0, 1), "releases": (0, 1)},
     "quantize_columns": QUANTIZER | {"stash": (0, 1), "panel": (32, 64)},
     "quantize_gate": {"dtype": (DType.BF16, DType.FP16), "activation": ACTIVATIONS, "measures": (False, True)},
@@ -357,6 +383,10 @@ def variants(name, architectures):
         return [(row["arch"], decode_variant(**row)) for row in rows]
     for row in rows if name == "quantize_tiles" else ():  # as steps/quantize.py derives it
         row["runs"] = (4 if row["source_t"] == "float" else 8) if row["vectorized"] else 2
+    for row in rows if name == "grouped_outer" else ():  # as steps/grouped_outer.py derives them
+        vectors = row.pop("stores") == "vectors"
+        row |= {"vector_stores": vectors, "accumulate": not vectors, "out_t": FLOATS[2 * vectors]}
+        row |= {"has_wgmma": row["arch"] == "sm_90a", "stages": min(8, SHARED_KIB[row["arch"]] // 24)}
     for row in rows if name == "rms_norm" else ():  # as steps/norm.py derives them
         quantized, is_wide = row.pop("quantized"), row["source_t"] == "double"
         quantized = "no" if is_wide else quantized

@@ -92,15 +92,13 @@ def one_of_each(found):
     return list(kinds.values())
 
 
-def tiled(warpgroups, tile_m, split):
+def tiled(warpgroups, tile_m, split, teams=1):
     """Picks the wgmma prefill kernel with this tiling, or skips the test on a GPU without it."""
 
     def choices(found):
         if not get_device(0).architecture.has_wgmma:
             pytest.skip("needs a GPU that has wgmma")
         choice = next(each for each in found if each["route"] == "prefill" and "wide" not in each)
-        return [
-            choice | {"settings": choice["settings"] | {"warpgroups": warpgroups, "tile_m": tile_m, "split": split}}
-        ]
+        return [choice | {"settings": {"warpgroups": warpgroups, "tile_m": tile_m, "split": split, "teams": teams}}]
 
     return choices

@@ -15,6 +15,7 @@ from ...precision import Precision, sum_type
 from ...problem.request import Request
 from ...steps.gate import IDENTITY, PAIRED_RUN, Clamps, Gate
 from ...steps.gradient import Gradient
+from ...steps.grouped_outer import GroupedOuter
 from ...steps.routing import Combine, SortPairs, Spread
 from ...views import View
 from .base import Operation
@@ -62,10 +63,33 @@ def _gate_type(hidden: View) -> DType:
     return DType.FP32 if hidden.dtype is DType.FP16 else hidden.dtype
 
 
-def _alternate_columns(both: View) -> tuple[View, View]:
+def _halves_of(both: View, slot: str) -> tuple[View, View]:
+    """Returns the gate's and the up projection's columns of a GEMM with the weight in this slot."""
     (rows, columns), (pitch, step) = both.shape, both.strides
+    if slot == "halves.weight":
+        return both.narrow(1, 0, columns // 2), both.narrow(1, columns // 2, columns)
     even = both._replace(shape=(rows, columns // 2), strides=(pitch, 2 * step))
     return even, even._replace(offset=both.offset + step)
+
+
+def _slot_of_both(work: Pass) -> str | None:
+    return next((slot for slot in ("gate_up.weight", "halves.weight") if slot in work.given), None)
+
+
+def _bias_of(slot: str) -> str:
+    return slot.replace(".weight", "_bias")
+
+
+def _add_parameter_gradients(work: Pass, slot: str, dz: View, inputs: dict[str, View]) -> None:
+    """Adds the gradients of a weight and its bias. `inputs` has the GEMM's input as "b", and any "sources"."""
+    total, accumulate = work.gradient_of(slot)
+    work.add(GroupedOuter({"a": dz, **inputs, "offsets": work.views["ends"], "out": total}, accumulate))
+    if _bias_of(slot) in work.views:
+        total, accumulate = work.gradient_of(_bias_of(slot))
+        rows = total._replace(
+            shape=(total.shape[0], 1, total.shape[1]), strides=(total.strides[0], 0, total.strides[1])
+        )
+        work.add(GroupedOuter({"b": dz, "offsets": work.views["ends"], "out": rows}, accumulate))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +97,8 @@ class ExpertsOperation(Operation):
     """The work of a MoE layer.
 
     Its weights' slots are "down.weight" and one of these: "up.weight" with an optional "gate.weight"; a "weight" that
-    has runs of both in turn; or "gate_up.weight", whose even rows are the gate's, with any "gate_up_bias".
+    has runs of both in turn; "gate_up.weight", whose even rows are the gate's, with any "gate_up_bias"; or
+    "halves.weight", whose first half is the gate's, with any "halves_bias".
     """
 
     request: Request  # with the gate's activation, or without a gate the up projection's
@@ -112,7 +137,7 @@ class ExpertsOperation(Operation):
 
         Returns False, and adds nothing, unless a backend takes both.
         """
-        has_one_first_product = "gate_up.weight" not in work.given and not _needs_gate_product(work, False)
+        has_one_first_product = not _slot_of_both(work) and not _needs_gate_product(work, False)
         if ids.shape[0] != 1 or not ids.size or self.request.batch_invariant or not has_one_first_product:
             return False
         x, ids = work.views["x"].flattened(1), ids.flattened(1)
@@ -132,11 +157,11 @@ class ExpertsOperation(Operation):
         x, down, out = work.views["x"], work.given["down.weight"], work.views["out"]
         (count, width, _), pairs, keep = down.shape, hidden.shape[0], work.result if train else work.temporary
         offsets, places = keep("ends", DType.INT32, (count, 1)), keep("places", DType.INT32, ids.shape[:2])
-        sources = work.temporary("sources", DType.INT32, (pairs, 1))
+        sources = keep("sources", DType.INT32, (pairs, 1))
         work.add(SortPairs({"ids": ids, "offsets": offsets, "sources": sources, "places": places}))
         inputs = {"a": work.as_matrix(x), "offsets": offsets, "sources": sources}
-        if "gate_up.weight" in work.given:
-            self._add_alternating(work, inputs, hidden, train)
+        if slot := _slot_of_both(work):
+            self._add_both_halves(work, slot, inputs, hidden, train)
         else:
             for product in self._first_half(work, inputs, hidden, train):
                 work.add_product(product)
@@ -146,14 +171,14 @@ class ExpertsOperation(Operation):
         work.add_product(self._product(work, views, final_offsets=True))
         _combine(work, {"rows": rows, "places": places, **terms}, out)
 
-    def _add_alternating(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> None:
-        """Adds one GEMM for both halves, and a kernel for the gate, since no GEMM can pair neighbouring columns."""
-        weight, keep = work.given["gate_up.weight"], work.result if train else work.temporary
+    def _add_both_halves(self, work: Pass, slot: str, inputs: dict[str, View], hidden: View, train: bool) -> None:
+        """Adds one GEMM for both halves, and a kernel for the gate, since no GEMM can pair their columns."""
+        weight, keep = work.given[slot], work.result if train else work.temporary
         both = keep("preactivation", _gate_type(hidden), (hidden.shape[0], weight.shape[1]))
         work.add_product(
-            self._product(work, {**inputs, "b": weight.T, "bias": work.views.get("gate_up_bias"), "out": both})
+            self._product(work, {**inputs, "b": weight.T, "bias": work.views.get(_bias_of(slot)), "out": both})
         )
-        gate, up = _alternate_columns(both)
+        gate, up = _halves_of(both, slot)
         work.add(Gate({"gate": gate, "up": up, "out": hidden}, self.request.activation, clamps=self.clamps))
 
     def _first_half(self, work: Pass, inputs: dict[str, View], hidden: View, train: bool) -> list[Product]:
@@ -176,19 +201,32 @@ class ExpertsOperation(Operation):
         return [self._product(work, {**views, "b": weight.T, "bias": up_bias}, activation=activation)]
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
+        """`needs` may name a dense projection, or the slot of its weight or its bias. Each gives both gradients."""
         x, rows, weights, places = (work.views[slot] for slot in ("x", "rows", "weights", "places"))
+        dense = [slot for slot in work.views if slot.endswith(".weight")]
+        trained = [slot for slot in dense if {slot, _bias_of(slot), slot.removesuffix(".weight")} & set(needs)]
         views = {"dy": work.as_matrix(work.output_gradient(x.shape)), "places": places}
         views["weights"] = work.as_matrix(weights)
         if "weights" in needs:
             views["rows"] = rows
             views["weights_grad"] = work.result("weights_grad", weights.dtype, weights.shape).flattened(1)
-        if "input" in needs:
+        if "input" in needs or trained:
             views["out"] = work.temporary("rows_grad", x.dtype, rows.shape)
         if needs:
             work.add(Spread(views))
+        if "out" not in views:
+            return
+        shape = rows.shape[0], work.given["down.weight"].shape[2]
+        hidden = work.temporary("hidden", x.dtype, shape) if "down.weight" in trained else None
+        gradients, terms = self._preactivation_gradients(work, views["out"], hidden), {"places": places}
+        for slot in trained:
+            if hidden and slot == "down.weight":
+                _add_parameter_gradients(work, slot, views["out"], {"b": hidden})
+            else:
+                inputs = {"b": work.as_matrix(x), "sources": work.views["sources"]}
+                _add_parameter_gradients(work, slot, gradients[slot], inputs)
         if "input" not in needs:
             return
-        gradients, terms = self._preactivation_gradients(work, views["out"]), {"places": places}
         for index, (slot, dz) in enumerate(gradients.items()):
             terms["rows"] = self._input_gradient(work, dz, slot)
             if index == len(gradients) - 1:
@@ -211,23 +249,29 @@ class ExpertsOperation(Operation):
         work.multiply(views, request, self.tune if isinstance(self.tune, str) else "auto")
         return result
 
-    def _preactivation_gradients(self, work: Pass, rows_grad: View) -> dict[str, View]:
-        """Returns the gradients of the pre-activations, by the slot of the weight that each belongs to."""
+    def _preactivation_gradients(self, work: Pass, rows_grad: View, hidden: View | None) -> dict[str, View]:
+        """Returns the gradients of the pre-activations, by the slot of the weight that each belongs to.
+
+        `hidden` receives the down projection's input again.
+        """
         dy, saved = self._input_gradient(work, rows_grad, "down.weight"), work.views["preactivation"]
-        activation = self.request.activation
-        slots = [slot for slot in ("weight", "gate_up.weight", "gate.weight", "up.weight") if slot in work.given]
+        activation, both, again = self.request.activation, _slot_of_both(work), {"out": hidden} if hidden else {}
+        slots = [slot for slot in ("weight", both, "gate.weight", "up.weight") if slot and slot in work.given]
         if slots == ["up.weight"] and not activation:
+            if hidden:
+                work.add(elementwise({"source": saved, "out": hidden}))
             return {"up.weight": dy}
         dz = {slot: work.temporary(f"after {slot}", dy.dtype, saved.shape) for slot in slots}
         if "weight" in dz:
-            work.add(Gate({"gate": saved, "dy": dy, "gate_grad": dz["weight"]}, activation, True, self.clamps))
-        elif "gate_up.weight" in dz or "gate.weight" in dz:
-            if "gate.weight" in dz:
-                halves = work.views["gates"], saved, dz["gate.weight"], dz["up.weight"]
+            work.add(Gate({"gate": saved, "dy": dy, "gate_grad": dz["weight"], **again}, activation, True, self.clamps))
+        elif both or "gate.weight" in dz:
+            if both:
+                halves = *_halves_of(saved, both), *_halves_of(dz[both], both)
             else:
-                halves = *_alternate_columns(saved), *_alternate_columns(dz["gate_up.weight"])
+                halves = work.views["gates"], saved, dz["gate.weight"], dz["up.weight"]
             views = dict(zip(("gate", "up", "gate_grad", "up_grad"), halves))
-            work.add(Gate(views | {"dy": dy}, activation, clamps=self.clamps))
+            work.add(Gate(views | {"dy": dy, **again}, activation, clamps=self.clamps))
         else:
-            work.add(Gradient({"source": dy, "saved": saved, "out": dz["up.weight"]}, activation))
+            views = {"source": dy, "saved": saved, "out": dz["up.weight"]} | ({"activated": hidden} if hidden else {})
+            work.add(Gradient(views, activation))
         return dz

@@ -16,8 +16,9 @@ from ...views import View
 from . import gated_fp8
 from .base import Operation
 from .linear import LinearOperation
+from .norm import AfterNorm
 from .passes import Pass
-from .projection import Projection, refuse_to_train_a_norm, saved_type
+from .projection import Projection, saved_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +46,19 @@ class GatedOperation(Operation):
         gate, up = self.gate.projection(work, f"{prefix}gate."), self.up.projection(work, f"{prefix}up.")
         return Separate(gate._replace(request=up.request), up, activation, self.norm, prefix)
 
+    def without_norm(self) -> "GatedOperation":
+        return self.of(self.gate, self.up, None)
+
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+        if train and self.norm:
+            return AfterNorm(self.without_norm(), self.norm).forward(work, out_dtype, train)
         layer, x = self.projection(work), work.views["x"]
         out = work.result("out", out_dtype or x.dtype, layer.out_shape(x))
         layer.forward(x, out, work.views.get("residual"), train)
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
+        if self.norm:
+            return AfterNorm(self.without_norm(), self.norm).backward(work, needs)
         layer, x = self.projection(work), work.views["x"]
         dy = work.output_gradient(layer.out_shape(x))
         if needs:
@@ -71,8 +79,6 @@ class Paired(NamedTuple):
 
     def forward(self, x: View, out: View, residual: View | None, train: bool) -> None:
         both, views = self.both, {"out": out, "residual": residual, **self._biases()}
-        if train and self.norm:
-            refuse_to_train_a_norm()
         if train:
             views["preactivation"] = both.work.result(
                 f"{both.prefix}preactivation", saved_type(x, out), both.out_shape(x)
@@ -116,8 +122,6 @@ class Separate(NamedTuple):
     def forward(self, x: View, out: View, residual: View | None, train: bool) -> None:
         work, views = self.up.work, {"out": out, "residual": residual}
         self.up.resolved(x)  # checks x's type, while an error can still name it
-        if train and self.norm:
-            refuse_to_train_a_norm()
         if self.norm:
             x = self._normed(x, self.norm)
         if train:

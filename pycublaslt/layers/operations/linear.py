@@ -10,8 +10,9 @@ from ...errors import ArgumentError
 from ...formats import AnyView
 from ...planning.planner import Tune
 from ...problem.request import Request
-from ...steps.norm import check_gain
+from ...steps.norm import NormOptions, check_gain
 from .base import Operation
+from .norm import AfterNorm
 from .passes import Pass
 from .projection import Projection
 
@@ -49,13 +50,24 @@ class LinearOperation(Operation):
     def projection(self, work: Pass, prefix: str = "") -> Projection:
         return Projection(work, prefix, self.request, self.tune, self.stored_k_first)
 
+    @property
+    def norm(self) -> NormOptions | None:
+        return self.request.norm
+
+    def without_norm(self) -> "LinearOperation":
+        return self.of(self.request._replace(norm=None), self.tune, self.stored_k_first)
+
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+        if train and self.norm:
+            return AfterNorm(self.without_norm(), self.norm).forward(work, out_dtype, train)
         self.features(work.given)
         layer, x = self.projection(work), work.views["x"]
         out = work.result("out", out_dtype or x.dtype, layer.out_shape(x))
         layer.forward(x, out, work.views.get("residual"), train)
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
+        if self.norm:
+            return AfterNorm(self.without_norm(), self.norm).backward(work, needs)
         self.features(work.given)
         layer, x = self.projection(work), work.views["x"]
         dy = work.output_gradient(layer.out_shape(x))

@@ -5,13 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...dtypes import DType
+from ...errors import UnsupportedError
 from ...planning.planner import Tune
 from ...steps.finish import Finish
+from ...steps.norm import NormOptions
 from ...views import View
 from .base import Operation
 from .gated import GatedOperation, Paired, Separate
 from .gated_fp8 import is_dense_fp8
 from .linear import LinearOperation
+from .norm import AfterNorm
 from .passes import Pass
 from .projection import Projection
 
@@ -36,7 +39,18 @@ class MlpOperation(Operation):
     def retuned(self, tune: Tune) -> "MlpOperation":
         return self.of(self.up.retuned(tune), self.down.retuned(tune), self.keeps_hidden)
 
+    @property
+    def norm(self) -> NormOptions | None:
+        return self.up.norm
+
+    def without_norm(self) -> "MlpOperation":
+        return self.of(self.up.without_norm(), self.down, self.keeps_hidden)
+
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
+        if train and self.down.norm:
+            raise UnsupportedError("down has a norm, through which an MLP cannot train; train its halves one by one")
+        if train and self.norm:
+            return AfterNorm(self.without_norm(), self.norm, "up.gain").forward(work, out_dtype, train)
         up, down, x = self.up.projection(work, "up."), self.down.projection(work, "down."), work.views["x"]
         place = work.result if train and self.keeps_hidden else work.temporary
         hidden = place("hidden", x.dtype, up.out_shape(x))
@@ -47,6 +61,8 @@ class MlpOperation(Operation):
         down.forward(hidden, out, work.views.get("residual"), train)
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
+        if self.norm:
+            return AfterNorm(self.without_norm(), self.norm, "up.gain").backward(work, needs)
         up, down, x = self.up.projection(work, "up."), self.down.projection(work, "down."), work.views["x"]
         hidden = View.dense("hidden", x.dtype, up.out_shape(x))
         dy = work.output_gradient(down.out_shape(hidden))

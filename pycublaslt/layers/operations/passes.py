@@ -1,5 +1,6 @@
 """Assembles one program from the GEMMs and small kernels of a whole forward or backward pass."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -69,12 +70,25 @@ class Pass:
             )
         return view
 
+    def seeing(self, views: Mapping[str, View | None]) -> "Pass":
+        """Returns the same pass, for an operation that is to find these arrays in those slots. None empties a slot."""
+        twin = copy.copy(self)
+        twin.given = {slot: view for slot, view in {**self.given, **views}.items() if view}
+        twin.views = {slot: view for slot, view in {**self.views, **views}.items() if view}
+        return twin
+
     def output_gradient(self, shape: tuple[int, ...]) -> View:
         dy = self.views["dy"]
         if dy.shape != shape:
             raise ArgumentError(f"dy has shape {dy.shape}, but the forward pass gave {shape}; pass its gradient")
         check_type("dy", dy.dtype)
         return dy
+
+    def gradient_of(self, slot: str) -> tuple[View, bool]:
+        """Returns where a parameter's gradient goes, and whether it is added to what is there."""
+        parameter, known = self.views[slot], self.views.get(f"{slot}_grad")
+        dtype = DType.FP32 if known and known.dtype is DType.FP32 else parameter.dtype
+        return self.result(f"{slot}_grad", dtype, parameter.shape), f"{slot}_grad" in self.given
 
     def temporary(self, slot: str, dtype: DType, shape: tuple[int, ...]) -> View:
         self.temporaries.append(View.dense(slot, dtype, shape))

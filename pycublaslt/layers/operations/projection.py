@@ -1,10 +1,10 @@
 """The GEMMs and small kernels that one linear layer adds to a pass."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ...dtypes import WIDE_FLOATS, DType
-from ...errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ...errors import ArgumentError, ArgumentTypeError
 from ...formats import AnyView, WeightView
 from ...planning.planner import Tune
 from ...precision import CONVERTED, Precision
@@ -12,13 +12,6 @@ from ...problem.request import Request, resolve_for
 from ...steps.gradient import Gradient
 from ...views import View
 from .passes import Pass
-
-
-def refuse_to_train_a_norm() -> NoReturn:
-    raise UnsupportedError(
-        "norm: a layer with a norm has no backward pass; to train, apply the norm with your framework, as by "
-        "torch.nn.RMSNorm, and pass its result to a layer without one"
-    )
 
 
 def saved_type(x: View, out: View) -> DType:
@@ -78,19 +71,13 @@ class Projection(NamedTuple):
         self.work.multiply({**own, **views}, self.resolved(x)._replace(**options), self.tune)
 
     def forward(self, x: View, out: View, residual: View | None, train: bool) -> None:
-        if train and self.request.norm:
-            refuse_to_train_a_norm()
         views = {"out": out, "residual": residual}
         if train and self.request.activation:
             views["preactivation"] = self.work.result(self.prefix + "preactivation", saved_type(x, out), out.shape)
         self.multiply(x, views)
 
     def parameter_gradient(self, name: str) -> tuple[View, bool]:
-        """Returns where a parameter's gradient goes, and whether it is added to what is there."""
-        parameter, slot = self.work.views[self.prefix + name], f"{self.prefix}{name}_grad"
-        given = self.work.views.get(slot)
-        dtype = DType.FP32 if given and given.dtype is DType.FP32 else parameter.dtype
-        return self.work.result(slot, dtype, parameter.shape), given is not None
+        return self.work.gradient_of(self.prefix + name)
 
     def preactivation_gradient(self, dy: View, x: View, needs_bias: bool, needs_products: bool) -> View:
         """Adds the pre-activation's gradient to the pass, and reduces it into the bias's gradient if that is needed."""

@@ -102,6 +102,12 @@ class Prefill(PrefillRoute[Tiling]):
     uses_wgmma = True
     tiling_type, fields = Tiling, Tiling._fields
 
+    def settings_of(self, tiling: Tiling) -> Settings:
+        return {name: value for name, value in tiling._asdict().items() if (name, value) != ("teams", 1)}
+
+    def tiling_of(self, settings: Settings) -> Tiling:
+        return super().tiling_of({"teams": 1, **settings})
+
     def declines(self, problem: Problem) -> str | None:
         if reason := super().declines(problem):
             return reason
@@ -169,7 +175,7 @@ class Prefill(PrefillRoute[Tiling]):
             "padding": 0,
         }
         # A block takes a whole SM's shared memory, or dependent launch would place two on one.
-        grid = Grid(tiles.blocks, 128 * (tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
+        grid = Grid(tiles.blocks, 128 * (tiling.teams * tiling.warpgroups + 1), tiling.split, core.device.shared_bytes)
         kernel = specialization(arithmetic, tiling, Epilogue.of(core), epilogue_activation(core), "out" in maps)
         if not core.bias_grad:
             return KernelLaunch(kernel, grid, pointers, constants, maps).program(scratch_start)
@@ -190,4 +196,5 @@ class Prefill(PrefillRoute[Tiling]):
         ).program()
 
     def explain(self, settings: Settings) -> str:
-        return "prefill kernel, tile {tile_m} rows x {warpgroups} strips, split {split}".format_map(settings)
+        text = "prefill kernel, tile {tile_m} rows x {warpgroups} strips, split {split}".format_map(settings)
+        return f"{text}, ping-pong" if self.tiling_of(settings).teams > 1 else text

@@ -90,6 +90,7 @@ class Tiling(NamedTuple):
     warpgroups: int
     tile_m: int
     split: int = 1
+    teams: int = 1
 
     def ring(self, arithmetic: Arithmetic) -> Ring:
         """Returns a ring with as many stages as fit. They are whole chunks, unless only a few of those would fit."""
@@ -97,7 +98,8 @@ class Tiling(NamedTuple):
         for_each_strip = owned_rows * (128 * arithmetic.results + (self.split - 1) * 4 * STRIP) + 8 * STRIP + 8
 
         def with_stage(stage_k: int) -> Ring:
-            return ring_within(arithmetic, self.warpgroups, self.tile_m, stage_k, self.warpgroups * for_each_strip + 16)
+            other_bytes = self.teams * (self.warpgroups * for_each_strip + 16)
+            return ring_within(arithmetic, self.warpgroups, self.tile_m, stage_k, other_bytes)
 
         if arithmetic.bits == 16:
             return with_stage(CHUNK // 2)
@@ -115,9 +117,10 @@ class Tiling(NamedTuple):
     def fits(self, arithmetic: Arithmetic) -> bool:
         """Whether the kernel compiles and runs with these settings, which may come from outside."""
         return (
-            self.warpgroups in _LARGEST_TILES
+            (consumers := self.teams * self.warpgroups) in _LARGEST_TILES
+            and self.teams in ((1, 2) if arithmetic.bits == 16 and self.split == 1 else (1,))
             and self.tile_m in _TILE_ROWS
-            and self.tile_m <= _LARGEST_TILES[self.warpgroups][arithmetic.promote * (1 + arithmetic.rounds_weights)]
+            and self.tile_m <= _LARGEST_TILES[consumers][arithmetic.promote * (1 + arithmetic.rounds_weights)]
             and self.split in ((1, 2, 4) if arithmetic.may_split else (1,))
             and self.tile_m % (8 * self.split) == 0
             and self.split <= ceil_div(arithmetic.weight_format.k, CHUNK)
@@ -164,7 +167,7 @@ _LAUNCH_MICROSECONDS = 2
 
 
 def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> float:
-    (_, rows, split), costs = tiling, _COSTS[arithmetic.activations.bits, arithmetic.bits, arithmetic.promote]
+    (_, rows, split, _), costs = tiling, _COSTS[arithmetic.activations.bits, arithmetic.bits, arithmetic.promote]
     multiplying = strips * (rows * costs.multiplying[0] + costs.multiplying[1])
     feeding = strips * costs.feeding[0] + rows * costs.feeding[1] + costs.feeding[2]
     loop = (multiplying**6 + feeding**6) ** (1 / 6) * arithmetic.weight_format.k / 1024 / split

@@ -87,18 +87,23 @@ class Layout(NamedTuple):
         """Whether neither half of the dense first weight is contiguous along any axis, as in gpt-oss."""
         return self.has_gate and self.is_transposed and not self.is_concatenated
 
-    @property
-    def dense_slots(self) -> list[str]:
-        """The slots of `dense_operands`."""
-        projections = ("gate_up", "down") if self._reads_halves_together else self.projections
+    def dense_slots(self, is_trained: bool = False) -> list[str]:
+        """Returns the slots of `dense_operands`."""
+        projections = self.projections
+        if self._reads_halves_together or (is_trained and self.has_gate):
+            projections = "halves" if self.is_concatenated else "gate_up", "down"
         return [f"{each}.weight" for each in projections] + [f"{each}_bias" for each in projections if self.has_bias]
 
-    def dense_operands(self, module: nn.Module) -> dict[str, Tensor]:
-        """Returns views of a module's dense parameters, by the slots in which the kernels read them best."""
+    def dense_operands(self, module: nn.Module, is_trained: bool = False) -> dict[str, Tensor]:
+        """Returns views of a module's dense parameters, by the slots in which the kernels read them best.
+
+        Trained ones stay whole, or autograd would have to join the gradients of their halves.
+        """
         tensors = {name: getattr(module, name) for name in (*self.weight_names, *self.bias_names)}
-        if not self._reads_halves_together:
+        if not (self._reads_halves_together or is_trained):
             return self.by_slot(tensors)
-        return dict(zip(self.dense_slots, (each.mT if each.dim() == 3 else each for each in tensors.values())))
+        upright = (each.mT if self.is_transposed and each.dim() == 3 else each for each in tensors.values())
+        return dict(zip(self.dense_slots(is_trained), upright))
 
     def shapes_in(self, module: nn.Module) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each projection's weights in a dense module."""

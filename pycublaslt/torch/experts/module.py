@@ -149,7 +149,7 @@ class QuantizedExperts(QuantizedModule):
         spec, dense_spec = (replace(each, activation=layout.activation) for each in self._specs)
         count = self._shapes["down"][0]
         self._options = experts_options(spec, layout.clamps, count, formats | dict.fromkeys(layout.bias_slots))
-        self._dense_options = experts_options(dense_spec, layout.clamps, count, dict.fromkeys(layout.dense_slots))
+        self._dense_options = experts_options(dense_spec, layout.clamps, count, dict.fromkeys(layout.dense_slots()))
 
     @torch.compiler.disable
     def _follow_gate(self) -> None:

@@ -1,8 +1,9 @@
 """A fused block: its class, and the choice at each call between running fused and as before."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from ..hooks import has_hooks, has_user_hooks
 from ..layer_types import twin_of
 from ..linear import Linear
 from ..spec import FusedSpec
+from .adapters import is_lora_layer
 from .mixture import MixtureRewrite
 from .rewrites import FusionPlan, LinearRewrite, NormRewrite, Parameters, Run, after_norm
 
@@ -24,22 +26,24 @@ def plan_of(module: nn.Module) -> FusionPlan | None:
     return vars(module).get("_fused_plan")
 
 
-def start_run(block: DuckModule, plan: FusionPlan, heed_mode: bool = True) -> Run | str:
+def start_run(block: DuckModule, plan: FusionPlan, heed_mode: bool = True, trains: bool = False) -> Run | str:
     """Resolves a block's submodules for one fused call, or returns why the plan no longer describes the block."""
-    modules = {"": block}
+    if trains and not plan.training_steps:
+        return "its code writes to tensors in place, which fused training does not allow"
+    modules, needs_evaluation = {"": block}, heed_mode and (not trains or plan.reads.of_modes)
     for path, kind in plan.kinds.items():
         if path:
             parent, _, child = path.rpartition(".")
             module = modules[path] = modules[parent]._modules.get(child)
-            if type(module) is not kind:
+            if type(module) is not kind and not (trains and kind is Linear and is_lora_layer(module)):
                 return f"its {path} has been replaced, as by an adapter"
-            if has_hooks(module) and (kind is not Linear or has_user_hooks(module)):
+            if has_hooks(module) and (trains or kind is not Linear or has_user_hooks(module)):
                 return f"its {path} has a hook"
-        if heed_mode and modules[path].training:
-            return "it is in training mode"
+        if needs_evaluation and modules[path].training:
+            return "it is in training mode, where it has dropout" if trains else "it is partly in training mode"
     if changed := plan.reads.first_change(modules):
         return f"{changed} has changed since it was fused"
-    return Run(plan, modules)
+    return Run(plan, modules, trains)
 
 
 def run_fused(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -48,12 +52,9 @@ def run_fused(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(run.modules[""], *args, _fused_run=run, **kwargs)
 
 
-def _is_plain_inference() -> bool:
-    if torch.is_grad_enabled() or is_any_autocast_enabled() or in_forward_ad():
-        return False
-    if has_global_hooks():
-        return False
-    return torch.compiler.is_compiling() or not is_watched()
+def may_fuse() -> bool:
+    """Whether nothing is watching the calls that fusing would replace."""
+    return not (in_forward_ad() or has_global_hooks()) and (torch.compiler.is_compiling() or not is_watched())
 
 
 class Described(NamedTuple):
@@ -97,22 +98,31 @@ def fused_mixtures(model: nn.Module) -> set[nn.Module]:
     }
 
 
+def _block_forward(kind: Any, block: DuckModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trains = block.training or torch.is_grad_enabled()
+    run = (
+        start_run(block, block._fused_plan, trains=trains)
+        if may_fuse() and (trains or not is_any_autocast_enabled())
+        else ""
+    )
+    if isinstance(run, Run) and not trains and (result := run_fused(run, args, kwargs)) is not NotImplemented:
+        return result
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else joined.sharing_products():
+        if isinstance(run, Run) and trains and (result := run_fused(run, args, kwargs)) is not NotImplemented:
+            return result
+        return kind.forward(block, *args, **kwargs)
+
+
 @functools.cache
-def _fused_class(kind: Any) -> type:
-    """Returns a fused subclass with the same name.
+def fused_class(kind: Any, call: Callable[..., Any]) -> type:
+    """Returns a subclass with the same name, whose forward pass is `call(kind, module, args, kwargs)`.
 
     An attribute would tie the forward to one object, where copies need their own.
     """
 
     @functools.wraps(kind.forward)
     def forward(self: DuckModule, *args: Any, **kwargs: Any) -> Any:
-        run = start_run(self, self._fused_plan) if _is_plain_inference() else None
-        if isinstance(run, Run) and (result := run_fused(run, args, kwargs)) is not NotImplemented:
-            return result
-        if torch.compiler.is_compiling():
-            return kind.forward(self, *args, **kwargs)
-        with joined.sharing_products():
-            return kind.forward(self, *args, **kwargs)
+        return call(kind, self, args, kwargs)
 
     def pickled(self: nn.Module, protocol: int) -> Any:
         """Pickles the block in its unfused form, as the layers in it are pickled."""
@@ -125,15 +135,15 @@ def _fused_class(kind: Any) -> type:
         return twin
 
     members = {"forward": forward, "__reduce_ex__": pickled, "__deepcopy__": deep_copy, "__copy__": twin_of}
-    return type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
+    return type(kind.__name__, (kind,), {**members, "_unfused_class": kind, "__module__": kind.__module__})
 
 
 def make_fused(block: DuckModule, plan: FusionPlan) -> None:
-    block.__class__, block._fused_plan = _fused_class(plan.kinds[""]), plan
+    block.__class__, block._fused_plan = fused_class(plan.kinds[""], _block_forward), plan
 
 
 def unfuse(block: nn.Module) -> None:
     """Gives a fused block its own class back. Its joined layers stay joined."""
-    if plan := plan_of(block):
-        block.__class__ = plan.kinds[""]
-        del block._fused_plan
+    if kind := getattr(type(block), "_unfused_class", None):
+        block.__class__ = kind
+        vars(block).pop("_fused_plan", None)

@@ -18,6 +18,7 @@ from ..layer_types import check_model, is_quantized
 from ..linear import Linear
 from ..names import by_cause, inside
 from .blocks import make_fused, plan_of, run_fused, start_run, unfuse
+from .head import fuse_loss
 from .joining import undone_on_error
 from .planning import NotFusedError, plan_for
 
@@ -118,8 +119,8 @@ def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = 
     layers.
 
     It changes a converted model in place, and returns it. It reads each block's source code, and does not run the
-    model. A warning names the blocks that stay as they are. A block runs fused in evaluation mode, under
-    `torch.no_grad`, for as long as nothing that the fused calls replace has changed.
+    model. A warning names the blocks that stay as they are. A block runs fused, also in training, for as long as
+    nothing that the fused calls replace has changed. A causal language model's head is fused with its loss.
 
     Args:
         inputs: The arguments of a small call of the model, by position or by name. A copy of the model is then run
@@ -146,6 +147,8 @@ def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = 
             except NotFusedError as cause:
                 left[name] = str(cause)
             torch.cuda.empty_cache()  # the layers' former weights are too small for the next joint ones
+    for inner in model.modules():
+        fuse_loss(inner)
     if left:
         warnings.warn(f"fuse leaves these blocks as they are: {by_cause(left)}", stacklevel=2)
     elif not any(map(plan_of, blocks)):

@@ -19,6 +19,7 @@ from .mixture_form import MixtureForm, mixture_form
 from .recognition import GateForm, NormForm, can_stand_in_for, gate_form, norm_form
 from .rewrites import FusionPlan, GatedMlpRewrite, JoinedRewrite, LinearRewrite, NormRewrite, Rewrite, joint_operand
 from .rewriting import Rewriter
+from .training import for_training
 from .values import OMITTED, Items, ModuleCall, Site, Use, unknown
 
 Unit = NormForm | GateForm | MixtureForm | None  # None is a plain layer
@@ -140,6 +141,14 @@ class _Planning:
         return JoinedRewrite(site.path, index, self._joined[site.path], follows, needs_contiguous)
 
 
+class _PlanningForTraining(_Planning):
+    """It follows the planning for inference, and also takes dense layers together."""
+
+    def _join(self, paths: list[str], paired: bool) -> bool:
+        layers = [self._modules[path] for path in dict.fromkeys(paths)]
+        return joint_operand(layers) is not None or not any(layer.is_quantized for layer in layers)
+
+
 def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> FusionPlan | None:
     """Returns None if fusing would gain nothing. `tied` layers share their weight with others, and are not joined."""
     modules, reads, kind = dict(block.named_modules(remove_duplicate=False)), Reads(), type(block)
@@ -167,4 +176,7 @@ def plan_for(block: nn.Module, tied: Collection[nn.Module]) -> FusionPlan | None
     attention = {
         call.function: found for call in rewriter.module_calls.values() if (found := planning.attention_call(call))
     }
-    return FusionPlan(kinds, forward, rewriter.functions, steps, reads, attention)
+    training = _PlanningForTraining(modules, units, sites, tied)
+    training.join_projections()
+    trained = [] if rewriter.writes_in_place else [for_training(training.step_for(each)) for each in range(len(sites))]
+    return FusionPlan(kinds, forward, rewriter.functions, steps, reads, attention, trained)

@@ -14,8 +14,9 @@ from ..joined import Part
 from ..names import inside
 from ..spec import FusedSpec
 from ..structure.reads import Reads
+from .adapters import is_lora_layer, run_adapted
 from .attention import AttentionCall
-from .lazy import LazyResult, computed
+from .lazy import LazyResult, LazySum, computed
 from .recognition import GateForm, NormForm
 
 Parameters: TypeAlias = dict[str, Tensor]
@@ -35,28 +36,30 @@ class FusionPlan:
     steps: Sequence["Rewrite"]
     reads: Reads
     attention: Mapping[int, AttentionCall]  # by the index of the function that it may replace
+    training_steps: Sequence["Rewrite"] = ()  # in place of `steps` where gradients are needed, if it can train
 
 
 class Run:
     """The state of one call of a fused block. The rewritten code calls these methods."""
 
-    def __init__(self, plan: FusionPlan, modules: Mapping[str, Any]) -> None:
-        self.plan, self.modules = plan, modules
+    def __init__(self, plan: FusionPlan, modules: Mapping[str, Any], trains: bool = False) -> None:
+        self.plan, self.modules, self.trains = plan, modules, trains
+        self.steps = plan.training_steps if trains else plan.steps
         # For a joined layer: an input, the layer's result for it, and the index of the step that computed that.
         self.waiting: dict[str, tuple[Tensor, Tensor, int]] = {}
 
     def take(self, index: int, x: Any) -> Any:
-        return self.plan.steps[index].take(self, x)
+        return self.steps[index].take(self, x)
 
     def function(self, index: int) -> Callable[..., Any]:
         step = running_step()
-        if step and index in self.plan.attention:
+        if step and not self.trains and index in self.plan.attention:
             return functools.partial(self.plan.attention[index].run, step, self.plan.functions[index])
         return self.plan.functions[index]
 
     def columns(self, index: int, x: Any) -> Tensor:
         """Is like `take` for a layer, but its result has been computed, and may be some columns of a wider array."""
-        rewrite = self.plan.steps[index]
+        rewrite = self.steps[index]
         columns = rewrite.columns(self, x) if isinstance(rewrite, JoinedRewrite) else None
         return computed(rewrite.take(self, x)) if columns is None else columns
 
@@ -79,11 +82,18 @@ class Rewrite:
     path: str
 
     def take(self, run: Run, x: Any) -> Any:
-        result = self.fused(run, x) if type(x) is Tensor or type(x) is LazyResult else None
+        result = (
+            self.fused(run, x) if type(x) is Tensor or (isinstance(x, LazyResult) and type(x) is not LazySum) else None
+        )
         if result is not None:
             return result
+        return self.unfused(run, computed(x))
+
+    def unfused(self, run: Run, x: Any) -> Any:
         module = run.modules[self.path]
-        return module(computed(x)) if is_split(module) else run.plan.kinds[self.path].forward(module, computed(x))
+        if run.trains and is_lora_layer(module):
+            return run_adapted(module, x)
+        return module(x) if is_split(module) else run.plan.kinds[self.path].forward(module, x)
 
     def fused(self, run: Run, x: Any) -> Any:
         """Returns the result, or None to leave it to the module."""
@@ -151,7 +161,7 @@ def joint_operand(layers: list[Any]) -> tuple[Tensor, str, Part] | None:
     return operands[0]
 
 
-def _joint_bias(layers: list[Any]) -> Tensor | None:
+def joint_bias(layers: list[Any]) -> Tensor | None:
     biases = [layer._parameter("bias") for layer in layers]
     present = [bias for bias in biases if bias is not None]
     if not present or len(layers) == 1:
@@ -171,7 +181,7 @@ class LinearRewrite(Rewrite):
     def call(self, run: Run) -> FusedCall | None:
         layer = run.modules[self.path]
         weight, options, part = layer._operand()
-        return None if part else _product_call([layer], weight, options)
+        return None if part else product_call([layer], weight, options)
 
     def fused(self, run: Run, x: Any) -> Any:
         if (call := self.call(run)) is None:
@@ -180,10 +190,10 @@ class LinearRewrite(Rewrite):
         return product if self.takes_residual else product.value()
 
 
-def _product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
+def product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
     if layers[0]._answers_in_weight_dtype or any(map(communicates, layers)):
         return None
-    bias = _joint_bias(layers)
+    bias = joint_bias(layers)
     parameters = {"weight": weight} if bias is None else {"bias": bias, "weight": weight}
     return FusedSpec(options), parameters, sum([result_features(layer) for layer in layers])
 
@@ -203,7 +213,7 @@ class JoinedRewrite(Rewrite):
     def call(self, run: Run) -> FusedCall | None:
         layers = [run.modules[each] for each in self.joined]
         joint = joint_operand(layers)
-        return _product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
+        return product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
 
     def fused(self, run: Run, x: Any) -> Any:
         columns = self.columns(run, x)
@@ -212,9 +222,8 @@ class JoinedRewrite(Rewrite):
     def columns(self, run: Run, x: Any) -> Tensor | None:
         columns = self._waiting(run, x)
         if columns is None:
-            if (call := self.call(run)) is None:
+            if (parts := self._results(run, x)) is None:
                 return None
-            parts = run.modules[self.path]._operand()[2].split(_lazy(call, x).value())
             for path, part in zip(self.joined, parts):
                 if path == self.path:
                     columns = part
@@ -223,6 +232,10 @@ class JoinedRewrite(Rewrite):
                 else:
                     run.waiting[path] = x, part, self.index
         return columns
+
+    def _results(self, run: Run, x: Any) -> Sequence[Tensor] | None:
+        call = self.call(run)
+        return call and run.modules[self.path]._operand()[2].split(_lazy(call, x).value())
 
     def _waiting(self, run: Run, x: Any) -> Tensor | None:
         """Returns the result that another of the layers has computed for this one, unless `x` may have changed."""

@@ -22,7 +22,7 @@ from ..names import inside
 from ..structure.interpreter import Interpreter, NotUnderstoodError, Place
 from .functions import RUN, can_be_rewritten, rebuilt, unwrapped
 from .recognition import returns_its_input
-from .values import FALSE, OMITTED, Items, ModuleCall, Reshaped, Site, State, Sum, Use, Values, unknown
+from .values import EVALUATING, FALSE, OMITTED, Items, ModuleCall, Reshaped, Site, State, Sum, Use, Values, unknown
 
 _METADATA = {"shape", "dtype", "device", "ndim"}
 _METHOD_USES = dict.fromkeys(("view", "reshape"), Use.RESHAPE)
@@ -43,6 +43,15 @@ def _of_run(name: str, *args: ast.expr) -> ast.Call:
 
 def _names_in(node: ast.AST) -> Iterator[str]:
     return (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+
+
+def _writes_in_place(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(_, name)):
+            return name.endswith("_") and not name.endswith("__")
+        case ast.Subscript(_, index, ast.Store()):
+            return not (isinstance(index, ast.Constant) and isinstance(index.value, str))
+    return isinstance(node, ast.AugAssign) and not isinstance(node.value, ast.Tuple)
 
 
 def _holds_a_site(values: Values) -> bool:
@@ -66,6 +75,7 @@ class Rewriter:
         self.functions: list[FunctionType] = []
         self.relied_on: set[str] = set()  # the paths of the modules whose class and hooks matter
         self.state, self.depth = State({}), 0
+        self.writes_in_place = False  # whether the code may overwrite a tensor that a backward pass would need
 
     def rewrite_block(self, forward: Any) -> FunctionType | None:
         """Returns the rewritten forward pass, or None if its source cannot be had or rewritten."""
@@ -83,6 +93,7 @@ class Rewriter:
         parameters, outer, keywords = definition.args, self.state.variables, dict(keywords)
         positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
         given = dict(zip(positional, args))
+        self.writes_in_place |= any(map(_writes_in_place, ast.walk(definition)))
         for each in (*parameters.args, *parameters.kwonlyargs):
             given.setdefault(each.arg, keywords.pop(each.arg, unknown() if is_block else OMITTED))
         for values in (*args[len(positional) :], *keywords.values()):
@@ -169,10 +180,15 @@ class _Walk:
                 return name not in self._read
         return False
 
+    def _is_false(self, values: Values | None) -> bool:
+        if values == EVALUATING:
+            self._rewriter.interpreter.reads.assume_evaluation()
+        return values in (FALSE, EVALUATING)
+
     def _outcome_of(self, test: ast.expr) -> bool | None:
         """Returns the value that a condition surely has in a fused block, or None if it may have either."""
         match test:
-            case ast.Name(name) if self._state.variables.get(name) == FALSE:
+            case ast.Name(name) if self._is_false(self._state.variables.get(name)):
                 return False
             case ast.Compare(ast.Name(name), [ast.IsNot()], [ast.Constant(None)]):
                 values = self._state.variables.get(name) or unknown()
@@ -268,7 +284,7 @@ class _Walk:
             return unknown()
         if name == "training":
             self._rewriter.relied_on.add(path)
-            return FALSE
+            return EVALUATING
         module, child = self._rewriter.modules[path], inside(path, name)
         is_child = child in self._rewriter.modules and not hasattr(type(module), name) and name not in vars(module)
         return frozenset({Place(child)}) if is_child else unknown()
@@ -390,7 +406,7 @@ class _Walk:
     ) -> tuple[ast.expr, Values] | None:
         interpreter = Interpreter({})
         callee, walked = self._global(call.func, interpreter), None
-        if callee is _DROPOUT and args and FALSE in (keywords.get("training"), *args[2:3]):
+        if callee is _DROPOUT and args and any(map(self._is_false, (keywords.get("training"), *args[2:3]))):
             others = [*call.args[1:], *(each.value for each in call.keywords)]
             if all(isinstance(each, ast.Name | ast.Attribute | ast.Constant) for each in others):
                 walked = call.args[0], args[0]

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-# All that an expression may evaluate to: sites, views, sums and tuples as below, modules as `Place`s, the two
+# All that an expression may evaluate to: sites, views, sums and tuples as below, modules as `Place`s, the three
 # markers, and for any other value an object that stands for it alone.
 Values: TypeAlias = frozenset[object]
 
 OMITTED: Values = frozenset({"an argument that the caller left out"})
-FALSE: Values = frozenset({"a flag that is false while a block runs fused, such as `training`"})
+FALSE: Values = frozenset({"a flag that is false while a block runs fused"})
+EVALUATING: Values = frozenset({"a module's `training`, which the walk may take to be false"})
 
 
 def unknown() -> Values:

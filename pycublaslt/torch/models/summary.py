@@ -72,7 +72,7 @@ def summary(model: nn.Module) -> str:
     for kind, each in sizes.items():
         rows.append((kind.name or "the model", str(len(each)), kind.format, f"{sum(each) / 1e6:.2f}", kind.notes))
     total = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-    runs = {names[block]: start_run(block, plan) for block in names if (plan := plan_of(block))}
+    runs = {names[block]: start_run(block, plan, trains=block.training) for block in names if (plan := plan_of(block))}
     halted = {name: run for name, run in runs.items() if isinstance(run, str)}
     lines = [_table(rows), f"With all else, the model takes {total / 1e6:.2f} MB. Fused blocks: {len(runs)}."]
     if halted:

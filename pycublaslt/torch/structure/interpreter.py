@@ -111,7 +111,7 @@ class Interpreter:
         stand_ins: Mapping[str, Any] | None = None,
     ) -> None:
         self._modules, self._operations, self._stand_ins = modules, operations, stand_ins or {}
-        self.reads, self.reads_training = Reads(), False
+        self.reads = Reads()
         self.numbers: set[float] = set()  # every one that the code has written out or read
 
     def result_of(self, callee: Any, *args: Any) -> Any:
@@ -161,7 +161,7 @@ class Interpreter:
     def _module_attribute(self, place: Place, name: str) -> Any:
         module, path = self._modules[place.path], inside(place.path, name)
         if name == "training":
-            self.reads_training = True
+            self.reads.assume_evaluation()
             return False
         if isinstance(self._stand_ins.get(path), Tensor):
             return self._stand_ins[path]

@@ -30,14 +30,18 @@ class Reads:
         self.of_modules: list[tuple[str, str, Any]] = []
         self.of_objects: list[tuple[Any, str, Any]] = []
         self.of_dicts: list[tuple[dict[Any, Any], Any, Any]] = []
+        self.of_modes: list[tuple[None, str, bool]] = []  # not empty if a module's `training` was taken to be false
 
     def add(self, table: list[Any], owner: Any, key: Any, value: Any = _Missing) -> None:
-        """Adds a read to one of the three lists, unless it is there already."""
+        """Adds a read to one of the lists, unless it is there already."""
         if not any(
             key == known and (owner is other or (table is self.of_modules and owner == other))
             for other, known, _ in table
         ):
             table.append((owner, key, value))
+
+    def assume_evaluation(self) -> None:
+        self.add(self.of_modes, None, "training", False)
 
     def update(self, other: "Reads") -> None:
         for name, table in vars(other).items():
