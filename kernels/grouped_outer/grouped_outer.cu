@@ -1,18 +1,20 @@
 // The product of outer.cuh on tensor cores, for 16-bit operands with aligned rows.
 //
-// A block takes one tile of the result after another, and a warp 16 of its rows. Every thread copies: a group starts
-// at any row and b may be gathered, which rules TMA out. The copies run ahead across tiles, through a ring of STAGES
-// slots. A slot has DEPTH rows of both operands, as swizzled boxes of 64 columns, which the tensor cores read
-// transposed. Further settings: FP16, HAS_WGMMA, and VECTOR_STORES for an aligned 16-bit out that is only written.
+// A block takes one tile of the result after another, and each of its first eight warps 16 of a tile's rows. A group
+// starts at any row and b may be gathered, so threads copy the operands, and not TMA. With HAS_WGMMA a further
+// warpgroup does, and otherwise the same warps. The copies run ahead across tiles, through a ring of STAGES slots. A
+// slot has DEPTH rows of both operands, as swizzled boxes of 64 columns, which the tensor cores read transposed.
+// Further settings: FP16, and VECTOR_STORES for an aligned 16-bit out that is only written.
 #include "common/shared_memory.cuh"
 #include "grouped_outer/outer.cuh"
+#include "ptx/barriers.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
-constexpr u32 THREADS = 256, TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 32, BOX = 64, BOX_BYTES = DEPTH * BOX * 2;
+constexpr u32 CONSUMERS = 256, LOADERS = HAS_WGMMA ? 128 : 256, THREADS = CONSUMERS + HAS_WGMMA * LOADERS;
+constexpr u32 TILE_ROWS = 128, TILE_COLUMNS = 256, DEPTH = 32, BOX = 64, BOX_BYTES = DEPTH * BOX * 2;
 constexpr u32 A_BOXES = TILE_ROWS / BOX, BOXES = A_BOXES + TILE_COLUMNS / BOX, SLOT_BYTES = BOXES * BOX_BYTES;
-constexpr u32 AHEAD = STAGES - 2;  // the two other slots are being multiplied
 
 using Sums = float[TILE_COLUMNS / 2];
 
@@ -32,11 +34,23 @@ struct Tile {
   }
 };
 
-// A thread copies one run from each box of one row.
+struct Slot {
+  u32 index = 0, parity = 0;
+
+  DEVICE u32 box(u32 box) const { return shared_address(index * SLOT_BYTES + box * BOX_BYTES); }
+  DEVICE u32 full() const { return shared_address(STAGES * SLOT_BYTES + 16 * index); }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE void advance() {
+    if (++index == STAGES) index = 0, parity ^= 1;
+  }
+};
+
+// Eight threads copy a row, each one run from every box.
 struct Loader {
+  static constexpr int ROWS_AT_ONCE = LOADERS / 8;
   Tile tile;
+  Slot slot;
   int row = 0, end = 0;
-  u32 slot = 0;
 
   DEVICE void find_rows(const Arguments& args) {
     for (; tile.locate(args); tile.index += gridDim.x)
@@ -45,52 +59,29 @@ struct Loader {
   }
 
   DEVICE void copy_stage(const Arguments& args) {
-    if (row < end) {
-      const int own = row + threadIdx.x / 8, run = threadIdx.x % 8;
-      const Matrix &a = args.matrix[A], &b = args.matrix[B];
-      const char* const of_a = args.base[A] + min(own, end - 1) * a.row;
-      const char* const of_b = args.base[B] + row_of_b(args, min(own, end - 1)) * b.row;
-      if (sources_of(args) && own + 2 * DEPTH < end)
-        asm volatile("prefetch.global.L1 [%0];" : : "l"(sources_of(args) + own + 2 * DEPTH));
-      const u32 to = shared_address(slot * SLOT_BYTES + place_in_box(threadIdx.x / 8, run));
+    const Matrix &a = args.matrix[A], &b = args.matrix[B];
+    const int first = threadIdx.x % LOADERS / 8, run = threadIdx.x % 8;
+    if (sources_of(args) && row + 3 * DEPTH < end)
+      asm volatile("prefetch.global.L1 [%0];" : : "l"(sources_of(args) + row + 3 * DEPTH));
+    int sources[DEPTH / ROWS_AT_ONCE];
+    UNROLL
+    for (int i = 0; i < DEPTH / ROWS_AT_ONCE; ++i)
+      sources[i] = row_of_b(args, min(row + first + i * ROWS_AT_ONCE, end - 1));
+    UNROLL
+    for (int i = 0; i < DEPTH / ROWS_AT_ONCE; ++i) {
+      const int line = first + i * ROWS_AT_ONCE;
+      const char *of_a = args.base[A] + min(row + line, end - 1) * a.row, *of_b = args.base[B] + sources[i] * b.row;
       UNROLL
       for (int box = 0; box < BOXES; ++box) {
         const bool is_a = box < A_BOXES;
         const int column = (is_a ? tile.row + box * BOX : tile.column + (box - A_BOXES) * BOX) + run * RUN;
-        const bool exists = own < end && column < int(is_a ? a.columns : b.columns);
-        copy_or_zero(to + box * BOX_BYTES, (is_a ? of_a : of_b) + (exists ? 2 * column : 0), exists);
+        const bool exists = row + line < end && column < int(is_a ? a.columns : b.columns);
+        copy_or_zero(slot.box(box) + place_in_box(line, run), (is_a ? of_a : of_b) + (exists ? 2 * column : 0), exists);
       }
-      if ((row += DEPTH) >= end) tile.index += gridDim.x, find_rows(args);
     }
-    commit_copies();
-    slot = slot + 1 == STAGES ? 0 : slot + 1;
+    if ((row += DEPTH) >= end) tile.index += gridDim.x, find_rows(args);
   }
 };
-
-DEVICE void multiply(Sums& sums, u32 slot) {
-  const u32 warp = threadIdx.x / 32, a = shared_address(slot * SLOT_BYTES + warp / 4 * BOX_BYTES);
-  const u32 b = shared_address(slot * SLOT_BYTES + A_BOXES * BOX_BYTES);
-#if HAS_WGMMA
-  wgmma_fence();
-  UNROLL
-  for (u32 row = 0; row < DEPTH; row += 16)
-    wgmma_transposed(sums, swizzled_boxes_at(a + row * BOX * 2, BOX_BYTES),
-                     swizzled_boxes_at(b + row * BOX * 2, BOX_BYTES));
-  wgmma_commit();
-#else
-  const u32 lane = threadIdx.x % 32;
-  UNROLL
-  for (u32 row = 0; row < DEPTH; row += 16) {
-    u32 left[4], right[4];
-    load_matrices_transposed(left, a + place_in_box(row + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
-    UNROLL
-    for (u32 run = 0; run < TILE_COLUMNS / RUN; run += 2) {
-      load_matrices_transposed(right, b + run / 8 * BOX_BYTES + place_in_box(row + lane % 16, run % 8 + lane / 16));
-      mma(sums + 4 * run, left, right), mma(sums + 4 * run + 4, left, right + 2);
-    }
-  }
-#endif
-}
 
 // Four neighbouring lanes each hold a pair from each of four runs. Afterwards each holds one whole run.
 DEVICE void trade_pairs(u32 (&words)[4]) {
@@ -134,26 +125,87 @@ DEVICE void store(const Sums& sums, const Arguments& args, const Tile& tile) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) grouped_outer(const __grid_constant__ Arguments args) {
-  wait_for_previous_kernel();
-  Loader loader;
-  loader.find_rows(args);
+#if HAS_WGMMA
+DEVICE void multiply(Sums& sums, const Group& group, Slot& slot) {
+  u32 previous = 0;
+  pin<TILE_COLUMNS / 2>(sums);
   NO_UNROLL
-  for (u32 stage = 0; stage < AHEAD; ++stage) loader.copy_stage(args);
-  u32 slot = 0;
+  for (int first = group.start; first < group.end; first += DEPTH, slot.advance()) {
+    barrier_wait(slot.full(), slot.parity);
+    fence_before_tma();  // wgmma reads as TMA does, and ordinary copies wrote the operands
+    const u64 a = swizzled_boxes_at(slot.box(threadIdx.x / 128), BOX_BYTES),
+              b = swizzled_boxes_at(slot.box(A_BOXES), BOX_BYTES);
+    wgmma_fence();
+    UNROLL
+    for (u32 row = 0; row < DEPTH; row += 16) wgmma_transposed(sums, a + row * BOX / 8, b + row * BOX / 8);
+    wgmma_commit();
+    wgmma_wait_for_all_but_last();
+    if (previous) barrier_arrive_warp(previous);
+    previous = slot.empty();
+  }
+  wgmma_wait_for<TILE_COLUMNS / 2>(sums);
+  if (previous) barrier_arrive_warp(previous);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) grouped_outer(const __grid_constant__ Arguments args) {
+  if (threadIdx.x < STAGES)
+    barrier_init(Slot{threadIdx.x}.full(), LOADERS), barrier_init(Slot{threadIdx.x}.empty(), CONSUMERS / 32);
+  __syncthreads();
+  wait_for_previous_kernel();
+  if (__shfl_sync(~0u, threadIdx.x, 0) >= CONSUMERS) {
+    Loader loader;
+    for (loader.find_rows(args); loader.row < loader.end; loader.slot.advance()) {
+      barrier_wait(loader.slot.empty(), loader.slot.parity ^ 1);  // passes at once on the first lap
+      loader.copy_stage(args);
+      barrier_arrive_after_copies(loader.slot.full());
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    return;
+  }
+  Slot slot;
   for (Tile tile; tile.locate(args); tile.index += gridDim.x) {
     Sums sums = {};
-    if (HAS_WGMMA) pin<TILE_COLUMNS / 2>(sums);
-    NO_UNROLL
-    for (int row = tile.group.start; row < tile.group.end; row += DEPTH, slot = slot + 1 == STAGES ? 0 : slot + 1) {
-      wait_for_copies<AHEAD - 1>();
-      if constexpr (HAS_WGMMA) fence_before_tma();  // wgmma reads shared memory as TMA does
-      __syncthreads();
-      multiply(sums, slot);
-      loader.copy_stage(args);
-      if constexpr (HAS_WGMMA) wgmma_wait_for_all_but_last();
-    }
-    if constexpr (HAS_WGMMA) wgmma_wait_for<TILE_COLUMNS / 2>(sums);
+    multiply(sums, tile.group, slot);
     store(sums, args, tile);
   }
 }
+#else
+DEVICE void multiply(Sums& sums, const Slot& slot) {
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  UNROLL
+  for (u32 row = 0; row < DEPTH; row += 16) {
+    u32 left[4], right[4];
+    load_matrices_transposed(
+        left, slot.box(warp / 4) + place_in_box(row + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
+    UNROLL
+    for (u32 run = 0; run < TILE_COLUMNS / RUN; run += 2) {
+      load_matrices_transposed(right, slot.box(A_BOXES + run / 8) + place_in_box(row + lane % 16, run % 8 + lane / 16));
+      mma(sums + 4 * run, left, right), mma(sums + 4 * run + 4, left, right + 2);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) grouped_outer(const __grid_constant__ Arguments args) {
+  wait_for_previous_kernel();
+  Loader loader;
+  const auto load = [&] {
+    if (loader.row < loader.end) loader.copy_stage(args);
+    commit_copies(), loader.slot.advance();
+  };
+  loader.find_rows(args);
+  NO_UNROLL
+  for (u32 stage = 1; stage < STAGES; ++stage) load();
+  Slot slot;
+  for (Tile tile; tile.locate(args); tile.index += gridDim.x) {
+    Sums sums = {};
+    NO_UNROLL
+    for (int row = tile.group.start; row < tile.group.end; row += DEPTH, slot.advance()) {
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();
+      load();
+      multiply(sums, slot);
+    }
+    store(sums, args, tile);
+  }
+}
+#endif

@@ -19,7 +19,7 @@ from .step import arguments_with_matrices, base_pointers, is_bytewise, is_vector
 # As in kernels/grouped_outer.
 ROLES = ("a", "b", "offsets", "sources", "out")
 ARGUMENTS = arguments_with_matrices(ROLES, "rows", "tiles_across", "tiles_in_group", "tiles")
-_TILE, _SLOT_BYTES, _MOST_STAGES, _GENERAL_TILE = (128, 256), 24 << 10, 8, (8, 128)
+_TILE, _SLOT_BYTES, _MOST_STAGES, _GENERAL_TILE = (128, 256), (24 << 10) + 16, 8, (8, 128)
 
 
 class GroupedOuter(NamedTuple):
@@ -53,7 +53,11 @@ class GroupedOuter(NamedTuple):
             flags["vector_stores"] = out.dtype.bits == 16 and is_vectorized(out) and not self.accumulate
             flags |= {"fp16": b.dtype is DType.FP16, "has_wgmma": device.architecture.has_wgmma}
             kernel = Specialization.of("grouped_outer", ARGUMENTS, stages=stages, **settings, **flags)
-            grid = Grid(min(tiles, device.multiprocessors), 256, shared_bytes=stages * _SLOT_BYTES)
+            grid = Grid(
+                min(tiles, device.multiprocessors),
+                384 if flags["has_wgmma"] else 256,
+                shared_bytes=stages * _SLOT_BYTES,
+            )
         else:
             kernel = Specialization.of("outer_general", ARGUMENTS, **type_settings("ab", views), **settings, **flags)
             grid = Grid(tiles, _GENERAL_TILE[1])

@@ -58,7 +58,7 @@ class NormGradient(NamedTuple):
             summed = {"source": views["sums"], "bias_grad": total}
             summing = Gradient(summed, accumulate=self.accumulate, scratch_start=scratch.size).program(device)
         if not rows:
-            return summing
+            return summing.needing(1)  # it still takes the address of the empty sums
         kernel = Specialization.of(
             "norm_gradient",
             ARGUMENTS,

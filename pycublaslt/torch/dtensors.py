@@ -16,8 +16,8 @@ from .cuts import Cut, is_distributed
 from .spec import LayerSpec
 from .weight import QuantizedParameter, operand_of
 
-# They follow the sum over the ranks, so no kernel's epilogue can apply them.
-_ACTIVATIONS = {
+# In torch, for where no kernel's epilogue can apply them, as after a sum over the ranks.
+ACTIVATIONS = {
     "relu": F.relu,
     "gelu": lambda z: F.gelu(z, approximate="tanh"),
     "gelu_erf": F.gelu,
@@ -29,7 +29,7 @@ _ACTIVATIONS = {
 def after_sum(total: Tensor, bias: Tensor | None, activation: str | None, dtype: torch.dtype) -> Tensor:
     """Finishes a row-parallel layer, once the ranks' parts have been added."""
     total = total if bias is None else total + bias
-    return (_ACTIVATIONS[activation](total) if activation else total).to(dtype)
+    return (ACTIVATIONS[activation](total) if activation else total).to(dtype)
 
 
 def keep_quantized(whole: QuantizedParameter, split: Any) -> None:

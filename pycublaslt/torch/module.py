@@ -60,7 +60,7 @@ class QuantizedModule(nn.Module):
     @property
     def is_quantized(self) -> bool:
         """Whether the module's weights are quantized."""
-        return bool(self.quantized_weights())
+        return len(self.quantized_weights()) > 0  # torch 2.11 cannot compile `bool` of a dict
 
     def install(self, weights: Mapping[str, QuantizedParameter]) -> None:
         """Puts quantized weights in place of the module's own, by name."""

@@ -51,7 +51,7 @@ class _Eager(torch.autograd.Function):
         ctx.operator, ctx.spec, roles, out_dtype, found = details
         if found:
             call, held, pointers = found
-            call.run(held, pointers)
+            call.run(held, pointers, None, 1.0, 1.0)
         else:
             held = direct.forward(ctx.operator.parse, ctx.spec, roles, tensors, True, out_dtype)
         ctx.adds_residual = "residual" in roles
@@ -91,7 +91,7 @@ def run(
         found = direct.find(spec, roles, tensors, (records, out_dtype))
         if found and not records:
             call, held, pointers = found
-            call.run(held, pointers)
+            call.run(held, pointers, None, 1.0, 1.0)
             return held["out"]
         if found or direct.is_unobserved(tensors):
             if not records:

@@ -11,6 +11,7 @@ import torch
 from .. import dtypes, stored
 from ..errors import ArgumentError
 from ..formats import Format, ScaleLimits
+from ..layers.operations.adapters import Adapters
 from ..layers.operations.base import Operation
 from ..layers.operations.experts import ExpertsOperation
 from ..layers.operations.gated import GatedOperation
@@ -196,13 +197,19 @@ class TrainingSpec(NamedTuple):
     call: FusedSpec
     down_options: str = ""
     dtype: str = ""  # in which its GEMMs take their activations
+    paired: bool = False  # the joined layers' outputs, or a gate's inputs, are alternate runs
+    adapters: str = ""  # as JSON: the joined layers' sizes, and their adapters' factors
 
 
 @functools.lru_cache(4096)
 def training_computation(spec: TrainingSpec, tf32: bool) -> Computation:
     call, tf32 = spec.call, tf32 and spec.dtype == "torch.float32"
     if not call.options:
-        return fused_computation(call, tf32) if call.normed else Computation(GateOperation(call.gate_activation), {})
+        return (
+            fused_computation(call, tf32)
+            if call.normed
+            else Computation(GateOperation(call.gate_activation, spec.paired), {})
+        )
     inner: Any
     inner, formats, _ = fused_computation(call._replace(normed=False), tf32)
     if spec.down_options:
@@ -210,7 +217,9 @@ def training_computation(spec: TrainingSpec, tf32: bool) -> Computation:
         inner = MlpOperation.of(inner, down, False)
         formats = {f"up.{slot}": each for slot, each in formats.items()} | {"down.weight": down_format}
     norm = NormOptions(call.eps, call.offset) if call.normed else None
-    return Computation(TrainingOperation(inner, norm, dtypes.dtype(spec.dtype), inner.tune), formats)
+    sizes, factors = json.loads(spec.adapters or "[[], []]")
+    adapters = Adapters(tuple(sizes), tuple(factors), spec.paired) if sizes else None
+    return Computation(TrainingOperation(inner, norm, dtypes.dtype(spec.dtype), inner.tune, adapters), formats)
 
 
 class LossSpec(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..calls.frameworks import torch_dtype
 from ..dtypes import dtype as dtype_named
+from ..layers.operations.adapters import KEPT
 from . import direct
 from .direct import Roles
 from .running import Operator, gradients_like, run, save, spread
@@ -15,20 +16,22 @@ from .spec import FusedSpec, TrainingSpec, parse_options, training_computation
 
 
 def _spec_of(texts: str, normed: bool, eps: float, offset: float) -> TrainingSpec:
-    options, gate_options, activation, down_options, dtype = texts.split("|")
-    return TrainingSpec(FusedSpec(options, gate_options, activation, normed, eps, offset), down_options, dtype)
+    options, gate_options, activation, down_options, dtype, paired, adapters = texts.split("|")
+    return TrainingSpec(
+        FusedSpec(options, gate_options, activation, normed, eps, offset), down_options, dtype, bool(paired), adapters
+    )
 
 
 def _fields_of(spec: TrainingSpec) -> tuple[str, bool, float, float]:
     """Returns a spec as arguments that an operator can take."""
     call = spec.call
     texts = call.options, call.gate_options, call.gate_activation, spec.down_options, spec.dtype
-    return "|".join(texts), call.normed, call.eps, call.offset
+    return "|".join([*texts, "paired" if spec.paired else "", spec.adapters]), call.normed, call.eps, call.offset
 
 
 def _kept_slots(spec: TrainingSpec) -> tuple[str, ...]:
     if not spec.down_options:
-        return ()
+        return KEPT if spec.adapters else ()
     return ("up.gate.preactivation", "up.up.preactivation") if spec.call.gate_options else ("up.preactivation",)
 
 
@@ -47,8 +50,7 @@ def _trained_fake(
     tensors: list[Tensor], roles: str, texts: str, normed: bool, eps: float, offset: float
 ) -> list[Tensor]:
     spec, given, x = _spec_of(texts, normed, eps, offset), dict(zip(roles.split(), tensors)), tensors[0]
-    if not spec.call.options:
-        return [x.new_empty(x.shape)]
+    assert spec.call.options and not spec.adapters  # the compiler takes a norm alone, a gate and adapters itself
 
     def features(options: str, *slots: str) -> int:
         packed = parse_options(options)[1]

@@ -32,7 +32,7 @@ def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_
     recipes, layout = _new_recipes(module) if gate_has_changed(module) else module._our_recipes, Layout.by_flags(module)
     is_trained = torch.is_grad_enabled() and getattr(module, layout.weight_names[0]).requires_grad
     routed = functools.partial(
-        experts, parameters=layout.dense_operands(module, is_trained), options=recipes[is_trained]
+        experts, parameters=layout.dense_operands(module, is_trained), options=recipes[1 if is_trained else 0]
     )
     if layout.has_post_norm:
         return with_post_norm(module, routed, hidden_states, top_k_index, top_k_weights)

@@ -37,7 +37,7 @@ EVERY_LANE_ARRIVES = (
     ("ptx/barriers.cuh", "if (threadIdx.x % 32 == 0) asm", "asm"),
     ("prefill/ring.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
     ("prefill/tiling.cuh", ", 4 * WARPGROUPS);", ", 128 * WARPGROUPS);"),
-    ("prefill/tiling.cuh", "EPILOGUE_THREADS / 32);", "EPILOGUE_THREADS);"),
+    ("prefill/tiling.cuh", ", EPILOGUE_WARPS);", ", EPILOGUE_THREADS);"),
     ("prefill/copies.cuh", "if (warp) barrier_arrive_warp", "if (!copies) barrier_arrive_warp"),
     ("prefill/prefill.cu", '"barrier.cluster.wait;"', '""'),
     ("prefill/prefill.cu", "barrier.cluster.arrive.relaxed;", "barrier.cluster.arrive; barrier.cluster.wait;"),

@@ -181,21 +181,33 @@ def test_the_compiler(device, family, policy):
         ({"target_modules": "all-linear"}, torch.bfloat16),
         ({"target_modules": ["q_proj", "v_proj"], "lora_alpha": 3}, None),
         ({"target_modules": ["up_proj"], "use_dora": True}, None),
+        ({"target_modules": ["up_proj", "k_proj", "o_proj"], "rank_pattern": {"k_proj": 8}, "use_rslora": True}, None),
+        ({"target_modules": "all-linear", "lora_dropout": 1e-9}, None),
     ],
     ids=str,
 )
-def test_lora_on_a_quantized_base(device, options, autocast):
+@pytest.mark.parametrize(("family", "policy"), [("Mistral", lt.PerGroupNf4(64)), ("Llama", None)], ids=["nf4", "dense"])
+def test_lora(device, family, policy, options, autocast):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
-    model, stock = (
-        peft.get_peft_model(each, copy.deepcopy(config)) for each in pair(device, policy=lt.PerGroupNf4(64))
-    )
+    model, stock = (peft.get_peft_model(each, copy.deepcopy(config)) for each in pair(device, family, policy))
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             stock.get_parameter(name).data.copy_(parameter)
-    assert len(check(model, stock, 0.25 if autocast else 2e-4, autocast)) >= 6
+    calls = check(model, stock, 0.25 if autocast else 2e-4, autocast)
+    assert calls and any(spec.adapters for spec, _ in calls) == options.keys().isdisjoint({"use_dora", "lora_dropout"})
     with model.disable_adapter(), stock.disable_adapter():
         assert_close(outputs_of(model).logits, outputs_of(stock).logits, 2e-4)
+
+
+def test_blocks_that_are_compiled_one_by_one_share_their_graph():
+    from torch._dynamo.testing import CompileCounter
+
+    model, counter = pair("cpu", changes={"num_hidden_layers": 3})[0], CompileCounter()
+    torch.compiler.reset()
+    for block in model.model.layers:
+        block.compile(backend=counter, fullgraph=True)
+    assert not outputs_of(model).logits._computed and counter.frame_count == 1
 
 
 def test_dropout_still_drops():

@@ -1,10 +1,19 @@
 """What a layer asks of its operation."""
 
 from collections.abc import Collection
+from typing import Protocol
 
 from ...dtypes import DType
 from ...planning.planner import Tune
 from .passes import Pass
+
+
+class Passes(Protocol):
+    """An operation, or something that adds to one's passes."""
+
+    def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None: ...
+
+    def backward(self, work: Pass, needs: Collection[str]) -> None: ...
 
 
 class Operation:

@@ -12,7 +12,7 @@ from ...planning.planner import Tune
 from ...steps.norm import Norm, NormOptions, check_gain
 from ...steps.norm_gradient import NormGradient
 from ...views import View
-from .base import Operation
+from .base import Operation, Passes
 from .passes import Pass
 
 
@@ -63,7 +63,7 @@ def _add_gradients(work: Pass, slot: str, options: NormOptions, dy: View, needs:
 class AfterNorm(NamedTuple):
     """Trains an operation on the norm of x. The backward pass computes that norm again, so it is never kept."""
 
-    operation: Operation  # without a norm of its own
+    operation: Passes  # without a norm of its own
     options: NormOptions
     slot: str = "gain"
     dtype: DType | None = None  # of the norm's result, by default that of x

@@ -11,7 +11,8 @@ from ...precision import Precision
 from ...steps.gate import Gate
 from ...steps.norm import NormOptions
 from ...views import View
-from .base import Operation
+from .adapters import Adapted, Adapters
+from .base import Operation, Passes
 from .gated import GatedOperation
 from .linear import LinearOperation
 from .mlp import MlpOperation
@@ -55,26 +56,28 @@ class TrainingOperation(Operation):
     norm: NormOptions | None
     dtype: DType
     tune: Tune
+    adapters: Adapters | None = None  # of a linear layer
 
     has_classes = False
 
-    def _prepared(self, work: Pass) -> tuple[Operation | AfterNorm, Pass]:
+    def _prepared(self, work: Pass) -> tuple[Passes, Pass]:
         if parts := _parts_of(work):
             joint = work.temporary("weight", self.dtype, (sum(part.shape[0] for part in parts), parts[0].shape[1]))
             for part, rows in zip(parts, _rows_for(parts, joint)):
                 work.add(elementwise({"source": part, "out": rows}))
             work = work.seeing({"weight": joint})
         inner, given = self.inner, work.given
+        passes: Passes
         if isinstance(inner, LinearOperation):
-            inner = _converting(inner, given["weight"], self.dtype)
+            linear = _converting(inner, given["weight"], self.dtype)
+            passes = Adapted(linear, self.adapters) if self.adapters else linear
         else:
             assert isinstance(inner.up, GatedOperation)
             first = given.get("up.weight") or given["up.up.weight"]
-            up = GatedOperation.of(
-                *(_converting(half, first, self.dtype) for half in (inner.up.gate, inner.up.up)), None
-            )
-            inner = MlpOperation.of(up, _converting(inner.down, given["down.weight"], self.dtype), False)
-        return AfterNorm(inner, self.norm, dtype=self.dtype) if self.norm else inner, work
+            gate, up = (_converting(half, first, self.dtype) for half in (inner.up.gate, inner.up.up))
+            down = _converting(inner.down, given["down.weight"], self.dtype)
+            passes = MlpOperation.of(GatedOperation.of(gate, up, None), down, False)
+        return AfterNorm(passes, self.norm, dtype=self.dtype) if self.norm else passes, work
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
         operation, work = self._prepared(work)
@@ -95,24 +98,25 @@ class TrainingOperation(Operation):
 
 @dataclass(frozen=True, eq=False)
 class GateOperation(Operation):
-    """`activation(x) * up` alone, for an MLP whose layers have adapters."""
+    """The gate alone, for an MLP whose layers have adapters. x has both its inputs, as halves or as alternate runs."""
 
     activation: str
+    paired: bool
     tune: Tune = "heuristic"  # it has no product to tune
 
     has_classes = False
 
-    def _halves(self, work: Pass) -> dict[str, View]:
-        return {"gate": work.as_matrix(work.views["x"]), "up": work.as_matrix(work.views["up"])}
+    def _inputs(self, both: View, gate: str, up: str) -> dict[str, View]:
+        half = both.shape[1] // 2
+        return {gate: both} if self.paired else {gate: both.narrow(1, 0, half), up: both.narrow(1, half, half)}
 
     def forward(self, work: Pass, out_dtype: DType | None, train: bool) -> None:
-        out = work.result("out", work.views["x"].dtype, work.views["x"].shape)
-        work.add(Gate(self._halves(work) | {"out": out.flattened(1)}, self.activation))
+        x = work.views["x"]
+        out = work.result("out", x.dtype, (*x.shape[:-1], x.shape[-1] // 2)).flattened(1)
+        work.add(Gate(self._inputs(work.as_matrix(x), "gate", "up") | {"out": out}, self.activation, self.paired))
 
     def backward(self, work: Pass, needs: Collection[str]) -> None:
         x = work.views["x"]
-        views = {"gate_grad": work.result("out", x.dtype, x.shape), "up_grad": work.gradient_of("up")[0]}
-        views = {role: view.flattened(1) for role, view in views.items()}
-        work.add(
-            Gate(self._halves(work) | views | {"dy": work.as_matrix(work.output_gradient(x.shape))}, self.activation)
-        )
+        views = self._inputs(work.as_matrix(x), "gate", "up") | {"dy": work.as_matrix(work.views["dy"])}
+        views |= self._inputs(work.result("out", x.dtype, x.shape).flattened(1), "gate_grad", "up_grad")
+        work.add(Gate(views, self.activation, self.paired))

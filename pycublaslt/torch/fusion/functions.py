@@ -1,6 +1,7 @@
 """Builds a Python function from a rewritten syntax tree, inside the decorators that its original has."""
 
 import ast
+import functools
 import inspect
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -55,13 +56,20 @@ def can_be_rewritten(function: Any) -> bool:
     return not (is_mangled or declares or names & {"locals", "vars", "eval", "exec", RUN})
 
 
+@functools.lru_cache(1024)
+def _shared(code: CodeType, file_name: str) -> CodeType:
+    """Returns the first of equal code objects. The compiler tells them apart, and would compile each block again."""
+    return code
+
+
 def _compiled(definition: ast.FunctionDef, original: CodeType) -> CodeType:
     definition.name, definition.decorator_list, definition.returns = "forward", [], None
     definition.args.kwonlyargs.append(ast.arg(RUN))
     definition.args.kw_defaults.append(None)
     outer = ast.parse(f"def outer({', '.join(original.co_freevars)}): pass")  # so that those stay free variables
     outer.body[0].body = [definition]  # type: ignore[attr-defined]
-    return code_named("forward", ast.fix_missing_locations(outer), original.co_filename)
+    code = code_named("forward", ast.fix_missing_locations(outer), original.co_filename)
+    return _shared(code, original.co_filename)
 
 
 def rebuilt(original: FunctionType, definition: ast.FunctionDef) -> FunctionType:

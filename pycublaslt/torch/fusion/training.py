@@ -1,17 +1,21 @@
 """The steps of a fused block where gradients are needed. They follow autocast, and take layers with LoRA adapters."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...precision import Precision
+from ..dtensors import ACTIVATIONS
+from ..hooks import has_hooks
 from ..linear import Linear
 from ..operators import autocast
 from ..spec import FusedSpec, TrainingSpec
 from ..training import trained
+from .adapters import Adapter, is_idle, is_lora_layer, plain_adapter
 from .lazy import LazyResult, computed
 from .rewrites import (
     FusedCall,
@@ -24,6 +28,7 @@ from .rewrites import (
     Run,
     after_norm,
     joint_bias,
+    joint_operand,
 )
 
 
@@ -37,9 +42,9 @@ class _WaitingNorm(LazyResult):
 
 
 class _WaitingProduct(LazyResult):
-    def __init__(self, call: FusedCall, x: Tensor, down_options: str, dtype: torch.dtype) -> None:
+    def __init__(self, call: FusedCall, x: Tensor, dtype: torch.dtype, details: tuple[str, bool, str]) -> None:
         super().__init__(call[0], x, call[1], call[2])
-        self.dtype, self._spec = dtype, TrainingSpec(call[0], down_options, str(dtype))
+        self.dtype, self.spec = dtype, TrainingSpec(call[0], details[0], str(dtype), details[1], details[2])
 
     def takes_as_residual(self, other: Any) -> bool:
         """Under autocast the residual may be float32, and the sum then is too."""
@@ -49,7 +54,7 @@ class _WaitingProduct(LazyResult):
 
     def plus(self, residual: Tensor | None) -> Tensor:
         inputs = {"x": self.x} if residual is None else {"x": self.x, "residual": residual}
-        return trained(self._spec, {**inputs, **self.parameters})
+        return trained(self.spec, {**inputs, **self.parameters})
 
 
 def _dtype_of_products(x: Any) -> torch.dtype:
@@ -57,12 +62,12 @@ def _dtype_of_products(x: Any) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-def _are_plain(layers: Sequence[Any]) -> bool:
-    return all(type(layer) is Linear and not layer.spec.activation for layer in layers)
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is Linear and not (layer.spec.activation or layer._answers_in_weight_dtype or has_hooks(layer))
 
 
-def _waiting(call: FusedCall, layers: Sequence[Any], x: Any, down_options: str = "") -> LazyResult | None:
-    """Returns None unless the call has every gradient that these layers need, and takes their weights' dtypes."""
+def _waiting(call: FusedCall, layers: Sequence[Any], x: Any, *details: Any) -> _WaitingProduct | None:
+    """Returns None unless the call takes these weights' dtypes. `details` are the other fields of its spec."""
     dtype, parameters = _dtype_of_products(x), {}
     converts = torch.is_autocast_enabled(x.device.type) and all(
         layer.spec.precision.precision in (Precision.DEFAULT, Precision.FP8) for layer in layers
@@ -76,8 +81,57 @@ def _waiting(call: FusedCall, layers: Sequence[Any], x: Any, down_options: str =
             return None
     call = call[0], parameters, call[2]
     if isinstance(x, LazyResult) and x.is_pending_norm():
-        return _WaitingProduct(after_norm(call, x.recipe, x.parameters), x.x, down_options, dtype)
-    return _WaitingProduct(call, autocast(computed(x)), down_options, dtype)
+        return _WaitingProduct(after_norm(call, x.recipe, x.parameters), x.x, dtype, details)
+    return _WaitingProduct(call, autocast(computed(x)), dtype, details)
+
+
+def _weights_of(layers: list[Any]) -> tuple[Parameters, str, bool] | None:
+    """Returns the weights of layers that can run as one, their options, and whether their outputs are paired."""
+    if joint := joint_operand(layers):
+        return {"weight": joint[0]}, joint[1], joint[2].paired
+    weights, options, parts = zip(*[layer._operand() for layer in layers])
+    if any(parts) or any(each != options[0] for each in options):
+        return None
+    if len(layers) == 1:
+        return {"weight": weights[0]}, options[0], False
+    is_dense = weights[0].dtype is not torch.uint8  # each call joins those as it converts them
+    return ({f"{index}.weight": each for index, each in enumerate(weights)}, options[0], False) if is_dense else None
+
+
+def _adapters_of(modules: list[Any], x: Any) -> dict[int, Adapter] | None:
+    """Returns the layers' adapters by position, or None unless one call can take them all."""
+    found = {}
+    for index, module in enumerate(modules):
+        if is_lora_layer(module) and not is_idle(module):
+            adapter = plain_adapter(module, _dtype_of_products(x), torch.is_autocast_enabled(x.device.type))
+            if adapter is None or torch.compiler.is_compiling() or has_hooks(adapter.dropout):
+                return None
+            if type(adapter.dropout) is not nn.Identity and (
+                type(adapter.dropout) is not nn.Dropout or adapter.dropout.training
+            ):
+                return None
+            found[index] = adapter
+    return found
+
+
+def _projections(run: Run, paths: Sequence[str], x: Any, may_pair: bool = False) -> _WaitingProduct | None:
+    """Returns one call for the results of several layers on x side by side, with their adapters, if there is one."""
+    modules = [run.modules[path] for path in paths]
+    layers = [module.base_layer if is_lora_layer(module) else module for module in modules]
+    if (
+        not all(map(_is_plain, layers))
+        or not (found := _weights_of(layers))
+        or (adapters := _adapters_of(modules, x)) is None
+    ):
+        return None
+    (parameters, options, paired), sizes, bias = found, [layer.out_features for layer in layers], joint_bias(layers)
+    if paired and (bias is not None or len(layers) == 1 or not may_pair):
+        return None
+    for index, adapter in adapters.items():
+        parameters |= {f"lora.{index}.a": adapter.down, f"lora.{index}.b": adapter.up}
+    factors = [adapters[index].factor if index in adapters else None for index in range(len(layers))]
+    call = FusedSpec(options), parameters if bias is None else {"bias": bias, **parameters}, sum(sizes)
+    return _waiting(call, layers, x, "", paired, json.dumps([sizes, factors]) if len(adapters) else "")
 
 
 @dataclass
@@ -106,29 +160,16 @@ class TrainedNorm(NormRewrite):
 @dataclass
 class TrainedLinear(LinearRewrite):
     def fused(self, run: Run, x: Any) -> Any:
-        layers = [run.modules[self.path]]
-        call = self.call(run) if _are_plain(layers) else None
-        product = call and _waiting(call, layers, x)
+        product = _projections(run, [self.path], x)
         return product if self.takes_residual else computed(product)
 
 
 @dataclass
 class TrainedJoined(JoinedRewrite):
-    """Dense layers keep their own weights, which each call joins as it converts them."""
-
-    def _call_of_dense(self, layers: list[Any]) -> FusedCall | None:
-        if any(layer.is_quantized or layer.spec.text != layers[0].spec.text for layer in layers):
-            return None
-        parameters: Parameters = {} if (bias := joint_bias(layers)) is None else {"bias": bias}
-        parameters |= {f"{index}.weight": layer._parameter("weight") for index, layer in enumerate(layers)}
-        return FusedSpec(layers[0].spec.text), parameters, sum([layer.out_features for layer in layers])
-
     def _results(self, run: Run, x: Any) -> Sequence[Tensor] | None:
-        layers = [run.modules[path] for path in self.joined]
-        call = (self._call_of_dense(layers) or self.call(run)) if _are_plain(layers) else None
-        if not (product := call and _waiting(call, layers, x)):
-            return None
-        return product.value().split([layer.out_features for layer in layers], -1)
+        product = _projections(run, self.joined, x)
+        sizes = [run.modules[path].out_features for path in self.joined]
+        return None if product is None else product.value().split(sizes, -1)
 
     def fused(self, run: Run, x: Any) -> Any:
         columns = self.columns(run, x)  # autograd forbids a write to it, even where it is contiguous
@@ -140,7 +181,11 @@ class TrainedJoined(JoinedRewrite):
 class TrainedMlp(GatedMlpRewrite):
     def _whole(self, run: Run, x: Any) -> LazyResult | None:
         layers = [run.modules[path] for path in (*self.layers(), self.down.path)]
-        if not _are_plain(layers) or (first := self.call(run)) is None or (down := self.down.call(run)) is None:
+        if (
+            not all(map(_is_plain, layers))
+            or (first := self.call(run)) is None
+            or (down := self.down.call(run)) is None
+        ):
             return None
         parameters = {f"up.{role}": each for role, each in first[1].items()}
         parameters |= {f"down.{role}": each for role, each in down[1].items()}
@@ -149,18 +194,21 @@ class TrainedMlp(GatedMlpRewrite):
             return None
         if weights[0].dtype is torch.uint8 and any(each.requires_grad for each in parameters.values()):
             return None  # a quantized MLP gives no gradient for a bias
-        return _waiting((first[0], parameters, down[2]), layers, x, down[0].options)
+        return _waiting((first[0], parameters, down[2]), layers, x, down[0].options, False, "")
 
     def fused(self, run: Run, x: Any) -> Any:
         if product := self._whole(run, x):
             return product if self.down.takes_residual else product.value()
-        if torch.compiler.is_compiling():
-            return None
-        gate, up = self.layers()
-        results = [Unfused(path).unfused(run, computed(x)) for path in dict.fromkeys((gate, up))]
-        gates, ups = results[0].chunk(2, -1) if gate == up else results
-        hidden = trained(TrainingSpec(FusedSpec(gate_activation=self.form.activation)), {"x": gates, "up": ups})
-        return self.down.take(run, hidden)
+        paths = list(dict.fromkeys(self.layers()))
+        if torch.compiler.is_compiling() or (both := _projections(run, paths, x, may_pair=True)) is None:
+            gates, ups = self._halves(run, paths, computed(x))
+            return self.down.take(run, ACTIVATIONS[self.form.activation](gates) * ups)
+        spec = TrainingSpec(FusedSpec(gate_activation=self.form.activation), paired=both.spec.paired)
+        return self.down.take(run, trained(spec, {"x": both.value()}))
+
+    def _halves(self, run: Run, paths: list[str], x: Tensor) -> Sequence[Tensor]:
+        results = [Unfused(path).unfused(run, x) for path in paths]
+        return results if len(paths) > 1 else results[0].chunk(2, -1)
 
 
 def for_training(step: Rewrite) -> Rewrite:
