@@ -83,3 +83,12 @@ def test_a_real_model_answers_when_it_is_split_over_three_processes():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 3
     example = "examples/tensor_parallel.py", name, "--policy", "int8", "--tokens", 1
     assert "France is Paris" in python(*torchrun, *example, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.hub
+def test_trainer_gives_a_real_model_the_stock_loss():
+    pytest.importorskip("accelerate")
+    skip_unless_on_the_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    command = "examples/trainer.py", name, "--steps", 2, "--batch", 1, "--length", 24
+    ours, stock = (float(re.search(r"mean loss (\S+),", python(*command, *extra))[1]) for extra in ([], ["--stock"]))
+    assert ours == pytest.approx(stock, rel=5e-3)

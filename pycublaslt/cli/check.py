@@ -44,9 +44,9 @@ def outcome(case: Case, device: str) -> dict[str, Any]:
 def cases(device: str) -> Iterator[Case]:
     yield from array_cases(device)
     if has_transformers():
-        from .check_decoding import decoding_cases
+        from .check_torch import torch_cases
 
-        yield from decoding_cases(device)
+        yield from torch_cases(device)
 
 
 def report(options: argparse.Namespace) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def report(options: argparse.Namespace) -> dict[str, Any]:
         "python": machine["python"],
         "left_out": "nothing"
         if has_transformers()
-        else "the kernels of a decode step, which need torch and transformers",
+        else "the kernels of a decode step and of the loss, which need torch and transformers",
         "seconds": time.monotonic() - start,
         "failures": sum(row["result"] != "ok" for row in rows),
     }

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..dtypes import DType
 from ..functions.casts import quantize_blocks, quantize_rows
+from ..functions.grouped import grouped_matmul
 from ..functions.loss_scaler import LossScaler
 from ..layers.experts import Experts
 from ..layers.gated import Gated
@@ -130,13 +131,18 @@ def _inference(rows: int, device: str) -> list[Any]:
 
 def _training(device: str, dtype: DType = FP16, **options: Any) -> list[Any]:
     mlp, x, dy = (
-        _mlp(device, None, dtype, **options),
+        _mlp(device, None, dtype, RMSNorm(_on(device, 1 + _normal(dtype, 528, scale=0.1))), **options),
         *(_on(device, _normal(dtype, 144, 528, seed=seed)) for seed in (0, 1)),
     )
     y, saved = mlp.forward_train(x)
     grads = mlp.backward(dy, saved)
     assert grads.down
     return _fetched(y, grads.input, grads.down.weight)
+
+
+def _groups_along_the_sum(dtype: DType, device: str) -> list[Any]:
+    x, dy = (_on(device, _normal(dtype, 300, size)) for size in (136, _N))
+    return _fetched(grouped_matmul(x.T, dy, _on(device, np.array([3, 3, 200, 291], np.int32))))
 
 
 def _scaled_gradients(device: str) -> list[Any]:
@@ -218,6 +224,10 @@ def array_cases(device: str) -> Iterator[Case]:
         yield Case("layers", f"experts, M = {rows}", functools.partial(_experts, rows), several_roundings)
     yield Case("layers", "training in fp16", _training, several_roundings)
     yield Case("layers", "scaled gradients in fp32", _scaled_gradients, 256 * FP32.eps)
+    for dtype, tolerance in ((FP16, 4 * FP16.eps), (FP32, 256 * FP32.eps)):
+        yield Case(
+            "layers", f"experts' gradients in {dtype}", functools.partial(_groups_along_the_sum, dtype), tolerance
+        )
     yield Case("layers", "column orders", _column_orders, 4 * FP16.eps)
     for policy in (_INT4, PerChannelFp8()):
         yield Case("quantizers", str(policy), functools.partial(_quantizer, policy), 0)

@@ -186,6 +186,23 @@ def generating():
         generating.sampling_case(seed, "cuda", steps=2)
 
 
+def training():
+    import torch
+
+    import pycublaslt.torch as ltt
+
+    for rows, width in ((67, 35), (131, 328)):
+        layer = lt.Linear(array(24, width), norm=lt.RMSNorm(array(width)))
+        layer.backward(array(rows, 24), layer.forward_train(array(rows, width))[1])
+        lt.grouped_matmul(array(rows, width).T, array(rows, 264), cupy.asarray([9, -4, 50, 1 << 40]))
+        x, weight = (torch.from_dlpack(array(size, width)).requires_grad_() for size in (rows, 101))
+        ltt.linear_cross_entropy(x, weight, torch.arange(rows, device="cuda") * 3 - 9).backward()
+    arrays = {"a": array(700, 200), "b": array(328, 200).T, "activation": "silu"}
+    with mock.patch.object(own_kernels, "FEWEST_DENSE_ELEMENTS", 0):
+        for choice in tiled(2, 128, 1, 2)(lt.plan_matmul(**arrays).candidates()):
+            lt.matmul(**arrays, tune=choice)
+
+
 def on_five_multiprocessors(work, *arguments, facts=(), **options):
     """So that a product small enough for racecheck still gives each block several tiles."""
     with mock.patch.object(operands, "get_device", told(multiprocessors=5, **dict(facts))):
@@ -230,7 +247,7 @@ PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefi
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
 FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": lambda: on_five_multiprocessors(experts)}
 FAMILIES |= {"mma prefill": lambda: without_wgmma(mma_prefill), "mma experts": lambda: without_wgmma(experts)}
-FAMILIES["generating"] = generating
+FAMILIES |= {"generating": generating, "training": lambda: on_five_multiprocessors(training)}
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
@@ -240,7 +257,7 @@ for name, work in PREFILLS.items():
     )
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
-CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels", "experts")]
+CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels", "experts", "training")]
 
 
 def is_the_false_report(tool, parts, lines):

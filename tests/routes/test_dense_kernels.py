@@ -6,6 +6,8 @@ import pytest
 import pycublaslt as lt
 from pycublaslt.planning.candidates import accepting
 from pycublaslt.problem.request import Request, make_problem
+from pycublaslt.routes.prefill.route import Prefill
+from pycublaslt.routes.prefill.tilings import Tiling
 from pycublaslt.views import View
 from tests.layers.test_backward import Derivative, term_error
 from tests.layers.test_layers import parameters
@@ -75,9 +77,16 @@ def test_blocks_that_store_one_tile_while_they_multiply_the_next(gpu, small_dens
     check(gpu, random((m, k), "bf16"), b, tiled(*tiling), residual=residual)
 
 
+@pytest.fixture(params=["by the heuristic", "in ping-pong"])
+def tiling(request, plan_as, monkeypatch):
+    if request.param == "in ping-pong":
+        plan_as(multiprocessors=1)  # so that both teams get several tiles
+        monkeypatch.setattr(Prefill, "ranking", lambda self, core: [Tiling(2, 128, teams=2)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "n"), [(1, 264), (9, 101), (200, 264), (200, 101)])
-def test_a_gate_is_applied_by_the_second_product(gpu, small_dense, rows, n):
+def test_a_gate_is_applied_by_the_second_product(gpu, small_dense, tiling, rows, n):
     subject, x = Subject(gpu, n, 328, biases=("bf16", "fp32"), gain=gains(328)), random((rows, 328), "bf16")
     (plan,) = subject.check(x)
     assert plan.route == ("decode" if rows < 17 else "prefill") and "gate" in plan.choice["fused"]
@@ -94,7 +103,7 @@ def test_a_norm_is_applied_by_the_decode_kernel(gpu, small_dense, rows):
 @pytest.mark.parametrize("keep_hidden", [False, True])
 @pytest.mark.parametrize(("rows", "dtype", "activation"), [(333, "bf16", "silu"), (40, "fp16", "gelu_erf")])
 def test_training_fuses_the_saved_value_the_slope_and_the_bias_sum(
-    gpu, small_dense, rows, dtype, activation, keep_hidden
+    gpu, small_dense, tiling, rows, dtype, activation, keep_hidden
 ):
     (w_up, b_up), (w_down, b_down) = parameters(328, 520, dtype), parameters(264, 328, dtype)
     x, dy, earlier = random((rows, 520), dtype, 1), random((rows, 264), dtype, 2), random((328,), "fp32", 5)

@@ -164,6 +164,9 @@ _COSTS = {
     (8, 8, False): _Costs((10.2, 144), (769, 9.1, 392), 0.5, 12.7),
 }
 _LAUNCH_MICROSECONDS = 2
+# Of the tilings with two teams, only this one was faster than those with one, on an H200 with K of 768 and 2048. Its
+# time is a share of that of the same tile with one team, where a block has several tiles to take in turns.
+_PING_PONG, _PING_PONG_SHARE, _PING_PONG_LONGEST_K, _PING_PONG_FEWEST_WAVES = Tiling(2, 128, teams=2), 0.84, 2048, 4
 
 
 def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> float:
@@ -188,6 +191,8 @@ def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) 
         # The busiest block's tiles, by their strips.
         counts = {fewest_strips + 1: wide_waves, fewest_strips: waves - wide_waves}
         time = sum(count * _tile_microseconds(tiling, arithmetic, width) for width, count in counts.items())
+        if tiling.teams > 1 and waves >= _PING_PONG_FEWEST_WAVES and arithmetic.weight_format.k <= _PING_PONG_LONGEST_K:
+            time *= _PING_PONG_SHARE
         blocks = tiles * tiling.split if tiling.split > 1 else min(tiles, room)
         return Schedule(_LAUNCH_MICROSECONDS + time, tiling, row_tiles, columns, blocks)
 
@@ -200,7 +205,7 @@ def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) 
 @functools.lru_cache(maxsize=256)
 def _fitting(arithmetic: Arithmetic) -> list[Tiling]:
     every = itertools.starmap(Tiling, itertools.product(_LARGEST_TILES, _TILE_ROWS, (1, 2, 4)))
-    return [tiling for tiling in every if tiling.fits(arithmetic)]
+    return [tiling for tiling in (*every, _PING_PONG) if tiling.fits(arithmetic)]
 
 
 def schedules(arithmetic: Arithmetic, rows: int, device: Device) -> list[Schedule]:

@@ -1,4 +1,4 @@
-"""The cases of `pycublaslt check` for the kernels of a decode step, whose references are in torch, on the CPU."""
+"""The cases of `pycublaslt check` that need torch: the kernels of a decode step, and the fused loss."""
 
 import functools
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from ..steps.norm import NormOptions
 from ..torch.decoding.attention import Formula, Operands, Rotation, attend
 from ..torch.decoding.router import Router, RouterWeights
 from ..torch.decoding.step import DecodeStep
+from ..torch.loss import linear_cross_entropy
 from ..transformers.sampling import sampler_for
 from .check_cases import Case
 
@@ -58,7 +59,13 @@ def _next_token(device: str) -> list[Any]:
     return _fetched(sampler_for(prompt, processors, criteria, config).extended(prompt, logits))
 
 
-def decoding_cases(device: str) -> Iterator[Case]:
+def _loss(device: str) -> list[Any]:
+    x, weight = _normal(device, 70, 136, seed=0), _normal(device, 1003, 136, seed=1, scale=0.1)
+    loss = linear_cross_entropy(x.requires_grad_(), weight, 14 * torch.arange(70, device=device), reduction="sum")
+    return _fetched(loss.detach(), *torch.autograd.grad(loss, x))
+
+
+def torch_cases(device: str) -> Iterator[Case]:
     gpu, tolerance = parse_device(device), 8 * torch.finfo(_HALF).eps
     if gpu.is_host or gpu.architecture.has_mma:
         for sequences in (1, 20):
@@ -67,3 +74,4 @@ def decoding_cases(device: str) -> Iterator[Case]:
             )
         yield Case("decode step", "router", _router, tolerance)
     yield Case("decode step", "next token", _next_token, 0)
+    yield Case("layers", "head with cross entropy", _loss, tolerance)
