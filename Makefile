@@ -37,7 +37,7 @@ EMULATED ?= 80 89 120
 test-emulated:
 	set -e; for gpu in $(EMULATED); do export EMULATED_GPU=$$gpu; \
 	  $(RUN) $(PYTEST) -m "gpu and not hub" --require-gpu $(ARGS); \
-	  for kind in "" --layers --experts --mma; do $(RUN) -m tests.fuzz.products $$kind --seconds 60; done; \
+	  for kind in "" --layers --experts --lists --mma; do $(RUN) -m tests.fuzz.products $$kind --seconds 60; done; \
 	  $(RUN) -m tests.fuzz.generating --seconds 30; \
 	done
 

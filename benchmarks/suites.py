@@ -14,7 +14,7 @@ from pycublaslt import binding
 
 FOLDERS = {
     "device": (
-        *("dense", "complex", "dense_layers", "layers", "fp8", "kernels"),
+        *("dense", "plans", "complex", "dense_layers", "layers", "fp8", "kernels"),
         *("quantized", "formats", "policies", "nf4", "prefill", "rows", "portable"),
     ),
     "models": ("mlp", "dense_mlp", "experts", "decoder", "shapes", "generate", "ranks", "training"),

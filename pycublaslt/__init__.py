@@ -17,9 +17,9 @@ from .errors import (
     UnavailableError,
     UnsupportedError,
 )
-from .functions.casts import cast, quantize_blocks, quantize_rows
-from .functions.grouped import grouped_matmul
+from .functions.casts import cast
 from .functions.loss_scaler import LossScaler
+from .functions.quantizers import quantize_blocks, quantize_rows
 from .layers.experts import ClampedSwiglu, Experts
 from .layers.gated import Gated
 from .layers.layer import warm_up
@@ -27,6 +27,7 @@ from .layers.linear import Linear, MatmulBiasGelu, linear
 from .layers.mlp import MLP
 from .layers.norm import RMSNorm
 from .layers.state import Grads, Saved
+from .planning.grouped import grouped_matmul
 from .planning.matmul import matmul, plan_matmul
 from .planning.plan import Plan
 from .planning.planner import clear_memory_cache

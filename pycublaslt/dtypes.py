@@ -1,5 +1,6 @@
 """Element types and their traits."""
 
+import contextlib
 import enum
 from typing import Any, TypeAlias
 
@@ -14,7 +15,8 @@ DTypeLike: TypeAlias = Any
 class DType(enum.Enum):
     """An element dtype. `eps` is the spacing at 1 and `tiny` the least normal value; both are 0 for integers.
 
-    A complex type has the limits of its parts, and does not count as a float.
+    A complex type has the limits of its parts, and does not count as a float. FP4 and E8M0 serve only as the values
+    and the scales of microscaled operands.
     """
 
     # NumPy type, cudaDataType_t, name in kernels
@@ -29,18 +31,20 @@ class DType(enum.Enum):
     UINT8 = (np.uint8, 8, "u8")
     COMPLEX64 = (np.complex64, 4, "float2")
     COMPLEX128 = (np.complex128, 5, "double2")
+    FP4_E2M1 = (ml_dtypes.float4_e2m1fn, 33, "u8")
+    E8M0 = (ml_dtypes.float8_e8m0fnu, 30, "u8")
 
     def __init__(self, scalar: type, cuda_data_type: int, kernel_name: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(scalar)
         self.cuda_data_type = cuda_data_type
         self.kernel_name = kernel_name
         self.itemsize = self.numpy.itemsize
-        self.bits = 8 * self.itemsize
         self.is_integer, self.is_complex = self.numpy.kind in "iu", self.numpy.kind == "c"
         self.is_float = not (self.is_integer or self.is_complex)
-        self.is_fp8 = self.is_float and self.bits == 8
+        self.is_fp8 = kernel_name.startswith("__nv_fp8")
         part = np.finfo(self.numpy).dtype if self.is_complex else self.numpy
         limits: Any = np.iinfo(part) if self.is_integer else ml_dtypes.finfo(part)
+        self.bits: int = limits.bits * (1 + self.is_complex)
         self.max = float(limits.max)
         self.eps = 0.0 if self.is_integer else float(limits.eps)
         self.tiny = 0.0 if self.is_integer else float(limits.smallest_normal)
@@ -56,23 +60,26 @@ class DType(enum.Enum):
 
 WIDE_FLOATS = (DType.FP64, DType.FP32, DType.FP16, DType.BF16)
 FP8_TYPES = (DType.FP8_E4M3, DType.FP8_E5M2)
+MICRO_BLOCKS = {DType.E8M0: 32, DType.FP8_E4M3: 16}  # by the dtype of a microscaled operand's scales
+FP4_PAIRS = "float4_e2m1fn_x2"  # torch's name for bytes with two values each
 # Only these arrays may be of int64, which is no `DType`. Their views have a further axis: an integer's 32-bit words.
 INDEX_ROLES, INT64 = ("ids", "offsets", "targets"), np.dtype(np.int64)
 
 _BY_NAME = {name: member for member in DType for name in (str(member), member.numpy.name)}
-_BY_NUMPY: dict[object, DType] = {key: member for member in DType for key in (member.numpy, member.numpy.type)}
-_BY_NUMPY |= {float: DType.FP64, complex: DType.COMPLEX128}
+_BY_NAME[FP4_PAIRS] = DType.FP4_E2M1
+_BY_NUMPY = {member.numpy: member for member in DType}
 
 
 def dtype(value: DTypeLike, argument: str = "dtype") -> DType:
-    """Returns the `DType` for a name, or for a NumPy, ml_dtypes, CuPy or torch type. `argument` names it in errors."""
+    """Returns the `DType` for its name, a torch dtype, or what `numpy.dtype` takes. `argument` names it in errors."""
     if isinstance(value, DType):
         return value
     found = None
-    if isinstance(value, np.dtype | type):
-        found = _BY_NUMPY.get(value)
-    elif isinstance(value, str) or type(value).__module__ == "torch":
+    if isinstance(value, str) or type(value).__module__ == "torch":
         found = _BY_NAME.get(str(value).lower().removeprefix("torch."))
+    if found is None and value is not None:  # which NumPy takes for float64
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            found = _BY_NUMPY.get(np.dtype(value))
     if found is None:
         raise ArgumentTypeError(
             f"{argument}: the type {value!r} is not supported; "

@@ -25,6 +25,11 @@ def alignment_of(*offsets: int) -> int:
     return math.gcd(FULL_ALIGNMENT, *offsets)
 
 
+def item_slot(slot: str, index: int) -> str:
+    """Returns the slot of one array in a list."""
+    return f"{slot}[{index}]"
+
+
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for size in reversed(shape):

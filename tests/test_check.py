@@ -42,6 +42,7 @@ print(json.dumps([kernel.name for kernel, _ in launch._loaded]))
     loaded = set(json.loads(python("-c", program).splitlines()[-1]))
     prefills = ("mma_prefill", "grouped_mma_prefill") if gpu.architecture.has_wgmma else ("prefill", "grouped_prefill")
     absent = {*prefills, *["quantize_gate"] * (not gpu.architecture.has_fp8)}
+    absent |= {"tile_scales"}  # only cuBLASLt's GEMMs for Blackwell need it, which no emulation reaches
     every = {path.stem for path in compiler.SOURCE_DIR.glob("*/*.cu")}
     assert every - absent - loaded == set()
 

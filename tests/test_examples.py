@@ -49,6 +49,8 @@ def run_in_this_process(name, monkeypatch, capsys):
         "fp8",
         "fp8_prefill",
         "int8",
+        "microscaled",
+        "conjugate_gradient",
         "w8a16",
         "w4a16",
         pytest.param("bare_binding", marks=pytest.mark.gpu),

@@ -70,7 +70,7 @@ def run():
     for kind in ("CuPy", "torch"):
         execute = times[f"execute(out=), {kind}"]
         report.target(f"bound over torch.mm, {kind}", times[f"bound, {kind}"] / times["torch.mm(out=)"], at_most=0.3)
-        report.target(f"execute over torch.mm, {kind}", execute / times["torch.mm(out=)"], at_most=1.3)
+        report.target(f"execute over torch.mm, {kind}", execute / times["torch.mm(out=)"], at_most=1.25)
         if "nvmath execute" in times:
             report.target(f"execute over nvmath, {kind}", execute / times["nvmath execute"], at_most=0.65)
 

@@ -1,5 +1,6 @@
 // out = (activation(alpha * a_scale * b_scale * source + beta * c + bias) + residual) / out_scale, for any strides.
 // With a source alone it is a copy or a cast. A source smaller than out is padded with zeros.
+// The operands ALPHA and BETA are single values on the device. The first is a further factor, and the second is beta.
 //
 // Settings: a type for each operand (SOURCE_T and so on; Absent leaves its term out), REAL for the arithmetic,
 // ACTIVATION, ALPHA_POWER (1 multiplies by alpha, -1 divides, 0 ignores it), ONE_OUT_SCALE if that has one value,
@@ -9,7 +10,7 @@
 #include "ptx/pdl.cuh"
 
 constexpr int THREADS = 256;
-enum Role { SOURCE, A_SCALE, B_SCALE, C, BIAS, PREACTIVATION, RESIDUAL, OUT_SCALE, AMAX_OUT, OUT, ROLES };
+enum Role { SOURCE, A_SCALE, B_SCALE, ALPHA, C, BETA, BIAS, PREACTIVATION, RESIDUAL, OUT_SCALE, AMAX_OUT, OUT, ROLES };
 
 struct Arguments {
   char* base[ROLES];
@@ -99,6 +100,11 @@ template <class T> DEVICE void store(const Values& values, const Arguments& args
   if constexpr (present<T>) runs_of<T>(args, role, places).store(values);
 }
 
+template <class T> DEVICE REAL single(const Arguments& args, Role role, REAL otherwise) {
+  if constexpr (present<T>) return widen<REAL>(read_element<T>(args.base[role]));
+  else return otherwise;
+}
+
 DEVICE void record_amax(const Values& values, const int* lengths, u32* amax) {
   u32 largest = 0;
   UNROLL
@@ -116,17 +122,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish(const __grid_consta
   Place places[RUNS];
   UNROLL
   for (int r = 0; r < RUNS; ++r) places[r] = locate(args, r);
-  const REAL alpha = args.alpha, beta = args.beta;
+  const REAL alpha = args.alpha;
   const auto times = [](REAL x, REAL y) { return x * y; };
   const auto plus = [](REAL x, REAL y) { return x + y; };
   wait_for_previous_kernel();
 
+  const REAL beta = single<BETA_T>(args, BETA, args.beta), factor = single<ALPHA_T>(args, ALPHA, 1);
   Values values = {};
   if (!present<SOURCE_T>) each(values, [&](REAL) { return REAL(args.fill); });
   combine<SOURCE_T>(values, args, SOURCE, places, [](REAL, REAL x) { return x; });
   combine<A_SCALE_T>(values, args, A_SCALE, places, times);
   combine<B_SCALE_T>(values, args, B_SCALE, places, times);
   if (ALPHA_POWER) each(values, [=](REAL x) { return ALPHA_POWER > 0 ? alpha * x : x / alpha; });
+  if (present<ALPHA_T>) each(values, [=](REAL x) { return factor * x; });
   if (beta != 0) combine<C_T>(values, args, C, places, [=](REAL x, REAL c) { return x + beta * c; });
   combine<BIAS_T>(values, args, BIAS, places, plus);
   store<PREACTIVATION_T>(values, args, PREACTIVATION, places);

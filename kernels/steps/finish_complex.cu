@@ -1,12 +1,13 @@
-// out = source + beta * c + bias + residual on complex numbers, for any strides. A null operand is left out, any that
-// is read may be conjugated, and a source smaller than out is padded with zeros. A thread takes one element.
+// out = alpha * source + beta * c + bias + residual on complex numbers, for any strides. A null operand is left out,
+// except that the call's beta then stands for BETA. Any that is read may be conjugated, and a source smaller than out
+// is padded with zeros. A thread takes one element.
 //
 // Settings: ELEMENT_T (float2 or double2), and AXES for the number of axes.
 #include "common/runs.cuh"
 #include "ptx/pdl.cuh"
 
 constexpr int THREADS = 256;
-enum Role { SOURCE, C, BIAS, RESIDUAL, OUT, ROLES };
+enum Role { SOURCE, ALPHA, C, BETA, BIAS, RESIDUAL, OUT, ROLES };
 using Complex = ELEMENT_T;
 using Part = decltype(Complex::x);
 
@@ -32,6 +33,8 @@ DEVICE Complex load(const Arguments& args, Role role, const i64* index) {
   return value;
 }
 
+DEVICE Complex times(Complex p, Complex q) { return {p.x * q.x - p.y * q.y, p.x * q.y + p.y * q.x}; }
+
 extern "C" __global__ void __launch_bounds__(THREADS) finish_complex(const __grid_constant__ Arguments args) {
   u64 element = u64(blockIdx.x) * THREADS + threadIdx.x;
   wait_for_previous_kernel();
@@ -48,11 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish_complex(const __gri
   const auto add = [&](Complex term) { value.x += term.x, value.y += term.y; };
   if (args.base[SOURCE] && index[AXES - 2] < args.source_rows && index[AXES - 1] < args.source_columns)
     value = load(args, SOURCE, index);
-  const Part real = args.alpha, imaginary = args.beta;
-  if (args.base[C] && (real != 0 || imaginary != 0)) {
-    const Complex c = load(args, C, index);
-    add({real * c.x - imaginary * c.y, real * c.y + imaginary * c.x});
-  }
+  if (args.base[ALPHA]) value = times(load(args, ALPHA, index), value);
+  const Complex beta = args.base[BETA] ? load(args, BETA, index) : Complex{Part(args.alpha), Part(args.beta)};
+  if (args.base[C] && (beta.x != 0 || beta.y != 0)) add(times(beta, load(args, C, index)));
   if (args.base[BIAS]) add(load(args, BIAS, index));
   if (args.base[RESIDUAL]) add(load(args, RESIDUAL, index));
   char* out = address_of(args, OUT, index);

@@ -59,6 +59,7 @@ _TYPES = {  # by DLPack's code and bits
     (4, 16): DType.BF16,
     (10, 8): DType.FP8_E4M3,
     (12, 8): DType.FP8_E5M2,
+    (14, 8): DType.E8M0,
     (0, 32): DType.INT32,
     (0, 8): DType.INT8,
     (1, 8): DType.UINT8,

@@ -32,11 +32,10 @@ def _numpy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], t
 
 
 def _cupy_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], tuple[Any, int]]:
-    ndarray = cuda.cupy().ndarray
+    ndarray, as_bytes = cuda.cupy().ndarray, dtype.is_float and dtype.itemsize == 1  # CuPy has those only as views
 
     def allocate() -> tuple[Any, int]:
-        # CuPy holds FP8 only as a view of bytes.
-        array = ndarray(shape, np.uint8).view(dtype.numpy) if dtype.is_fp8 else ndarray(shape, dtype.numpy)
+        array = ndarray(shape, np.uint8).view(dtype.numpy) if as_bytes else ndarray(shape, dtype.numpy)
         return array, array.data.ptr
 
     return allocate

@@ -237,6 +237,8 @@ def describe(signature: Signature) -> dict[str, Operand]:
         if kind == "torch":
             torch_state.refuse_tracing()  # before any planning, since torch.jit.trace gives sizes as tensors
             strides = [stride * dtype.itemsize for stride in strides]
+            if dtype is dtypes.DType.FP4_E2M1 and role.partition("[")[0] in ("a", "b"):
+                dtype = dtypes.DType.UINT8  # as which other libraries hold such pairs
         view = View(role, dtype, tuple(shape), tuple(strides), alignment_of(low_bits), conjugated=is_conjugate)
         operands[role] = Operand(view, kind, ordinal, writable and not is_conjugate)
     return operands

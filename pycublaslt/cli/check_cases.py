@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import DType
-from ..functions.casts import quantize_blocks, quantize_rows
-from ..functions.grouped import grouped_matmul
 from ..functions.loss_scaler import LossScaler
+from ..functions.quantizers import quantize_blocks, quantize_rows
 from ..layers.experts import Experts
 from ..layers.gated import Gated
 from ..layers.linear import Linear
 from ..layers.mlp import MLP
 from ..layers.norm import RMSNorm
+from ..planning.grouped import grouped_matmul
 from ..planning.matmul import matmul, plan_matmul
 from ..policies import PerChannelFp8, PerChannelInt8, PerGroupFp4, PerGroupInt4, PerGroupNf4, QuantPolicy
 from ..precision import AMPConfig
@@ -101,6 +101,22 @@ def _dense_products(device: str, halves: dict[DType, DType]) -> Iterator[Case]:
             yield from _products(device, f"dense, {dtype}, M = {rows}", tolerance, **arrays)
     a, w = (_normal(DType.INT8, rows, _K, scale=20) for rows in (150, _N))
     yield from _products(device, "dense, int8", 0, a=a, w=w)
+    x, factors = _normal(FP32, 1, 70001), {"alpha": np.array(0.3, np.float32)}
+    yield from _products(device, "two vectors, alpha on the device", 256 * FP32.eps, a=x, w=x, **factors)
+
+
+def _microscaled(name: str, device: str) -> list[Any]:
+    (a, a_scale, *_), (w, w_scale, *_) = (
+        quantize_blocks(_on(device, _normal(FP16, size, 416)), name) for size in (150, 288)
+    )
+    amax = _on(device, np.zeros(1, np.float32))
+    y = matmul(a, w.T, a_scale=a_scale, b_scale=w_scale.T, amax_out=amax, out_dtype=FP32, tune="heuristic")
+    return _fetched(y, amax)
+
+
+def _lists(activation: str | None, device: str) -> list[Any]:
+    a, b = ([_on(device, _normal(FP16, *shape, seed=seed)) for seed in range(5)] for shape in ((40, 72), (72, 24)))
+    return _fetched(matmul(a, b, activation=activation, tune="heuristic"))
 
 
 def _fp8_products(device: str) -> Iterator[Case]:
@@ -208,6 +224,10 @@ def array_cases(device: str) -> Iterator[Case]:
     halves, several_roundings = {BF16: BF16 if has_mma else FP16, FP16: FP16}, 16 * FP16.eps
     yield from _quantized_products(device, halves)
     yield from _dense_products(device, halves)
+    for name in ("mxfp8", "mxfp4", "nvfp4"):
+        yield Case("plans", name, functools.partial(_microscaled, name), 2**-9)
+    for name, activation in (("lists", None), ("lists with an epilogue", "relu")):
+        yield Case("plans", name, functools.partial(_lists, activation), 4 * FP16.eps)
     if has_fp8:
         yield from _fp8_products(device)
         # An FP8 rounding that falls the other way moves a term by an eighth.

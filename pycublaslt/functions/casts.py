@@ -1,4 +1,4 @@
-"""The public casts and quantizers."""
+"""`cast`, and the way in which it and the other small functions run."""
 
 import numbers
 from collections.abc import Callable, Hashable, Mapping
@@ -7,17 +7,13 @@ from .. import dtypes
 from ..arguments import broadcast
 from ..calls.call import Call
 from ..calls.operands import Array, Operand, common_device, describe, read
-from ..dtypes import FP8_TYPES, WIDE_FLOATS, DType, DTypeLike
+from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError
-from ..problem.problem import SCALE_BLOCK
 from ..runtime.devices import Device, using
-from ..runtime.programs import BumpAllocator
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
 from ..steps.finish import Finish
-from ..steps.quantize import quantize_steps
-from ..steps.step import program_of
-from ..views import View, ceil_div
+from ..views import View
 
 _calls: Memo[Hashable, Call] = Memo(1024)
 
@@ -78,6 +74,10 @@ def cast(
         target = operands["out"].array if out is not None else View.dense("out", element, source.shape)
         if source.dtype.is_complex or element.is_complex:
             raise ArgumentTypeError(f"x, dtype: got {source.dtype} and {element}; cast takes only real types")
+        if {source.dtype, element} & {DType.FP4_E2M1, DType.E8M0}:
+            raise ArgumentTypeError(
+                f"x, dtype: got {source.dtype} and {element}; for FP4 and E8M0, use quantize_blocks"
+            )
         if (target.shape, target.dtype) != (source.shape, element):
             raise ArgumentError(
                 f"out is {target.dtype} of shape {target.shape}; pass {element} of shape {source.shape}"
@@ -96,43 +96,3 @@ def cast(
     arrays = {"x": x, "scale": None if by_number else scale, "out": out}
     held = run_op(("cast", element, by_number), arrays, prepare, stream, divisor)
     return held["out"] if out is None else out
-
-
-def quantize_rows(x: Array, dtype: DTypeLike = "fp8_e4m3", *, stream: StreamLike = None) -> tuple[Array, Array]:
-    """Codes like `x` [..., K] and float32 scales [..., 1], such that `codes * scales` is close to `x`."""
-    return _quantize(x, dtype, None, stream)
-
-
-def quantize_blocks(
-    x: Array, dtype: DTypeLike = "fp8_e4m3", *, block: tuple[int, int] = (1, SCALE_BLOCK), stream: StreamLike = None
-) -> tuple[Array, Array]:
-    """Quantizes `x` [..., M, K] like `quantize_rows`, but with a scale for each block: (1, 128), or (128, 128) for a
-    weight.
-    """
-    if not isinstance(block, tuple | list) or tuple(block) not in ((1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK)):
-        raise ArgumentError(f"block: got {block!r}; use (1, 128) or (128, 128)")
-    return _quantize(x, dtype, (int(block[0]), SCALE_BLOCK), stream)
-
-
-def _quantize(x: Array, dtype: DTypeLike, block: tuple[int, int] | None, stream: StreamLike) -> tuple[Array, Array]:
-    element = dtypes.dtype(dtype)
-    if element not in (*FP8_TYPES, DType.INT8):
-        raise ArgumentTypeError(f"dtype: got {element}; codes are fp8_e4m3, fp8_e5m2 or int8")
-
-    def prepare(operands: dict[str, Operand], device: Device) -> Call:
-        source = operands["x"].array
-        if source.dtype not in WIDE_FLOATS[1:]:
-            raise ArgumentTypeError(f"x is {source.dtype}; it must be fp32, fp16 or bf16, so cast it first")
-        tile = block if block and block[0] > 1 else (SCALE_BLOCK,)
-        if len(source.shape) < len(tile):
-            raise ArgumentError(f"x has shape {source.shape}; these scales need at least {len(tile)} axes")
-        counts = [ceil_div(size, step) if block else 1 for size, step in zip(source.shape[-len(tile) :], tile)]
-        codes = View.dense("codes", element, source.shape)
-        scales = View.dense("scales", DType.FP32, (*source.shape[: -len(tile)], *counts))
-        scratch = BumpAllocator()
-        matrices = [view.broadcast_to((1, *view.shape)) for view in (source, codes, scales)]
-        steps = quantize_steps(matrices[0], matrices[1], matrices[2], scratch, block)
-        return Call(program_of(steps, device).needing(scratch.size), device, operands, [], [codes, scales])
-
-    held = run_op(("quantize", element, block), {"x": x}, prepare, stream)
-    return held["codes"], held["scales"]

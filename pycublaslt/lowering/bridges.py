@@ -150,12 +150,22 @@ class _Lowering(Preparation):
         (a_type, b_type), b = self.problem.factor_types, self.b
         if isinstance(b, WeightView):
             return self._with_fp8_activations(b) if self.problem.has_fp8_activations else self._with_quantized(b)
+        if self.problem.is_microscaled:
+            return self._microscaled(b)
         if self.problem.precision is not Precision.FP8:
             return self._factor(self.a, a_type), self._factor(b, b_type, is_b=True).T
         a, a_scale = self.quantize(self.a, (self.m, self.k), a_type)
         b, b_scale = self.quantize(b, (self.n, self.k), b_type)
         self.problem = self.problem.with_views({"a_scale": a_scale, "b_scale": b_scale.T})
         return a, b.T
+
+    def _microscaled(self, b: View) -> tuple[View, View]:
+        problem, dtype = self.problem, self.problem.factor_types[0]
+        assert problem.a_scale and problem.b_scale
+        if "micro" in self.needs.scale_kinds:
+            return self.a, b.T
+        a = self.widen(self.a, problem.a_scale, problem.k, (self.m, self.k), dtype)
+        return a, self.widen(b, problem.b_scale.T, problem.k, (self.n, self.k), dtype).T
 
     def _with_quantized(self, weight: WeightView) -> tuple[View, AnyView]:
         x_type, weight_type = self.problem.factor_types
@@ -203,6 +213,12 @@ class _Lowering(Preparation):
         views = self._scales(core) if "scale" in self.fused else {}
         if views is None:
             return None
+        if (
+            "micro" in self.needs.scale_kinds
+            and (a_scale := self.problem.a_scale)
+            and (b_scale := self.problem.b_scale)
+        ):
+            views = {"a_scale": self.tile_scales(a_scale), "b_scale": self.tile_scales(b_scale.T)}
         # What is fused decides where a value is rounded, so for an invariant result it must not depend on a layout.
         may_copy = (self.pad_result and copies_pay) or self.problem.batch_invariant
         for role in ("c", "residual", "saved", "gate", "preactivation", "activated"):
@@ -219,7 +235,7 @@ class _Lowering(Preparation):
             may_overflow = dtype is DType.FP16 and self.problem.precision is not Precision.FP16
             if core.bias.dtype is not dtype and (dtype.eps > self.problem.out.dtype.eps or may_overflow):
                 return None
-            views["bias"] = self.dense(core.bias.narrow(-2, 0, 1), (1, self.n), dtype).broadcast_to(result.shape)
+            views["bias"] = self.bias(core.bias, self.n, dtype).broadcast_to(result.shape)
         if core.gain:
             if not self._can_norm_in_core(core.gain):
                 return None
@@ -229,7 +245,8 @@ class _Lowering(Preparation):
             return None
         if core.out_scale:  # cores multiply by it
             views["out_scale"] = self.ones((1, 1), divisor=core.out_scale)
-        return views | {role: core.operands[role] for role in ("amax_out", "bias_grad") if role in core.operands}
+        as_they_are = ("alpha", "beta", "amax_out", "bias_grad")
+        return views | {role: core.operands[role] for role in as_they_are if role in core.operands}
 
     def _can_norm_in_core(self, gain: View) -> bool:
         """Whether the GEMM kernel can apply the norm, which needs the rows exactly as the caller gave them."""

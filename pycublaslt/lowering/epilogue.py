@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ..dtypes import DType
 from ..problem.problem import Problem
 from ..problem.table import STAGE_NAMED, columns_per_result
+from ..steps.amax import Amax
 from ..steps.finish import Finish
 from ..steps.gradient import Gradient
 from ..steps.step import Step
@@ -40,7 +41,11 @@ def finish_steps(problem: Problem, stages: tuple[str, ...], source: View | None,
         else:
             takes_alpha = problem.sum_type is DType.INT32 and index == 0  # the GEMM kernel could not apply it
             activation = problem.activation if "activation" in group else None
-            work.steps.append(_finish(problem.operands_of(group), source, target, activation, takes_alpha))
+            operands = problem.operands_of(group)
+            if operands.keys() == {"amax_out"} and not activation and source == target and target.is_dense:
+                work.steps.append(Amax({"source": target, **operands}))
+            else:
+                work.steps.append(_finish(operands, source, target, activation, takes_alpha))
         source = target
     return tuple(work.steps[first:])
 

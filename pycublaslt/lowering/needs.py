@@ -7,6 +7,7 @@ from ..dtypes import DType
 from ..precision import Precision
 
 LARGEST_SIZE = 1 << 27  # of M and N, so that a line's bytes fit 32 bits
+LARGEST_BATCH = 65535  # a grid's limit
 
 
 class Needs(NamedTuple):
@@ -24,7 +25,7 @@ class Needs(NamedTuple):
     bias_types: Mapping[DType, DType] = {}  # by the result's type, where they differ
     free_bias_types: tuple[DType, ...] = ()  # that it takes whatever the result's
     least_shared_bytes: int = 0  # a smaller matrix that a batch shares is copied for each of its GEMMs
-    largest_batch: int = 65535  # a grid's limit
+    largest_batch: int = LARGEST_BATCH
     largest_rows: int = LARGEST_SIZE
     largest_columns: int = LARGEST_SIZE
     largest_copied_columns: int | None = None  # a lower limit, for when arrays of the result's size are in scratch

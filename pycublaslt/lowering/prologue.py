@@ -9,9 +9,10 @@ from ..problem.table import STAGE_NAMED
 from ..quant.steps import Dequantize, GatherColumns
 from ..runtime.programs import SCRATCH_ALIGNMENT, BumpAllocator
 from ..steps.finish import Finish
+from ..steps.microscaling import TileScales, Widen, tiled_bytes
 from ..steps.norm import Norm
 from ..steps.quantize import quantize_steps
-from ..steps.step import Step
+from ..steps.step import RUN, Step
 from ..views import FULL_ALIGNMENT, View, alignment_of, round_up
 
 _LARGEST_PITCH = (1 << 31) - 1  # bytes
@@ -89,6 +90,34 @@ class Preparation:
         fits = view.dtype is dtype and view.shape[-2:] == shape and view.alignment == FULL_ALIGNMENT
         return view if fits and _shared(view).is_dense else self.copy(view, shape, dtype)
 
+    def bias(self, view: View, columns: int, dtype: DType) -> View:
+        """Returns a bias as contiguous and aligned rows: one for all, or one for each GEMM of the batch."""
+        rows = view.narrow(-2, 0, 1)
+        if not any(rows.steps[:-2]):
+            return self.dense(rows, (1, columns), dtype)
+        if usable(rows, (1, columns), dtype, aligned=True):
+            return rows
+        return self.copy(rows, (1, round_up(columns, RUN)), dtype).narrow(-1, 0, columns)
+
+    def widen(self, codes: View, scales: View, k: int, shape: tuple[int, int], dtype: DType) -> View:
+        """Returns a microscaled factor with K last as its scaled values, padded with zeros."""
+        views, batch = {"codes": codes, "scales": scales}, codes.shape[:-2]
+        if not any(codes.steps[:-2] + scales.steps[:-2]):
+            views = {role: _shared(view) for role, view in views.items()}
+        target = self.scratch.take(dtype, (*views["codes"].shape[:-2], *shape))
+        views = {role: self._with_one_batch_axis(view) for role, view in views.items()}
+        self.steps.append(Widen(views | {"values": target.flattened(2)}, k))
+        return target.broadcast_to((*batch, *shape))
+
+    def tile_scales(self, scales: View) -> View:
+        """Returns one microscaled matrix's scales, which have K last, as the row of bytes that cuBLASLt reads."""
+        target = self.scratch.take(scales.dtype, (1, tiled_bytes(scales)))
+        self.steps.append(TileScales({"source": _shared(scales), "out": target}))
+        return target
+
+    def _with_one_batch_axis(self, view: View) -> View:
+        return view.merge_leading(2) or self.copy(view, view.shape[-2:], view.dtype).flattened(2)
+
     def ones(self, shape: tuple[int, int], divisor: View | None = None) -> View:
         target = self.scratch.take(DType.FP32, shape)
         self.steps.append(Finish({"out": target} | ({"out_scale": _shared(divisor)} if divisor else {}), fill=1))
@@ -125,7 +154,7 @@ class Preparation:
         assert stage.step
         views = {"out": out.flattened(2)}
         for role, view in {"source": source, **problem.operands_of([name])}.items():
-            views[role] = view.merge_leading(2) or self.copy(view, view.shape[-2:], view.dtype).flattened(2)
+            views[role] = self._with_one_batch_axis(view)
         self.steps.append(stage.step(views, problem.options[stage.option]) if stage.option else stage.step(views))
 
     def dequantize(self, weight: WeightView, shape: tuple[int, int], dtype: DType) -> View:

@@ -71,6 +71,8 @@ class Option(NamedTuple):
     def refusal(self) -> str | None:
         if self.route.is_grouped != bool(self.problem.groups):
             return "it is for grouped GEMMs" if self.route.is_grouped else "it takes no grouped GEMM"
+        if self.problem.listed and not self.route.takes_lists:
+            return "it takes no list"
         if self.problem.batch_invariant and (self.wide or not self.route.can_be_invariant):
             return "its bits depend on the number of rows"
         return fp8_activations.declines(self.problem) or self.route.declines(self.problem)

@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from ..calls.operands import Array, Operand, Signature, common_device, describe, read
+from ..calls.operands import Array, Operand, common_device, describe
 from ..dtypes import DTypeLike
 from ..errors import ArgumentTypeError
 from ..precision import PrecisionLike
 from ..problem.request import Request
+from ..quant.weight import QuantizedWeight
 from ..runtime.streams import StreamLike
-from .plan import KEYWORDS, Plan, read_with, views_of
-from .planner import parse_tune, warm_calls
+from .lists import Lists
+from .plan import Plan, read_call, views_of
+from .planner import Tune, parse_tune, warm_calls
 
 TuneLike: TypeAlias = str | Mapping[str, Any]
 
 
-def _factors_and_others(signature: Signature) -> dict[str, Operand]:
-    operands = describe(signature)
-    if missing := {"a", "b"} - operands.keys():
+def _plan(operands: Mapping[str, Operand], request: Request, tune: Tune, alpha: Any = None, beta: Any = None) -> Plan:
+    views, lists = views_of(operands), Lists.among(operands)
+    if missing := {"a", "b"} - views.keys() - lists.views.keys():
         raise ArgumentTypeError(f"{min(missing)}: got None; pass an array")
-    return operands
+    return Plan(views, common_device(operands), request, tune, alpha, beta, lists)
 
 
 def plan_matmul(
@@ -27,8 +29,8 @@ def plan_matmul(
     b: Array,
     *,
     c: Array | None = None,
-    alpha: complex = 1.0,
-    beta: complex | None = None,
+    alpha: complex | Array = 1.0,
+    beta: complex | Array | None = None,
     bias: Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,
@@ -48,12 +50,15 @@ def plan_matmul(
     The arrays are neither read nor written, so a `Spec` may stand for any of them.
 
     Args:
-        a, b: The factors, shaped as for `numpy.matmul`. `b` may be a `QuantizedWeight`'s transpose.
+        a, b: The factors, shaped as for `numpy.matmul`. `b` may be a `QuantizedWeight`'s transpose. These
+            and `out` may be lists of matrices that are alike, one for each GEMM of a batch.
         c, residual: Added before and after the activation. They broadcast to the result, and `out` may be either.
-        alpha, beta: Finite numbers, complex only if the factors are. `beta` defaults to 1 with `c`.
-        bias: One value for each column.
+        alpha, beta: Finite numbers, complex only if the factors are, or arrays of one element, which are read on
+            the device. `beta` defaults to 1 with `c`.
+        bias: One value for each column: [N], or [..., 1, N] to give each GEMM of a batch its own.
         activation: "relu", "gelu" (the tanh form), "gelu_erf", "silu" or "relu2" (the square of ReLU).
         a_scale, b_scale: Float32: one value, or one for each row of `a` or column of `b`, or for each FP8 block.
+            For MXFP8, MXFP4 and NVFP4, the scales of `quantize_blocks`.
         out_scale, amax_out: One float32 value each. The latter receives the largest magnitude before the former.
         out, out_dtype: Where the result goes, and its dtype, by default the factors'.
         precision: A `Precision`, its name, or an `AMPConfig`: the dtype in which the factors are multiplied.
@@ -69,8 +74,8 @@ def plan_matmul(
     """
     request, mode = Request.parse(activation, out_dtype, precision, workspace_limit), parse_tune(tune)
     arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, None)
-    described = _factors_and_others(read_with(arrays, operands)[2])
-    return Plan(views_of(described), common_device(described), request, mode, alpha, beta)
+    (_, _, signature), alpha, beta = read_call(arrays, alpha, beta, operands)
+    return _plan(describe(signature), request, mode, alpha, beta)
 
 
 def matmul(
@@ -78,8 +83,8 @@ def matmul(
     b: Array,
     *,
     c: Array | None = None,
-    alpha: complex | None = None,
-    beta: complex | None = None,
+    alpha: complex | Array | None = None,
+    beta: complex | Array | None = None,
     bias: Array | None = None,
     activation: str | None = None,
     residual: Array | None = None,
@@ -105,12 +110,15 @@ def matmul(
     """
     request, mode = Request.parse(activation, out_dtype, precision, workspace_limit), parse_tune(tune)
     arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
-    held, pointers, signature = read_with(arrays, operands) if operands else read(KEYWORDS, arrays)
+    (held, pointers, signature), alpha, beta = read_call(arrays, alpha, beta, operands)
     key = mode, request, signature
     if (found := warm_calls.get(key)) is None:
-        described = _factors_and_others(signature)
-        plan = Plan(views_of(described), common_device(described), request, mode)
+        plan = _plan(described := describe(signature), request, mode)
         found = warm_calls.keep(key, (plan, plan._call_for(described)))
     plan, call = found
     call.run(held, pointers, stream, *plan._coefficients(alpha, beta))
     return held["out"] if out is None else out
+
+
+# It is set here because `quant/` comes before plans in the order of imports.
+QuantizedWeight.__rmatmul__ = lambda weight, x: matmul(x, weight)  # type: ignore[attr-defined]

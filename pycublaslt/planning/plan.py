@@ -1,7 +1,10 @@
 """A planned product, which runs on any arrays that fit it."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from ..calls import torch_state
 from ..calls.bound import BoundCall
@@ -10,32 +13,68 @@ from ..calls.operands import Array, Operand, Reading, Signature, describe, read
 from ..calls.shortcuts import Shortcut, with_shortcut
 from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import AnyView, WeightView
+from ..problem.problem import Problem
 from ..problem.request import Request, coefficient, make_problem
-from ..problem.table import MAY_BE_OUT, ROLES, WRITTEN
+from ..problem.table import ROLES
 from ..quant import captures
 from ..runtime.devices import Device, device_name, using
 from ..runtime.programs import SCRATCH
 from ..runtime.store import Memo
 from ..runtime.streams import StreamLike
+from ..views import View
 from .candidates import candidates
-from .planner import Tune, decide, decide_like
+from .lists import LISTS, NO_LISTS, Lists, spread
+from .planner import Tune, can_run, decide, decide_like
 from .report import report
 
 # The arrays that the public functions name, in the order in which they hand them to `read`.
 KEYWORDS = ("a", "b", "out", "bias", "c", "residual", "a_scale", "b_scale", "out_scale", "amax_out", SCRATCH)
-IN_PLACE = tuple(("out", role) for role in MAY_BE_OUT)
 
 
-def read_with(arrays: tuple[Array | None, ...], further: Mapping[str, Array | None]) -> Reading:
-    """Reads the arrays of `KEYWORDS`, and those of any further role that the table has."""
+def is_array(coefficient: object) -> bool:
+    """Whether alpha or beta is given as an array."""
+    if coefficient is None or isinstance(coefficient, float | np.generic):
+        return False
+    return not isinstance(coefficient, numbers.Number | str)
+
+
+def read_call(
+    arrays: tuple[Array | None, ...], alpha: Any, beta: Any, further: Mapping[str, Array | None]
+) -> tuple[Reading, Any, Any]:
+    """Reads the arrays of `KEYWORDS`, and those of any further role that the table has.
+
+    It also returns alpha and beta as the launches take them: one that is an array is read too, and leaves 1.
+    """
+    a, b, out, *_ = arrays
+    has_lists = isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(out, LISTS)
+    if not (further or has_lists or is_array(alpha) or is_array(beta)):
+        return read(KEYWORDS, arrays), alpha, beta
     for name in further:
         if name not in ROLES or not ROLES[name].public:
             raise ArgumentTypeError(f"{name} is an unexpected keyword argument; help() on this function lists them")
-    return read((*KEYWORDS, *further), (*arrays, *further.values()))
+    named = {**dict(zip(KEYWORDS, arrays)), **further}
+    if is_array(alpha):
+        named["alpha"], alpha = alpha, 1.0
+    if is_array(beta):
+        named["beta"], beta = beta, 1.0
+    named = spread(named) if has_lists else named
+    return read(named, named.values()), alpha, beta
 
 
 def views_of(operands: Mapping[str, Operand]) -> dict[str, AnyView]:
-    return {role: operand.view for role, operand in operands.items() if role != SCRATCH}
+    """Returns the problem's views, without those of any lists."""
+    return {role: operand.view for role, operand in operands.items() if role != SCRATCH and "[" not in role}
+
+
+def _problem_for(
+    views: Mapping[str, AnyView], lists: Lists, device: Device, request: Request, tune: Tune
+) -> tuple[Problem, View, Lists]:
+    """Returns the problem, its result as the caller sees it, and the lists that are copied to or from its arrays."""
+    problem, out = make_problem({**views, **lists.views}, device, request, tuple(lists.views))
+    with using(device):
+        if not lists.views or can_run(problem, tune):
+            return problem, out, NO_LISTS
+    return *make_problem({**views, **lists.stacks}, device, request), lists
 
 
 class Plan:
@@ -53,11 +92,13 @@ class Plan:
         tune: Tune,
         alpha: complex | None = None,
         beta: complex | None = None,
+        lists: Lists = NO_LISTS,
     ) -> None:
-        self._problem, out = make_problem(views, device, request)
-        self._views, self._request, self._tune = {**views, "out": out}, request, tune
+        self._problem, out, self._copied = _problem_for(views, lists, device, request, tune)
+        self._views, self._request, self._tune = {**views, **lists.views, "out": out}, request, tune
         self._alpha = 1.0 if alpha is None else coefficient("alpha", alpha, self._problem)
-        self._beta = float("c" in views) if beta is None else coefficient("beta", beta, self._problem)
+        self._beta = float("c" in self._views) if beta is None else coefficient("beta", beta, self._problem)
+        self._planned_arrays = views.keys() & {"alpha", "beta"}  # these have no planned value
         self._decision = decide(self._problem, tune)
         self._calls: Memo[Signature, Call] = Memo(256)
         self._shortcuts: dict[tuple[type, ...], tuple[Shortcut, ...]] = {}  # by the classes of `execute`'s arrays
@@ -77,7 +118,7 @@ class Plan:
         """The size of cuBLASLt's workspace and all temporary copies, for arrays that are laid out like the planned
         ones.
         """
-        return self._decision.program.scratch_bytes
+        return self._copied.around(self._decision.program, self._problem.device).scratch_bytes
 
     @property
     def choice(self) -> dict[str, Any]:
@@ -92,7 +133,7 @@ class Plan:
 
     def describe(self) -> str:
         """Returns a readable report of the kernels, the workspace, the measured time, and why other candidates lost."""
-        return report(self._decision)
+        return report(self._decision, self._copied.views, self.scratch_bytes)
 
     def __repr__(self) -> str:
         return f"<Plan {self._problem}; {self.route}, {self.source}>"
@@ -103,8 +144,8 @@ class Plan:
         b: Array,
         *,
         c: Array | None = None,
-        alpha: complex | None = None,
-        beta: complex | None = None,
+        alpha: complex | Array | None = None,
+        beta: complex | Array | None = None,
         bias: Array | None = None,
         residual: Array | None = None,
         a_scale: Array | None = None,
@@ -121,28 +162,44 @@ class Plan:
         Pass the operands that it was planned with. Any strides work, by a copy where they must.
 
         Args:
-            alpha, beta: By default the planned values.
+            alpha, beta: Numbers or arrays of one element. By default, the planned numbers.
             scratch: A contiguous array of `scratch_bytes` or more, in place of the stream's own scratch.
             stream: A CuPy, torch or cuda-python stream, or its handle. By default the current one of `a`'s library.
         """
-        arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
-        alpha = self._alpha if alpha is None else coefficient("alpha", alpha, self._problem)
-        beta = self._beta if beta is None else coefficient("beta", beta, self._problem)
-        if self._shortcuts and not operands:
+        arrays: tuple[Array | None, ...] = a, b, out
+        if not (bias is c is residual is a_scale is b_scale is out_scale is amax_out is scratch is None):
+            arrays += bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch
+        if alpha is beta is None and not self._planned_arrays:
+            alpha, beta = self._alpha, self._beta
+        elif is_array(alpha) or is_array(beta):
+            return self._execute_any(arrays, alpha, beta, stream, operands)
+        else:
+            alpha, beta = self._coefficients(alpha, beta)
+        if self._shortcuts and not operands and (known := self._shortcuts.get(tuple(map(type, arrays)))):
             tensors = [array for array in arrays if array is not None]
-            for shortcut in self._shortcuts.get(tuple(map(type, arrays)), ()):
+            for shortcut in known:
                 if (pointers := shortcut.pointers(tensors)) and not shortcut.note():
                     held = dict(zip(shortcut.roles, tensors))
                     shortcut.call.run(held, pointers, stream, alpha, beta)
                     return held["out"]
-        held, pointers, signature = reading = read_with(arrays, operands) if operands else read(KEYWORDS, arrays)
+        if operands or isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(out, LISTS):
+            return self._execute_any(arrays, alpha, beta, stream, operands)
+        held, pointers, signature = reading = read(KEYWORDS, arrays)
         call = self._calls.get(signature) or self._admit(signature)
         call.run(held, pointers, stream, alpha, beta)
-        if call.takes_only_tensors and not operands:
+        if call.takes_only_tensors:
             kinds, tensors = tuple(map(type, arrays)), [array for array in arrays if array is not None]
             known, differentiates = self._shortcuts.get(kinds, ()), torch_state.differentiation_probe(tensors)
             self._shortcuts[kinds] = with_shortcut(known, call, reading, tensors, differentiates)
         return held["out"] if out is None else out
+
+    def _execute_any(
+        self, arrays: tuple[Array | None, ...], alpha: Any, beta: Any, stream: StreamLike, further: Mapping[str, Any]
+    ) -> Array:
+        (held, pointers, signature), alpha, beta = read_call(arrays, alpha, beta, further)
+        call = self._calls.get(signature) or self._admit(signature)
+        call.run(held, pointers, stream, *self._coefficients(alpha, beta))
+        return held["out"] if arrays[2] is None else arrays[2]
 
     def bind(
         self,
@@ -150,8 +207,8 @@ class Plan:
         b: Array,
         *,
         c: Array | None = None,
-        alpha: complex | None = None,
-        beta: complex | None = None,
+        alpha: complex | Array | None = None,
+        beta: complex | Array | None = None,
         bias: Array | None = None,
         residual: Array | None = None,
         a_scale: Array | None = None,
@@ -164,11 +221,17 @@ class Plan:
         **operands: Array | None,
     ) -> BoundCall:
         """Checks the arguments once, and returns the cheapest way to run them again. Nothing runs yet."""
-        reading = read_with((a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch), operands)
+        arrays = (a, b, out, bias, c, residual, a_scale, b_scale, out_scale, amax_out, scratch)
+        reading, alpha, beta = read_call(arrays, alpha, beta, operands)
         call = self._calls.get(reading[2]) or self._admit(reading[2])
         return BoundCall(call, reading, out, stream, *self._coefficients(alpha, beta))
 
     def _coefficients(self, alpha: complex | None, beta: complex | None) -> tuple[float, float]:
+        for name in self._planned_arrays:
+            if (alpha if name == "alpha" else beta) is None:
+                raise ArgumentError(
+                    f"{name} is missing, but the plan was made with an array for it; pass one, or a number"
+                )
         return (
             self._alpha if alpha is None else coefficient("alpha", alpha, self._problem),
             self._beta if beta is None else coefficient("beta", beta, self._problem),
@@ -178,25 +241,28 @@ class Plan:
         return self._calls.keep(signature, self._call_for(describe(signature)))
 
     def _call_for(self, operands: Mapping[str, Operand]) -> Call:
-        views = views_of(operands)
-        self._check_fit(operands)
-        problem, out = make_problem(views, self._problem.device, self._request)
+        views, lists, device = views_of(operands), Lists.among(operands), self._problem.device
+        for role, operand in operands.items():
+            if operand.ordinal != device.ordinal:
+                where = device_name(operand.ordinal)
+                raise ArgumentError(f"{role} is on {where}, but the plan is for {device}; move it there")
+        self._check_fit({**views, **lists.views})
+        problem, out, copied = _problem_for(views, lists, device, self._request, self._tune)
         decision = self._decision if problem == self._problem else decide_like(problem, self._tune)
-        results, on_capture = [] if "out" in views else [out], captures.recorder_for([problem])
-        return Call(decision.program, problem.device, operands, WRITTEN, results, IN_PLACE, on_capture=on_capture)
+        program, results = copied.around(decision.program, device), [] if "out" in {*views, *lists.views} else [out]
+        on_capture = captures.recorder_for([problem])
+        return Call(program, device, operands, lists.written, results, lists.in_place, on_capture=on_capture)
 
-    def _check_fit(self, operands: Mapping[str, Operand]) -> None:
-        device = self._problem.device
-        if missing := self._views.keys() - operands.keys() - {"out"}:
+    def _check_fit(self, views: Mapping[str, AnyView]) -> None:
+        free = {"alpha", "beta"}  # each may be a number in one call, and an array in the next
+        if missing := self._views.keys() - views.keys() - free - {"out"}:
             raise ArgumentError(
                 f"{min(missing)} is missing, but the plan was made with it; pass it, or make another plan"
             )
-        for role, (view, _, ordinal, _) in operands.items():
-            planned = view if role == SCRATCH else self._views.get(role)
+        for role, view in views.items():
+            planned = view if role in free else self._views.get(role)
             if planned is None:
                 raise ArgumentError(f"{role} was given, but the plan was made without it; make a plan that has it")
-            if ordinal != device.ordinal:
-                raise ArgumentError(f"{role} is on {device_name(ordinal)}, but the plan is for {device}; move it there")
             stored, expected = (v.format.policy if isinstance(v, WeightView) else v.dtype for v in (view, planned))
             if stored != expected:
                 raise ArgumentTypeError(f"{role} is {stored}, but the plan is for {expected}; cast it, or plan again")

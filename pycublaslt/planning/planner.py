@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from ..errors import ArgumentError, CacheMissError, UnsupportedError
 from ..problem.problem import Problem
 from ..problem.rows import row_class
+from ..routes import ROUTES
 from ..routes.base import MalformedSettingsError
 from ..runtime import store
 from ..runtime.devices import using
@@ -61,6 +62,8 @@ def parse_tune(tune: Any) -> Tune:
 
 def _decided(problem: Problem, choice: Candidate, source: str, entry: cache.Entry | None = None) -> Decision:
     decision = Decision(problem, choice, source, entry, build(problem, choice))
+    if ROUTES[choice.route].is_unproven:
+        tuner.check(problem, choice)
     _log.info("%s on %s: %s (%s)", problem, problem.device, choice, source)
     return decision
 

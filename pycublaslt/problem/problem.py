@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..dtypes import DType
+from ..dtypes import MICRO_BLOCKS, DType
 from ..formats import AnyView, WeightView
 from ..precision import CONVERTED, Precision, sum_type
 from ..runtime.devices import Device
@@ -48,6 +48,7 @@ class _Fields(NamedTuple):
     groups: int = 0  # if any, `b` has a matrix for each, a bias has a row for each, and nothing has batch axes
     clamps: Clamps | None = None  # of a grouped GEMM's gate
     final_offsets: bool = False  # groups.py explains it
+    listed: tuple[str, ...] = ()  # the roles whose matrices each have an address of their own
 
 
 class _Operand:
@@ -74,7 +75,9 @@ class Problem(_Fields):
     gain = _Operand()
     a_scale = _Operand()
     b_scale = _Operand()
+    alpha = _Operand()
     c = _Operand()
+    beta = _Operand()
     bias = _Operand()
     preactivation = _Operand()
     saved = _Operand()
@@ -140,6 +143,8 @@ class Problem(_Fields):
     def stages(self) -> tuple[str, ...]:
         """The epilogue ops, which apply to the GEMM's result."""
         asked_by = [*self.operands, *self.options]
+        if self.is_microscaled:  # those scales are a part of the factors
+            asked_by = [name for name in asked_by if name not in ("a_scale", "b_scale")]
         # Quantizing makes scales, and alpha cannot be applied to integer sums.
         if self.precision is Precision.FP8 or (self.a.dtype.is_integer and self.out.dtype.is_float):
             asked_by.append("a_scale")
@@ -170,13 +175,20 @@ class Problem(_Fields):
         return sum_type(self.a.dtype)
 
     @property
+    def is_microscaled(self) -> bool:
+        """Whether the factors are in the formats of microscaling.py."""
+        return self.a_scale is not None and self.a_scale.dtype in MICRO_BLOCKS
+
+    @property
     def scale_kind(self) -> str | None:
-        """The finer of the two scales: "one", "vector" or "block"."""
+        """The finer of the two scales: "one", "vector", "block" or "micro"."""
         a_scale, b_scale = self.a_scale, self.b_scale
         if self.precision is Precision.FP8:
             return "vector"
         if a_scale is None and b_scale is None:
             return None
+        if self.is_microscaled:
+            return "micro"
         if (a_scale and a_scale.shape[-1] > 1) or (b_scale and b_scale.shape[-2:] != (1, self.n)):
             return "block"
         return "vector" if any(any(scale.steps) for scale in (a_scale, b_scale) if scale) else "one"
@@ -237,6 +249,8 @@ class Problem(_Fields):
             "batch-invariant": self.batch_invariant,
             f"in {self.groups} groups": self.groups,
             "clamped": self.clamps,
+            "microscaled": self.is_microscaled,
+            "from lists": self.listed,
         }
         parts += [text for text, applies in traits.items() if applies]
         names = {

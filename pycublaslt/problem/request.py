@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..arguments import check_distinct_elements, check_type, count
-from ..dtypes import WIDE_FLOATS, DType, DTypeLike
+from ..dtypes import FP8_TYPES, WIDE_FLOATS, DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..formats import AnyView, WeightView
 from ..policies import QuantPolicy
@@ -19,6 +19,7 @@ from ..steps.activations import ACTIVATIONS
 from ..steps.gate import Clamps
 from ..steps.norm import NormOptions
 from ..views import View
+from . import microscaling
 from .declarations import Kind
 from .groups import grouped_views
 from .problem import Operands, Problem
@@ -26,6 +27,7 @@ from .shapes import Shapes, with_fewest_batch_axes
 from .table import OPTIONS, ROLES, columns_per_result, stages_asked_by
 
 DEFAULT_WORKSPACE_LIMIT = 32 << 20
+_GEMM_FLOATS = WIDE_FLOATS + FP8_TYPES
 _LONGEST_INTEGER_SUM = (1 << 17) - 1  # 2^17 products of -128 and -128 overflow INT32
 
 
@@ -81,10 +83,8 @@ def coefficient(name: str, value: Any, problem: Problem) -> Any:
             return complex(coefficient(name, value.real, problem), coefficient(name, value.imag, problem))
         scalar = isinstance(value, numbers.Real) or (isinstance(value, np.generic) and value.dtype == DType.BF16.numpy)
         if not scalar:
-            remedy = "a real number, or use a_scale for a factor in an array"
-            raise ArgumentTypeError(
-                f"{name}: got {type(value).__name__}; pass {'a number' if problem.a.dtype.is_complex else remedy}"
-            )
+            number = "a number" if problem.a.dtype.is_complex else "a real number"
+            raise ArgumentTypeError(f"{name}: got {type(value).__name__}; pass {number}, or an array of one element")
         value = math.inf if isinstance(value, int) and abs(value) > DType.FP64.max else float(value)
     real = DType.FP64 if problem.a.dtype.max == DType.FP64.max else DType.FP32
     if not abs(value) <= real.max:
@@ -96,13 +96,18 @@ def coefficient(name: str, value: Any, problem: Problem) -> Any:
     return value
 
 
-def make_problem(views: Mapping[str, AnyView], device: Device, request: Request) -> tuple[Problem, View]:
-    """Returns the problem, and its result as the caller sees it."""
+def make_problem(
+    views: Mapping[str, AnyView], device: Device, request: Request, listed: tuple[str, ...] = ()
+) -> tuple[Problem, View]:
+    """Returns the problem, and its result as the caller sees it. The views of the `listed` roles stand for lists."""
     arrays = {role: view for role, view in views.items() if isinstance(view, View)}
-    a, b = arrays["a"], views["b"]
-    out_dtype = _check_types(views, request)
+    out_dtype, paired = _check_types(views, request), microscaling.paired_roles(views)
+    arrays |= {role: microscaling.with_k(arrays[role], role, 2) for role in paired}
+    a, b = arrays["a"], arrays.get("b", views["b"])
     options = {name: value for name in OPTIONS if (value := getattr(request, name))}
     if "offsets" in views or "ids" in views:
+        if listed:
+            raise UnsupportedError(f"{listed[0]}: a grouped GEMM takes no list; stack its arrays")
         return _grouped_problem(views, device, request, out_dtype, options)
     if isinstance(b, WeightView) and b.stack_step:
         raise ArgumentError("b is a stack of quantized weights; index it, or use grouped_matmul")
@@ -114,10 +119,22 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
         )
     check_distinct_elements(out)
 
-    matrices = with_fewest_batch_axes({role: shapes.as_matrices(ROLES[role], view) for role, view in arrays.items()})
-    *batch, m, k = matrices["a"].shape
-    n = shapes.sizes["n"]
-    precision = resolve_for(request.precision, a, b, device)
+    for role in listed:
+        if arrays[role].shape[:1] != shapes.batch:
+            raise ArgumentError(
+                f"{role} is a list of {arrays[role].shape[0]}, but the batch has shape {shapes.batch}; "
+                "a list is never broadcast, so give it one matrix for each GEMM"
+            )
+
+    matrices = {role: shapes.as_matrices(ROLES[role], view) for role, view in arrays.items()}
+    matrices = matrices if listed else with_fewest_batch_axes(matrices)
+    matrices |= {role: microscaling.with_k(matrices[role], role, 0.5) for role in paired}
+    matrices = {role: view._replace(strides=view.steps) for role, view in matrices.items()}
+    (*batch, m, _), n, k = matrices["a"].shape, shapes.sizes["n"], shapes.sizes["k"]
+    if microscaling.is_microscaled(views):
+        precision = microscaling.widening_precision(request.precision, device)
+    else:
+        precision = resolve_for(request.precision, a, b, device)
     problem = Problem(
         device,
         precision,
@@ -135,6 +152,7 @@ def make_problem(views: Mapping[str, AnyView], device: Device, request: Request)
         gradient="a" if request.a_is_gradient and precision is Precision.FP8 else None,
         rows_axis=request.rows_axis,
         batch_invariant=request.batch_invariant,
+        listed=listed,
         **options,
     )
     _check_arithmetic(problem)
@@ -192,19 +210,35 @@ def resolve_for(asked: Precision, a: View, b: AnyView, device: Device) -> Precis
     return asked if asked in (Precision.FP32, Precision.TF32) and a.dtype.bits == 16 else resolved
 
 
-def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
-    """Returns the result's type."""
+def _check_factor_types(views: Mapping[str, AnyView], request: Request) -> None:
     a, b = views["a"].dtype, views["b"].dtype
     if isinstance(views["b"], WeightView):
         if a not in WIDE_FLOATS:
             raise ArgumentTypeError(f"a is {a}; a quantized weight takes {' or '.join(map(str, WIDE_FLOATS))}")
-    elif a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
+        return
+    if a is not b and not (a.is_fp8 and b.is_fp8) and not request.mixed_types:
         raise ArgumentTypeError(f"a is {a} but b is {b}; their types must match, so cast one of them")
+    for dtype in (a, b):
+        if dtype not in (*_GEMM_FLOATS, DType.INT8) and not dtype.is_complex:
+            raise ArgumentTypeError(
+                f"a and b are {dtype}; they must be of a float or complex type, or int8. FP4 needs the a_scale and "
+                "b_scale of quantize_blocks"
+            )
+
+
+def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
+    """Returns the result's type."""
+    a, b = views["a"].dtype, views["b"].dtype
+    if "beta" in views and "c" not in views:
+        raise ArgumentError("beta: got an array, but there is no c for it to scale; pass c, or leave beta out")
+    if is_microscaled := microscaling.is_microscaled(views):
+        microscaling.check_types(views)
+    else:
+        _check_factor_types(views, request)
     if a.is_complex or b.is_complex:
         return _check_complex(views, request)
-    if not a.is_float and a is not DType.INT8:
-        raise ArgumentTypeError(f"a and b are {a}; they must be of a float or complex type, or int8")
-    out_dtype = request.out_dtype or (DType.BF16 if a.is_fp8 else DType.INT32 if a is DType.INT8 else a)
+    usual = DType.BF16 if a.is_fp8 or is_microscaled else DType.INT32 if a is DType.INT8 else a
+    out_dtype = request.out_dtype or usual
     if "out" in views and (given := views["out"].dtype) is not out_dtype:
         raise ArgumentTypeError(
             f"out is {given}, but the result is {out_dtype}; pass out_dtype={str(given)!r} for that"
@@ -215,18 +249,21 @@ def _check_types(views: Mapping[str, AnyView], request: Request) -> DType:
             inexact.append("activation")
         if inexact:
             raise ArgumentError(f"{inexact[0]} cannot apply to an int32 result, which is exact; pass a float out_dtype")
-    elif not out_dtype.is_float:
-        raise ArgumentTypeError(f"out_dtype is {out_dtype}; it must be a float dtype, or int32 for int8 operands")
+    elif out_dtype not in _GEMM_FLOATS:
+        raise ArgumentTypeError(
+            f"out_dtype is {out_dtype}; it must be a float dtype from FP8 upwards, or int32 for int8 operands"
+        )
     allowed = {Kind.VALUE: WIDE_FLOATS if out_dtype.is_float else (DType.INT32,), Kind.SCALE: (DType.FP32,)}
+    checked = ("a", "b", "out", "a_scale", "b_scale") if is_microscaled else ("a", "b", "out")
     for role, view in views.items():
-        if role not in ("a", "b", "out") and ROLES[role].kind in allowed:
+        if role not in checked and ROLES[role].kind in allowed:
             check_type(role, view.dtype, allowed[ROLES[role].kind])
     return out_dtype
 
 
 def _check_complex(views: Mapping[str, AnyView], request: Request) -> DType:
     dtype = views["a"].dtype if views["a"].dtype.is_complex else views["b"].dtype
-    extras = sorted(views.keys() - {"a", "b", "c", "bias", "residual", "out"})
+    extras = sorted(views.keys() - {"a", "b", "c", "alpha", "beta", "bias", "residual", "out"})
     if names := extras + [option for option in OPTIONS if getattr(request, option)]:
         raise ArgumentError(f"{names[0]} cannot apply to a complex GEMM, which takes only c, bias and residual")
     for name, found in {

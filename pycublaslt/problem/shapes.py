@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arguments import broadcast, broadcasts
+from ..dtypes import MICRO_BLOCKS
 from ..errors import ArgumentError
 from ..formats import AnyView
 from ..views import View, ceil_div
@@ -60,13 +61,15 @@ class Shapes(NamedTuple):
         if role.form is Form.SCALES:
             return self._scales(role, view)
         if role.form is Form.VECTOR:
-            if view.shape != shape[-1:]:
+            has_batch = role.name == "bias" and view.shape[-2:] == (1, shape[-1]) and broadcasts(view.shape, shape)
+            if view.shape != shape[-1:] and not has_batch:
+                each = f", or {(*self.batch, 1, shape[-1])} for each GEMM" if role.name == "bias" and self.batch else ""
                 raise ArgumentError(
-                    f"{role.name} has shape {view.shape}; it needs one value for each column, {shape[-1:]}"
+                    f"{role.name} has shape {view.shape}; it needs one value for each column, {shape[-1:]}{each}"
                 )
             return view.broadcast_to(shape)
         if view.size != 1 or (role.written and view.alignment < view.dtype.itemsize):
-            raise ArgumentError(f"{role.name} has shape {view.shape}; it must be one aligned float32 value")
+            raise ArgumentError(f"{role.name} has shape {view.shape}; it must be one aligned {view.dtype} value")
         return view._replace(shape=(), strides=()).broadcast_to(shape)
 
     def _with_both_axes(self, view: View) -> View:
@@ -78,18 +81,24 @@ class Shapes(NamedTuple):
         return view._replace(shape=shape, strides=strides)
 
     def _scales(self, role: Role, view: View) -> View:
-        m, n, blocks = self.sizes["m"], self.sizes["n"], ceil_div(self.sizes["k"], SCALE_BLOCK)
+        is_micro = view.dtype in MICRO_BLOCKS
+        m, n, blocks = (
+            self.sizes["m"],
+            self.sizes["n"],
+            ceil_div(self.sizes["k"], MICRO_BLOCKS.get(view.dtype, SCALE_BLOCK)),
+        )
         if role.axes[0] == "m":
             allowed = [(m, 1), (m, blocks)]
         else:
             allowed = [(1, n), (blocks, n), (blocks, ceil_div(n, SCALE_BLOCK))]
-        if not self.allows_block_scales:
-            del allowed[1:]
-        if view.size == 1:
+        allowed = allowed[1:2] if is_micro else allowed if self.allows_block_scales else allowed[:1]
+        if view.size == 1 and not is_micro:
             return view._replace(shape=(), strides=()).broadcast_to((*self.batch, *allowed[0]))
         if view.shape[-2:] not in allowed or not broadcasts(view.shape[:-2], self.batch):
             listed = " or ".join(map(str, dict.fromkeys(allowed)))
-            raise ArgumentError(f"{view.slot} has shape {view.shape}; it must be one value, or {listed}")
+            raise ArgumentError(
+                f"{view.slot} has shape {view.shape}; it must be {'' if is_micro else 'one value, or '}{listed}"
+            )
         return view.broadcast_to((*self.batch, *view.shape[-2:]))
 
 
@@ -103,6 +112,8 @@ def with_fewest_batch_axes(views: dict[str, View]) -> dict[str, View]:
                 shape, strides = view.shape, view.strides
                 rest = view._replace(shape=(*shape[:axis], *shape[-2:]), strides=(*strides[:axis], *strides[-2:]))
                 joined = None if view.steps[axis] else rest
+            elif into_rows and ROLES[role].form is Form.VECTOR and view.steps[axis]:
+                joined = None  # a bias is the same for all rows
             else:
                 joined = view.merge_axes(axis, axis + 2)
             if joined is None:
@@ -110,4 +121,4 @@ def with_fewest_batch_axes(views: dict[str, View]) -> dict[str, View]:
             merged[role] = joined
         else:
             views = merged
-    return {role: view._replace(strides=view.steps) for role, view in views.items()}
+    return views

@@ -14,7 +14,9 @@ STAGES = (
         (Role("a_scale", "m-", Form.SCALES, Kind.SCALE), Role("b_scale", "-n", Form.SCALES, Kind.SCALE)),
         epilogue.apply_scales,
     ),
-    Stage("c", (Role("c", "mn", may_be_out=True),), epilogue.add_c),
+    # These roles are alpha and beta as arrays. As numbers, they are arguments of every launch.
+    Stage("alpha", (Role("alpha", "--", Form.SINGLE),), epilogue.apply_alpha),
+    Stage("c", (Role("c", "mn", may_be_out=True), Role("beta", "--", Form.SINGLE)), epilogue.add_c),
     Stage("bias", (Role("bias", "mn", Form.VECTOR),), epilogue.add_bias),
     Stage("save", (Role("preactivation", "mn", written=True, public=False),), epilogue.save_preactivation),
     # With a `saved` pre-activation, the result is multiplied by the activation's derivative there.
@@ -65,6 +67,7 @@ STAGE_NAMED = {stage.name: stage for stage in STAGES}
 ROLES = {role.name: role for role in (*_ALWAYS_PRESENT, *_GROUPING, *_OF_STAGES)}
 WRITTEN = tuple(name for name, role in ROLES.items() if role.written)
 MAY_BE_OUT = tuple(name for name, role in ROLES.items() if role.may_be_out)
+IN_PLACE = tuple(("out", role) for role in MAY_BE_OUT)  # the written and read roles that may be one array
 OPTIONS = tuple(stage.option for stage in STAGES if stage.option)
 
 

@@ -43,10 +43,12 @@ class QuantizedWeight:
     """A weight [N, K] as 4- or 8-bit codes and their scales, packed for pycublaslt's kernels. It is never changed.
 
     `lt.quantize`, `from_codes` and `lt.load_checkpoint` make one, which is then complete on every stream. Use it as a
-    `Linear`'s weight, or as `lt.matmul(x, weight.T)`. `dequantize` gives its values, and `unpack` its codes.
+    `Linear`'s weight, or as `x @ weight.T`. `dequantize` gives its values, and `unpack` its codes.
 
     A stack [E, N, K] holds one for each expert, for `Experts` or `grouped_matmul`. `stack[e]` is one of them.
     """
+
+    __array_priority__ = 1000  # so that NumPy and CuPy leave `x @ weight.T` to it
 
     def __init__(self, weight_format: Format, buffer: Buffer, global_scale: float | None, kind: str) -> None:
         self._format, self._buffer, self._global_scale = weight_format, buffer, global_scale

@@ -2,8 +2,11 @@
 
 from .base import Route
 from .cublaslt.int8_as_fp16 import Int8AsFp16
+from .cublaslt.microscaled import Microscaled
+from .cublaslt.pointer_arrays import PointerArrays
 from .cublaslt.route import CublasLt
 from .decode.route import Decode
+from .dot import Dot
 from .empty import Empty
 from .grouped.decode import GroupedDecode
 from .grouped.general import GroupedGeneral
@@ -16,7 +19,8 @@ from .prefill.route import Prefill
 from .reference import Reference
 
 # In the order in which the default heuristic prefers them.
-_PLAIN = Prefill(), MmaPrefill(), Decode(), CublasLt(), Int8AsFp16(), Empty(), Reference()
+_LIBRARY = Microscaled(), PointerArrays(), CublasLt(), Int8AsFp16()
+_PLAIN = Prefill(), MmaPrefill(), Decode(), Dot(), *_LIBRARY, Empty(), Reference()
 _GROUPED = TokenDecode(), GroupedPrefill(), GroupedMmaPrefill(), GroupedDecode(), GroupedGeneral(), GroupedReference()
 ROUTES: dict[str, Route] = {route.name: route for route in (*_PLAIN, *_GROUPED)}
 

@@ -21,6 +21,8 @@ class Route:
     name: str
     accepts: str
     is_grouped = False  # it takes grouped GEMMs, and no others
+    takes_lists = False  # it reads matrices that each have an address of their own
+    is_unproven = False  # it has never run on its hardware, so each plan's result is checked before it is used
     can_be_invariant = False  # it can sum each row in one order, whatever the others
     compiles = False  # each of its settings is a kernel of its own, and its rule picks one for a whole class of rows
 

@@ -99,7 +99,7 @@ class OwnKernelRoute(TiledRoute[TilingT]):
             return "the activations are wider than 16 bits"
         if problem.is_quantized:
             return why_table_is_left(problem) if problem.sums_along_weights_k else "the sum runs along the weight's N"
-        if activation_type(problem).bits < 16 or problem.scale_kind == "block":
+        if activation_type(problem).bits < 16 or problem.scale_kind in ("block", "micro"):
             return "it multiplies a dense weight only in 16 bits"
         if not problem.flops or max(problem.n, problem.k) >= SIZE_LIMIT:
             return "the dense weight is empty, or too large"

@@ -14,6 +14,7 @@ from ..runtime.programs import Program
 from ..steps import host
 from ..steps.epilogue import Terms
 from ..steps.host import Values
+from ..steps.microscaling import scaled_values
 from .base import Route, Settings
 
 
@@ -52,6 +53,10 @@ def evaluate(problem: Problem, inputs: Mapping[str, Values], alpha: float, beta:
     a, b = others.pop("a"), others.pop("b")
     # A block's scale varies along K, so the scales go into the factors.
     a_scale, b_scale = others.pop("a_scale", None), others.pop("b_scale", None)
+    if problem.is_microscaled:
+        assert a_scale is not None and b_scale is not None
+        a, b = scaled_values(a, a_scale, problem.k), scaled_values(b.mT, b_scale.mT, problem.k).mT
+        a_scale, b_scale, a_type, b_type = None, None, DType.FP64, DType.FP64
     terms = Terms(others, np.complex128 if a_type.is_complex else np.float64, beta=beta, **problem.options)
     with np.errstate(all="ignore"):
         for name in problem.stages_before:

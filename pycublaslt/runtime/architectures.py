@@ -15,6 +15,7 @@ class Architecture(NamedTuple):
     has_clusters: bool = False  # and programmatic dependent launch
     has_wgmma: bool = False
     has_block_scales: bool = False  # cuBLASLt takes FP8 scales for rows and for blocks of 128
+    has_microscaling: bool = False  # its tensor cores take MXFP8 and NVFP4
     halved_on_geforce: bool = False  # both rates are
     spills_wide_warps: bool = False  # above 16 rows, a decode warp with several slabs spills hundreds of bytes
 
@@ -33,8 +34,16 @@ _ARCHITECTURES = {
     (8, 7): Architecture(2048, 2048),
     (8, 9): Architecture(1024, 1024, has_fp8=True, halved_on_geforce=True),
     (9, 0): Architecture(4096, 2560, has_fp8=True, has_clusters=True, has_wgmma=True, has_block_scales=True),
-    (10, 0): Architecture(8192, 2048, has_fp8=True, has_clusters=True, spills_wide_warps=True),
-    (12, 0): Architecture(1024, 1024, has_fp8=True, has_clusters=True, halved_on_geforce=True, spills_wide_warps=True),
+    (10, 0): Architecture(8192, 2048, has_fp8=True, has_clusters=True, has_microscaling=True, spills_wide_warps=True),
+    (12, 0): Architecture(
+        1024,
+        1024,
+        has_fp8=True,
+        has_clusters=True,
+        has_microscaling=True,
+        halved_on_geforce=True,
+        spills_wide_warps=True,
+    ),
 }
 
 

@@ -15,7 +15,8 @@ class Terms:
     def __init__(
         self, arrays: Mapping[str, Values], dtype: Any, activation: str | None = None, beta: float = 0.0, **options: Any
     ) -> None:
-        self._arrays, self._dtype, self.activation, self.beta = arrays, dtype, activation, beta
+        self._arrays, self._dtype, self.activation = arrays, dtype, activation
+        self.beta = self["beta"] if "beta" in arrays else beta
         self.options = options  # the other stages', by the problem's field
         self.results: dict[str, Values] = {}
 
@@ -34,8 +35,12 @@ def apply_scales(value: Values, terms: Terms) -> Values:
     return value
 
 
+def apply_alpha(value: Values, terms: Terms) -> Values:
+    return value * terms["alpha"] if "alpha" in terms else value
+
+
 def add_c(value: Values, terms: Terms) -> Values:
-    return value + terms.beta * terms["c"] if "c" in terms and terms.beta else value
+    return value + terms.beta * terms["c"] if "c" in terms and np.any(terms.beta) else value
 
 
 def add_bias(value: Values, terms: Terms) -> Values:

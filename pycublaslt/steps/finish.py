@@ -19,7 +19,8 @@ from .activations import ACTIVATIONS
 from .step import RUN, base_pointers, is_bytewise, is_vectorizable, lane_bits_for, member, runs_down, type_settings
 
 # As in finish.cu.
-ROLES = ("source", "a_scale", "b_scale", "c", "bias", "preactivation", "residual", "out_scale", "amax_out", "out")
+ROLES: tuple[str, ...] = ("source", "a_scale", "b_scale", "alpha", "c", "beta", "bias", "preactivation", "residual")
+ROLES += ("out_scale", "amax_out", "out")
 _WRITTEN = ("preactivation", "amax_out", "out")
 THREADS = 256
 
@@ -141,7 +142,7 @@ class Finish(NamedTuple):
         if "amax_out" in arrays:
             arrays["earlier_amax_out"] = arrays["amax_out"]
         terms = epilogue.Terms(arrays, value.dtype, self.activation, beta)
-        value = epilogue.apply_scales(value, terms)
+        value = epilogue.apply_alpha(epilogue.apply_scales(value, terms), terms)
         value = value / alpha if self.alpha_power < 0 else value * alpha**self.alpha_power
         value = epilogue.add_bias(epilogue.add_c(value, terms), terms)
         value = epilogue.apply_activation(epilogue.save_preactivation(value, terms), terms)

@@ -1,4 +1,4 @@
-"""The finish kernel's form for complex arrays: copies, conjugation, padding, and c, bias and residual."""
+"""The finish kernel's form for complex arrays: copies, conjugation, padding, and the terms of a complex GEMM."""
 
 import functools
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
 from ..runtime.programs import Program, Run
 from ..views import View, ceil_div
-from . import host
+from . import epilogue, host
 from .step import base_pointers, is_bytewise, member, runs_down
 
-ROLES = ("source", "c", "bias", "residual", "out")  # as in finish_complex.cu
+ROLES = ("source", "alpha", "c", "beta", "bias", "residual", "out")  # as in finish_complex.cu
 _THREADS = 256
 
 
@@ -39,8 +39,8 @@ class _Launch(KernelLaunch):
 def _compute(arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
     out = arrays["out"]
     value = host.extended(arrays.get("source", out[..., :0]), out.shape)
-    if beta and "c" in arrays:
-        value = value + beta * arrays["c"]
+    terms = epilogue.Terms(arrays, out.dtype, beta=beta)
+    value = epilogue.add_c(epilogue.apply_alpha(value, terms), terms)
     return {"out": value + arrays.get("bias", 0) + arrays.get("residual", 0)}
 
 

@@ -94,7 +94,8 @@ def test_enums_that_share_a_prefix_match_the_header():
     assert_same_table(binding.DataType.__members__, types, ["R_8F_UE5M3"] * (binding.version() < 131100))
     assert all(header_constants()[name] == value for name, value in binding.LibraryProperty.__members__.items())
     assert {binding.DataType(dtype.cuda_data_type).name for dtype in lt.DType} == {
-        *("R_64F", "R_32F", "R_16F", "R_16BF", "R_8F_E4M3", "R_8F_E5M2", "R_32I", "R_8I", "R_8U", "C_32F", "C_64F")
+        *("R_64F", "R_32F", "R_16F", "R_16BF", "R_8F_E4M3", "R_8F_E5M2", "R_32I", "R_8I", "R_8U", "C_32F", "C_64F"),
+        *("R_4F_E2M1", "R_8F_UE8M0"),
     }
 
 

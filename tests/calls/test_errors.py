@@ -10,7 +10,7 @@ REFUSED = [
     ({"b": random((6, 8))}, ValueError, r"pass b\.T"),
     ({"b": random((8, 6), "fp16")}, TypeError, "a is fp32 but b is fp16"),
     ({"b": np.zeros((8, 6), np.int64)}, TypeError, "^b: .*int64"),
-    ({"b": [[1.0]]}, TypeError, "^b: got list"),
+    ({"b": [[1.0]]}, TypeError, r"^b\[0\]: got list"),
     ({"b": None}, TypeError, "^b: got None"),
     ({"a": random(())}, ValueError, "a is a scalar"),
     ({"a": random((2, 4, 8)), "b": random((3, 8, 6))}, ValueError, "batch axes"),

@@ -173,7 +173,7 @@ def test_offsets_from_torch_and_dlpack(backend, torch):
         ({"offsets": np.zeros(4, "i4")}, r"^offsets has shape \(4,\)"),
         ({"offsets": np.zeros(13, "u1")[1:].view("i4")}, "not aligned"),
         ({"b": random((3, 5, 8))}, "pass b.mT"),
-        ({"b": random((8, 5))}, r"\[G, K, N\]"),
+        ({"b": random((2, 3, 8, 5))}, r"\[G, K, N\]"),
         ({"b": random((3, 8, 5), "fp16")}, "types must match"),
         ({"a": np.zeros((6, 8), "i1"), "b": np.zeros((3, 8, 5), "i1"), "out_dtype": "fp32"}, "^a is int8"),
         ({"bias": random((5,))}, r"^bias has shape .* pass \(3, 5\)"),

@@ -28,12 +28,16 @@ from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
 from tests.support.backends import GUARD_BYTE, Cuda, Host, lacks_what_is_asked, told
 from tests.support.oracle import Expected
-from tests.support.problems import Draw, any_problem, many_rows_problem, put_conjugated
+from tests.support.problems import Draw, any_problem, bare_batch, many_rows_problem, put_conjugated
 from tests.support.weights import expected_on
 
 SETTINGS = ("activation", "out_dtype", "precision", "workspace_limit")  # that only planning takes
 SEARCHED_SHARE, SEARCHED_CHOICES = 0.1, 24
 MOST_FAILURES = 100  # after a fault on the GPU, all that its process tries fails too
+
+
+def flat(arguments):
+    return [array for each in arguments for array in (each if isinstance(each, list) else [each])]
 
 
 class Case:
@@ -84,7 +88,7 @@ class Case:
         """For some problems, also a sample of what an exhaustive search would try."""
         plan = lt.plan_matmul(**self.arguments(), tune="heuristic")
         found = plan.candidates()
-        if found[0]["route"] == "cublaslt" and self.generator.random() < SEARCHED_SHARE:
+        if found[0]["route"].startswith("cublaslt") and self.generator.random() < SEARCHED_SHARE:
             with using(plan._problem.device):
                 further = list(neighbours(plan._problem, Candidate.from_json(found[0])))
             found += [further[index].to_json() for index in self.generator.permutation(len(further))[:SEARCHED_CHOICES]]
@@ -114,7 +118,8 @@ class Case:
         plan = lt.plan_matmul(**arguments, tune=choice)
         scratch = backend.put(np.full(max(plan.scratch_bytes, 1), GUARD_BYTE, np.uint8))
         plan.execute(**{name: value for name, value in arguments.items() if name not in SETTINGS}, scratch=scratch)
-        out = backend.get(arguments["out"])
+        out = arguments["out"]
+        out = np.stack([*map(backend.get, out)]) if isinstance(out, list) else backend.get(out)
         if out.dtype == np.int32:
             exact = self.keywords["a"].astype("f8") @ self.keywords["b"].astype("f8") + self.keywords.get("c", 0)
             assert np.array_equal(out, exact), "the integers are not exact"
@@ -122,17 +127,38 @@ class Case:
             self.expected(choice).check(out)
         if "amax_out" in arguments:
             self.expected(choice).check_amax(backend.get(arguments["amax_out"]))
-        for array in (scratch, *(arguments[name] for name in self.written)):
+        for array in flat([scratch, *(arguments[name] for name in self.written)]):
             backend.assert_guards_intact(array)
             del backend.images[id(array)]
 
     def check_inputs(self):
-        arrays = [getattr(array, "of", array) for array in self.inputs.values()]
+        arrays = [getattr(array, "of", array) for array in flat(self.inputs.values())]
         self.backend.assert_unchanged(*(array for array in arrays if id(array) in self.backend.images))
         if self.quantized:
             assert np.array_equal(self.weight.to("cpu").unpack().codes, self.quantized[1]["codes"]), (
                 "the weight was written"
             )
+
+
+class ListCase(Case):
+    """Some of a batch's operands are lists, whose matrices each lie between guard bytes of their own."""
+
+    @staticmethod
+    def problem(seed):
+        draw = Draw(seed, 8)
+        keywords = bare_batch(draw, [(draw.pick(1, 2, 5, 5, 9),)])
+        if draw.kind.chance(0.4):
+            keywords = draw.epilogue({name: keywords[name] for name in "ab"}, keywords["out_dtype"])
+        if draw.kind.chance(0.3):
+            keywords["alpha"] = np.float32([keywords["alpha"]])
+        return *draw.laid_out(keywords, 0.3), None
+
+    def put(self, name):
+        array, batch = self.keywords[name], self.keywords["out"].shape[:-2]
+        may_be_list = name in ("a", "b", "out", "c", "residual") and array.ndim == 3 and array.shape[:1] == batch
+        if not may_be_list or (name == "b" and array.size % 3 == 0):
+            return super().put(name)
+        return [self.backend.put(each, self.misalignments[name] * (index % 2)) for index, each in enumerate(array)]
 
 
 class MmaCase(Case):
@@ -198,13 +224,15 @@ def main():
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
     kinds.add_argument("--experts", action="store_true", help="grouped products and mixtures of experts")
+    kinds.add_argument("--lists", action="store_true", help="batches whose operands are lists")
     kinds.add_argument("--mma", action="store_true", help="the mma.sync prefill kernel, on a GPU without wgmma")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     deadline = time.monotonic() + options.seconds
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
-        kind = LayerCase if options.layers else experts_case if options.experts else MmaCase if options.mma else Case
+        named = {"layers": LayerCase, "experts": experts_case, "mma": MmaCase, "lists": ListCase}
+        kind = next((each for name, each in named.items() if getattr(options, name)), Case)
         run = functools.partial(run_seed, kind=kind)
         results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems))
         for done, (executions, failures) in zip(itertools.count(1), results):

@@ -1,6 +1,7 @@
 """Runs every kernel family under compute-sanitizer, on ragged sizes and arrays of exactly their own size."""
 
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -15,6 +16,8 @@ import pycublaslt as lt
 from pycublaslt.calls import operands
 from pycublaslt.routes import own_kernels
 from pycublaslt.runtime import compiler
+from pycublaslt.steps.microscaling import TileScales
+from pycublaslt.views import View
 from tests.support.backends import Cuda, told
 from tests.support.experts import random_stack, routing
 from tests.support.oracle import random
@@ -76,6 +79,27 @@ def dense():
         lt.quantize_blocks(array(130, 264), block=block)
     lt.quantize_rows(array(8272, 24).T)
     on_five_multiprocessors(lt.quantize_rows, array(2064, 168).T)
+
+
+def plans():
+    single = cupy.ones(1, "f4")
+    for name in ("mxfp8", "mxfp4", "nvfp4"):
+        (a, a_scale, *_), (w, w_scale, *_) = (lt.quantize_blocks(array(size, 86), name) for size in (67, 35))
+        lt.matmul(a, w.T, a_scale=a_scale, b_scale=w_scale.T, alpha=single, amax_out=cupy.ones(1, "f4"))
+    for (m, n, k), activation in itertools.product(((67, 35, 19), (64, 32, 48)), (None, "relu")):
+        a, b, out = ([array(*shape) for _ in range(259)] for shape in ((m, k), (k, n), (m, n)))
+        lt.matmul(a, b, c=out, beta=single, out=out, activation=activation)
+        lt.matmul(array(3, m, k), array(3, k, n), bias=array(3, 1, n), activation=activation)
+    for size in (1027, 70001):
+        lt.matmul(cupy.ones(size), cupy.ones(size))
+    views = {
+        "source": View.dense("source", lt.DType.E8M0, (131, 7)),
+        "out": View.dense("out", lt.DType.E8M0, (1, 2048)),
+    }
+    arrays = {role: cupy.zeros(view.size, "u1") for role, view in views.items()}
+    device = operands.get_device(0)
+    TileScales(views).program(device).load(device)({role: each.data.ptr for role, each in arrays.items()}, 0, 1.0, 0.0)
+    cupy.cuda.runtime.deviceSynchronize()
 
 
 def quantized(rows, shapes=((4100, 328), (101, 4304)), policies=POLICIES):
@@ -247,7 +271,7 @@ PREFILLS = {f"prefill {index}": functools.partial(on_five_multiprocessors, prefi
 FAMILIES = {"dense": dense, "narrow": lambda: quantized(1), "wide": wide, "gates and norms": gates_and_norms}
 FAMILIES |= PREFILLS | {"dense kernels": dense_kernels, "experts": lambda: on_five_multiprocessors(experts)}
 FAMILIES |= {"mma prefill": lambda: without_wgmma(mma_prefill), "mma experts": lambda: without_wgmma(experts)}
-FAMILIES |= {"generating": generating, "training": lambda: on_five_multiprocessors(training)}
+FAMILIES |= {"plans": plans, "generating": generating, "training": lambda: on_five_multiprocessors(training)}
 # Every team has as many turns at a K of 2048, so a barrier for the whole block can stand in for a team's.
 EDITED = {"wide, edited": lambda: edited(NO_NAMED_BARRIER, wide, 2048, [(101, 2048), (4100, 2048)], POLICIES[:2])}
 # Under racecheck, a cuBLASLt kernel with clusters faults if the filter leaves it out. Dequantizing leads to one.
@@ -257,7 +281,9 @@ for name, work in PREFILLS.items():
     )
 PARTS = FAMILIES | EDITED
 CHECKS = [("memcheck", [*FAMILIES]), ("synccheck", [*FAMILIES])]
-CHECKS += [("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels", "experts", "training")]
+CHECKS += [
+    ("racecheck", [part]) for part in PARTS if part not in (*PREFILLS, "dense kernels", "experts", "training", "plans")
+]
 
 
 def is_the_false_report(tool, parts, lines):

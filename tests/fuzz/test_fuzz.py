@@ -12,7 +12,7 @@ from pycublaslt.runtime.programs import Program, Ready
 from pycublaslt.views import View
 from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
-from tests.fuzz.products import run_seed
+from tests.fuzz.products import ListCase, run_seed
 from tests.support.backends import Host
 from tests.support.processes import python
 
@@ -37,6 +37,13 @@ def test_every_candidate_of_random_gates_and_norms(backend, first):
 def test_every_candidate_of_random_experts(backend, first):
     for seed in range(first, first + (10 if backend.device == "cpu" else 2)):
         counts, failures = run_seed(seed, backend, experts_case)
+        assert counts and not failures, failures[0]
+
+
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_every_candidate_of_random_lists(backend, first):
+    for seed in range(first, first + (20 if backend.device == "cpu" else 4)):
+        counts, failures = run_seed(seed, backend, ListCase)
         assert counts and not failures, failures[0]
 
 

@@ -139,7 +139,7 @@ DISAGREEMENTS = [
         r"steps.row\[0\] at byte",
     ),
     ("prefill/tiling.cuh", "TensorMap side, out,", "TensorMap out, side,", "declares side at byte"),
-    ("steps/finish.cu", "C, BIAS,", "BIAS, C,", r"declares base\[C\] at byte"),
+    ("steps/finish.cu", "C, BETA,", "BETA, C,", r"declares base\[C\] at byte"),
 ]
 
 

@@ -22,9 +22,12 @@ def values(view, pointers):
 
 
 def apply(views, pointers, product, activation, beta):
+    alpha, beta = (
+        values(views[role], pointers) if role in views else number for role, number in (("alpha", 1), ("beta", beta))
+    )
     assert not any(views[role].conjugated for role in views.keys() & {"c", "residual"})  # which cuBLASLt cannot read
     terms = {role: values(views[role], pointers) if role in views else 0 for role in ("c", "bias", "residual")}
-    result = oracle.activate(activation, product + beta * terms["c"] + terms["bias"]) + terms["residual"]
+    result = oracle.activate(activation, alpha * product + beta * terms["c"] + terms["bias"]) + terms["residual"]
     views["out"].at(pointers[views["out"].slot])[...] = result
 
 
@@ -45,6 +48,7 @@ def test_every_bridge_keeps_the_result(seed):
     problem, _ = make_problem({role: item.view for role, item in describe(signature).items()}, HOST, request)
     if not problem.flops:
         return
+    alpha, beta = (1 if name in arrays else keywords.get(name, 0) for name in ("alpha", "beta"))  # as numbers
     needs = ROUTES["cublaslt"].needs(problem)
     if seed % 3 == 0:
         needs = needs._replace(largest_batch=2, largest_rows=64, largest_columns=64)
@@ -66,8 +70,8 @@ def test_every_bridge_keeps_the_result(seed):
                 assert (pointers[view.slot] + view.offset) % 16 == lines_of(view).pitch * view.dtype.itemsize % 16 == 0
             run_steps(prepare, pointers, 0)
             a, b = (values(view, pointers) for view in (core.a, core.b))
-            apply(core.views, pointers, keywords["alpha"] * a @ b, core.activation, keywords.get("beta", 0))
-            run_steps(finish, pointers, keywords.get("beta", 0))
+            apply(core.views, pointers, alpha * a @ b, core.activation, beta)
+            run_steps(finish, pointers, beta)
             host.assert_guards_intact(scratch)
         expected.check(arrays["out"])
         host.assert_guards_intact(arrays["out"])

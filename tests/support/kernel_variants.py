@@ -13,7 +13,8 @@ from pycublaslt.policies import CODES, GROUP_SIZES, SCALE_TYPES, Code
 from pycublaslt.precision import AMPConfig
 from pycublaslt.problem.request import Request, make_problem
 from pycublaslt.quant import assembly, panels, quantizer, steps
-from pycublaslt.routes import ROUTES
+from pycublaslt.routes import ROUTES, dot
+from pycublaslt.routes.cublaslt import coefficients
 from pycublaslt.routes.decode import route as decode
 from pycublaslt.routes.decode.tilings import ROW_CLASSES, tilings
 from pycublaslt.routes.epilogue import Epilogue
@@ -25,12 +26,15 @@ from pycublaslt.routes.prefill.tilings import Arithmetic, schedules
 from pycublaslt.runtime.compiler import Specialization
 from pycublaslt.runtime.devices import Device
 from pycublaslt.steps import (
+    amax,
     cross_entropy,
     finish,
     finish_complex,
     gate,
     gradient,
     grouped_outer,
+    lists,
+    microscaling,
     norm,
     norm_gradient,
     quantize,
@@ -76,6 +80,7 @@ GROUPED = {
     "gate": (None, "gelu_erf", "input", "output", "soft"),
 }
 ROUTING = {"real": ["float", "double"], "bytewise": (0, 1)}
+MICROSCALED = {"values_t": FLOATS, "codes_t": [*BYTES[:2], "u8"], "block": (16, 32), "bytewise": (0, 1)}
 
 ARGUMENTS = {
     "pack_codes": assembly.PACK_ARGUMENTS,
@@ -96,6 +101,12 @@ ARGUMENTS = {
     **dict.fromkeys(("grouped_general", "gather_rows"), launching.ARGUMENTS),
     **dict.fromkeys(("combine_rows", "spread_rows"), routing.ARGUMENTS),
     "sort_pairs": routing.SORT_ARGUMENTS,
+    "amax": amax.ARGUMENTS,
+    "dot": dot.ARGUMENTS,
+    "coefficients": coefficients.ARGUMENTS,
+    "copy_listed": lists.COPY_ARGUMENTS,
+    **dict.fromkeys(("widen_blocks", "quantize_micro"), microscaling.ARGUMENTS),
+    "tile_scales": microscaling.TILE_ARGUMENTS,
 }
 
 SETTINGS = {
@@ -149,7 +160,7 @@ SETTINGS = {
     "finish": {
         "source_t": ["Absent", "double", "int", *FLOATS, *BYTES],
         "out_t": ["double", "int", *FLOATS, *BYTES],
-        **dict.fromkeys(("c_t", "bias_t", "preactivation_t", "residual_t"), ADDEND),
+        **dict.fromkeys(("c_t", "bias_t", "preactivation_t", "residual_t", "alpha_t", "beta_t"), ADDEND),
         **dict.fromkeys(("a_scale_t", "b_scale_t", "out_scale_t", "amax_out_t"), SCALE),
         "real": ["float", "double"],
         "activation": range(5),
@@ -160,6 +171,14 @@ SETTINGS = {
         "bytewise": (0, 1),
     },
     "finish_complex": {"element_t": ("float2", "double2"), "axes": (2, 4), "bytewise": (0, 1)},
+    "amax": {"source_t": ["double", *FLOATS], "bytewise": (0, 1)},
+    "dot": {"b_t": SCALE, "takes_alpha": (0, 1), **ROUTING},
+    "coefficients": dict.fromkeys(("alpha_t", "beta_t"), ADDEND) | {"parts": (1, 2), **ROUTING},
+    "addresses": {"given": (1, 256), "axes": (1, 3)},
+    "copy_listed": {"word_t": ("u8", "u32", "uint4"), "to_list": (0, 1)},
+    "widen_blocks": MICROSCALED | {"pairs": (0, 1)},
+    "quantize_micro": MICROSCALED | {"largest_code": (6,)},
+    "tile_scales": {"bytewise": (0,)},
     "gradient": {
         "source_t": ["double", *FLOATS],
         **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
@@ -361,6 +380,8 @@ def generating_variant(name, arch, dtype=None, extras=False, **settings):
 
 
 def arguments_of(name, settings):
+    if name == "addresses":
+        return lists.address_arguments(settings["given"], settings["axes"])
     by_axes = {"finish": finish, "finish_complex": finish_complex}
     return by_axes[name].arguments(settings["axes"]) if name in by_axes else ARGUMENTS[name]
 

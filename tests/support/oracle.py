@@ -5,6 +5,8 @@ import math
 import ml_dtypes
 import numpy as np
 
+from tests.support import microscaled
+
 TYPES = {
     "fp64": np.float64,
     "fp32": np.float32,
@@ -102,6 +104,13 @@ class Expected:
     def __init__(
         self, a, b, *, precision=None, out_dtype=None, activation=None, alpha=1.0, beta=None, formed=None, **arrays
     ):
+        if getattr(arrays.get("a_scale"), "itemsize", 4) == 1:
+            a, b = (
+                microscaled.values_of(a, arrays.pop("a_scale")),
+                microscaled.values_of(b.mT, arrays.pop("b_scale").mT).mT,
+            )
+            formed, out_dtype = formed or "16-bit", out_dtype or "bf16"
+        alpha, beta = (each.item() if isinstance(each, np.ndarray) else each for each in (alpha, beta))
         wide = {"d": np.longdouble, "F": np.complex128, "D": np.clongdouble}.get(a.dtype.char, np.float64)
 
         def widened(name, absent):

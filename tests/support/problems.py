@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import pycublaslt as lt
-from tests.support import oracle, weights
+from tests.support import microscaled, oracle, weights
 
 KINDS = 128
 SMALL = (1, 3, 8, 16, 24, 33, 64, 72, 130)
@@ -66,7 +66,10 @@ class Draw:
         return {"a": self.values((*a_batch, m, k), a_type), "b": self.values((*b_batch, k, n), b_type, b_scale)}
 
     def epilogue(self, keywords, out_dtype):
-        shape = np.matmul(*(np.zeros(keywords[name].shape, np.float32) for name in "ab")).shape
+        a, b = keywords["a"], keywords["b"]  # whose lengths along K differ if one holds pairs
+        shape = np.matmul(
+            np.zeros((*a.shape[:-1], b.shape[-min(2, b.ndim)]), np.float32), np.zeros(b.shape, np.float32)
+        ).shape
         n, wide = (
             keywords["b"].shape[-1] if keywords["b"].ndim > 1 else 1,
             out_dtype if "fp8" not in out_dtype else "bf16",
@@ -153,6 +156,46 @@ def _int8(draw):
     return draw.epilogue(keywords, draw.kind.pick("bf16", "fp32"))
 
 
+def _microscaled(draw):
+    (m, n, k), names = _sizes(draw), [draw.kind.pick(*microscaled.FORMATS) for _ in "ab"]
+    k, batches = k + k % 2, [draw.pick((), (), (), (2,), (2, 1, 1)) for _ in "ab"]
+    a, a_scale = microscaled.random_operand(draw.generator, names[0], (*batches[0], m, k))
+    b, b_scale = microscaled.random_operand(draw.generator, names[1], (*batches[1], n, k), k**-0.5)
+    keywords = {"a": a, "b": b.mT, "a_scale": a_scale, "b_scale": b_scale.mT}
+    return draw.epilogue(keywords, draw.kind.pick("bf16", "bf16", "fp16", "fp32"))
+
+
+def _vectors(draw):
+    dtype, k = draw.kind.pick("fp32", "fp64"), draw.pick(1024, 4097, 9000, 70001)
+    return draw.epilogue({name: draw.values((k,), dtype, k**-0.25) for name in "ab"}, dtype)
+
+
+def bare_batch(draw, batches=((2, 3), (3, 1, 2), (5,))):
+    """With no more of an epilogue than pointer arrays take."""
+    dtype = draw.kind.pick("bf16", "fp16", "fp32", "fp64")
+    keywords = draw.factors([draw.pick(*SMALL) for _ in range(3)], dtype, dtype, batches)
+    shape = (keywords["a"].astype("f4") @ keywords["b"].astype("f4")).shape
+    keywords |= {"out": oracle.poisoned(shape, dtype), "out_dtype": dtype, "alpha": draw.pick(1.0, -0.75)}
+    return keywords | ({"c": draw.values(shape, dtype), "beta": draw.pick(1.0, -2.0)} if draw.chance(0.4) else {})
+
+
+def _with_further_arrays(draw, keywords):
+    """Sometimes with alpha and beta as arrays, a bias for each GEMM, or amax_out."""
+    out = keywords["out"]
+    if out.dtype == np.int32:
+        return keywords
+    types = [out.dtype] if out.dtype.kind == "c" else [np.float32, np.float32, np.float64, np.float16]
+    for name in ("alpha", "beta"):
+        if draw.kind.chance(0.25) and name in keywords:
+            keywords[name] = np.full(draw.pick((), (1,)), keywords[name], draw.kind.pick(*types))
+    if "bias" in keywords and keywords["a"].ndim > 1 and out.ndim > 2 and draw.chance(0.5):
+        shape = (*(draw.pick(size, size, 1) for size in out.shape[:-2]), 1, out.shape[-1])
+        keywords["bias"] = draw.values(shape, oracle.NAMES[keywords["bias"].dtype])
+    if out.dtype.kind != "c" and draw.kind.chance(0.1):
+        keywords["amax_out"] = np.float32([1e9])
+    return keywords
+
+
 def complex_problem(seed):
     """As `random_problem`."""
     draw = Draw(seed, 5)
@@ -168,7 +211,7 @@ def complex_problem(seed):
         for name, size in (("bias", shape[-1:]), ("residual", shape))
         if draw.chance(0.25)
     }
-    return draw.laid_out(keywords, 0.6)
+    return draw.laid_out(_with_further_arrays(draw, keywords), 0.6)
 
 
 def put_conjugated(backend, array, misalign=0):
@@ -211,11 +254,14 @@ def any_problem(seed):
         return *complex_problem(seed), None
     draw = Draw(seed, 1)
     family = draw.kind.pick(random_problem, random_problem, _unusual, _unusual, _fp8, _int8, _quantized, _quantized)
+    if seed % 4 == 2:
+        family = draw.kind.pick(_microscaled, _microscaled, bare_batch, bare_batch, _vectors, family)
     if family is random_problem:
         return *random_problem(seed), None
     keywords, weight = _quantized(draw, seed) if family is _quantized else (family(draw), None)
     if "beta" in keywords and draw.chance(0.2):
         keywords |= {"beta": 0.0, "c": np.full_like(keywords["c"], np.nan)}
+    keywords = _with_further_arrays(draw, keywords)
     if family is not _quantized and keywords["b"].ndim > 1 and draw.chance(0.5):
         keywords["b"] = keywords["b"].mT.copy().mT  # as a layer's weight lies
     return *draw.laid_out(keywords, 0.4), weight

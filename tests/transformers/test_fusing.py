@@ -115,6 +115,8 @@ def test_each_layer_still_works_alone(backend, family):
 @pytest.mark.parametrize("family", [QWEN, PHI3])
 def test_gradients_flow_and_each_joint_product_is_computed_once(backend, family, calls, monkeypatch):
     model, twin = fused(family, device=backend.device)
+    for block in model.model.layers:  # so that it runs its own code
+        block.input_layernorm.register_forward_hook(lambda *_: None)
     products, linear = [], operators.linear
     monkeypatch.setattr(operators, "linear", lambda *arguments: products.append(1) or linear(*arguments))
     calls.clear()
@@ -297,7 +299,7 @@ def test_what_cannot_be_fused_is_said():
     model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match=r"model.layers.1 \(it has a hook inside"):
         ltt.fuse(model)
-    assert model.model.layers[0].mlp.training and "model.layers.0 (it is in training mode)" in ltt.summary(model)
+    assert model.model.layers[0].mlp.training and "model.layers.0 (" not in ltt.summary(model)
 
 
 def test_the_summary():

@@ -201,8 +201,8 @@ def test_the_command_line_quantizes_experts_that_are_stored_singly(folder_of, tm
 def test_dense_experts_run_on_our_implementation(backend, folder_of):
     model = ltt.from_pretrained(folder_of(DENSE), backend.device, experts_implementation="pycublaslt")
     check(model, DENSE)
-    with pytest.raises(lt.UnsupportedError, match="no gradient for their own parameters"):
-        model(torch.zeros((1, 2), dtype=torch.long, device=model.device))
+    model(torch.zeros((1, 2), dtype=torch.long, device=model.device)).logits.sum().backward()
+    assert all(each.grad.any() for name, each in model.named_parameters() if ".experts." in name)
     model, tokens = small("GptOss").to(backend.device), torch.arange(20, device=backend.device)[None]
     with torch.no_grad():
         expected = copy.deepcopy(model).double()(tokens).logits

@@ -10,10 +10,11 @@ from ...dtypes import DType
 from ...errors import ArgumentError, ArgumentTypeError
 from ...formats import AnyView
 from ...functions.casts import elementwise
-from ...planning.plan import IN_PLACE, Plan
+from ...planning.plan import Plan
 from ...planning.planner import Decision, Tune, decide, warm_calls
 from ...problem.problem import Problem
 from ...problem.request import Request, make_problem
+from ...problem.table import IN_PLACE
 from ...routes.grouped.decode import sorting_for_itself
 from ...runtime.devices import Device
 from ...runtime.programs import Program

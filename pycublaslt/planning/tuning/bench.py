@@ -19,7 +19,7 @@ from ...runtime import cuda
 from ...runtime.graphs import Graph
 from ...runtime.memory import DeviceMemory
 from ...runtime.programs import SCRATCH, SCRATCH_ALIGNMENT, Program
-from ...views import View, ceil_div, round_up
+from ...views import View, ceil_div, item_slot, round_up
 
 POISON = 0xFF  # a NaN in every float dtype
 _PATTERN_LENGTH = 262_139  # a prime, so that no row or tile repeats another
@@ -31,11 +31,15 @@ def _random_bytes(role: str, view: View, problem: Problem) -> NDArray[np.uint8]:
     low, high = view.extent
     generator = np.random.default_rng(list(role.encode()))
     length = min(_PATTERN_LENGTH, ceil_div(high - low, view.dtype.itemsize) + 1)
+    if view.dtype is DType.FP4_E2M1:
+        return generator.integers(256, size=length, dtype=np.uint8)
     values: NDArray[Any] = generator.standard_normal(length)
     if view.dtype.is_complex:
         values = values * np.exp(2j * np.pi * generator.random(length))
     if ROLES[role].kind is Kind.SCALE:
         values = 1 + np.tanh(values) / 2
+    elif role in ("alpha", "beta"):
+        values = 1.5 + values / (4 + 4 * abs(values))
     elif view.dtype.is_integer:
         values = np.rint(2 * values)
     elif role in ("a", "b", "up_b"):
@@ -88,6 +92,8 @@ class Bench:
             size = round_up(lead + high, SCRATCH_ALIGNMENT)
             address = self.allocate(size)
             self.pointers[role], self.spans[role] = address + lead, (address, size)
+            for index in range(view.shape[0] if role in self.problem.listed else 0):
+                self.pointers[item_slot(role, index)] = self.pointers[role] + index * view.strides[0]
             if isinstance(operand, WeightView):
                 for name, pattern in sample_sections(operand.format, _PATTERN_LENGTH).items():
                     start, end = operand.format.sections[name].extent

@@ -1,5 +1,6 @@
 """Times candidates against each other."""
 
+import logging
 import statistics
 import threading
 import time
@@ -19,6 +20,7 @@ _FINALISTS = 6
 _FINAL_ROUNDS = 7
 _LEAST_GAIN = 1.01  # below it the default heuristic's choice stays, so that noise does not change the bits
 
+_log = logging.getLogger(__name__)
 _one_at_a_time = threading.Lock()  # threads tuning together would time each other
 
 
@@ -96,3 +98,15 @@ def tune(problem: Problem, effort: str) -> Entry:
     candidate, cause = next(iter(contest.faults.items()))
     kind = OutOfMemoryError if isinstance(cause, OutOfMemoryError) else CudaError
     raise kind(f"no candidate ran {problem} correctly; the first, {candidate}, failed with: {cause}")
+
+
+def check(problem: Problem, candidate: Candidate) -> None:
+    """Runs a candidate once on sample data, and raises `UnsupportedError` unless its output is right."""
+    with bench_for(problem) as bench:
+        try:
+            fault = verifier_for(bench).fault(build(bench.problem, candidate), candidate.arithmetic(problem))
+        except CublasLtError as error:
+            fault = str(error)
+    if fault:
+        _log.warning("%s is not used for %s on %s: %s", candidate, problem, problem.device.model, fault)
+        raise UnsupportedError(f"it failed its check: {fault}")

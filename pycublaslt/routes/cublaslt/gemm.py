@@ -18,9 +18,12 @@ from ...problem.problem import Problem
 from ...runtime.devices import Device, using
 from ...runtime.programs import SCRATCH, Run
 from ...views import FULL_ALIGNMENT, View, alignment_of
+from . import known_faults
+from .known_faults import Platform
 
 _STAND_IN = 256 + FULL_ALIGNMENT  # the heuristic reads a pointer's alignment, never what it points to
 _POINTER = struct.Struct("@P")
+_MICRO_MODES = {DType.E8M0: MatrixScale.VEC32_UE8M0, DType.FP8_E4M3: MatrixScale.VEC16_UE4M3}
 _EPILOGUES = {None: 0, "relu": Epilogue.RELU, "gelu": Epilogue.GELU}
 
 
@@ -61,7 +64,10 @@ def epilogue_for(core: Problem) -> Epilogue | None:
     if core.activation == "gelu" and exact_products:
         return None  # its tanh is good to 5e-6 in float32 and to 3e-10 in float64
     may_be_a_slice = core.batch[0] > 1 or max(core.m, core.n) >= LARGEST_SIZE  # whose amax would replace the others'
-    if core.out.dtype.is_fp8 and (core.c or core.residual or (core.amax_out and may_be_a_slice)):
+    if core.out.dtype.is_fp8 and (core.c or core.residual or core.alpha or (core.amax_out and may_be_a_slice)):
+        return None
+    has_biases = core.bias and core.bias.steps[0]
+    if has_biases and core.activation and known_faults.BIAS_OF_BATCH.concerns(Platform.of(core.device)):
         return None
     if auxiliary := core.preactivation or core.saved:
         # ReLU's auxiliary array is a bit mask, which the other backends could not share.
@@ -78,6 +84,8 @@ def _scale_modes(core: Problem) -> dict[str, MatrixScale]:
     a_scale, b_scale = core.a_scale, core.b_scale
     if not (a_scale and b_scale) or b_scale.shape[-2:] == (1, 1):
         return {}
+    if core.is_microscaled:
+        return {"a_scale_mode": _MICRO_MODES[b_scale.dtype], "b_scale_mode": _MICRO_MODES[a_scale.dtype]}
     if a_scale.shape[-1] == 1 and b_scale.shape[-2:] == (1, core.n):
         return dict.fromkeys(("a_scale_mode", "b_scale_mode"), MatrixScale.OUTER_VEC_32F)
     weight_mode = MatrixScale.VEC128_32F if b_scale.shape[-1] == core.n else MatrixScale.BLK128x128_32F
@@ -95,9 +103,13 @@ class Matrix(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)  # a weight's serves every row count
-def _layout(dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int) -> MatrixLayout:
-    layout = MatrixLayout(binding.DataType(dtype.cuda_data_type), rows, columns, pitch)
-    if count > 1:
+def _layout(dtype: DType, rows: int, columns: int, pitch: int, count: int, batch_pitch: int | None) -> MatrixLayout:
+    """Without a `batch_pitch`, the matrix's pointer leads to an array of pointers."""
+    per_byte = 2 if dtype is DType.FP4_E2M1 else 1  # cuBLASLt counts values, and a view counts their pairs
+    layout = MatrixLayout(binding.DataType(dtype.cuda_data_type), rows * per_byte, columns, pitch * per_byte)
+    if batch_pitch is None:
+        layout.batch_count, layout.batch_mode = count, binding.BatchMode.POINTER_ARRAY
+    elif count > 1:
         layout.batch_count, layout.strided_batch_offset = count, batch_pitch
     return layout
 
@@ -121,7 +133,7 @@ def _descriptor(
     return Descriptor(compute_type, scale_type, dict(attributes))
 
 
-def _column_major(view: View, k_first: bool = False) -> Matrix:
+def _column_major(view: View, k_first: bool = False, is_listed: bool = False) -> Matrix:
     """Returns the transpose of a row-major view, which is the same memory read as column-major."""
     by_columns = k_first or view.conjugated  # preferred where an axis of length 1 leaves a choice
     lines = lines_of(view.T if by_columns else view)
@@ -131,7 +143,9 @@ def _column_major(view: View, k_first: bool = False) -> Matrix:
     assert not (plain and view.conjugated)
     operation = Operation.N if plain else Operation.C if view.conjugated else Operation.T
     sizes = (columns, rows) if plain else (rows, columns)
-    layout = _layout(view.dtype, *sizes, lines.pitch, count, view.steps[0] // view.dtype.itemsize)
+    layout = _layout(
+        view.dtype, *sizes, lines.pitch, count, None if is_listed else view.steps[0] // view.dtype.itemsize
+    )
     pitch_bytes = lines.pitch * view.dtype.itemsize
     # Of every line. The library offers algorithms that fault on D's pitch, where C's is better aligned.
     alignment = alignment_of(view.alignment, view.steps[0], pitch_bytes if sizes[1] > 1 else 0)
@@ -144,11 +158,12 @@ class Gemm:
     def __init__(self, core: Problem, epilogue: Epilogue) -> None:
         assert isinstance(core.b, View)
         self.core, self.epilogue = core, epilogue
-        out, addend = _column_major(core.out), core.c or core.residual
-        c = out if addend is None else _column_major(addend)
+        matrix, addend = functools.partial(_column_major, is_listed=bool(core.listed)), core.c or core.residual
+        out = matrix(core.out)
+        c = out if addend is None else matrix(addend)
         if core.out.dtype.is_fp8:  # C is never read, but its dtype decides the bias's
             c = _column_major(View.dense("", DType.BF16, core.out.shape))
-        self.matrices = (_column_major(core.b, k_first=True), _column_major(core.a), c, out)
+        self.matrices = (matrix(core.b, k_first=True), matrix(core.a), c, out)
         self.layouts = (self.matrices[0].layout, self.matrices[1].layout, c.layout, out.layout)
         tf32 = core.precision is Precision.TF32
         self.compute_type = ComputeType.COMPUTE_32F_FAST_TF32 if tf32 else COMPUTE_TYPES[core.sum_type]
@@ -166,15 +181,22 @@ class Gemm:
         attributes |= {"epilogue": epilogue, **_scale_modes(core), **dict.fromkeys(self.pointer_attributes, _STAND_IN)}
         if core.fast_accumulation:
             attributes["fast_accum"] = True
+        if core.alpha or core.beta:
+            attributes["pointer_mode"] = binding.PointerMode.DEVICE
+        if core.bias and core.bias.steps[0]:
+            attributes["bias_batch_stride"] = core.bias.steps[0] // core.bias.dtype.itemsize
         if auxiliary := self.pointer_attributes.get("epilogue_aux_pointer"):
             attributes["epilogue_aux_ld"] = _column_major(auxiliary).layout.ld
         self._descriptor = _descriptor(core.device, self.compute_type, core.sum_type, *attributes.items())
         self.query_desc = self._descriptor.for_queries
         self.workspaces: dict[bytes, int] = {}  # of the algorithms that the library has accepted for it
 
-    def launch(self, algo: binding.Algo, workspace_start: int, workspace_bytes: int) -> Run:
-        """Launches the GEMM. Its arguments are ctypes objects that were made once, which halves the cost of passing
-        them.
+    def launch(
+        self, algo: binding.Algo, workspace_start: int, workspace_bytes: int, coefficients: tuple[View, ...]
+    ) -> Run:
+        """Launches the GEMM. `coefficients` hold alpha and beta if those are on the device.
+
+        Its arguments are ctypes objects that were made once, which halves the cost of passing them.
         """
         desc, lock, owners = self._descriptor.for_launches, self._descriptor.lock, (self, algo)
         matmul, set_attribute = _unchecked("Matmul"), _unchecked("MatmulDescSetAttribute")
@@ -184,14 +206,18 @@ class Gemm:
         )
         scalar = _SCALARS[self.core.sum_type]
         alpha_value, beta_value = scalar(1), scalar(bool(self.core.residual))
-        takes_alpha, takes_beta = not self.core.sum_type.is_integer, bool(self.core.c)
-        has_c = bool(self.core.c or self.core.residual)  # without one, C is the null pointer
+        takes_alpha = not (self.core.sum_type.is_integer or coefficients)
+        takes_beta = bool(self.core.c and not coefficients)
+        on_device = [(ctypes.c_void_p(), view.offset) for view in coefficients]
+        alpha_at, beta_at = [each for each, _ in on_device] or map(ctypes.byref, (alpha_value, beta_value))
+        # Without an addend, C is null or, where cuBLASLt cannot tell beforehand that it is unused, D.
+        has_c = bool(self.core.c or self.core.residual or coefficients or self.core.listed)
         fixed = ctypes.c_void_p.from_param
         a_layout, b_layout, c_layout, d_layout = (fixed(layout.address) for layout in self.layouts)
         desc_address, width = fixed(desc.address), fixed(8)
         arguments = (
             *(fixed(handle_for(self.core.device).address), desc_address),
-            *(ctypes.byref(alpha_value), a, a_layout, b, b_layout, ctypes.byref(beta_value), c, c_layout, d, d_layout),
+            *(alpha_at, a, a_layout, b, b_layout, beta_at, c, c_layout, d, d_layout),
             *(fixed(algo.address), workspace, fixed(workspace_bytes), queue),
         )
         attributes = [
@@ -214,6 +240,8 @@ class Gemm:
                     c.value = pointers[c_slot] + c_at
                 if takes_beta:
                     beta_value.value = beta
+                for pointer, offset in on_device:
+                    pointer.value = pointers[SCRATCH] + offset
                 if workspace_bytes:
                     workspace.value = pointers[SCRATCH] + workspace_start
                 for number, slot, offset in attributes:
@@ -230,9 +258,10 @@ class GemmLaunch(NamedTuple):
     algo: binding.Algo
     workspace_start: int
     workspace_bytes: int
+    coefficients: tuple[View, ...] = ()
 
     def load(self, device: Device) -> Run:
-        return self.gemm.launch(self.algo, self.workspace_start, self.workspace_bytes)
+        return self.gemm.launch(self.algo, self.workspace_start, self.workspace_bytes, self.coefficients)
 
 
 @functools.cache

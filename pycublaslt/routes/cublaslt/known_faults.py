@@ -60,3 +60,5 @@ INT8 = Fault("CUB-8874", "INT8 GEMMs can be wrong", fixed_in=130002)
 FP8_ON_GEFORCE = Fault("5846563", "FP8 GEMMs can make illegal accesses", fixed_in=130300, model="GeForce")
 HALVES_ON_SPARK = Fault("5846563", "16-bit GEMMs can make illegal accesses", fixed_in=130300, model="GB10")
 LONG_VECTOR = Fault("CUB-10445", "a long matrix-vector product with beta can be wrong", 130600, 130601, ((12,),))
+# NVIDIA listed it for 12.2, without a number or a fix. It is absent from 13.1.
+BIAS_OF_BATCH = Fault("", "with an activation, every GEMM of a batch gets the first one's bias", fixed_in=130100)

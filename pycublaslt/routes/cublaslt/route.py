@@ -15,7 +15,7 @@ from ...lowering.prologue import batch_overlaps
 from ...precision import Precision
 from ...problem.problem import Problem
 from ...runtime import streams
-from ...runtime.programs import Program
+from ...runtime.programs import BumpAllocator, Program
 from ...views import ceil_div, round_up
 from ..base import Route, Settings
 from . import known_faults
@@ -31,10 +31,11 @@ from .algorithms import (
     traits_of,
     workspace_bytes,
 )
+from .coefficients import Coefficients
 from .gemm import GemmLaunch, gemm_for
 from .known_faults import Platform
 
-_FUSED_STAGES = ("scale", "c", "bias", "save", "activation", "residual", "output_scale")
+_FUSED_STAGES = ("scale", "alpha", "c", "bias", "save", "activation", "residual", "output_scale")
 _SHARED_INPUT_BYTES, _MOST_EXPANDED = 1 << 20, 64  # the fault spares larger inputs; copies then stay within 64 MiB each
 # With a quantized weight, scratch stays within 64 MiB: a dense slice with any unfinished results, and a workspace.
 _DEQUANTIZED_BYTES, _DEQUANTIZED_WORKSPACE = 56 << 20, 7 << 20
@@ -49,7 +50,7 @@ def _has_fine_scales(problem: Problem) -> bool:
     return problem.device.architecture.has_block_scales and binding.version() >= 120900
 
 
-def _shares_an_input(problem: Problem) -> bool:
+def shares_an_input(problem: Problem) -> bool:
     """Whether the products of a batch read the same matrix, or matrices that overlap."""
     inputs = [view for view in (problem.a, problem.b, problem.c, problem.residual) if view]
     return math.prod(problem.batch) > 1 and any(isinstance(v, WeightView) or batch_overlaps(v) for v in inputs)
@@ -64,7 +65,7 @@ class CublasLt(Route):
     name = "cublaslt"
     accepts = (
         "GPU arrays of any float or complex type or INT8, or a quantized weight, dequantized in slices; "
-        "fuses FP8 scales, c, bias, ReLU, GELU and its derivative, or a residual"
+        "fuses FP8 scales, alpha, c, bias, ReLU, GELU and its derivative, or a residual"
     )
 
     def arithmetic(self, problem: Problem) -> Problem:
@@ -105,7 +106,7 @@ class CublasLt(Route):
 
     def needs(self, problem: Problem) -> Needs:
         needs, platform = self._needs_anywhere(problem), Platform.of(problem.device)
-        if _shares_an_input(problem) and known_faults.SHARED_INPUT.concerns(platform):
+        if shares_an_input(problem) and known_faults.SHARED_INPUT.concerns(platform):
             largest_batch = min(needs.largest_batch, _MOST_EXPANDED)
             needs = needs._replace(least_shared_bytes=_SHARED_INPUT_BYTES, largest_batch=largest_batch)
         if known_faults.LONG_VECTOR.concerns(platform):
@@ -154,7 +155,8 @@ class CublasLt(Route):
             return Needs((factor,), _FUSED_STAGES, largest_rows=LARGEST_SIZE // 4, largest_columns=LARGEST_SIZE // 4)
         if not factor.is_fp8:
             tensor_cores = factor.bits == 16 or problem.precision is Precision.TF32
-            return Needs(result_types=(problem.sum_type, factor), fuses=_FUSED_STAGES, gains_from_padding=tensor_cores)
+            types, is_copied = (problem.sum_type, factor), problem.is_microscaled
+            return Needs(types, _FUSED_STAGES, gains_from_padding=tensor_cores, k_last=is_copied)
         fp8_results = problem.factor_types if problem.scale_kind in (None, "one") else ()
         needs = Needs(
             result_types=(DType.FP32, DType.BF16, DType.FP16, *fp8_results),
@@ -214,7 +216,12 @@ class CublasLt(Route):
             raise UnsupportedError(f"cuBLASLt cannot fuse {', '.join(core.stages)} here")
         algo = algo_for(gemm, settings)
         size = workspace_bytes(gemm, algo)
-        return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
+        if not (core.alpha or core.beta):
+            return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
+        scratch = BumpAllocator(scratch_start)
+        places = scratch.take(core.sum_type, (1,)), scratch.take(core.sum_type, (1,))
+        launches = Coefficients(core, places), GemmLaunch(gemm, algo, scratch.size, size, places)
+        return Program(launches, scratch.size + size)
 
     def explain(self, settings: Settings) -> str:
         parts = [f"cuBLASLt algorithm {settings['id']}"]

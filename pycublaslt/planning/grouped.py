@@ -6,16 +6,16 @@ from ..calls.call import Call
 from ..calls.operands import Array, Operand, read
 from ..dtypes import DType, DTypeLike
 from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from ..functions.casts import run_op
 from ..lowering.prologue import Preparation
-from ..planning.matmul import TuneLike, matmul
-from ..planning.planner import parse_tune
 from ..problem.groups import LARGEST_SIZE
 from ..runtime.devices import Device
 from ..runtime.streams import StreamLike
 from ..steps.grouped_outer import GroupedOuter
 from ..steps.step import is_vectorizable, program_of, runs_down
 from ..views import View
-from .casts import run_op
+from .matmul import TuneLike, matmul
+from .planner import parse_tune
 
 
 def _along_sum(
