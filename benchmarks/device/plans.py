@@ -79,7 +79,8 @@ def batches(report):
     algo = handle.heuristics(desc, *[layout] * 4)[0].algo
 
     def raw():
-        handle.matmul(desc, 1.0, tables[0], layout, tables[1], layout, 0.0, tables[2], layout, tables[2], layout, algo)
+        factors, results = (tables[0], layout, tables[1], layout), 2 * (tables[2], layout)
+        handle.matmul(desc, 1.0, *factors, 0.0, *results, algo, stream=torch.cuda.current_stream())
 
     ours = bound(a, b, out=out)
     check(torch.from_dlpack(ours()[255]), torch.from_dlpack(a[255]) @ torch.from_dlpack(b[255]))

@@ -30,5 +30,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) amax(const __grid_constant
   __syncthreads();
   if (threadIdx.x >= 32) return;
   largest = warp_max(of_warp[threadIdx.x % (THREADS / 32)]);
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<u32*>(args.base[AMAX_OUT]), largest);
+  u32* const amax = reinterpret_cast<u32*>(args.base[AMAX_OUT]);
+  if (threadIdx.x == 0 && largest > *static_cast<volatile u32*>(amax)) atomicMax(amax, largest);
 }

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ..runtime.streams import StreamLike
 from ..views import FULL_ALIGNMENT
 from . import torch_state
 from .call import Call
@@ -34,6 +35,21 @@ class Shortcut:
             if math.gcd(FULL_ALIGNMENT, *addresses) == FULL_ALIGNMENT and all(addresses):
                 return dict(zip(self.roles, addresses))
         return None
+
+    def ran_on(self, a: Any, b: Any, out: Any, stream: StreamLike, alpha: float, beta: float) -> bool:
+        """Runs a plain GEMM's call if the shortcut fits its three tensors.
+
+        It asks what `pointers` asks, but builds no sequences, which would take as long as the questions.
+        """
+        if self._dispatch_modes() or (self._function_modes() and torch_state.private().is_watched()):
+            return False
+        if not self.guard(a, b, out) or self.note():
+            return False
+        at_a, at_b, at_out = self._address_of(a), self._address_of(b), self._address_of(out)
+        if (at_a | at_b | at_out) % FULL_ALIGNMENT or not (at_a and at_b and at_out):
+            return False
+        self.call.run({"a": a, "b": b, "out": out}, {"a": at_a, "b": at_b, "out": at_out}, stream, alpha, beta)
+        return True
 
 
 def with_shortcut(

@@ -175,13 +175,18 @@ class Plan:
             return self._execute_any(arrays, alpha, beta, stream, operands)
         else:
             alpha, beta = self._coefficients(alpha, beta)
-        if self._shortcuts and not operands and (known := self._shortcuts.get(tuple(map(type, arrays)))):
-            tensors = [array for array in arrays if array is not None]
-            for shortcut in known:
-                if (pointers := shortcut.pointers(tensors)) and not shortcut.note():
-                    held = dict(zip(shortcut.roles, tensors))
-                    shortcut.call.run(held, pointers, stream, alpha, beta)
-                    return held["out"]
+        if self._shortcuts and not operands:
+            if len(arrays) == 3 and out is not None:
+                for shortcut in self._shortcuts.get((type(a), type(b), type(out)), ()):
+                    if shortcut.ran_on(a, b, out, stream, alpha, beta):
+                        return out
+            elif known := self._shortcuts.get(tuple(map(type, arrays))):
+                tensors = [array for array in arrays if array is not None]
+                for shortcut in known:
+                    if (pointers := shortcut.pointers(tensors)) and not shortcut.note():
+                        held = dict(zip(shortcut.roles, tensors))
+                        shortcut.call.run(held, pointers, stream, alpha, beta)
+                        return held["out"]
         if operands or isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(out, LISTS):
             return self._execute_any(arrays, alpha, beta, stream, operands)
         held, pointers, signature = reading = read(KEYWORDS, arrays)

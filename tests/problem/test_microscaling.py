@@ -173,11 +173,14 @@ def test_blackwell_widens_what_cublaslt_lacks(name, k):
     assert [each.route.name for each in accepting(on_blackwell(name, k=k))] == ["cublaslt"]
 
 
+def tiled(scales):
+    padded = np.pad(scales, [(0, -size % tile) for size, tile in zip(scales.shape, (128, 4))])
+    return padded.reshape(len(padded) // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4).ravel()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 1), (128, 4), (300, 13)])
-def test_the_scales_are_tiled_as_torch_tiles_them(gpu, torch, shape):
-    from torch.testing._internal.common_quantized import to_blocked
-
+def test_the_scales_are_tiled_as_nvidias_manual_says(gpu, shape):
     scales = np.random.default_rng(0).integers(1, 255, shape[::-1], dtype="u1").T
     source = View("source", lt.DType.E8M0, scales.shape, scales.strides)
     arrays = gpu.put_all({"source": scales, "out": np.full(tiled_bytes(source), 255, "u1")})
@@ -186,7 +189,7 @@ def test_the_scales_are_tiled_as_torch_tiles_them(gpu, torch, shape):
         get_device(0),
     )
     step.program(device).load(device)({role: each.data.ptr for role, each in arrays.items()}, 0, 1.0, 0.0)
-    np.testing.assert_array_equal(gpu.get(arrays["out"]), to_blocked(torch.from_numpy(scales.copy())).numpy())
+    np.testing.assert_array_equal(gpu.get(arrays["out"]), tiled(scales))
     gpu.assert_guards_intact(arrays["out"])
 
 
