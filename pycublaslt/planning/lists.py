@@ -79,7 +79,8 @@ class Lists(NamedTuple):
     @property
     def in_place(self) -> set[tuple[str, str]]:
         """The pairs of a written and a read array that may be the very same."""
-        return {pair for roles in IN_PLACE for pair in zip(*map(self._slots, roles))}
+        alike = [roles for roles in IN_PLACE if len({role in self.views for role in roles}) == 1]
+        return {pair for roles in alike for pair in zip(*map(self._slots, roles))}
 
     @property
     def stacks(self) -> dict[str, View]:

@@ -187,9 +187,13 @@ class Plan:
                         held = dict(zip(shortcut.roles, tensors))
                         shortcut.call.run(held, pointers, stream, alpha, beta)
                         return held["out"]
-        if operands or isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(out, LISTS):
+        try:
+            reading = None if operands else read(KEYWORDS, arrays)
+        except ArgumentTypeError:  # perhaps for a list. Looking for one beforehand would slow down every call
+            reading = None
+        if reading is None:
             return self._execute_any(arrays, alpha, beta, stream, operands)
-        held, pointers, signature = reading = read(KEYWORDS, arrays)
+        held, pointers, signature = reading
         call = self._calls.get(signature) or self._admit(signature)
         call.run(held, pointers, stream, alpha, beta)
         if call.takes_only_tensors:

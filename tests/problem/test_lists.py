@@ -94,6 +94,7 @@ def test_bad_lists_write_nothing(backend, count):
         ({"out": [*out[:-1], out[0]]}, r"out\[\d+\] overlaps out"),
         ({"out": [*out[:-1], a[0]]}, r"overlaps a\[0\]"),
         ({"c": [*out[1:], out[0]]}, r"overlaps c\["),
+        ({"c": out[0]}, "overlaps c in"),
         ({"bias": a}, "bias: got list"),
         ({"b": [lt.quantize(b[0], lt.PerChannelInt8()).T] * count}, r"b\[0\] is a QuantizedWeight"),
     ]

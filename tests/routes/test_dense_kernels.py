@@ -80,7 +80,7 @@ def test_blocks_that_store_one_tile_while_they_multiply_the_next(gpu, small_dens
 @pytest.fixture(params=["by the heuristic", "in ping-pong"])
 def tiling(request, plan_as, monkeypatch):
     if request.param == "in ping-pong":
-        plan_as(multiprocessors=1)  # so that both teams get several tiles
+        plan_as(multiprocessors=2)  # so that both teams get several tiles
         monkeypatch.setattr(Prefill, "ranking", lambda self, core: [Tiling(2, 128, teams=2)])
 
 

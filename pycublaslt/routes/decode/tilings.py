@@ -107,7 +107,8 @@ def _block_slabs(weight_format: AnyFormat, device: Device, split: int) -> int:
 
     Clusters of 4 leave a tenth of the SMs unused.
     """
-    slabs, clusters = ceil_div(weight_format.n, 16), device.multiprocessors * (10 if split == 4 else 11) // 11 // split
+    slabs = ceil_div(weight_format.n, 16)
+    clusters = max(1, device.multiprocessors * (10 if split == 4 else 11) // 11 // split)
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 

@@ -138,7 +138,7 @@ class Schedule(NamedTuple):
 
 def _clusters_at_once(split: int, device: Device) -> int:
     """Clusters of 4 leave a tenth of the SMs unused."""
-    return device.multiprocessors * (10 if split == 4 else 11) // 11 // split
+    return max(1, device.multiprocessors * (10 if split == 4 else 11) // 11 // split)
 
 
 class _Costs(NamedTuple):
