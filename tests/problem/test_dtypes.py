@@ -45,7 +45,7 @@ def test_numpys_spellings(spelling):
 
 @pytest.mark.parametrize(
     "value",
-    [None, "fp4", "i8", ">f2", "f4,f4", "(2,", "", np.clongdouble, np.int64, bool, np.dtype(">f4"), 3, [], np.floating],
+    [None, "fp4", "i8", ">f2", "f4,f4", "(2,", "", np.clongdouble, np.int64, bool, np.dtype(">f4"), 3, [], object],
 )
 def test_other_types_raise(value):
     with pytest.raises(lt.ArgumentTypeError, match="bf16"):
