@@ -189,6 +189,12 @@ class MmaCase(Case):
             super().check(choice)
 
 
+def steps_case(backend, seed):
+    from tests.fuzz.steps import StepsCase  # which needs torch
+
+    return StepsCase(backend, seed)
+
+
 def run_seed(seed, backend=None, kind=Case):
     """The executions by route, and a line for each failure."""
     counts, failures = collections.Counter(), []
@@ -225,13 +231,14 @@ def main():
     kinds.add_argument("--layers", action="store_true", help="layers with a gate or a norm, instead of products")
     kinds.add_argument("--experts", action="store_true", help="grouped products and mixtures of experts")
     kinds.add_argument("--lists", action="store_true", help="batches whose operands are lists")
+    kinds.add_argument("--steps", action="store_true", help="the kernels for training, and the microscaling quantizers")
     kinds.add_argument("--mma", action="store_true", help="the mma.sync prefill kernel, on a GPU without wgmma")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16))
     options, counts, failed = parser.parse_args(), collections.Counter(), 0
     deadline = time.monotonic() + options.seconds
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with multiprocessing.get_context("spawn").Pool(options.processes, take_small_dense_weights) as pool:
-        named = {"layers": LayerCase, "experts": experts_case, "mma": MmaCase, "lists": ListCase}
+        named = {"layers": LayerCase, "experts": experts_case, "mma": MmaCase, "lists": ListCase, "steps": steps_case}
         kind = next((each for name, each in named.items() if getattr(options, name)), Case)
         run = functools.partial(run_seed, kind=kind)
         results = pool.imap_unordered(run, range(options.seed, options.seed + options.problems))

@@ -12,7 +12,7 @@ from pycublaslt.runtime.programs import Program, Ready
 from pycublaslt.views import View
 from tests.fuzz.experts import experts_case
 from tests.fuzz.layers import LayerCase
-from tests.fuzz.products import ListCase, run_seed
+from tests.fuzz.products import ListCase, run_seed, steps_case
 from tests.support.backends import Host
 from tests.support.processes import python
 
@@ -44,6 +44,12 @@ def test_every_candidate_of_random_experts(backend, first):
 def test_every_candidate_of_random_lists(backend, first):
     for seed in range(first, first + (20 if backend.device == "cpu" else 4)):
         counts, failures = run_seed(seed, backend, ListCase)
+        assert counts and not failures, failures[0]
+
+
+def test_the_steps_at_random_sizes(backend, torch):
+    for seed in range(3):
+        counts, failures = run_seed(seed, backend, steps_case)
         assert counts and not failures, failures[0]
 
 

@@ -34,9 +34,10 @@ def normed(x, gain, offset):
 def test_a_linear_layer_trains_through_its_norm(device, rows, width, dtype):
     shapes = (*rows, width), (16, width), (width,), (*rows, 16)
     x, weight, gain, dy = (normal(*shape, device=device, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
-    layer = lt.Linear(weight / 8, activation="silu", norm=lt.RMSNorm(gain, 1e-5, offset=1))
+    weight /= width**0.5  # or the rounding of a large pre-activation would decide the slope
+    layer = lt.Linear(weight, activation="silu", norm=lt.RMSNorm(gain, 1e-5, offset=1))
     y, saved = layer.forward_train(x)
-    exact = wide(x, weight / 8, gain)
+    exact = wide(x, weight, gain)
     expected = ACTIVATE["silu"](normed(exact[0], exact[2], 1) @ exact[1].T)
     gradients = torch.autograd.grad(expected, exact, dy.double().cpu())
     found, total = (
