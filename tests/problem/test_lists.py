@@ -5,6 +5,7 @@ import pytest
 
 import pycublaslt as lt
 from pycublaslt import binding
+from pycublaslt.runtime.devices import get_device
 from tests.problem.test_device_scalars import check_every_way
 from tests.support.oracle import Expected, poisoned, random
 
@@ -20,7 +21,11 @@ def joined(backend, arrays):
 
 
 def is_native(backend):
-    return backend.device == "cuda" and binding.version() >= 120900
+    if backend.device == "cpu" or binding.version() < 120900:
+        return False
+    return not (
+        get_device(0).capability in ((12, 0), (12, 1)) and 130100 <= binding.version() <= 130600
+    )  # fault 6040940
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
