@@ -48,10 +48,9 @@ DEVICE u32 to_fp4(float value) {
   return code | (value < 0) << 3;
 }
 
-// Scales have no sign.
 DEVICE float from_scale(u8 code) {
   if (BLOCK == 32) return __uint_as_float(code == 255 ? 0x7fc00000 : code ? code << 23 : 1 << 22);
   __nv_fp8_e4m3 scale;
-  scale.__x = code & 127;
+  scale.__x = code;
   return float(scale);
 }

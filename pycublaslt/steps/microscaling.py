@@ -30,7 +30,7 @@ def scaled_values(codes: Values, scales: Values, k: int) -> Values:
             bits = np.stack([bits, bits >> 4], -1).reshape(*bits.shape[:-1], k)
         codes = (bits & 15).view(codes.dtype)
     each = np.arange(k) // MICRO_BLOCKS[dtype(scales.dtype)]
-    return codes.astype(np.float64) * abs(scales.astype(np.float64))[..., each]
+    return codes.astype(np.float64) * scales.astype(np.float64)[..., each]
 
 
 def _program(name: str, views: Mapping[str, View], piece: int, **settings: int) -> Program:
@@ -108,7 +108,8 @@ class TileScales(NamedTuple):
         return f"tile {self.views['source'].slot}"
 
     def program(self, device: Device) -> Program:
-        views, kernel = self.views, Specialization.of("tile_scales", TILE_ARGUMENTS, bytewise=0)
+        views, has_sign = self.views, self.views["source"].dtype is DType.FP8_E4M3
+        kernel = Specialization.of("tile_scales", TILE_ARGUMENTS, bytewise=0, has_sign=has_sign)
         constants = {"tiles_across": ceil_div(views["source"].shape[-1], TILE_COLUMNS)}
         constants |= values_of_matrices(("source", "out"), views)
         grid = Grid(tiled_bytes(views["source"]) // (TILE_ROWS * TILE_COLUMNS), TILE_ROWS)

@@ -46,6 +46,14 @@ def test_extreme_scales_and_nan(backend):
     assert (np.isnan(backend.get(lt.matmul(**backend.put_all(arrays)))) == (np.arange(70) == 3)[:, None]).all()
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4, a byte each"])
+def test_an_e4m3_scale_keeps_its_sign(backend, name):
+    arrays = operands(name, name, k=86)
+    for scales in (arrays["a_scale"][::2], arrays["b_scale"][1::3]):
+        scales[:] = -scales
+    check_matmul(backend, **arrays, out_dtype="fp32")
+
+
 @pytest.mark.gpu
 def test_a_gpu_without_bf16_widens_to_float32(gpu, plan_as):
     plan_as(capability=(7, 5))
@@ -178,19 +186,30 @@ def tiled(scales):
     return padded.reshape(len(padded) // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4).ravel()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 1), (128, 4), (300, 13)])
-def test_the_scales_are_tiled_as_nvidias_manual_says(gpu, shape):
-    scales = np.random.default_rng(0).integers(1, 255, shape[::-1], dtype="u1").T
-    source = View("source", lt.DType.E8M0, scales.shape, scales.strides)
+def tiled_on(gpu, scales, dtype):
+    source = View("source", dtype, scales.shape, scales.strides)
     arrays = gpu.put_all({"source": scales, "out": np.full(tiled_bytes(source), 255, "u1")})
     step, device = (
         TileScales({"source": source, "out": View.dense("out", source.dtype, (1, arrays["out"].size))}),
         get_device(0),
     )
     step.program(device).load(device)({role: each.data.ptr for role, each in arrays.items()}, 0, 1.0, 0.0)
-    np.testing.assert_array_equal(gpu.get(arrays["out"]), tiled(scales))
     gpu.assert_guards_intact(arrays["out"])
+    return gpu.get(arrays["out"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 1), (128, 4), (300, 13)])
+def test_the_scales_are_tiled_as_nvidias_manual_says(gpu, shape):
+    scales = np.random.default_rng(0).integers(1, 255, shape[::-1], dtype="u1").T
+    np.testing.assert_array_equal(tiled_on(gpu, scales, lt.DType.E8M0), tiled(scales))
+
+
+@pytest.mark.gpu
+def test_a_negative_scale_reaches_cublaslt_as_nan_and_not_as_its_magnitude(gpu):
+    every, expected = np.arange(256, dtype="u1"), np.uint8([*range(128), 0, *127 * [0x7F]])
+    found = tiled_on(gpu, every.reshape(64, 4), lt.DType.FP8_E4M3)
+    np.testing.assert_array_equal(found, tiled(expected.reshape(64, 4)))
 
 
 @pytest.mark.gpu

@@ -178,7 +178,7 @@ SETTINGS = {
     "copy_listed": {"word_t": ("u8", "u32", "uint4"), "to_list": (0, 1)},
     "widen_blocks": MICROSCALED | {"pairs": (0, 1)},
     "quantize_micro": MICROSCALED | {"largest_code": (6,)},
-    "tile_scales": {"bytewise": (0,)},
+    "tile_scales": {"bytewise": (0,), "has_sign": (0, 1)},
     "gradient": {
         "source_t": ["double", *FLOATS],
         **dict.fromkeys(("saved_t", "out_t", "activated_t", "sums_t"), ("Absent", "float", "__nv_bfloat16")),
