@@ -6,12 +6,6 @@ struct NormOptions {
   double eps, offset;
 };
 
-template <class Real> DEVICE Real warp_sum(Real value) {
-  UNROLL
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 // A row's rsqrt(mean(x^2) + eps), as a product of two numbers, since it may lie outside the range of Real.
 template <class Real> struct RowFactor {
   static constexpr bool WIDE = same<Real, double>;

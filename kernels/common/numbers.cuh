@@ -54,6 +54,12 @@ template <class T, class Real> DEVICE void round_pair(T* to, Real first, Real se
 // Magnitudes order as their bits do, with NaN above infinity, so an integer maximum keeps a NaN.
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
+template <class Real> DEVICE Real warp_sum(Real value) {
+  UNROLL
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 DEVICE u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);

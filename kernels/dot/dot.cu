@@ -11,12 +11,6 @@ struct Arguments {
   Matrix matrix[ROLES];
 };
 
-DEVICE REAL warp_sum(REAL value) {
-  UNROLL
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) dot(const __grid_constant__ Arguments args) {
   const BlockRow<Arguments> row{args, 0, 0};
   wait_for_previous_kernel();

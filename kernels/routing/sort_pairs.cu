@@ -15,12 +15,6 @@ struct Arguments {
   i64 pairs, top_k, token_step, slot_step, words;
 };
 
-DEVICE u32 warp_sum(u32 value) {
-  UNROLL
-  for (u32 distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 extern "C" __global__ void __launch_bounds__(1024) sort_pairs(const __grid_constant__ Arguments args) {
   __shared__ u32 lower_in[32], own_in[32];
   const u32 expert = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;

@@ -36,11 +36,9 @@ class Dot(Route):
         if problem.device.is_host or not is_one_sum or not _SHORTEST <= problem.k <= _LONGEST:
             return "it takes only two long vectors on a GPU"
         is_wide = problem.a.dtype in (DType.FP32, DType.FP64) and problem.precision is Precision.DEFAULT
-        return (
-            None
-            if is_wide and problem.b.dtype is problem.a.dtype and not problem.is_quantized
-            else "it multiplies only in float32 and float64"
-        )
+        if not is_wide or problem.b.dtype is not problem.a.dtype or problem.is_quantized:
+            return "it multiplies only in float32 and float64"
+        return None
 
     def needs(self, problem: Problem) -> Needs:
         return Needs(result_types=(problem.a.dtype,), fuses=())

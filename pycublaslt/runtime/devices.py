@@ -33,6 +33,10 @@ class Device(NamedTuple):
         is_halved = self.architecture.halved_on_geforce and "GeForce" in self.model
         return rate * max(self.multiprocessors, 1) * self.clock_hz / (1 + is_halved)
 
+    def cluster_room(self, size: int) -> int:
+        """Estimates how many clusters run at once. Clusters of 4 blocks leave a tenth of the SMs unused."""
+        return max(1, self.multiprocessors * (10 if size == 4 else 11) // 11 // size)
+
     @property
     def is_host(self) -> bool:
         return self.ordinal < 0

@@ -103,12 +103,8 @@ def _single_row_blocks(weight_format: AnyFormat, device: Device) -> Iterator[Til
 
 
 def _block_slabs(weight_format: AnyFormat, device: Device, split: int) -> int:
-    """Returns the fewest slabs per block that fill the GPU in whole waves.
-
-    Clusters of 4 leave a tenth of the SMs unused.
-    """
-    slabs = ceil_div(weight_format.n, 16)
-    clusters = max(1, device.multiprocessors * (10 if split == 4 else 11) // 11 // split)
+    """Returns the fewest slabs per block that fill the GPU in whole waves."""
+    slabs, clusters = ceil_div(weight_format.n, 16), device.cluster_room(split)
     return ceil_div(slabs, clusters * ceil_div(slabs, clusters * _MOST_BLOCK_SLABS))
 
 

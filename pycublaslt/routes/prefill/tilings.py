@@ -136,11 +136,6 @@ class Schedule(NamedTuple):
     blocks: int
 
 
-def _clusters_at_once(split: int, device: Device) -> int:
-    """Clusters of 4 leave a tenth of the SMs unused."""
-    return max(1, device.multiprocessors * (10 if split == 4 else 11) // 11 // split)
-
-
 class _Costs(NamedTuple):
     """The costs of one tile on an H100, in nanoseconds.
 
@@ -182,7 +177,7 @@ def _tile_microseconds(tiling: Tiling, arithmetic: Arithmetic, strips: int) -> f
 
 def schedule(tiling: Tiling, arithmetic: Arithmetic, rows: int, device: Device) -> Schedule:
     strips, row_tiles = ceil_div(arithmetic.weight_format.n, STRIP), ceil_div(rows, tiling.tile_m)
-    fewest, room = ceil_div(strips, tiling.warpgroups), _clusters_at_once(tiling.split, device)
+    fewest, room = ceil_div(strips, tiling.warpgroups), device.cluster_room(tiling.split)
     waves = ceil_div(row_tiles * fewest, room)
 
     def with_columns(columns: int) -> Schedule:
@@ -211,6 +206,4 @@ def _fitting(arithmetic: Arithmetic) -> list[Tiling]:
 def schedules(arithmetic: Arithmetic, rows: int, device: Device) -> list[Schedule]:
     """Yields schedules, with the heuristic's first."""
     found = (schedule(tiling, arithmetic, rows, device) for tiling in _fitting(arithmetic))
-    return sorted(
-        each for each in found if each.blocks <= _clusters_at_once(each.tiling.split, device) * each.tiling.split
-    )
+    return sorted(each for each in found if each.blocks <= device.cluster_room(each.tiling.split) * each.tiling.split)

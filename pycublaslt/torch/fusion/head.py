@@ -19,6 +19,7 @@ from ..packing import PLAIN_SPEC
 from ..transformers_private import has_causal_loss, replacing_loss
 from .blocks import fused_class, may_fuse
 from .logits import LazyLogits
+from .training import is_plain
 
 
 def _deferred(layer: Any, x: Tensor) -> Tensor:
@@ -55,14 +56,13 @@ def _loss(stock: Any, logits: Tensor, labels: Tensor, vocab_size: int, *others: 
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
-def _is_plain(head: Any) -> bool:
-    is_ours = type(head) is Linear and not (head.activation or head._answers_in_weight_dtype)
-    return (is_ours or type(head) is nn.Linear) and not has_hooks(head)
+def _can_wait(head: Any) -> bool:
+    return is_plain(head) or (type(head) is nn.Linear and not has_hooks(head))
 
 
 def _model_forward(kind: Any, model: DuckModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     applies = kwargs.get("labels") is not None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if not (applies and may_fuse() and has_causal_loss(model) and _is_plain(head := model.get_output_embeddings())):
+    if not (applies and may_fuse() and has_causal_loss(model) and _can_wait(head := model.get_output_embeddings())):
         return kind.forward(model, *args, **kwargs)
     head.forward = functools.partial(_deferred, head)
     try:

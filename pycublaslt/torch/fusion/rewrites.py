@@ -181,7 +181,7 @@ class LinearRewrite(Rewrite):
     def call(self, run: Run) -> FusedCall | None:
         layer = run.modules[self.path]
         weight, options, part = layer._operand()
-        return None if part else product_call([layer], weight, options)
+        return None if part else _product_call([layer], weight, options)
 
     def fused(self, run: Run, x: Any) -> Any:
         if (call := self.call(run)) is None:
@@ -190,7 +190,7 @@ class LinearRewrite(Rewrite):
         return product if self.takes_residual else product.value()
 
 
-def product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
+def _product_call(layers: list[Any], weight: Tensor, options: str) -> FusedCall | None:
     if layers[0]._answers_in_weight_dtype or any(map(communicates, layers)):
         return None
     bias = joint_bias(layers)
@@ -213,7 +213,7 @@ class JoinedRewrite(Rewrite):
     def call(self, run: Run) -> FusedCall | None:
         layers = [run.modules[each] for each in self.joined]
         joint = joint_operand(layers)
-        return product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
+        return _product_call(layers, joint[0], joint[1]) if joint and not joint[2].paired else None
 
     def fused(self, run: Run, x: Any) -> Any:
         columns = self.columns(run, x)

@@ -62,7 +62,7 @@ def _dtype_of_products(x: Any) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain(layer: Any) -> bool:
     return type(layer) is Linear and not (layer.spec.activation or layer._answers_in_weight_dtype or has_hooks(layer))
 
 
@@ -119,7 +119,7 @@ def _projections(run: Run, paths: Sequence[str], x: Any, may_pair: bool = False)
     modules = [run.modules[path] for path in paths]
     layers = [module.base_layer if is_lora_layer(module) else module for module in modules]
     if (
-        not all(map(_is_plain, layers))
+        not all(map(is_plain, layers))
         or not (found := _weights_of(layers))
         or (adapters := _adapters_of(modules, x)) is None
     ):
@@ -181,11 +181,7 @@ class TrainedJoined(JoinedRewrite):
 class TrainedMlp(GatedMlpRewrite):
     def _whole(self, run: Run, x: Any) -> LazyResult | None:
         layers = [run.modules[path] for path in (*self.layers(), self.down.path)]
-        if (
-            not all(map(_is_plain, layers))
-            or (first := self.call(run)) is None
-            or (down := self.down.call(run)) is None
-        ):
+        if not all(map(is_plain, layers)) or (first := self.call(run)) is None or (down := self.down.call(run)) is None:
             return None
         parameters = {f"up.{role}": each for role, each in first[1].items()}
         parameters |= {f"down.{role}": each for role, each in down[1].items()}
