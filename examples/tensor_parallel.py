@@ -37,8 +37,10 @@ def main() -> None:
     if dist.get_rank() == 0:
         held = sum(each.nbytes for each in model.parameters() if isinstance(each, lt.QuantizedWeight))
         print(f"Each of {dist.get_world_size()} ranks holds {held / 1e6:.1f} MB of quantized weights.")
-        print(tokenizer.decode(tokens[0]))
+        print(tokenizer.decode(tokens[0]), flush=True)
     dist.destroy_process_group()
+    if model.device.type == "cpu":  # gloo's threads are still alive, and can abort Python while it shuts down
+        os._exit(0)
 
 
 if __name__ == "__main__":

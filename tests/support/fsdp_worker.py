@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.distributed.nn  # as in parallel_worker.py
 import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -19,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 import pycublaslt as lt
 import pycublaslt.torch as ltt
 from tests.support.parallel_worker import KINDS, whole_layer
+from tests.support.processes import end_rank
 from tests.support.split_model_worker import FAMILIES, SIZES
 from tests.support.tensors import assert_close, normal, values_of
 
@@ -137,5 +137,4 @@ if __name__ == "__main__":
     check_memory()
     for family in ("Llama", "GptOss"):
         check_training(family, sys.argv[6] == "resume")
-    dist.destroy_process_group()
-    print("passed")
+    end_rank()

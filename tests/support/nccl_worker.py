@@ -10,6 +10,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import pycublaslt as lt
 from pycublaslt.transformers import PycublasltConfig, decoding
+from tests.support.processes import end_rank
 from tests.support.split_model_worker import SIZES
 
 if __name__ == "__main__":
@@ -36,5 +37,4 @@ if __name__ == "__main__":
         assert torch.equal(model.generate(tokens, **greedy), expected)
     assert captured == [False, False, True, True], captured
     assert decoding.describe(model) == "generate decodes under a CUDA graph."
-    dist.destroy_process_group()
-    print("passed")
+    end_rank()

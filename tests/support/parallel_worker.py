@@ -8,15 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-
-# Imported later, by torch.compile, it would keep the group in its default arguments. gloo's threads would then
-# outlive destroy_process_group, and can abort the process as it exits.
-import torch.distributed.nn
 from torch.distributed.tensor import Replicate, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import pycublaslt as lt
 import pycublaslt.torch as ltt
+from tests.support.processes import end_rank
 from tests.support.tensors import ACTIVATE, assert_close, normal, values_of
 from tests.support.weights import random_codes
 
@@ -103,7 +100,8 @@ def check_dtensors(kind, device):
         if kind == "dense":
             assert_close(layer.weight.grad.full_tensor(), weight.grad, 2e-5)
     with torch.no_grad():
-        assert torch.equal(model(x := normal(5, 96, device=device).float()), model(x.clone().requires_grad_()))
+        eager = model(x := normal(5, 96, device=device).float())
+    assert torch.equal(eager, model(x.requires_grad_()))
     check(parallelized([down], device, RowwiseParallel(input_layouts=Replicate())), [down], device)
     if kind == "int4":
         torch.compiler.reset()
@@ -170,5 +168,4 @@ if __name__ == "__main__":
         check_two_ranks()
         check_broadcast()
         check_distributed_checkpoint()
-    dist.destroy_process_group()
-    print("passed")
+    end_rank()

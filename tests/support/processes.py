@@ -28,3 +28,18 @@ def output_of(process):
 
 def python(*arguments, **environment):
     return output_of(start(*arguments, **environment))
+
+
+def end_rank():
+    """Ends a rank whose checks have passed. With gloo, the process exits without shutting Python down.
+
+    Once a DTensor has been used, gloo's threads outlive `destroy_process_group`. One that is late in releasing its
+    last tensor then asks for the GIL during the shutdown, which aborts the process.
+    """
+    import torch.distributed as dist
+
+    backend = dist.get_backend()
+    dist.destroy_process_group()
+    print("passed", flush=True)
+    if backend == "gloo":
+        os._exit(0)

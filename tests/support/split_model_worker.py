@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # as in parallel_worker.py
 import transformers
 from safetensors.torch import load_file
 from transformers.distributed import DistributedConfig
@@ -24,6 +23,7 @@ from pycublaslt.torch import operators
 from pycublaslt.transformers import PycublasltConfig, decoding, graph_decode, quantizer
 from pycublaslt.transformers.decode_graph import DecodeGraph
 from tests.support import published
+from tests.support.processes import end_rank
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "vocab_size": 68, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4}
@@ -238,5 +238,4 @@ if __name__ == "__main__":
     check_reads_only_its_experts()
     check_reads_only_its_slice()
     check_failures()
-    dist.destroy_process_group()
-    print("passed")
+    end_rank()
