@@ -58,7 +58,9 @@ def in_forward_ad() -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Whether a hook is registered for the forward pass of every module."""
+    """Whether every module has a forward hook or, while gradients are enabled, a backward hook."""
+    if (torch_modules._global_backward_hooks or torch_modules._global_backward_pre_hooks) and torch.is_grad_enabled():
+        return True
     return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
 
 

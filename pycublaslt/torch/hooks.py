@@ -13,10 +13,12 @@ def _are_idle(hooks: dict[int, Any]) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a module has a forward hook.
+    """Whether a module has a forward hook or, while gradients are enabled, a backward hook.
 
     A replaced `forward` counts, since that is how accelerate and transformers' tensor parallelism attach their own.
     """
+    if (module._backward_hooks or module._backward_pre_hooks) and torch.is_grad_enabled():
+        return True
     return "forward" in module.__dict__ or not (
         _are_idle(module._forward_pre_hooks) and _are_idle(module._forward_hooks)
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import dtypes
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from ..layers.operations.loss import gradient_gain
 from ..steps.step import RUN
 from ..views import round_up
@@ -61,6 +61,18 @@ class Head(NamedTuple):
     options: str
 
 
+def refuse_second_derivative() -> None:
+    """Raises in a backward pass with `create_graph`, which would take a head's gradients for constants.
+
+    torch's `once_differentiable` does not raise where the incoming gradient is a constant, as that of a loss is.
+    """
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "create_graph: a head that is fused with its loss has no second derivative; use torch's own linear "
+            "layers and cross_entropy"
+        )
+
+
 class _Loss(torch.autograd.Function):
     """A sum's gradients are computed with it, while each chunk's logits are at hand, and are only scaled later."""
 
@@ -76,8 +88,8 @@ class _Loss(torch.autograd.Function):
         return losses.sum() if ctx.is_summed else losses
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         gradients, factor = ctx.saved_tensors, dy
         if not ctx.is_summed:  # each row has its own factor, and none may exceed 1
             factor = torch.cat([dy.abs(), dy.new_full((1,), torch.finfo(dy.dtype).tiny)]).max()

@@ -252,6 +252,12 @@ _TRAINED_EXPERTS = _EXPERTS._replace(gradients=_experts_gradients)  # which keep
 _FUSED = Operator(fused_computation, lambda spec, roles, tensors, _: fused_op([*tensors], " ".join(roles), *spec))
 
 
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
+    """Returns the dtype in which autocast would run a GEMM on such an input, or None if autocast does not apply."""
+    applies = torch.is_autocast_enabled(device.type) and dtype is not torch.float64
+    return torch.get_autocast_dtype(device.type) if applies else None
+
+
 @overload
 def autocast(tensor: Tensor) -> Tensor: ...
 @overload

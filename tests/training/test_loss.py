@@ -130,3 +130,11 @@ def test_bad_arguments():
     ):
         with pytest.raises(lt.Error, match=next(iter(change))):
             ltt.linear_cross_entropy(**good | change)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_second_derivative_raises(reduction):
+    x, weight, bias, targets = operands("cpu", torch.float32)
+    loss = ltt.linear_cross_entropy(x.tanh(), weight, targets, bias, reduction=reduction)
+    with pytest.raises(lt.UnsupportedError, match="second derivative"):
+        torch.autograd.grad(loss.sum(), x, create_graph=True)

@@ -228,6 +228,75 @@ def test_a_changed_norm_and_a_hook_are_followed():
     assert not check(model, stock, 2e-4)
 
 
+def doubled(module, gradients, *_):
+    return tuple(None if each is None else 2 * each for each in gradients)
+
+
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+@pytest.mark.parametrize("path", ["mlp", "mlp.act_fn", "self_attn.v_proj", "input_layernorm", "lm_head"])
+def test_a_backward_hook_changes_the_gradients(path, register):
+    model, stock = pair("cpu")
+    for each in (model, stock):
+        module = each.lm_head if path == "lm_head" else each.model.layers[1].get_submodule(path)
+        getattr(module, register)(doubled)
+        outputs_of(each).loss.backward()
+    assert_same_gradients(model, stock, 2e-4)
+
+
+@pytest.mark.filterwarnings("ignore:(Full backward hook is firing|For backward hooks to be called)")
+@pytest.mark.parametrize("register", ["register_module_full_backward_hook", "register_module_full_backward_pre_hook"])
+def test_a_global_backward_hook_changes_the_gradients(register):
+    def hook(module, *gradients):
+        return doubled(module, *gradients) if isinstance(module, torch.nn.Linear) else None
+
+    model, stock = pair("cpu")
+    modules = torch.nn.modules.module  # which remembers the kind of the first global hook, even after its removal
+    with mock.patch.object(modules, "_global_is_full_backward_hook", None), getattr(modules, register)(hook):
+        outputs_of(model).loss.backward(), outputs_of(stock).loss.backward()
+    assert_same_gradients(model, stock, 2e-4)
+
+
+@pytest.mark.parametrize("path", ["", ".base_layer", ".lora_A.default", ".lora_B.default"])
+def test_a_backward_hook_inside_an_adapter_changes_the_gradients(path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["v_proj"])
+    model, stock = (peft.get_peft_model(each, copy.deepcopy(config)) for each in pair("cpu"))
+    stock.load_state_dict(model.state_dict())
+    for each in (model, stock):
+        each.get_base_model().get_submodule(f"model.layers.1.self_attn.v_proj{path}").register_full_backward_hook(
+            doubled
+        )
+        outputs_of(each).loss.backward()
+    assert_same_gradients(model, stock, 2e-4)
+
+
+def test_a_backward_hook_leaves_inference_fused():
+    model = pair("cpu")[0].eval()
+    model.model.layers[1].mlp.register_full_backward_hook(doubled)
+    with torch.no_grad():
+        assert "run unfused" not in ltt.summary(model)
+    assert "its mlp has a hook" in ltt.summary(model.train())
+
+
+def test_logits_that_the_loss_bypasses_take_no_hook():
+    model, stock = pair("cpu")
+    for watch in (lambda logits: logits.register_hook(lambda dy: 2 * dy), lambda logits: logits.retain_grad()):
+        with pytest.raises(lt.UnsupportedError, match="model.loss_function = model.loss_function"):
+            watch(outputs_of(model).logits)
+    model.loss_function = model.loss_function
+    for each in (model, stock):
+        (outputs := outputs_of(each)).logits.register_hook(lambda dy: 2 * dy)
+        outputs.loss.backward()
+    assert_same_gradients(model, stock, 2e-4)
+
+
+@pytest.mark.parametrize("result", ["loss", "logits"])
+def test_the_head_refuses_a_second_derivative(result):
+    model = pair("cpu")[0]
+    with pytest.raises(lt.UnsupportedError, match="second derivative"):
+        torch.autograd.grad(outputs_of(model)[result].sum(), model.lm_head.weight, create_graph=True)
+
+
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
 def test_the_logits_are_right_after_an_update(device, family):
     model, stock = pair(device, family)

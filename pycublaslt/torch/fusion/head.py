@@ -15,6 +15,7 @@ from ..annotations import DuckModule
 from ..hooks import has_hooks
 from ..linear import Linear
 from ..loss import Head, loss_of
+from ..operators import autocast_dtype
 from ..packing import PLAIN_SPEC
 from ..transformers_private import has_causal_loss, replacing_loss
 from .blocks import fused_class, may_fuse
@@ -25,10 +26,10 @@ from .training import is_plain
 def _deferred(layer: Any, x: Tensor) -> Tensor:
     """Stands for the head's forward pass. It copies the operands, since the logits may be read after an update."""
     weight, options, part = layer._operand() if type(layer) is Linear else (layer.weight, PLAIN_SPEC.text, None)
-    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64
-    dtype, is_packed = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype, weight.dtype is torch.uint8
+    cast, is_packed = autocast_dtype(x.dtype, x.device), weight.dtype is torch.uint8
+    dtype = cast or x.dtype
     is_usual = (
-        type(x) is Tensor and type(weight) in (Tensor, nn.Parameter) and (is_cast or is_packed or weight.dtype is dtype)
+        type(x) is Tensor and type(weight) in (Tensor, nn.Parameter) and (cast or is_packed or weight.dtype is dtype)
     )
     if part or not is_usual or not torch.is_grad_enabled():
         return type(layer).forward(layer, x)
@@ -52,6 +53,7 @@ def _loss(stock: Any, logits: Tensor, labels: Tensor, vocab_size: int, *others: 
     if form is None or others or not fits or targets.dtype is not torch.int64:
         return stock(logits, labels, vocab_size, *others, **options)
     head, scale, cap = form
+    logits.is_bypassed = True  # type: ignore[attr-defined]
     loss = loss_of(head, targets.to(logits.device), ignored, "mean" if count is None else "sum", scale, cap).float()
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from ...calls.torch_private import wrapper_tensor
+from ...errors import UnsupportedError
 from ...views import dense_strides
 from .. import operators
 from ..dense_view import CopiedValues
-from ..loss import Head
+from ..loss import Head, refuse_second_derivative
 from ..running import spread
 
 aten = torch.ops.aten
 Steps = tuple[tuple[Any, tuple[Any, ...], dict[str, Any]], ...]  # operators, with their arguments after the first
+# FSDP and DeepSpeed hook all of a model's outputs, only to hear that the backward pass begins. The loss tells them.
+_WRAPPING_PACKAGES = ("torch.", "deepspeed.")
 
 
 class LazyLogits(CopiedValues):
@@ -23,6 +26,7 @@ class LazyLogits(CopiedValues):
     _steps: Steps
     _computed: list[Tensor]  # empty until they are computed, and shared with its aliases
     _is_alias = False
+    is_bypassed = False  # a loss has been computed from the head's operands, so its gradient skips this tensor
 
     @classmethod
     def _of(cls, head: Head, steps: Steps, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyLogits":
@@ -78,6 +82,22 @@ class LazyLogits(CopiedValues):
         result._is_alias = self._is_alias
         return result
 
+    def _check_gradient_arrives(self) -> None:
+        if self.is_bypassed:
+            raise UnsupportedError(
+                "the loss is fused with the head, so its gradient does not pass through these logits; to keep them "
+                "apart, set model.loss_function = model.loss_function before the forward pass"
+            )
+
+    def register_hook(self, hook: Any) -> Any:
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_WRAPPING_PACKAGES):
+            self._check_gradient_arrives()
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._check_gradient_arrives()
+        super().retain_grad()
+
     def data_ptr(self) -> int:
         return self._dense().data_ptr()
 
@@ -104,5 +124,6 @@ class _Deferred(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         if dy is None:
             return (None,) * 4
+        refuse_second_derivative()
         needs = ctx.needs_input_grad[:3]
         return *spread(operators.linear_backward_op(dy, *ctx.head.values, None, ctx.head.options, needs), needs), None

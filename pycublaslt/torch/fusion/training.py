@@ -12,7 +12,7 @@ from ...precision import Precision
 from ..dtensors import ACTIVATIONS
 from ..hooks import has_hooks
 from ..linear import Linear
-from ..operators import autocast
+from ..operators import autocast, autocast_dtype
 from ..spec import FusedSpec, TrainingSpec
 from ..training import trained
 from .adapters import Adapter, is_idle, is_lora_layer, plain_adapter
@@ -58,8 +58,7 @@ class _WaitingProduct(LazyResult):
 
 
 def _dtype_of_products(x: Any) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    return autocast_dtype(x.dtype, x.device) or x.dtype
 
 
 def is_plain(layer: Any) -> bool:

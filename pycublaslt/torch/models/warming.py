@@ -28,9 +28,8 @@ def _types(module: Linear, dtype: DTypeLike, sums_widely: bool) -> tuple[DType, 
     """Returns the dtypes of a layer's input and of its result."""
     own = module.weight.dtype
     element = own if dtype is None else torch_dtype(dtypes.dtype(dtype))
-    device_type = module.weight.device.type
-    if torch.is_autocast_enabled(device_type) and element is not torch.float64:
-        element = result = torch.get_autocast_dtype(device_type)
+    if cast := operators.autocast_dtype(element, module.weight.device):
+        element = result = cast
     else:
         result = torch.promote_types(element, own) if module._answers_in_weight_dtype else element
     return dtypes.dtype(element), dtypes.dtype(torch.promote_types(element, torch.float32) if sums_widely else result)
