@@ -99,7 +99,7 @@ class DenseSource(conversion_base()):  # type: ignore[misc]
 
     def follow_split(self) -> None:
         """Takes up how transformers has split the model over the ranks."""
-        self._sharding = Sharding.of(self._model, {module for module, _ in self._targets.values()})
+        self._sharding = Sharding.of(self._model, {module for module, _ in self._targets.values()}, self._transposed)
 
     def _to_quantize(self, name: str, own: Tensor) -> Tensor:
         """Joins the ranks' parts of a matrix, since the choice of its scales depends on all of it."""

@@ -198,6 +198,21 @@ def check_failures():
         load(folder, "awq", "layers")
 
 
+def check_refuses_conv1d():
+    """Its weight is [K, N], so a style cuts the other axis than it means to. Square layers would hide that."""
+    config = transformers.GPT2Config(vocab_size=68, n_embd=128, n_inner=128, n_layer=1, n_head=4)
+    model = transformers.GPT2LMHeadModel(config)
+    on_first_rank(model.save_pretrained, folder := FOLDER / "conv1d")
+    plan = {"transformer.h.*.mlp.c_fc": "colwise", "transformer.h.*.mlp.c_proj": "rowwise"}
+    for form in ("int4", "dense"):
+        with pytest.raises(lt.UnsupportedError, match="c_fc is a Conv1D"):
+            type(model).from_pretrained(
+                folder,
+                quantization_config=PycublasltConfig(POLICIES[form]),
+                distributed_config=DistributedConfig(tp_size=RANKS, tp_plan=dict(plan)),
+            )
+
+
 def check_reads_only_its_experts():
     with mock.patch.object(CheckpointIndex, "codes", autospec=True, side_effect=CheckpointIndex.codes) as codes:
         load(FOLDER / "Qwen3Moe awq experts", "awq", "experts")
@@ -238,4 +253,5 @@ if __name__ == "__main__":
     check_reads_only_its_experts()
     check_reads_only_its_slice()
     check_failures()
+    check_refuses_conv1d()
     end_rank()

@@ -4,7 +4,7 @@ transformers turns parameters into DTensors, and wraps each layer's `forward` in
 takes its DTensor's place as a plain local one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,15 +86,15 @@ class Sharding(NamedTuple):
     cuts: Mapping[nn.Module, Cut]  # of the modules that are to be quantized
 
     @classmethod
-    def of(cls, model: nn.Module, quantized: set[nn.Module]) -> "Sharding":
-        """Raises on every rank if one of the modules cannot be cut."""
+    def of(cls, model: nn.Module, quantized: set[nn.Module], conv1ds: Collection[nn.Module] = ()) -> "Sharding":
+        """Raises on every rank if a module cannot be cut. `conv1ds` are converted, but not yet marked as Conv1D."""
         cuts: dict[nn.Module, Cut] = {}
         for name, module in model.named_modules():
             if isinstance(module, Linear):
                 run_on_local_tensors(module)
                 cut = Cut.of(name, module.weight)
-                if cut and module._was_conv1d:
-                    raise UnsupportedError(f"tp_plan: {name} is a Conv1D, which cannot be split")
+                if cut and (module._was_conv1d or module in conv1ds):
+                    raise UnsupportedError(f"tp_plan: {name} is a Conv1D, which cannot be split; leave it out")
             else:
                 cut = _cut_of_experts(name, module) if isinstance(module, QuantizedExperts) else None
             if cut and module in quantized:
