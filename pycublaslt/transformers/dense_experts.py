@@ -4,11 +4,12 @@ import functools
 
 import torch
 from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ..errors import UnsupportedError
 from ..torch.annotations import DuckModule
 from ..torch.experts.calling import with_post_norm
-from ..torch.experts.gates import current_layout, gate_has_changed, layout_of
+from ..torch.experts.gates import current_layout, gate_has_changed, gate_has_hooks, layout_of
 from ..torch.experts.layout import Layout
 from ..torch.operators import experts
 from ..torch.spec import LayerSpec, experts_options
@@ -29,6 +30,8 @@ def _new_recipes(module: DuckModule) -> list[str]:
 
 
 def forward(module: DuckModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if gate_has_hooks(module):  # transformers' default implementation calls the activation as a module
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
     recipes, layout = _new_recipes(module) if gate_has_changed(module) else module._our_recipes, Layout.by_flags(module)
     is_trained = torch.is_grad_enabled() and getattr(module, layout.weight_names[0]).requires_grad
     routed = functools.partial(

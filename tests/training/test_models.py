@@ -354,3 +354,18 @@ def test_data_parallel_wrappers(device, wrapper):
         assert_close(outputs.logits, expected.logits, 2e-4)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("direction", ["forward", "full_backward"])
+@pytest.mark.parametrize("policy", [None, lt.PerGroupInt4(32)], ids=str)
+def test_a_hook_on_the_activation_of_experts_applies(device, policy, direction):
+    def hooked(model):
+        register = getattr(model.model.layers[1].mlp.experts.act_fn, f"register_{direction}_hook")
+        register(doubled if direction == "full_backward" else lambda module, inputs, result: 2 * result)
+        return model
+
+    model, stock = pair(device, "Qwen3Moe", policy)
+    outputs_of(model)
+    check(hooked(model), hooked(stock), 2e-4)
+    with torch.no_grad():
+        assert_close(outputs_of(model.eval()).logits, outputs_of(stock).logits, 2e-4)

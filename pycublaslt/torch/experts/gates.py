@@ -14,6 +14,7 @@ from ...steps.activations import ACTIVATIONS, activate
 from ...steps.gate import CLAMP_MODES, Clamps, gating
 from ...steps.host import Values
 from ..annotations import DuckModule
+from ..hooks import has_hooks
 from ..structure.interpreter import CASTS, ELEMENTWISE, Interpreter, NotUnderstoodError, Place
 from ..structure.reads import Reads
 from .layout import Layout, has_stacked_experts
@@ -110,6 +111,12 @@ def layout_of(module: nn.Module) -> Layout | None:
         return None
     found = _with_its_gate(module, type(module), layout, layout.shapes_in(module)["down"])
     return found[0] if found else None
+
+
+def gate_has_hooks(module: nn.Module) -> bool:
+    """Whether the module's activation has a hook, which the kernels would skip."""
+    activation = module._modules.get("act_fn")
+    return activation is not None and has_hooks(activation)
 
 
 def gate_has_changed(module: nn.Module) -> bool:

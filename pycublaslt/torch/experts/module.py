@@ -31,7 +31,7 @@ from ..structure.reads import Reads
 from ..weight import QuantizedParameter
 from .adapted import Adapter, adapted
 from .calling import batched_routing, with_post_norm
-from .gates import current_layout, gate_has_changed
+from .gates import current_layout, gate_has_changed, gate_has_hooks
 from .layout import Layout
 
 # The private attributes that a pickle holds, with their keys there.
@@ -184,7 +184,8 @@ class QuantizedExperts(QuantizedModule):
         *,
         adapters: Sequence[Adapter] = (),
     ) -> Tensor:
-        routed = functools.partial(adapted, self, adapters) if adapters else self._routed
+        # `adapted` applies the gate in torch, with the module's own activation.
+        routed = functools.partial(adapted, self, adapters) if adapters or gate_has_hooks(self) else self._routed
         if gate_has_changed(self):
             self._follow_gate()
         if self._layout.is_batched:
