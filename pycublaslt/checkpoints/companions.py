@@ -34,8 +34,9 @@ def is_weights(name: str) -> bool:
 
 
 def files_in(folder: Path, but: Path | None = None) -> dict[str, Path]:
-    """Lists a folder's files at any depth, by relative name, except for the config, pycublaslt's shards, hidden folders
-    and the folder `but`.
+    """Lists a folder's files at any depth, by relative name.
+
+    It leaves out the config, pycublaslt's shards, hidden folders and the folder `but`.
     """
     found: dict[str, Path] = {}
     for parent, children, names in os.walk(folder):

@@ -251,9 +251,7 @@ class Checkpoint(Lazy[Linear]):
         self._notes = contents.notes
 
     def stack(self, pattern: str) -> QuantizedWeight:
-        """Returns the quantized weights of the layers that `pattern` names, with "{}" for 0, 1 and so on, as
-        one stack.
-        """
+        """Returns the quantized weights of several layers as one stack. In `pattern`, "{}" stands for 0, 1, 2, ..."""
         before, after = around_number("pattern", pattern)
         found = (re.fullmatch(rf"{re.escape(before)}(\d+){re.escape(after)}", name) for name in self)
         weights = []

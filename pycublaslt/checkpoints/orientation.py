@@ -41,8 +41,9 @@ def _stack_of(name: str) -> str:
 
 
 def stored_k_first(dense: Mapping[str, StoredLayer], config: Mapping[str, Any]) -> set[str]:
-    """Returns the layers whose weight is stored as [K, N], judged by their bias, or else by the same layers of other
-    blocks, or else by the config.
+    """Returns the layers whose weight is stored as [K, N].
+
+    A layer's bias decides that if it can, then the same layer in other blocks, and then the config.
     """
     told = {name: verdict for name, layer in dense.items() if (verdict := _by_bias(layer)) is not None}
     by_stack = {_stack_of(name): verdict for name, verdict in told.items() if name.endswith(_NAMES)}

@@ -27,8 +27,9 @@ def patterns_of(skip: str | Iterable[str] | None) -> list[str]:
 
 
 def skipped(names: Collection[str], skip: str | Iterable[str] | None) -> set[str]:
-    """Returns the names in which a pattern matches whole parts: "mlp", "layers.0" and "*_proj" match
-    layers.0.mlp.up_proj.
+    """Returns the names of which a pattern matches whole parts.
+
+    For example, "mlp", "layers.0" and "*_proj" all match layers.0.mlp.up_proj.
     """
     found: set[str] = set()
     for pattern in patterns_of(skip):

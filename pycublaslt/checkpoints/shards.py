@@ -1,4 +1,7 @@
-"""The safetensors files of a checkpoint. They are not mapped, since a mapped file that shrinks kills its reader."""
+"""The safetensors files of a checkpoint.
+
+They are read and not mapped, since a mapped file that shrinks kills its reader. `reading_in_part` is the exception.
+"""
 
 import contextlib
 import errno
@@ -58,8 +61,9 @@ def _identity(descriptor: int) -> tuple[int, ...]:
 
 
 class Shard:
-    """A safetensors file. While file descriptors are plentiful it stays open, and so survives a deletion by a later
-    save.
+    """A safetensors file.
+
+    While file descriptors are plentiful it stays open, so it can still be read after a later save has deleted it.
     """
 
     def __init__(self, path: Path) -> None:

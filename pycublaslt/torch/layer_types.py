@@ -74,9 +74,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def why_not_linear(name: str, module: nn.Module) -> str | None:
-    """Returns why a module that looks like a linear layer to its user cannot be converted, or None for
-    other modules.
-    """
+    """Returns why `convert` cannot take a module that a user may expect it to, or None for any other module."""
     if isinstance(module, nn.MultiheadAttention) or type(module) is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "part of a MultiheadAttention"
     if isinstance(module, (nn.Linear, _conv1d())):

@@ -23,9 +23,7 @@ from .spec import LayerSpec
 
 
 def default_sizes(size: int, ranks: int) -> list[int]:
-    """Splits a size into equal parts if possible, as attention heads need, and otherwise where a quantized weight can
-    be cut.
-    """
+    """Splits a size into equal parts, as attention heads need, or failing that where a quantized weight can be cut."""
     unit = GROUP_SIZES[0] if size % ranks and size >= ranks * GROUP_SIZES[0] else 1
     ends = [min(size, unit * (ceil_div(size, unit) * rank // ranks)) for rank in range(ranks + 1)]
     return [end - start for start, end in itertools.pairwise(ends)]

@@ -190,9 +190,7 @@ def experts_computation(options: str, tf32: bool = False) -> Computation:
 
 
 class TrainingSpec(NamedTuple):
-    """Describes a fused call that has a backward pass. Beside the calls of `FusedSpec`, it may be a whole gated MLP,
-    or a gate alone.
-    """
+    """Describes a fused call that has a backward pass: a call of `FusedSpec`, a whole gated MLP, or a gate alone."""
 
     call: FusedSpec
     down_options: str = ""

@@ -84,9 +84,7 @@ class Conversion(NamedTuple):
 def match_names(
     model: nn.Module, stored: Iterable[str], wanted: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Conversion]]:
-    """Returns, by the model's names, the stored tensors that only change their name, and those that need
-    a conversion.
-    """
+    """Returns the stored tensors that are only renamed, and those that need a conversion, by the model's names."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 

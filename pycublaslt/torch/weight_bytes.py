@@ -50,9 +50,7 @@ def _allocate(device: Device, size: int) -> tuple[Tensor, int]:
 
 
 def where_there_is_room(tensor: Tensor) -> Tensor:
-    """Returns the tensor, to be read by a kernel of torch's, or a copy on the CPU if its GPU is too full to
-    load one.
-    """
+    """Returns the tensor, or a copy on the CPU if its GPU is too full to load another of torch's kernels."""
     is_full = tensor.is_cuda and torch.cuda.mem_get_info(tensor.device)[0] < _ROOM_FOR_KERNELS
     return tensor.cpu() if is_full else tensor
 

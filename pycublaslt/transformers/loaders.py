@@ -199,9 +199,7 @@ class LaterConversion:
 
 
 class QuantizedSource:
-    """Reads all of a quantized checkpoint with pycublaslt's loader, while transformers sees a model with nothing to
-    load.
-    """
+    """Reads a quantized checkpoint with pycublaslt's loader, while transformers sees a model with nothing to load."""
 
     def __init__(self, model: DuckModule, config: PycublasltConfig, contents: CheckpointIndex) -> None:
         self._model, self._spec, self._contents = model, config._spec(), contents

@@ -18,9 +18,7 @@ from .quantizer import Quantizer
 
 
 def _let_our_config_win() -> None:
-    """Lets a `PycublasltConfig` load another method's checkpoint, for which transformers accepts only that method's
-    config.
-    """
+    """Lets a `PycublasltConfig` load another method's checkpoint, where transformers demands that method's config."""
     merge = AutoHfQuantizer.merge_quantization_configs
 
     @functools.wraps(merge.__func__)

@@ -59,9 +59,7 @@ def _stored_codes(layer: StoredLayer, scheme: Settings) -> tuple[str, tuple[int,
 
 
 def _rounded(layer: Quantized) -> Quantized:
-    """Quantizes a weight that is stored as floats, as compressed-tensors does on each call, in the weight's
-    own dtype.
-    """
+    """Quantizes a weight that is stored as floats, with the roundings that compressed-tensors makes on each call."""
     code, weight, k = CODES[layer.code], layer.words, layer.shape[1]
     groups = np.arange(k) // (layer.group_size or k) if layer.group_index is None else layer.group_index
     groups = np.clip(groups, 0, layer.scales.shape[1] - 1)  # a wrong index is refused later

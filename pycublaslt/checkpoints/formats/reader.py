@@ -1,6 +1,4 @@
-"""What the formats' readers share: checked access to a layer's tensors, and the step from a format's terms to
-pycublaslt's.
-"""
+"""The base of every format's reader: it checks a layer's tensors, and turns them into pycublaslt's codes."""
 
 import math
 import re

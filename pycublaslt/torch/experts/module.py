@@ -49,8 +49,9 @@ PRECISIONS = (Precision.DEFAULT, Precision.FP32, Precision.FP8)
 def parameter_taking(
     layout: Layout, name: str, stacks: Sequence[QuantizedWeight], dtype: torch.dtype
 ) -> QuantizedParameter:
-    """Makes one of a module's weights from stacks that were just made `in_torch_memory`. One stack may hold two
-    projections.
+    """Makes one of a module's weights from stacks that were just made `in_torch_memory`.
+
+    One stack may hold both the gate and the up projection.
     """
     has_halves = len(layout.projections_of(name)) == 2
     part = Part((stacks[0].shape[1],), 0, paired=True) if has_halves and len(stacks) == 1 else None
@@ -251,7 +252,7 @@ class QuantizedExperts(QuantizedModule):
             old[name].copy_(new[name])
 
     def _meet_dense_state(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """Becomes dense, since 2f9cf38 left experts dense in the models that it converted."""
+        """Becomes dense, so that a `state_dict` which was saved before experts could be quantized still loads."""
         for name, weight in self.quantized_weights().items():
             if getattr(state_dict.get(prefix + name), "shape", None) != weight.shape:
                 raise state.refusal(f"{prefix}{name} is missing beside dense experts, or is not {tuple(weight.shape)}")

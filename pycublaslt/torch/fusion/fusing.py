@@ -115,8 +115,7 @@ def _tied_layers(model: nn.Module) -> set[nn.Module]:
 
 
 def fuse(model: nn.Module, inputs: tuple[Any, ...] | Mapping[str, Any] | None = None) -> nn.Module:
-    """Joins projections that share an input, and moves gates, RMS norms and residual additions into pycublaslt's
-    layers.
+    """Joins projections that share an input, and fuses gates, RMS norms and residual additions into the GEMMs.
 
     It changes a converted model in place, and returns it. It reads each block's source code, and does not run the
     model. A warning names the blocks that stay as they are. A block runs fused, also in training, for as long as

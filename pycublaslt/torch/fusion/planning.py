@@ -49,7 +49,7 @@ def _units_of(modules: Mapping[str, nn.Module], reads: Reads) -> dict[str, Unit]
 
 
 def _as_one_step(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Returns the forward pass of a block that is itself a gated MLP."""
+    """Stands for the forward pass of a block that is itself a gated MLP."""
     run = kwargs.pop(RUN)
     return run.take(0, args[0]) if len(args) == 1 and not kwargs else NotImplemented
 

@@ -230,8 +230,8 @@ def fill(
 ) -> nn.Module:
     """Loads a checkpoint into a model, whose parameters may be on the meta device, and returns the model.
 
-    Layers that are stored quantized become `Linear`s with these spec. All else keeps its class and type, but for
-    what a transformers model keeps in float32.
+    Layers that are stored quantized become `Linear`s with the given `precision`, `tune` and `workspace_limit`. All
+    else keeps its class and dtype, except for what a transformers model keeps in float32.
     """
     spec, target = LayerSpec.checked(None, precision, tune, workspace_limit), parse_device(device)
     check_model(model)

@@ -32,8 +32,9 @@ class KeyMap:
     """
 
     def __init__(self, model: DuckModule, contents: CheckpointIndex, buffers_are_made: bool = True) -> None:
-        """Matches the names. `buffers_are_made` is false while transformers has yet to compute the buffers that no
-        checkpoint holds.
+        """Matches the names.
+
+        `buffers_are_made` is false while transformers has yet to compute the buffers that no checkpoint holds.
         """
         self.model, self.contents, self.modules = model, contents, dict(tree.named_modules(model))
         for name, module in self.modules.items():

@@ -102,8 +102,9 @@ def _write_config(settings: Settings, folder: Path) -> None:
 
 
 def _architecture(settings: Settings, config: Any) -> Any:
-    """Returns the class that the config names or, where transformers reads the config as another kind's,
-    that kind's.
+    """Returns the model class that the config names.
+
+    If transformers reads the config as that of another type of model, it returns that type's class for the same task.
     """
     import transformers
 

@@ -52,9 +52,7 @@ def _extra_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _dtype_of(model: DuckModule) -> torch.dtype:
-    """Returns the dtype to load a model in: that of most of its values, apart from those that stay in
-    float32 anyway.
-    """
+    """Returns the dtype of most of a model's values, without counting those that transformers keeps in float32."""
     parameters, sizes = dict(model.named_parameters()), collections.Counter[torch.dtype]()
     for name in parameters.keys() - kept_names(model, torch.float16, parameters):
         sizes[parameters[name].dtype] += parameters[name].numel() * parameters[name].is_floating_point()

@@ -58,8 +58,9 @@ def _table(rows: list[tuple[str, ...]]) -> str:
 
 
 def summary(model: nn.Module) -> str:
-    """Returns a table by kind of linear layer: its format and bytes, what is fused into it, and why it is dense if it
-    is.
+    """Returns a table of the model's kinds of linear layer.
+
+    Each row gives the format, the size, what is fused into those layers and, if they are dense, the reason.
     """
     layers, names = set(linear_layers(model).values()), {module: name for name, module in model.named_modules()}
     fused = {layer: _fused_parts(call, names) for call in fused_calls(model) for layer in call.layers}

@@ -49,8 +49,9 @@ def _has_own_state(module: nn.Module) -> bool:
 
 
 def extra_state(model: nn.Module) -> dict[str, tuple[nn.Module, str, Any]]:
-    """Returns what `state_dict` holds besides parameters, buffers and quantized weights, as (module, key
-    there, value).
+    """Returns the `state_dict` entries that are not parameters, buffers or quantized weights.
+
+    Each comes as its module, its key in that module, and its value.
     """
     found: dict[str, tuple[nn.Module, str, Any]] = {}
     for name, module in named_modules(model):
