@@ -146,7 +146,12 @@ class ListCase(Case):
     @staticmethod
     def problem(seed):
         draw = Draw(seed, 8)
-        keywords = bare_batch(draw, [(draw.pick(1, 2, 5, 5, 9),)])
+        batches = [(draw.pick(1, 2, 5, 5, 9),)]
+        if seed % 8 == 5:
+            keywords = bare_batch(draw, batches, ("complex64", "complex128"))
+            keywords |= {name: draw.pick(1.0, 0.5 - 2j) for name in ("alpha", "beta") if name in keywords}
+            return *draw.laid_out(keywords, 0.3), None
+        keywords = bare_batch(draw, batches)
         if draw.kind.chance(0.4):
             keywords = draw.epilogue({name: keywords[name] for name in "ab"}, keywords["out_dtype"])
         if draw.kind.chance(0.3):

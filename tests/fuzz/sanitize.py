@@ -296,6 +296,8 @@ def fails(check):
     tool, parts = check
     options = ["--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
     options += ["--kernel-name", OURS] * (tool != "memcheck")
+    # synccheck's own count of a kernel's mbarriers can be too low, and the kernel then fails to run.
+    options += ["--num-cuda-barriers", "128"] * (tool == "synccheck")
     command = ["timeout", str(SECONDS), "compute-sanitizer", *options, *THIS_SCRIPT, *parts]
     done = subprocess.run(command, capture_output=True, text=True)
     lines = (done.stderr + done.stdout).splitlines()

@@ -170,11 +170,11 @@ def _vectors(draw):
     return draw.epilogue({name: draw.values((k,), dtype, k**-0.25) for name in "ab"}, dtype)
 
 
-def bare_batch(draw, batches=((2, 3), (3, 1, 2), (5,))):
+def bare_batch(draw, batches=((2, 3), (3, 1, 2), (5,)), dtypes=("bf16", "fp16", "fp32", "fp64")):
     """With no more of an epilogue than pointer arrays take."""
-    dtype = draw.kind.pick("bf16", "fp16", "fp32", "fp64")
+    dtype = draw.kind.pick(*dtypes)
     keywords = draw.factors([draw.pick(*SMALL) for _ in range(3)], dtype, dtype, batches)
-    shape = (keywords["a"].astype("f4") @ keywords["b"].astype("f4")).shape
+    shape = (np.zeros(keywords["a"].shape) @ np.zeros(keywords["b"].shape)).shape
     keywords |= {"out": oracle.poisoned(shape, dtype), "out_dtype": dtype, "alpha": draw.pick(1.0, -0.75)}
     return keywords | ({"c": draw.values(shape, dtype), "beta": draw.pick(1.0, -2.0)} if draw.chance(0.4) else {})
 
