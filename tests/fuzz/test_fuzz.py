@@ -33,6 +33,11 @@ def test_every_candidate_of_random_gates_and_norms(backend, first):
         assert counts and not failures, failures[0]
 
 
+def test_a_result_beyond_fp16_is_infinite():
+    counts, failures = run_seed(7300339, Host(), LayerCase)
+    assert counts and not failures, failures[0]
+
+
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_every_candidate_of_random_experts(backend, first):
     for seed in range(first, first + (10 if backend.device == "cpu" else 2)):
