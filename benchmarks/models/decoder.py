@@ -20,8 +20,13 @@ SHAPES = [(6144, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
 INT4, EPS = lt.PerGroupInt4(128), 1e-5
 
 
+def quantized(dense):
+    """With absmax scales a row does not depend on the others, so gate and up get the same values joined or apart."""
+    return lt.quantize(dense, INT4, scaling="absmax")
+
+
 def linear(dense, **options):
-    return lt.Linear(lt.quantize(dense, INT4), **options)
+    return lt.Linear(quantized(dense), **options)
 
 
 class Decoder:
@@ -92,7 +97,7 @@ class Decoder:
 
 def host_time(report):
     weight, x = normal(256, 256, scale=0.02), normal(1, 256)
-    ours, peer = ltt.Linear.from_weight(lt.quantize(weight, INT4)), humming_peer.layer("W4A16", weight)
+    ours, peer = ltt.Linear.from_weight(quantized(weight)), humming_peer.layer("W4A16", weight)
     dense, theirs, call = (
         ltt.Linear.from_weight(weight),
         torch.nn.Linear(256, 256, False, "cuda", x.dtype),
@@ -115,7 +120,7 @@ def host_time(report):
 def run():
     report, decoder = Report(f"A decoder with Llama 3 8B's shapes, at position {CONTEXT}"), Decoder()
     weights = [[normal(*shape, scale=0.02) for shape in SHAPES] for _ in range(BLOCKS)]
-    ours = [[ltt.Linear.from_weight(lt.quantize(weight, INT4)) for weight in block] for block in weights]
+    ours = [[ltt.Linear.from_weight(quantized(weight)) for weight in block] for block in weights]
     peers, rows = (
         [[humming_peer.layer("W4A16", weight) for weight in block] for block in weights],
         [normal(1, k) for _, k in SHAPES],
