@@ -28,6 +28,7 @@ SIZES = {  # those fields, the vocabulary, and the batch's shape
 }
 PREPARE = {
     "stock": lambda model: model,
+    "stock, nudged": lambda model: nudged(model),
     "BF16": lambda model: ltt.fuse(ltt.convert(model)),
     "FP8": lambda model: ltt.fuse(ltt.convert(model, precision="fp8")),
     "NF4": lambda model: ltt.fuse(ltt.convert(model, lt.PerGroupNf4(64))),
@@ -44,6 +45,14 @@ def with_liger(model):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     apply_liger_kernel_to_llama(model=model)
+    return model
+
+
+@torch.no_grad()
+def nudged(model):
+    """Changes the weights by a millionth, to show how far training itself magnifies a difference in rounding."""
+    for weight in model.parameters():
+        weight *= 1 + 2**-20
     return model
 
 
@@ -137,13 +146,15 @@ def steps(report, cases=CASES):
 def curves(report):
     """The loss over 200 steps, as means of 20."""
     means = {}
-    for contestant in ("stock", "BF16", "FP8"):
+    for contestant in ("stock", "stock, nudged", "BF16", "FP8"):
         step = trainer("4 layers", contestant)
         means[contestant] = (
             torch.stack([step(1e-4 * min(1, (index + 1) / 40)) for index in range(200)]).view(-1, 20).mean(1)
         )
-        report.rows.append({"": f"200 steps, {contestant}", "last loss": float(means[contestant][-1])})
-    for contestant, most in (("BF16", 0.5), ("FP8", 2)):
+        report.rows.append(
+            {"": f"200 steps, {contestant}", "losses": [round(m, 4) for m in means[contestant].tolist()]}
+        )
+    for contestant, most in (("stock, nudged", 0.5), ("BF16", 0.5), ("FP8", 2)):
         gap = 100 * float((means[contestant] / means["stock"] - 1).abs().max())
         report.target(f"{contestant}: the largest gap in the loss, %", gap, at_most=most)
 
