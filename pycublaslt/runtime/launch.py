@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..dtypes import DType
 from ..errors import UnsupportedError
@@ -98,16 +98,21 @@ def _clusters_at_once(kernel: Specialization, device: Device, threads: int, clus
 
 
 class KernelLaunch(NamedTuple):
-    """The three mappings are by the names in `kernel.arguments`. A pointer or a map that is left out is null."""
+    """The three mappings are by the names in `kernel.arguments`. A pointer or a map that is left out is null.
+
+    Every kernel takes two doubles, which are normally the call's alpha and beta. Complex coefficients do not fit them,
+    so a kernel that may run in a complex GEMM takes the real and imaginary parts of one `number` there instead.
+    """
 
     kernel: Specialization
     grid: Grid
     pointers: Mapping[str, View | None]
     constants: Mapping[str, float]
     maps: Mapping[str, TensorMap] = {}
+    number: Literal["alpha", "beta"] | float | None = None
 
     def load(self, device: Device) -> Run:
-        kernel, declared = self.kernel, self.kernel.arguments
+        kernel, declared, number = self.kernel, self.kernel.arguments, self.number
         assert declared.names.issuperset([*self.pointers, *self.maps])
         function, launch_kernel = _function_handle(kernel, device), _launch_function()
         blocks, threads, cluster, shared_bytes, dependent = self.grid
@@ -123,6 +128,9 @@ class KernelLaunch(NamedTuple):
         byref, c_char_p, two_parameters = ctypes.byref, ctypes.c_char_p, ctypes.c_char_p * 2
 
         def launch(pointers: dict[str, int], stream: int, alpha: float, beta: float) -> None:
+            if number is not None:
+                value = alpha if number == "alpha" else beta if number == "beta" else number
+                alpha, beta = value.real, value.imag
             addresses = [pointers[slot] + offset if slot else 0 for slot, offset in places]
             arguments = pack(*addresses, alpha, beta) + constants
             config = pack_config(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, count)

@@ -7,7 +7,7 @@ from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
-from ..runtime.programs import Program, Run
+from ..runtime.programs import Program
 from ..views import View, ceil_div
 from . import epilogue, host
 from .step import base_pointers, is_bytewise, member, runs_down
@@ -26,14 +26,6 @@ def arguments(axes: int) -> Arguments:
     names = [*(f"sizes[{axis}]" for axis in range(axes)), "elements", "source_rows", "source_columns"]
     names += [name for role in ROLES for name in _members(role, axes)]
     return Arguments([member("base", role) for role in ROLES], of_type("i64", *names))
-
-
-class _Launch(KernelLaunch):
-    """Every kernel is given two doubles. This one needs no alpha, and takes beta's two parts in them."""
-
-    def load(self, device: Device) -> Run:
-        run = super().load(device)
-        return lambda pointers, stream, alpha, beta: run(pointers, stream, beta.real, beta.imag)
 
 
 def _compute(arrays: dict[str, host.Values], alpha: float, beta: float) -> dict[str, host.Values]:
@@ -64,4 +56,5 @@ def program(views: Mapping[str, View], device: Device) -> Program:
         axes=axes,
         bytewise=is_bytewise(views.values()),
     )
-    return _Launch(kernel, Grid(ceil_div(out.size, _THREADS), _THREADS), base_pointers(views), constants).program()
+    grid = Grid(ceil_div(out.size, _THREADS), _THREADS)
+    return KernelLaunch(kernel, grid, base_pointers(views), constants, number="beta").program()

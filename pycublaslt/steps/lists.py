@@ -12,7 +12,7 @@ from ..runtime.compiler import Specialization
 from ..runtime.devices import Device
 from ..runtime.kernel_arguments import Arguments, of_type
 from ..runtime.launch import Grid, KernelLaunch
-from ..runtime.programs import BumpAllocator, Program, Ready, Run
+from ..runtime.programs import BumpAllocator, Program, Ready
 from ..views import View, alignment_of, ceil_div, item_slot
 from .step import runs_down
 
@@ -20,14 +20,6 @@ _THREADS = 256  # as in kernels/lists/. One launch also takes as many addresses
 _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
 _COPY_SIZES = ("total", "rows", "columns", "words", "row_step", "column_step")
 COPY_ARGUMENTS = Arguments(("table", "stack"), of_type("i64", *_COPY_SIZES))
-
-
-class _Launch(KernelLaunch):
-    """These kernels use neither alpha nor beta, and a complex GEMM's would not fit their two doubles."""
-
-    def load(self, device: Device) -> Run:
-        run = super().load(device)
-        return lambda pointers, stream, alpha, beta: run(pointers, stream, 1.0, 0.0)
 
 
 @functools.cache
@@ -40,11 +32,12 @@ def _address_launch(
     table: View, given: list[View], room: int, sizes: tuple[int, ...], steps: tuple[int, ...]
 ) -> KernelLaunch:
     arguments, count = address_arguments(room, len(sizes)), table.shape[0]
-    return _Launch(
+    return KernelLaunch(
         Specialization.of("addresses", arguments, given=room, axes=len(sizes)),
         Grid(ceil_div(count, _THREADS), _THREADS),
         dict(zip(arguments.pointers, (table, *given))),
         dict(zip(arguments.constants, (count, *sizes, *steps))),
+        number=0.0,
     )
 
 
@@ -84,7 +77,8 @@ def copy_program(listed: View, to_list: bool, device: Device) -> Program:
     sizes = (total := count * rows * columns * run // word), rows, columns, run // word, row_step, column_step
     kernel = Specialization.of("copy_listed", COPY_ARGUMENTS, word_t=_WORDS[word], to_list=to_list)
     grid, pointers = Grid(ceil_div(total, _THREADS), _THREADS), {"table": table, "stack": stack}
-    return Program.chain([filling, _Launch(kernel, grid, pointers, dict(zip(_COPY_SIZES, sizes))).program()])
+    copying = KernelLaunch(kernel, grid, pointers, dict(zip(_COPY_SIZES, sizes)), number=0.0)
+    return Program.chain([filling, copying.program()])
 
 
 def _copy_on_host(listed: View, stack: View, to_list: bool) -> Program:

@@ -31,7 +31,7 @@ from .algorithms import (
     traits_of,
     workspace_bytes,
 )
-from .coefficients import Coefficients
+from .coefficients import coefficients_launch
 from .gemm import GemmLaunch, gemm_for
 from .known_faults import Platform
 
@@ -220,7 +220,7 @@ class CublasLt(Route):
             return Program((GemmLaunch(gemm, algo, scratch_start, size),), scratch_start + size)
         scratch = BumpAllocator(scratch_start)
         places = scratch.take(core.sum_type, (1,)), scratch.take(core.sum_type, (1,))
-        launches = Coefficients(core, places), GemmLaunch(gemm, algo, scratch.size, size, places)
+        launches = coefficients_launch(core, places), GemmLaunch(gemm, algo, scratch.size, size, places)
         return Program(launches, scratch.size + size)
 
     def explain(self, settings: Settings) -> str:
