@@ -7,9 +7,10 @@ import pycublaslt as lt
 from tests.support.oracle import NAMES, TYPES, Expected, check_matmul, poisoned, random
 
 
-def check_every_way(backend, a, b, **keywords):
+def check_every_way(backend, a, b, as_lists=(), **keywords):
     """Checks the first candidate of each backend and lowering, and returns the default plan."""
-    arrays, expected = backend.put_all({"a": a, "b": b, **keywords}), Expected(a, b, **keywords)
+    given, expected = {"a": a, "b": b, **keywords}, Expected(a, b, **keywords)
+    arrays = backend.put_all(given) | {name: [backend.put(each) for each in given[name]] for name in as_lists}
     plan = lt.plan_matmul(**arrays, tune="heuristic")
     for choice in {(each["route"], each["pad"], *each["fused"]): each for each in plan.candidates()[::-1]}.values():
         out = backend.put(poisoned(expected.value.shape, NAMES[expected.dtype]))

@@ -56,14 +56,11 @@ def test_complex_coefficients(backend, way):
     """A bias makes the plan stack the lists."""
     dtype = "complex128"
     a, b = random((2, 1, 8, 24) if way == "broadcast" else (3, 8, 24), dtype), random((3, 24, 16), dtype)
-    arrays = {"a": a, "b": b, "c": random((a @ b).shape, dtype)}
-    placed = {name: backend.put(each) if way == "broadcast" else apart(backend, each) for name, each in arrays.items()}
-    further = {"alpha": 0.5 - 2j, "beta": 3j} | ({"bias": random((16,), dtype)} if way == "copied lists" else {})
-    placed |= backend.put_all(further)
-    choices = {each["route"]: each for each in lt.plan_matmul(**placed).candidates()}
-    assert ("cublaslt pointer arrays" in choices) == (is_native(backend) and way != "copied lists")
-    for tune in (*choices.values(), "measure"):
-        Expected(**arrays, **further).check(backend.get(lt.matmul(**placed, tune=tune)))
+    keywords = {"c": random((a @ b).shape, dtype), "alpha": 0.5 - 2j, "beta": 3j}
+    keywords |= {"bias": random((16,), dtype)} if way == "copied lists" else {}
+    plan = check_every_way(backend, a, b, () if way == "broadcast" else ("a", "b", "c"), **keywords)
+    routes = {each["route"] for each in plan.candidates()}
+    assert ("cublaslt pointer arrays" in routes) == (is_native(backend) and way != "copied lists")
 
 
 def test_conjugates_specs_and_empty_matrices(backend):

@@ -142,9 +142,8 @@ class Expected:
             np.clip(self.value, -float(info.max), float(info.max)) if info.bits == 8 else self.value
         )  # FP8 saturates
         error = abs(actual.astype(self.value.dtype) - value)
-        if info.dtype == np.float16:  # beyond its range, the correctly rounded result is an infinity
-            with np.errstate(over="ignore"):
-                error = np.where(np.isinf(actual) & (actual == value.astype(np.float16)), 0, error)
+        with np.errstate(over="ignore"):  # beyond any other type's range, the correctly rounded result is an infinity
+            error = np.where(np.isinf(actual) & (actual == value.astype(actual.dtype)), 0, error)
         sizes = (abs(self.unscaled) + self.terms) / abs(self.divisor)
         bound = 2 * eps * sizes + self.slack / abs(self.divisor) + float(info.smallest_normal)
         wrong = ~(error <= bound)

@@ -26,6 +26,11 @@ def relaid(array, generator):
     return view
 
 
+def product_shape(a, b):
+    """The lengths along K are ignored, since they differ if one operand holds pairs of codes."""
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
+
+
 class Draw:
     """One problem's choices.
 
@@ -66,10 +71,7 @@ class Draw:
         return {"a": self.values((*a_batch, m, k), a_type), "b": self.values((*b_batch, k, n), b_type, b_scale)}
 
     def epilogue(self, keywords, out_dtype):
-        a, b = keywords["a"], keywords["b"]  # whose lengths along K differ if one holds pairs
-        shape = np.matmul(
-            np.zeros((*a.shape[:-1], b.shape[-min(2, b.ndim)]), np.float32), np.zeros(b.shape, np.float32)
-        ).shape
+        shape = product_shape(keywords["a"], keywords["b"])
         n, wide = (
             keywords["b"].shape[-1] if keywords["b"].ndim > 1 else 1,
             out_dtype if "fp8" not in out_dtype else "bf16",
@@ -146,7 +148,7 @@ def _int8(draw):
     m, n, k = sizes = _sizes(draw)
     keywords = draw.factors(sizes, "int8", "int8")
     if draw.chance(0.5):
-        shape = (keywords["a"].astype("f4") @ keywords["b"].astype("f4")).shape
+        shape = product_shape(keywords["a"], keywords["b"])
         addend = {"c": draw.values(shape, "int32")} if draw.chance(0.4) else {}
         return keywords | addend | {"out": np.full(shape, -1, np.int32)}
     keywords |= {
@@ -174,7 +176,7 @@ def bare_batch(draw, batches=((2, 3), (3, 1, 2), (5,)), dtypes=("bf16", "fp16", 
     """With no more of an epilogue than pointer arrays take."""
     dtype = draw.kind.pick(*dtypes)
     keywords = draw.factors([draw.pick(*SMALL) for _ in range(3)], dtype, dtype, batches)
-    shape = (np.zeros(keywords["a"].shape) @ np.zeros(keywords["b"].shape)).shape
+    shape = product_shape(keywords["a"], keywords["b"])
     keywords |= {"out": oracle.poisoned(shape, dtype), "out_dtype": dtype, "alpha": draw.pick(1.0, -0.75)}
     return keywords | ({"c": draw.values(shape, dtype), "beta": draw.pick(1.0, -2.0)} if draw.chance(0.4) else {})
 
@@ -201,7 +203,7 @@ def complex_problem(seed):
     draw = Draw(seed, 5)
     dtype, sizes = draw.pick("complex64", "complex128"), [size * draw.chance(0.98) for size in _sizes(draw)]
     keywords = draw.factors([*sizes[:2], min(sizes[2], 384)], dtype, dtype)
-    shape = (keywords["a"] @ keywords["b"]).shape
+    shape = product_shape(keywords["a"], keywords["b"])
     keywords |= {"out": oracle.poisoned(shape, dtype), "out_dtype": dtype, "alpha": draw.pick(1.0, -2.0, 0.5 - 2j)}
     keywords["precision"] = draw.pick(None, None, "tf32") if dtype == "complex64" else None
     if draw.chance(0.4):

@@ -139,6 +139,13 @@ def test_flops_are_counted_as_for_torchs_layer(backend, policy):
     assert flops(ltt.convert(copy.deepcopy(stock), policy), x) == flops(stock, x) == (2 if policy else 3) * 61440
 
 
+def test_a_fused_model_has_the_flops_of_the_stock_one():
+    """The counter's global hooks make the blocks run their original code, whose operators have formulas."""
+    stock = made(LLAMA)
+    fused = ltt.fuse(ltt.convert(copy.deepcopy(stock)))
+    assert flops(lambda x: fused(x, labels=x).loss, TOKENS) == flops(lambda x: stock(x, labels=x).loss, TOKENS) > 0
+
+
 def test_the_flops_of_experts_are_those_of_the_routed_tokens():
     experts = ltt.convert(released_models.moe(), INT4).model.layers[0].mlp.experts
     x, ids = normal(5, 32).float().requires_grad_(), torch.tensor([[0, 1]] * 5)
