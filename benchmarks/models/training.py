@@ -28,7 +28,6 @@ SIZES = {  # those fields, the vocabulary, and the batch's shape
 }
 PREPARE = {
     "stock": lambda model: model,
-    "stock, nudged": lambda model: nudged(model),
     "BF16": lambda model: ltt.fuse(ltt.convert(model)),
     "FP8": lambda model: ltt.fuse(ltt.convert(model, precision="fp8")),
     "NF4": lambda model: ltt.fuse(ltt.convert(model, lt.PerGroupNf4(64))),
@@ -48,14 +47,6 @@ def with_liger(model):
     return model
 
 
-@torch.no_grad()
-def nudged(model):
-    """Changes the weights by a millionth, to show how far training itself magnifies a difference in rounding."""
-    for weight in model.parameters():
-        weight *= 1 + 2**-20
-    return model
-
-
 def words():
     """The topics of Python's manual, with the words numbered by their frequency."""
     found = re.findall(r"\w+|\S", " ".join(topics.values()))
@@ -63,16 +54,19 @@ def words():
     return torch.tensor([numbers[word] for word in found], device="cuda")
 
 
-def trainer(size, contestant, compiled=False, layers=None):
-    """Returns a function that takes one step, and returns its loss."""
+def trainer(size, contestant, compiled=False, nudge=0):
+    """Returns a function that takes one step, and returns its loss. `nudge` scales the weights by as many ppm."""
     (fields, vocabulary, (batch, length)), is_lora = SIZES[size], "LoRA" in size
-    settings = dict(zip(FIELDS, fields)) | ({"num_hidden_layers": layers} if layers else {})
-    config = transformers.LlamaConfig(**settings, vocab_size=vocabulary, tie_word_embeddings=True, use_cache=False)
+    config = transformers.LlamaConfig(
+        **dict(zip(FIELDS, fields)), vocab_size=vocabulary, tie_word_embeddings=True, use_cache=False
+    )
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16 if is_lora else torch.float32
         )
+    for weight in model.parameters():
+        weight.detach().mul_(1 + nudge * 2**-20)
     model = PREPARE[contestant](model).train()
     if compiled:
         torch.compiler.reset()
@@ -143,20 +137,25 @@ def steps(report, cases=CASES):
             report.target(f"{name}: share of memory", peak / their_peak, at_most=most)
 
 
-def curves(report):
+def curve(contestant, nudge):
     """The loss over 200 steps, as means of 20."""
-    means = {}
-    for contestant in ("stock", "stock, nudged", "BF16", "FP8"):
-        step = trainer("4 layers", contestant)
-        means[contestant] = (
-            torch.stack([step(1e-4 * min(1, (index + 1) / 40)) for index in range(200)]).view(-1, 20).mean(1)
-        )
-        report.rows.append(
-            {"": f"200 steps, {contestant}", "losses": [round(m, 4) for m in means[contestant].tolist()]}
-        )
-    for contestant, most in (("stock, nudged", 0.5), ("BF16", 0.5), ("FP8", 2)):
-        gap = 100 * float((means[contestant] / means["stock"] - 1).abs().max())
-        report.target(f"{contestant}: the largest gap in the loss, %", gap, at_most=most)
+    step = trainer("4 layers", contestant, nudge=nudge)
+    return torch.stack([step(1e-4 * min(1, (index + 1) / 40)) for index in range(200)]).view(-1, 20).mean(1)
+
+
+def largest_gap(losses, others):
+    return 100 * float((losses / others - 1).abs().max())
+
+
+def curves(report, count=5):
+    """Training magnifies differences in rounding, so even stock's runs stray from each other. Hence the means."""
+    runs = {name: torch.stack([curve(name, nudge) for nudge in range(count)]) for name in ("stock", "BF16", "FP8")}
+    for name, losses in runs.items():
+        row = {"": f"200 steps, {name}", "mean losses": [round(each, 4) for each in losses.mean(0).tolist()]}
+        report.rows.append(row | {"% between any run and any of stock's": largest_gap(losses[:, None], runs["stock"])})
+    for name, most in (("BF16", 0.5), ("FP8", 2)):
+        gap = largest_gap(runs[name].mean(0), runs["stock"].mean(0))
+        report.target(f"{name}: the largest gap in the mean loss, %", gap, at_most=most)
 
 
 def experts_passes():
